@@ -1,0 +1,1 @@
+"""Grafana dashboards, Prometheus alerts, provisioning and the HTML report."""

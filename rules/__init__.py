@@ -1,0 +1,1 @@
+"""The rule language, its engine and the packs. Numbers in, verdicts out."""
