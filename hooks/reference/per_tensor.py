@@ -1,0 +1,105 @@
+"""FP8 with one scale a tensor: delayed and current scaling."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fp8guard.hooks.reference import formats
+
+
+def _all_layouts() -> bool:
+    """Whether GEMMs read any layout. Hopper's need a transposed copy."""
+    return bool(sys.modules["transformer_engine.pytorch.utils"].is_non_tn_fp8_gemm_supported())
+
+
+def _usages(quantizer: Any) -> tuple[bool, bool]:
+    return (True, False) if _all_layouts() else (quantizer.rowwise_usage, quantizer.columnwise_usage)
+
+
+def empty(quantizer: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    te = sys.modules["transformer_engine.pytorch.tensor.float8_tensor"]
+    rowwise, columnwise = _usages(quantizer)
+    transposed = (*shape[-1:], *shape[:-1])
+    parts = {
+        "data": torch.zeros(tuple(shape), dtype=torch.uint8, device=device) if rowwise else None,
+        "data_transpose": torch.zeros(transposed, dtype=torch.uint8, device=device) if columnwise else None,
+        "fp8_scale_inv": torch.ones(1, dtype=torch.float32, device=device),
+        "fp8_dtype": quantizer.dtype,
+        "quantizer": quantizer,
+    }
+    if quantizer.internal:
+        storage = getattr(te, "Float8TensorStorage", None) or te.Float8TensorBase
+        return storage(fake_dtype=dtype, **parts)
+    if formats.TE_VERSION >= (2, 10):
+        parts["device"] = device
+    return te.Float8Tensor(shape=tuple(shape), dtype=dtype, **parts)
+
+
+def write(values: torch.Tensor, quantizer: Any, out: Any) -> None:
+    scale = _scale(quantizer, formats.amax_of(values))
+    data = formats.encode(values * scale.reshape(()), quantizer.dtype)
+    rowwise, columnwise = _usages(quantizer)
+    formats.store(out, "_data", data if rowwise else None)
+    formats.store(out, "_transpose", data.movedim(-1, 0) if columnwise else None)
+    out._transpose_invalid = not columnwise
+    out._fp8_dtype = quantizer.dtype
+    out._scale_inv.data.copy_(scale.reciprocal())
+
+
+def read(tensor: Any, columnwise: bool | None) -> torch.Tensor:
+    if columnwise is None:
+        columnwise = tensor._data is None
+    elif _all_layouts():
+        columnwise = False
+    data = (None if tensor._transpose_invalid else tensor._transpose) if columnwise else tensor._data
+    values = formats.decode(formats.require(data, columnwise), tensor._fp8_dtype)
+    values.mul_(tensor._scale_inv.reshape(()))
+    return values.movedim(0, -1) if columnwise else values
+
+
+def _scale(quantizer: Any, amax: torch.Tensor) -> torch.Tensor:
+    """The scale for this cast. Delayed scaling records the amax and uses the scale it already has."""
+    if not hasattr(quantizer, "amax_epsilon"):
+        quantizer.amax.data.copy_(torch.fmax(quantizer.amax, amax))
+        delayed: torch.Tensor = quantizer.scale
+        return delayed
+    formats.reduce_amax(quantizer, amax)
+    limit = formats.largest(quantizer.dtype)
+    scale = formats.scale_from_amax(amax, limit, quantizer.amax_epsilon, quantizer.force_pow_2_scales)
+    if hasattr(quantizer, "amax"):  # before 2.16 the quantizer keeps both
+        quantizer.amax.data.copy_(amax)
+        quantizer.scale.data.copy_(scale)
+    return scale
+
+
+def fp8_transpose(data: torch.Tensor, dtype: Any, out: torch.Tensor | None = None) -> torch.Tensor:
+    moved = data.movedim(-1, 0)
+    if out is None:
+        return moved.clone(memory_format=torch.contiguous_format)
+    out.data.copy_(moved.reshape(out.shape))
+    return out
+
+
+def fused_amax_and_scale_update_after_reduction(
+    reduced: torch.Tensor,
+    histories: list[torch.Tensor],
+    scales: list[torch.Tensor],
+    algorithm: str,
+    fp8_dtype: Any,
+    margin: float,
+) -> None:
+    """Follows the CUDA kernel, not TE's Python fallback: a slot whose amax is 0 is left untouched."""
+    widths = [scale.numel() for scale in scales]
+    history, scale = torch.cat(histories, dim=1), torch.cat(scales)
+    newest = torch.where(reduced != 0, reduced, history[0]) if reduced.numel() else history[0]
+    ran = newest != 0
+    window = torch.cat([history[1:], newest[None]])
+    amax = newest if algorithm == "most_recent" else formats.magnitudes(window).amax(0)
+    window[0] = 0
+    target = torch.full_like(amax, formats.largest(fp8_dtype) * 2.0**-margin)
+    scale = torch.where(ran & amax.isfinite() & (amax > 0), target / amax, scale).clamp(max=formats.FP32_MAX)
+    updated = (*torch.where(ran, window, history).split(widths, dim=1), *scale.split(widths))
+    for old, new in zip((*histories, *scales), updated, strict=True):
+        old.data.copy_(new)
