@@ -1,0 +1,138 @@
+"""Is the run healthy, which layer went wrong, and what did the guard do: one answer for every view."""
+
+import math
+import socket
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fp8guard.record.incidents import Incident
+from fp8guard.record.jsonfiles import Json, jsonable, number
+from fp8guard.record.table import Array
+
+STATUSES = ("healthy", "incident", "stalled", "dead", "finished", "stopped")
+STALL_SECONDS = 60.0
+STARTUP_SECONDS = 600.0  # the first steps may compile
+HEARTBEAT_SECONDS = 30.0
+RECENT_STEPS = 128
+
+
+@dataclass(frozen=True)
+class LayerHealth:
+    """A layer's worst readings over the last `RECENT_STEPS` steps. None is missing."""
+
+    layer: str
+    precision: str  # "fp8" or "bf16"
+    overflow_ratio: float | None
+    underflow_fraction: float | None
+    blamed: bool  # named by an incident in those steps
+
+
+@dataclass(frozen=True)
+class Health:
+    run: str
+    status: str
+    """One of `STATUSES`. A trainer that ended with an exception is "dead" too."""
+    message: str
+    """The status as a sentence."""
+    mode: str | None
+    step: int | None
+    step_time: float | None
+    """When the last step ended, in seconds since the epoch."""
+    signals: dict[str, float]
+    """The latest value of every run signal."""
+    totals: dict[str, float]
+    """steps, loss_spikes, overflow_steps, nonfinite_steps, tokens, step_seconds and guard_seconds."""
+    layers: int
+    bf16_layers: tuple[str, ...]
+    worst_layers: tuple[LayerHealth, ...]
+    actions: dict[str, int]
+    """How often each action was taken, by rules and by hand."""
+    observed_actions: dict[str, int]
+    """What observe mode would have done."""
+    steps_lost: int
+    incidents: int
+    last_incident: Incident | None
+    problems: tuple[str, ...]
+    """Damage to the directory, and data that could not be recorded."""
+
+    def to_json(self) -> Json:
+        """Strict JSON data. The last incident has its summary in place of its journal lines."""
+        incident = self.last_incident
+        brief = incident and {**vars(incident), "summary": incident.summary}
+        if brief:
+            del brief["events"]
+        data: Json = jsonable({**vars(self), "last_incident": brief})
+        return data
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{max(0, seconds):.0f} s"
+
+
+def is_alive(state: Json, locked: bool | None, now: float) -> bool:
+    if state.get("status", "running") != "running":
+        return False
+    # Some shared file systems show a lock only on the host that holds it.
+    if locked or (locked is False and state.get("host") == socket.gethostname()):
+        return bool(locked)
+    return now - number(state.get("heartbeat"), 0.0) < HEARTBEAT_SECONDS
+
+
+def judge(
+    state: Json, alive: bool, incident: Incident | None, now: float, stall_seconds: float | None
+) -> tuple[str, str]:
+    """The status, and a sentence that says why."""
+    step, ended = state.get("step"), state.get("status")
+    at = "before its first step" if step is None else f"at step {step}"
+    if ended == "finished":
+        return "finished", f"The run finished {at}."
+    if ended == "stopped":
+        why = f" by rule {incident.events[-1]['rule']}" if incident and incident.outcome == "stopped" else ""
+        return "stopped", f"The run was stopped {at}{why}."
+    if ended == "failed":
+        return "dead", f"The trainer ended with an error {at}."
+    if not alive:
+        silent = now - number(state.get("heartbeat"))
+        seen = f" It was last seen {duration(silent)} ago." if math.isfinite(silent) else ""
+        return "dead", f"The trainer died {at}, without closing the run.{seen}"
+    idle = now - number(state.get("step_time", state.get("started")), now)
+    if stall_seconds is None:
+        floor = STARTUP_SECONDS if step == state.get("first_step") else STALL_SECONDS
+        stall_seconds = max(floor, 5 * number(state.get("slowest_step_seconds"), 0.0))
+    if idle > stall_seconds:
+        return "stalled", f"The trainer is alive but has taken no step for {duration(idle)}, {at}."
+    if incident and incident.outcome == "ongoing":
+        return "incident", f"Incident at {incident.summary}."
+    return "healthy", "Waiting for the first step." if step is None else f"Training normally {at}."
+
+
+def severity(overflow_ratio: Array, underflow_fraction: Array) -> Array:
+    """One scale for both ways to fail, on which 1 is serious: an overflow ratio of 16, or 60% underflow."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        score = np.fmax(np.log2(overflow_ratio.astype(float)) / 4, underflow_fraction / 0.6)
+    ranked: Array = np.nan_to_num(score, nan=-1e3, posinf=1e3, neginf=-1e3)
+    return ranked
+
+
+def rank_layers(
+    layers: Sequence[str], peaks: Mapping[str, Array], bf16: Sequence[str], blamed: Sequence[str], most: int
+) -> tuple[LayerHealth, ...]:
+    """The `most` worst layers: those that incidents name, then those in BF16, then by their readings."""
+    overflow, underflow = peaks["overflow_ratio"], peaks["underflow_fraction"]
+    score, demoted, named = severity(overflow, underflow), set(bf16), set(blamed)
+    order = sorted(range(len(layers)), key=lambda i: (layers[i] not in named, layers[i] not in demoted, -score[i]))
+    return tuple(
+        LayerHealth(
+            layer=layers[i],
+            precision="bf16" if layers[i] in demoted else "fp8",
+            overflow_ratio=None if np.isnan(overflow[i]) else float(overflow[i]),
+            underflow_fraction=None if np.isnan(underflow[i]) else float(underflow[i]),
+            blamed=layers[i] in named,
+        )
+        for i in order[:most]
+    )

@@ -1,0 +1,174 @@
+"""The trainer's side of a run directory."""
+
+import copy
+import os
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fp8guard.errors import GuardError
+from fp8guard.record import precision
+from fp8guard.record.backlog import MAX_RUN_SIGNALS
+from fp8guard.record.store import Limits
+from fp8guard.record.table import Array, TensorName
+from fp8guard.record.writer import Writer
+
+
+class Recorder:
+    """Writes one run directory, or appends to the one that is there.
+
+    Only construction raises (GuardError). Later, trouble with the disk costs one call of `warn`, which may
+    come from another thread, and recording goes on when it can.
+
+    Args:
+        info: What does not change while this process runs, such as `world_size` and `ranks`.
+        tensors: The `(layer, tensor, part)` that each position in a tensor signal stands for.
+        lead: False on a rank that holds layers which no lower rank holds. It records tensor signals only.
+    """
+
+    def __init__(
+        self,
+        run_dir: str | os.PathLike[str],
+        *,
+        info: Mapping[str, Any],
+        tensors: Sequence[TensorName],
+        rank: int = 0,
+        lead: bool = True,
+        warn: Callable[[str], None],
+        limits: Limits | None = None,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self.path = Path(run_dir).absolute()
+        limits = limits or Limits()
+        names = [(str(layer), str(tensor), str(part)) for layer, tensor, part in tensors]
+        try:
+            self._writer = Writer(
+                self.path, info=info, tensors=names, rank=rank, lead=lead, limits=limits, clock=clock, warn=warn
+            )
+        except (FileExistsError, NotADirectoryError) as error:
+            raise GuardError(
+                f"cannot use {run_dir} as run_dir: {error.filename} is not a directory. Choose another path."
+            ) from error
+        except OSError as error:
+            raise GuardError(
+                f"cannot write to run_dir {run_dir}: {error}. Choose a writable directory with free space."
+            ) from error
+        self._clock, self._margin = clock, limits.margin
+        self._incident_steps, self._calm_steps = 0, 0
+        self._bf16: frozenset[str] = frozenset()
+        self._recorded_bf16: frozenset[str] | None = None
+        self._latest: dict[str, float] = {}
+        self._finalizer = weakref.finalize(self, _close_unclosed, self._writer)
+
+    def event(
+        self, step: int, rule: str | None, action: str | None, layers: Iterable[str] = (), **fields: Any
+    ) -> None:
+        """Add a journal line. It is in the file on return, unless it is one of very many repeats."""
+        writer = self._writer
+        if writer.closed or not writer.lead:
+            return
+        try:
+            line = {"time": self._clock(), "step": int(step), "rule": rule, "action": action}
+            writer.journal.add({**line, "layers": list(layers), **fields})
+            writer.write_journal()
+        except Exception as error:
+            writer.failed(error)
+
+    def record(
+        self,
+        step: int,
+        run: Mapping[str, float],
+        tensors: Mapping[str, Array],
+        *,
+        incident: bool,
+        ranks: Mapping[str, Array] | None = None,
+    ) -> None:
+        """Queue one step's signals. They are copied, so the caller may reuse its arrays.
+
+        `incident` keeps full detail around this step. Of `ranks`, arrays over all ranks, only the latest
+        are kept.
+        """
+        writer = self._writer
+        if writer.closed:
+            return
+        try:
+            now = self._clock()
+            writer.tensors.add(step, now, tensors, self._deserves_detail(incident))
+            if writer.lead:
+                self._record_run(step, now, run, incident, ranks)
+            if writer.tensors.pressing or writer.signals.pressing:
+                writer.hurry()
+        except Exception as error:
+            writer.failed(error)
+
+    def _deserves_detail(self, incident: bool) -> bool:
+        """An endless incident keeps only its start in full, or it would push out all earlier ones."""
+        self._calm_steps = 0 if incident else self._calm_steps + 1
+        self._incident_steps = 0 if self._calm_steps > self._margin else self._incident_steps + incident
+        return incident and self._incident_steps <= 2 * self._margin
+
+    def _record_run(
+        self, step: int, now: float, run: Mapping[str, Any], incident: bool, ranks: Mapping[str, Array] | None
+    ) -> None:
+        writer, state = self._writer, self._writer.state
+        values = {
+            name: float(value)
+            for name, value in run.items()
+            if name != "step" and value is not None and not isinstance(value, str)
+        }
+        if not writer.signals.add(step, now, values):
+            writer.warn_once("names", f"only the first {MAX_RUN_SIGNALS} run signals are recorded")
+        writer.totals.add(values)
+        self._record_precision(step)
+        if len(self._latest) < MAX_RUN_SIGNALS:
+            self._latest = {**self._latest, **values}
+        else:
+            self._latest = {name: values.get(name, old) for name, old in self._latest.items()}
+        if ranks is not None:
+            state["ranks"] = {name: np.array(signal) for name, signal in ranks.items()}
+        # A slow step among quick ones, such as one with an evaluation, sets the pace for a long while.
+        gap = now - state.get("step_time", now)
+        pace = max(gap, state.get("slowest_step_seconds", 0.0) * 0.999)
+        state.setdefault("first_step", step)
+        state.update(step=step, step_time=now, slowest_step_seconds=pace, incident=incident, run=self._latest)
+
+    def _record_precision(self, step: int) -> None:
+        if self._bf16 is not self._recorded_bf16:
+            if self._bf16 != self._recorded_bf16:
+                self._writer.precision.append(precision.change(step, self._recorded_bf16, self._bf16))
+            self._recorded_bf16 = self._bf16
+
+    def update(self, **state: Any) -> None:
+        """Set parts of the live state. A change of `bf16_layers` dates from the next step recorded."""
+        try:
+            if "bf16_layers" in state:
+                self._bf16 = frozenset(state["bf16_layers"])
+            self._writer.state.update({name: copy.copy(value) for name, value in state.items()})
+        except Exception as error:
+            self._writer.failed(error)
+
+    def flush(self) -> None:
+        """Write everything queued, and wait for that."""
+        self._writer.flush()
+
+    def save_evidence(self, step: int) -> None:
+        """Write everything queued now, and keep full detail of the steps around the latest one."""
+        self._writer.state["evidence_step"] = step
+        self._writer.flush(mark=True)
+
+    def close(self, status: str) -> None:
+        """Write everything, set the status to "finished", "stopped" or "failed", and release the lock."""
+        self._finalizer.detach()
+        if self._recorded_bf16 is not None:
+            self._record_precision(self._writer.state.get("step", 0) + 1)
+        self._writer.close(status)
+
+
+def _close_unclosed(writer: Writer) -> None:
+    # The interpreter sets `last_value` when it reports an uncaught exception.
+    writer.close("failed" if hasattr(sys, "last_value") else "finished")

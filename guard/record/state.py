@@ -1,0 +1,34 @@
+"""The live state, `state.json`, as readers see it."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from fp8guard.record.jsonfiles import Json, number, read_json
+
+_TIMES = ("started", "heartbeat", "step_time", "slowest_step_seconds")
+
+
+def read_state(path: Path) -> Json:
+    """The state with its numbers restored and without fields of the wrong type; empty if it is unreadable."""
+    state = read_json(path) or {}
+    for name in ("run", "totals", "unrecorded"):
+        if name in state:
+            state[name] = {key: number(value) for key, value in _of(dict, state[name]).items()}
+    for name in ("layers", "bf16_layers"):
+        if name in state:
+            state[name] = [str(layer) for layer in _of(list, state[name])]
+    if "ranks" in state:
+        ranks = _of(dict, state["ranks"])
+        state["ranks"] = {key: [number(value) for value in _of(list, ranks[key])] for key in ranks}
+    for name in ("step", "first_step"):
+        if type(state.get(name)) is not int:
+            state.pop(name, None)
+    for name in _TIMES:
+        if isinstance(state.get(name), str) or not math.isfinite(number(state.get(name))):
+            state.pop(name, None)
+    return state
+
+
+def _of(kind: type, value: Any) -> Any:
+    return value if isinstance(value, kind) else kind()
