@@ -11,9 +11,9 @@ from fp8guard.record.incidents import Incident
 from fp8guard.record.jsonfiles import jsonable
 from fp8guard.record.precision import PrecisionSpan
 from fp8guard.record.reader import RunReader
-from fp8guard.record.steps import StepRecord
 from fp8guard.record.recorder import Recorder
 from fp8guard.record.series import RunSeries, TensorSeries
+from fp8guard.record.steps import StepRecord
 from fp8guard.record.store import Limits
 
 __all__ = [

@@ -125,7 +125,9 @@ def rank_layers(
     """The `most` worst layers: those that incidents name, then those in BF16, then by their readings."""
     overflow, underflow = peaks["overflow_ratio"], peaks["underflow_fraction"]
     score, demoted, named = severity(overflow, underflow), set(bf16), set(blamed)
-    order = sorted(range(len(layers)), key=lambda i: (layers[i] not in named, layers[i] not in demoted, -score[i]))
+    order = sorted(
+        range(len(layers)), key=lambda i: (layers[i] not in named, layers[i] not in demoted, -score[i])
+    )
     return tuple(
         LayerHealth(
             layer=layers[i],

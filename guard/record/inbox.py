@@ -146,7 +146,9 @@ class Inbox:
                 if abs(now - taken) < FRESH_SECONDS and isinstance(signals, dict):
                     expiry = min(expiry, taken + FRESH_SECONDS)
                     values = {name: number(value) for name, value in signals.items()}
-                    nodes.append({k: v for k, v in values.items() if k.startswith("gpu_") and math.isfinite(v)})
+                    nodes.append(
+                        {k: v for k, v in values.items() if k.startswith("gpu_") and math.isfinite(v)}
+                    )
             elif path.suffix == REPLY:
                 with contextlib.suppress(FileNotFoundError):
                     if now - path.stat().st_mtime > _KEEP_SECONDS:  # its sender did not wait

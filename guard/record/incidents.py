@@ -48,7 +48,9 @@ class Incident:
         steps = f"step {self.first_step}" if self.first_step == self.last_step else steps
         where = f" in {name_layers(self.layers)}" if self.layers else ""
         reason = f" ({self.reason})" if self.reason else ""
-        actions = ", ".join(name if count == 1 else f"{name} x{count}" for name, count in self.actions.items())
+        actions = ", ".join(
+            name if count == 1 else f"{name} x{count}" for name, count in self.actions.items()
+        )
         parts = [f"{steps}: {self.rule}{where}{reason}", actions if self.applied else f"observed: {actions}"]
         parts += [f"cause {self.cause}"] if self.cause else []
         parts += [f"{self.steps_lost} steps lost"] if self.steps_lost else []
@@ -62,7 +64,7 @@ def name_layers(layers: Sequence[str], most: int = 2) -> str:
 
 def first_step(event: Json) -> int:
     """A folded line stands for `count` events, from `first_step` to `step`."""
-    return int(event.get("first_step", event["step"]))
+    return int(event["first_step" if "first_step" in event else "step"])
 
 
 def was_applied(event: Json) -> bool:

@@ -264,7 +264,12 @@ class RunReader:
             names, values = self.tensor_series(signal, bins=1, start=start, stop=stop).by_layer()
             known = dict(zip(names, np.fmax.reduce(values, axis=0, initial=np.nan), strict=True))
             peaks[signal] = np.array([known.get(layer, np.nan) for layer in layers])
-        blamed = [layer for one in found if one.last_step >= start and one.first_step <= stop for layer in one.layers]
+        blamed = [
+            layer
+            for one in found
+            if one.last_step >= start and one.first_step <= stop
+            for layer in one.layers
+        ]
         return health.rank_layers(layers, peaks, state.get("bf16_layers", ()), blamed, most)
 
 

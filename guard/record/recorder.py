@@ -48,7 +48,14 @@ class Recorder:
         names = [(str(layer), str(tensor), str(part)) for layer, tensor, part in tensors]
         try:
             self._writer = Writer(
-                self.path, info=info, tensors=names, rank=rank, lead=lead, limits=limits, clock=clock, warn=warn
+                self.path,
+                info=info,
+                tensors=names,
+                rank=rank,
+                lead=lead,
+                limits=limits,
+                clock=clock,
+                warn=warn,
             )
         except (FileExistsError, NotADirectoryError) as error:
             raise GuardError(

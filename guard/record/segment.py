@@ -107,7 +107,8 @@ class Segment:
         """One signal at the given ascending row numbers: rows x members."""
         index = self.schema.signals.index(signal)
         if self.schema.row.itemsize < _WIDE_ROW:
-            return self.read(int(rows[0]), int(rows[-1]) + 1).values[rows - rows[0], index]
+            plane: Array = self.read(int(rows[0]), int(rows[-1]) + 1).values[rows - rows[0], index]
+            return plane
         size = len(self.schema.members) * np.dtype(self.schema.type).itemsize
         skip = HEAD.itemsize + index * size
         data = b"".join(self._read(self._offset(row) + skip, size) for row in rows.tolist())

@@ -79,7 +79,9 @@ class RunColumns:
     def series(self, view: View, name: str, points: int | None) -> RunSeries:
         parts = [part for part in view.merged + view.recent if name in part.segment.schema.position]
         known, kept = self._columns.get(name, {}), {}
-        tables = [Table(Schema(RUN_TYPE, SUMMARY, (name,)), np.empty(0, HEAD), np.empty((0, len(SUMMARY), 1)))]
+        tables = [
+            Table(Schema(RUN_TYPE, SUMMARY, (name,)), np.empty(0, HEAD), np.empty((0, len(SUMMARY), 1)))
+        ]
         first = min((int(part.heads["first"].min()) for part in parts), default=0)
         span = max((int(part.heads["last"].max()) for part in parts), default=0) + 1 - first
         width = -(-span // points) if points and sum(len(part.rows) for part in parts) > points else 0

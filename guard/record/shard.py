@@ -29,7 +29,7 @@ class Part:
 
 @dataclass(frozen=True)
 class View:
-    """A folder at one moment. `merged` then `recent` hold each step once; `detail` repeats some of `merged`."""
+    """A folder at one moment. `merged` and `recent` hold each step once; `detail` repeats merged steps."""
 
     merged: list[Part]
     detail: list[Part]
@@ -43,7 +43,9 @@ class View:
         """The rows that touch steps `start <= step < stop`."""
 
         def cut(parts: list[Part]) -> list[Part]:
-            kept = (part.where((part.heads["last"] >= start) & (part.heads["first"] < stop)) for part in parts)
+            kept = (
+                part.where((part.heads["last"] >= start) & (part.heads["first"] < stop)) for part in parts
+            )
             return [part for part in kept if len(part.rows)]
 
         return View(cut(self.merged), cut(self.detail), cut(self.recent))
@@ -123,7 +125,7 @@ class Tail:
         self._done: dict[str, tuple[tuple[int, ...], bytes, int]] = {}  # file name: stat, identity, rows
 
     def poll(self) -> Iterator[Table]:
-        """Yield the rows written since the last poll. The first starts near the time `since`, or at the end."""
+        """Yield the new rows. The first poll starts near the time `since`, or else near the end."""
         paths = segment_paths(self._folder, RECENT)
         self._done = {path.name: self._done[path.name] for path in paths if path.name in self._done}
         for path in paths:

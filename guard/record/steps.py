@@ -42,8 +42,8 @@ def walk(run: View, shards: Sequence[View], tensors: Sequence[TensorName]) -> It
             _, schema, values = found
             if id(schema) not in columns:
                 columns[id(schema)] = np.array([position[name] for name in schema.members], np.intp)
-            for signal, plane, empty in zip(schema.signals, values, np.isnan(values).all(axis=1), strict=True):
-                if not empty:
+            for signal, plane in zip(schema.signals, values, strict=True):
+                if not np.isnan(plane).all():
                     if signal not in planes:
                         planes[signal] = np.full(len(tensors), np.nan, np.float32)
                     planes[signal][columns[id(schema)]] = plane

@@ -1,11 +1,11 @@
 """Synthetic run directories, written by the real Recorder.
 
-    build_run(tmp_path / "run")                         # 300 finished steps with three incidents
-    build_run(path, steps=2000, layers=100, faults={})  # a healthy run
+build_run(tmp_path / "run")                         # 300 finished steps with three incidents
+build_run(path, steps=2000, layers=100, faults={})  # a healthy run
 
-    with SyntheticRun(path) as run:                     # a live run, step by step
-        run.advance(50)
-        run.fault("overflow", layer=2)
+with SyntheticRun(path) as run:                     # a live run, step by step
+    run.advance(50)
+    run.fault("overflow", layer=2)
 """
 
 import math
@@ -38,7 +38,17 @@ class SyntheticRun:
     """
 
     def __init__(
-        self, path, *, layers=8, first_step=0, mode="enforce", ranks=1, seed=0, started=None, step_seconds=0.5, **options
+        self,
+        path,
+        *,
+        layers=8,
+        first_step=0,
+        mode="enforce",
+        ranks=1,
+        seed=0,
+        started=None,
+        step_seconds=0.5,
+        **options,
     ):
         self.path, self.step, self.mode, self.ranks = path, first_step, mode, ranks
         self.layers = layer_names(layers) if isinstance(layers, int) else list(layers)
@@ -127,7 +137,9 @@ class SyntheticRun:
         }
         ranks = None
         if self.ranks > 1:
-            ranks = {name: np.full(self.ranks, values[name]) for name in ("loss", "grad_norm", "step_seconds")}
+            ranks = {
+                name: np.full(self.ranks, values[name]) for name in ("loss", "grad_norm", "step_seconds")
+            }
             ranks["flagged"] = (np.arange(self.ranks) == self.ranks - 1) & incident
         if self._now is not None:
             self._now += self._step_seconds
@@ -163,7 +175,9 @@ class SyntheticRun:
             self.act("loss-spike", ["rollback"], [], "zscore(loss, 128) 41 > 8", **fields)
             self.record({"loss": 9.5, "grad_norm": 55.0}, incident=True)
         elif kind == "nan":
-            self.act("nonfinite", ["skip"], [], "nonfinite 1 > 0", value=1.0, threshold=0.0, cause="transient")
+            self.act(
+                "nonfinite", ["skip"], [], "nonfinite 1 > 0", value=1.0, threshold=0.0, cause="transient"
+            )
             self.record({"loss": math.nan, "grad_norm": math.inf, "nonfinite": 1}, incident=True)
         else:
             raise ValueError(kind)
