@@ -44,7 +44,8 @@ def gradient(function: Activation, grad: Any, x: Any) -> torch.Tensor:
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
         x = load(x).requires_grad_()
         y = function(x)
-        return torch.autograd.grad(y, x, load(grad).reshape(y.shape))[0]
+        dx: torch.Tensor = torch.autograd.grad(y, x, load(grad).reshape(y.shape))[0]
+        return dx
 
 
 def _kernels(name: str, function: Activation) -> dict[str, Callable[..., Any]]:

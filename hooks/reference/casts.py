@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
-from fp8guard.hooks.reference import formats, per_tensor
+from fp8guard.hooks.reference import blockwise, formats, mxfp8, nvfp4, per_tensor
 
 
 class Layout(Protocol):
@@ -24,6 +24,9 @@ class Layout(Protocol):
 # By the start of a class name, which covers each quantizer, tensor and storage class of TE 2.5 to 2.21.
 _LAYOUTS: dict[tuple[str, ...], Layout] = {
     ("Float8Quantizer", "Float8CurrentScalingQuantizer", "Float8Tensor"): per_tensor,
+    ("Float8Block",): blockwise,
+    ("MXFP8",): mxfp8,
+    ("NVFP4",): nvfp4,
 }
 
 

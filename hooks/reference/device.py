@@ -32,7 +32,7 @@ class _View(ModuleType):
 
 
 def torch_for_te() -> ModuleType:
-    # The architecture only decides which recipes and layouts TE asks for, so a real GPU is Hopper too.
+    # The architecture only decides which layouts TE asks for, so a real GPU is reported as Hopper too.
     gpu = SimpleNamespace(name="reference", major=HOPPER[0], minor=HOPPER[1], multi_processor_count=132)
     cuda = {"get_device_properties": _always(gpu), "get_device_capability": _always(HOPPER)}
     version = _View(torch.version, cuda="12.9")
@@ -49,6 +49,24 @@ def torch_for_te() -> ModuleType:
         get_autocast_gpu_dtype=lambda: torch.get_autocast_dtype("cpu"),
         **{name: _on_cpu(getattr(torch, name)) for name in _FACTORIES},
     )
+
+
+def adapt(module: ModuleType) -> None:
+    """Settle what one of TE's modules, just imported, cannot learn from `torch`."""
+    names = vars(module)
+    # One process should run every recipe: allow Blackwell's too, and keep Hopper's default.
+    if getattr(names.get("get_default_fp8_recipe"), "__module__", None) == module.__name__:
+        names["check_mxfp8_support"] = names["check_nvfp4_support"] = _always((True, ""))
+        names["get_default_fp8_recipe"] = lambda: names["DelayedScaling"]()
+    # To dequantize on a CPU, TE first moves the tensor with a method that its bare storage classes lack.
+    if module.__name__.endswith((".mxfp8_tensor_storage", ".nvfp4_tensor_storage")):
+        (names.get("MXFP8TensorStorage") or names["NVFP4TensorStorage"]).__getattr__ = _stay_put
+
+
+def _stay_put(storage: object, name: str) -> Callable[..., Any]:
+    if name != "to":
+        raise AttributeError(f"{type(storage).__name__!r} object has no attribute {name!r}")
+    return _always(storage)
 
 
 def _always(answer: object) -> Callable[..., Any]:
@@ -92,6 +110,8 @@ def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _called_by_te() -> bool:
+    if torch.compiler.is_dynamo_compiling():  # looking at frames would break the graph
+        return False
     return bool(sys._getframe(2).f_globals.get("__name__", "").startswith("transformer_engine."))
 
 
@@ -100,6 +120,8 @@ def _for_te(name: str, replacement: Callable[..., Any] | None = None) -> Callabl
     for_te = replacement or _on_cpu(real)
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() and isinstance(args[0], torch.Tensor):
+            return getattr(args[0], name)(*args[1:], **kwargs)  # it traces the method, but not `real`
         return (for_te if _called_by_te() else real)(*args, **kwargs)
 
     call.__name__, call.__qualname__, call.__doc__ = name, f"Tensor.{name}", real.__doc__
@@ -107,9 +129,22 @@ def _for_te(name: str, replacement: Callable[..., Any] | None = None) -> Callabl
 
 
 def _patch_tensor() -> None:
-    importlib.import_module("torch._dynamo")  # it records torch's own functions on import
+    frames = importlib.import_module("torch._dynamo.eval_frame")  # on import it records torch's originals
     tensor: Any = torch.Tensor
-    tensor.to = _for_te("to")
+    move = _on_cpu(tensor.to)
+
+    def to(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        # A quantized tensor that is asked to move would dequantize itself, which asks it to move.
+        if not args and list(kwargs) == ["device"] and _is_cuda(kwargs["device"]) and self.is_cpu:
+            return self
+        return move(self, *args, **kwargs)
+
+    def is_cuda(self: torch.Tensor) -> bool:
+        return _called_by_te() or self.device.type == "cuda"
+
+    tensor.to = _for_te("to", to)
     tensor.cuda = _for_te("cuda", lambda self, *_, **__: self)
     tensor._make_wrapper_subclass = staticmethod(_for_te("_make_wrapper_subclass"))
-    tensor.is_cuda = property(lambda self: _called_by_te() or self.device.type == "cuda")
+    tensor.is_cuda = property(is_cuda)
+    for function in (_called_by_te, is_cuda, tensor.to):  # after a graph break these must see real frames
+        frames.skip_code(function.__code__)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fp8guard.hooks.reference import activations, casts, formats, gemm, norms, per_tensor
+from fp8guard.hooks.reference import activations, casts, formats, gemm, norms, nvfp4, per_tensor, surroundings
 
 _KERNELS: tuple[Callable[..., Any], ...] = (
     casts.bgrad_quantize,
@@ -25,8 +25,16 @@ _KERNELS: tuple[Callable[..., Any], ...] = (
     norms.rmsnorm_bwd,
     norms.rmsnorm_bwd_add,
     norms.rmsnorm_fwd,
+    nvfp4.nvfp4_2d_scale_transpose,
+    nvfp4.nvfp4_data_transpose,
     per_tensor.fp8_transpose,
     per_tensor.fused_amax_and_scale_update_after_reduction,
+    surroundings.dropout_bwd,
+    surroundings.dropout_fwd,
+    surroundings.fused_multi_row_padding,
+    surroundings.fused_multi_row_unpadding,
+    surroundings.fused_rope_backward,
+    surroundings.fused_rope_forward,
 )
 
 

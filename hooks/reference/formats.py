@@ -86,18 +86,3 @@ def reduce_amax(quantizer: Any, amax: torch.Tensor) -> None:
     if quantizer.with_amax_reduction:
         group = quantizer._canonicalized_amax_reduction_group()
         torch.distributed.all_reduce(amax, torch.distributed.ReduceOp.MAX, group)
-
-
-def store(tensor: Any, name: str, new: torch.Tensor | None) -> None:
-    """Write one buffer of a quantized tensor in place, unseen by autograd's version counter."""
-    old = getattr(tensor, name)
-    if new is None or old is None:
-        setattr(tensor, name, None if new is None else new.clone(memory_format=torch.contiguous_format))
-    else:
-        old.data.copy_(new.reshape(old.shape))
-
-
-def require(data: torch.Tensor | None, columnwise: bool) -> torch.Tensor:
-    if data is None:
-        raise RuntimeError(f"the quantized tensor lacks its {'column' if columnwise else 'row'}-wise data")
-    return data

@@ -11,7 +11,7 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -46,14 +46,18 @@ def load() -> str:
     if formats.TE_VERSION < (2, 5):
         raise ImportError(f"the reference kernels need transformer-engine 2.5 or later, not {version}")
     _forget()  # a failed bare import leaves submodules behind
-    finder = _Finder({**_absent_libraries(torch.cuda.is_available()), "torch": device.torch_for_te()})
+    finder = _Finder(
+        {**_absent_libraries(torch.cuda.is_available()), "torch": device.torch_for_te()}, device.adapt
+    )
     sys.meta_path.insert(0, finder)
     sys.modules[EXTENSION] = extension.build()
-    # TE's own switches, read at import: load no CUDA library, and compile none of its small functions.
+    # TE's own switches to load no CUDA library at import.
     switches = {"NVTE_PROJECT_BUILDING": "1", "NVTE_RELEASE_BUILD": "0"}
     before = {name: os.environ.get(name) for name in switches}
     os.environ.update(switches)
-    os.environ.setdefault("NVTE_TORCH_COMPILE", "0")
+    # These are read later too. They choose TE's plain-torch paths, which need no kernel.
+    for name in ("NVTE_TORCH_COMPILE", "NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_MASKED_SOFTMAX_FUSION"):
+        os.environ.setdefault(name, "0")
     try:
         _import_package()
     except BaseException:
@@ -120,8 +124,8 @@ class _TritonKernel:
 
 
 class _Finder(importlib.abc.MetaPathFinder):
-    def __init__(self, stand_ins: Mapping[str, Any]) -> None:
-        self.stand_ins = stand_ins
+    def __init__(self, stand_ins: Mapping[str, Any], adapt: Callable[[ModuleType], None]) -> None:
+        self.stand_ins, self.adapt = stand_ins, adapt
         self.builtins = {**vars(builtins), "__import__": self._import}
 
     def find_spec(
@@ -131,7 +135,7 @@ class _Finder(importlib.abc.MetaPathFinder):
             return None
         spec = importlib.machinery.PathFinder.find_spec(fullname, path)
         if spec is not None and spec.origin and spec.origin.endswith(".py"):
-            spec.loader = _Loader(fullname, spec.origin, self.builtins)
+            spec.loader = _Loader(fullname, spec.origin, self)
         return spec
 
     def _import(
@@ -151,10 +155,11 @@ class _Finder(importlib.abc.MetaPathFinder):
 
 
 class _Loader(importlib.machinery.SourceFileLoader):
-    def __init__(self, fullname: str, path: str, module_builtins: dict[str, Any]) -> None:
+    def __init__(self, fullname: str, path: str, finder: _Finder) -> None:
         super().__init__(fullname, path)
-        self.builtins = module_builtins
+        self.finder = finder
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__builtins__"] = self.builtins
+        vars(module)["__builtins__"] = self.finder.builtins
         super().exec_module(module)
+        self.finder.adapt(module)

@@ -1,48 +1,30 @@
-"""FP8 with one scale a tensor: delayed and current scaling."""
+"""FP8 with one scale a tensor: delayed and current scaling. As on Hopper, GEMMs need a transposed copy."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from fp8guard.hooks.reference import formats
-
-
-def _all_layouts() -> bool:
-    """Whether GEMMs read any layout. Hopper's need a transposed copy."""
-    return bool(sys.modules["transformer_engine.pytorch.utils"].is_non_tn_fp8_gemm_supported())
-
-
-def _usages(quantizer: Any) -> tuple[bool, bool]:
-    return (True, False) if _all_layouts() else (quantizer.rowwise_usage, quantizer.columnwise_usage)
+from fp8guard.hooks.reference import buffers, formats
 
 
 def empty(quantizer: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
-    te = sys.modules["transformer_engine.pytorch.tensor.float8_tensor"]
-    rowwise, columnwise = _usages(quantizer)
-    transposed = (*shape[-1:], *shape[:-1])
+    rowwise, columnwise = quantizer.rowwise_usage, quantizer.columnwise_usage
     parts = {
-        "data": torch.zeros(tuple(shape), dtype=torch.uint8, device=device) if rowwise else None,
-        "data_transpose": torch.zeros(transposed, dtype=torch.uint8, device=device) if columnwise else None,
+        "data": buffers.zeros(rowwise, shape, torch.uint8, device),
+        "data_transpose": buffers.zeros(columnwise, (*shape[-1:], *shape[:-1]), torch.uint8, device),
         "fp8_scale_inv": torch.ones(1, dtype=torch.float32, device=device),
         "fp8_dtype": quantizer.dtype,
-        "quantizer": quantizer,
     }
-    if quantizer.internal:
-        storage = getattr(te, "Float8TensorStorage", None) or te.Float8TensorBase
-        return storage(fake_dtype=dtype, **parts)
-    if formats.TE_VERSION >= (2, 10):
-        parts["device"] = device
-    return te.Float8Tensor(shape=tuple(shape), dtype=dtype, **parts)
+    return buffers.construct(quantizer, "Float8Tensor", shape, dtype, device, **parts)
 
 
 def write(values: torch.Tensor, quantizer: Any, out: Any) -> None:
     scale = _scale(quantizer, formats.amax_of(values))
     data = formats.encode(values * scale.reshape(()), quantizer.dtype)
-    rowwise, columnwise = _usages(quantizer)
-    formats.store(out, "_data", data if rowwise else None)
-    formats.store(out, "_transpose", data.movedim(-1, 0) if columnwise else None)
+    rowwise, columnwise = quantizer.rowwise_usage, quantizer.columnwise_usage
+    buffers.store(out, "_data", data if rowwise else None)
+    buffers.store(out, "_transpose", data.movedim(-1, 0) if columnwise else None)
     out._transpose_invalid = not columnwise
     out._fp8_dtype = quantizer.dtype
     out._scale_inv.data.copy_(scale.reciprocal())
@@ -51,10 +33,8 @@ def write(values: torch.Tensor, quantizer: Any, out: Any) -> None:
 def read(tensor: Any, columnwise: bool | None) -> torch.Tensor:
     if columnwise is None:
         columnwise = tensor._data is None
-    elif _all_layouts():
-        columnwise = False
     data = (None if tensor._transpose_invalid else tensor._transpose) if columnwise else tensor._data
-    values = formats.decode(formats.require(data, columnwise), tensor._fp8_dtype)
+    values = formats.decode(buffers.require(data, columnwise), tensor._fp8_dtype)
     values.mul_(tensor._scale_inv.reshape(()))
     return values.movedim(0, -1) if columnwise else values
 
