@@ -1,1 +1,47 @@
-"""The rule language, its engine and the packs. Numbers in, verdicts out."""
+"""The rule language, its engine and the packs. Numbers in, verdicts out.
+
+Reading: `document` (YAML) > `schema`, `checks` (one rule) > `loader` (`extends`) > `ruleset`.
+Compiling: `syntax` > `tree` > `scalars` for run signals, `vectors` for tensor signals.
+Running: `engine` > one `evaluator` a rule, with its windows and `trigger` > `budgets` > `verdict`.
+"""
+
+from fp8guard.rules.engine import Engine
+from fp8guard.rules.problems import Problem, RuleError
+from fp8guard.rules.ruleset import Budget, Rule, RuleSet, Stage, matches_layer
+from fp8guard.rules.signals import (
+    ACTIONS,
+    CAUSES,
+    RUN_SIGNALS,
+    SAMPLED_SIGNALS,
+    TENSOR_KINDS,
+    TENSOR_SIGNALS,
+)
+from fp8guard.rules.sources import load_rules, pack_names, parse_rules
+from fp8guard.rules.verdict import Bf16Options, Frame, LrOptions, RollbackOptions, Verdict
+from fp8guard.rules.watcher import RuleWatcher
+
+__all__ = [
+    "ACTIONS",
+    "CAUSES",
+    "RUN_SIGNALS",
+    "SAMPLED_SIGNALS",
+    "TENSOR_KINDS",
+    "TENSOR_SIGNALS",
+    "Bf16Options",
+    "Budget",
+    "Engine",
+    "Frame",
+    "LrOptions",
+    "Problem",
+    "RollbackOptions",
+    "Rule",
+    "RuleError",
+    "RuleSet",
+    "RuleWatcher",
+    "Stage",
+    "Verdict",
+    "load_rules",
+    "matches_layer",
+    "pack_names",
+    "parse_rules",
+]

@@ -1,0 +1,117 @@
+"""Turn one entry under `rules:` into a Rule, reporting everything that is wrong with it."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+from fp8guard.rules import tree
+from fp8guard.rules.document import Document, Location
+from fp8guard.rules.problems import Problem
+from fp8guard.rules.ruleset import Rule, Stage
+from fp8guard.rules.schema import RuleSection
+from fp8guard.rules.signals import RUN_SIGNALS, TENSOR_SIGNALS, is_built_in
+from fp8guard.rules.spelling import did_you_mean, misspelt_signal
+from fp8guard.rules.syntax import Parsed, parse_condition, parse_quantity
+from fp8guard.rules.validation import validate
+from fp8guard.rules.verdict import Bf16Options, LrOptions, RollbackOptions
+
+_OFF = ("false", "no", "off", "0", "n", "f")  # as pydantic reads them
+
+
+class RuleEntry:
+    """`rule` is None if the entry has `problems` or is disabled."""
+
+    def __init__(self, document: Document, index: int, data: Any, declared: Collection[str]) -> None:
+        self.problems: list[Problem] = []
+        self.warnings: list[Problem] = []
+        self._document, self._at, self._declared = document, ("rules", index), declared
+        keys = data if isinstance(data, dict) else {}
+        self.name = keys["name"].strip() if isinstance(keys.get("name"), str) else None
+        self.disabled = str(keys.get("enabled")).lower() in _OFF
+        self.has_condition = "when" in keys
+        section = validate(RuleSection, data, document, self._at, self.problems, self.name)
+        # The expressions are checked from the raw data, so that a mistake in another key does not hide theirs.
+        if isinstance(keys.get("when"), str) and keys["when"].strip():
+            self._check_condition(keys["when"])
+        if isinstance(keys.get("lr"), dict) and isinstance(keys["lr"].get("ceiling"), str):
+            self._check_ceiling(keys["lr"]["ceiling"])
+        for key in ("when", "action"):
+            if keys and key not in keys and not self.disabled:
+                remedy = "A rule needs `when` and `action`, also one that replaces an inherited rule."
+                self.problems.append(self.problem((), f"`{key}` is missing. {remedy}"))
+        self.rule = None
+        if section and not self.problems and not self.disabled:
+            self.rule = _build(section)
+            self._check_sense(self.rule, keys)
+
+    def problem(self, location: Location, message: str, offset: int | None = None) -> Problem:
+        return self._document.problem((*self._at, *location), message, rule=self.name, offset=offset)
+
+    def _check_expression(self, location: Location, parsed: Parsed[Any]) -> bool:
+        self.problems += [self.problem(location, message, offset) for offset, message in parsed.mistakes]
+        for name, offset in parsed.signals.items():
+            if is_built_in(name) or name in self._declared:
+                continue
+            declare = f"If you give it to guard.log, declare it with `signals: [{name}]`."
+            if meant := misspelt_signal(name):
+                message = f"unknown signal `{name}`. Did you mean `{meant}`? {declare}"
+                self.problems.append(self.problem(location, message, offset))
+            else:
+                hint = did_you_mean(name, [*RUN_SIGNALS, *TENSOR_SIGNALS, *self._declared])
+                self.warnings.append(
+                    self.problem(location, f"`{name}` is not built in.{hint} {declare}", offset)
+                )
+        return not parsed.mistakes
+
+    def _check_condition(self, text: str) -> None:
+        parsed = parse_condition(text)
+        if not self._check_expression(("when",), parsed):
+            return
+        if tree.reads_cause(parsed.tree) and tree.reads_tensors(parsed.tree):
+            message = "a rule that reads `cause` cannot read tensor signals. Split it in two."
+            self.problems.append(self.problem(("when",), message))
+        elif not parsed.signals and not tree.reads_cause(parsed.tree):
+            message = "the condition reads no signal. For every step, write `step >= 0`."
+            self.problems.append(self.problem(("when",), message))
+
+    def _check_ceiling(self, text: str) -> None:
+        parsed, location = parse_quantity(text), ("lr", "ceiling")
+        if not self._check_expression(location, parsed):
+            return
+        if tree.reads_tensors(parsed.tree):
+            self.problems.append(self.problem(location, "the ceiling can read only run signals."))
+        elif isinstance(parsed.tree, tree.Number) and not 0 < parsed.tree.value < math.inf:
+            self.problems.append(self.problem(location, "the ceiling must be a finite number above 0."))
+
+    def _check_sense(self, rule: Rule, keys: Collection[str]) -> None:
+        """Warn of parts that are valid but can have no effect."""
+        actions = {action for stage in rule.ladder for action in stage}
+        if "lr" in keys and "lr" not in actions:
+            self.warnings.append(self.problem(("lr",), "the rule has `lr` options but no `lr` action."))
+        for index, stage in enumerate(rule.escalate):
+            if (needed := stage.after * max(rule.cooldown, 1)) > stage.within:
+                message = f"this stage is never reached. Raise `within` to at least {needed}."
+                self.warnings.append(self.problem(("escalate", index, "within"), message))
+
+
+def _build(section: RuleSection) -> Rule:
+    lr = section.lr
+    factor = 1.0 if lr.ceiling and "factor" not in lr.model_fields_set else lr.factor
+    return Rule(
+        name=section.name,
+        when=" ".join(section.when.split()),
+        actions=tuple(dict.fromkeys(section.action)),
+        layers=tuple(section.layers),
+        tensors=tuple(section.tensors),
+        streak=section.streak,
+        cooldown=section.cooldown,
+        escalate=tuple(
+            Stage(s.after, s.within, tuple(dict.fromkeys(s.to)), s.rebase) for s in section.escalate
+        ),
+        baseline=section.baseline,
+        lr=LrOptions(factor, None, lr.steps, lr.ramp),
+        lr_ceiling=lr.ceiling and " ".join(lr.ceiling.split()),
+        bf16=Bf16Options(section.bf16.steps),
+        rollback=RollbackOptions(section.rollback.min_steps_back, section.rollback.drop_batches),
+        description=section.description,
+    )

@@ -1,0 +1,214 @@
+"""Run a rule set over frames of signals."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fp8guard.rules.budgets import Ledger
+from fp8guard.rules.evaluator import DROPPING, THE_RUN, Evaluator
+from fp8guard.rules.ruleset import RuleSet, matches_layer
+from fp8guard.rules.run_windows import RunWindows
+from fp8guard.rules.signals import RUN_SIGNALS, SAMPLED_SIGNALS, TENSOR_SIGNALS, is_built_in
+from fp8guard.rules.spelling import did_you_mean
+from fp8guard.rules.vectors import NOTHING
+from fp8guard.rules.verdict import Frame, Indices, TensorName, Verdict
+
+_SCOPES = {"tensor": 0, "run": 1, "cause": 2}
+_GUESSES = frozenset({"bf16", "rollback"})  # what a diagnosis overrules
+_PASSIVE = frozenset({"alert", "checkpoint"})
+
+
+class Engine:
+    """Each step: `match` for "tensor", "run" and, if diagnosed, "cause"; then `charge`; then `commit`.
+
+    Run rules and budgets depend only on their inputs, so ranks that feed the same ones agree.
+    """
+
+    def __init__(self, rules: RuleSet, tensors: Sequence[TensorName] = ()) -> None:
+        self.rules = rules
+        self.tensors = tuple(tensors)
+        self._seen: set[str] = set()
+        self.restart()
+
+    def restart(self) -> None:
+        """Forget everything, as for a fresh run."""
+        rules = self.rules.rules
+        self.troubled = False  # a rule that would drop the update held on this step, fired or not
+        self._windows = RunWindows()
+        self._ledger = Ledger(self.rules.budgets)
+        usable = [rule for rule in rules if self.tensors or rule.scope != "tensor"]
+        self._evaluators = [Evaluator(rule, self.tensors, self._windows) for rule in usable]
+        self._scoped = {scope: [e for e in self._evaluators if e.rule.scope == scope] for scope in _SCOPES}
+        self._windowed = [evaluator for evaluator in self._evaluators if evaluator.tensor_windows]
+        self._diagnoses = {rule.name for rule in rules if rule.scope == "cause"}
+        self._awaited = {name for name in self.rules.signals if not is_built_in(name)} - self._seen
+        self._position = len(_SCOPES)
+        self._frames: list[Frame] = []
+        self._tensor_frame: Frame | None = None
+        self._held: dict[Evaluator, Indices] = {}
+
+    def match(self, frame: Frame, scope: str) -> list[Verdict]:
+        """The verdicts of one scope's rules, before budgets."""
+        position = _SCOPES[scope]
+        if position <= self._position:  # a new step
+            self.troubled, self._frames, self._tensor_frame, self._held = False, [], None, {}
+        self._position = position
+        self._frames.append(frame)
+        verdicts: list[Verdict] = []
+        if scope == "tensor":
+            self._tensor_frame = frame
+            with np.errstate(all="ignore"):
+                for evaluator in self._scoped[scope]:
+                    held = evaluator.holding(frame, evaluator.selection)
+                    if held.size or evaluator.trigger.running:
+                        verdicts += self._judge(evaluator, frame, held)
+            return verdicts
+        for evaluator in self._scoped[scope]:
+            if evaluator.holds(frame):
+                verdicts += self._judge(evaluator, frame, THE_RUN)
+            elif evaluator.trigger.running:
+                evaluator.judge(frame, NOTHING)
+        return verdicts
+
+    def _judge(self, evaluator: Evaluator, frame: Frame, held: Indices) -> list[Verdict]:
+        if held.size:
+            self._held[evaluator] = held
+            self.troubled |= evaluator.means_trouble
+        return evaluator.judge(frame, held)
+
+    def charge(self, step: int, verdicts: Iterable[Verdict]) -> list[Verdict]:
+        """Let a diagnosed remedy overrule the other rules' guesses, then apply the budgets."""
+        verdicts = list(verdicts)
+        if any(v.rule in self._diagnoses and not _PASSIVE.issuperset(v.actions) for v in verdicts):
+            verdicts = [v if v.rule in self._diagnoses else _overruled(v) for v in verdicts]
+        return [self._ledger.charge(step, verdict) for verdict in verdicts]
+
+    def commit(self, dropped: bool) -> None:
+        """End the step: offer its values to the windows. `dropped` says that its update did not land."""
+        frames, self._frames, self._position = self._frames, [], len(_SCOPES)
+        if not frames:
+            return
+        run = frames[0].run
+        for frame in frames[1:]:
+            if frame.run is not run:
+                run = {**run, **frame.run}
+        if self._awaited:
+            self._seen.update(run)
+            self._awaited -= self._seen
+        held_windows = []
+        for evaluator in self._held:
+            held_windows += evaluator.run_windows.values()
+            if evaluator.rebased.size:
+                self._rebase(evaluator)
+        self._windows.feed(run, held_windows, dropped)
+        if self._tensor_frame is not None:
+            signals = self._tensor_frame.tensors
+            for evaluator in self._windowed:
+                for (signal, _), window in evaluator.tensor_windows.items():
+                    if signal in signals:
+                        window.feed(signals[signal], self._held.get(evaluator, NOTHING), dropped)
+
+    def _rebase(self, source: Evaluator) -> None:
+        if not source.per_tensor:  # a tensor rule fires on one rank only, and run windows must agree
+            self._windows.clear({signal for signal, _ in source.run_windows})
+        signals = {signal for signal, _ in source.tensor_windows}
+        for evaluator in self._windowed:
+            for (signal, _), window in evaluator.tensor_windows.items():
+                if signal in signals:
+                    window.clear(source.rebased)
+
+    def step(self, frame: Frame) -> list[Verdict]:
+        """A whole step in one process, on the assumption that every action is taken."""
+        verdicts = (
+            self.match(frame, "tensor") + self.match(frame, "run")
+            if self.tensors
+            else self.match(frame, "run")
+        )
+        if frame.cause is not None:
+            verdicts += self.match(frame, "cause")
+        if not verdicts:
+            self.commit(False)
+            return verdicts
+        verdicts = self.charge(frame.step, verdicts)
+        actions = {action for verdict in verdicts for action in verdict.actions}
+        self.commit(not actions.isdisjoint(DROPPING))
+        if "rollback" in actions:
+            self.rolled_back()
+        return verdicts
+
+    def watched(self) -> Indices:
+        """Tensors with a running `for` streak. Those whose rule waits for a sampled signal come first."""
+        running = [evaluator for evaluator in self._scoped["tensor"] if evaluator.trigger.running]
+        if not running:
+            return NOTHING
+        running.sort(key=lambda evaluator: evaluator.rule.signals.isdisjoint(SAMPLED_SIGNALS))
+        tensors = np.concatenate([evaluator.trigger.streaks.nonzero()[0] for evaluator in running])
+        return tensors[np.sort(np.unique(tensors, return_index=True)[1])]
+
+    def rolled_back(self) -> None:
+        """Clear the `for` streaks. Budgets, cooldowns, escalation and windows stay."""
+        for evaluator in self._evaluators:
+            evaluator.trigger.streaks[:] = 0
+
+    def forget(self, tensor_indices: Iterable[int]) -> None:
+        """Clear the streaks and windows of tensors whose precision has changed."""
+        tensors = np.fromiter(tensor_indices, np.intp)
+        for evaluator in self._scoped["tensor"]:
+            evaluator.trigger.streaks[tensors] = 0
+            for window in evaluator.tensor_windows.values():
+                window.clear(tensors)
+
+    def reload(self, rules: RuleSet) -> None:
+        """Switch rules between steps. A rule of the same name keeps its cooldown and unchanged windows."""
+        state = self.state_dict()
+        self.rules = rules
+        self.load_state_dict(state)
+
+    def idle(self) -> list[str]:
+        """One message for each layer pattern that matches no tensor of this engine."""
+        layers = list(dict.fromkeys(layer for layer, _, _ in self.tensors))
+        examples = ", ".join(f"`{layer}`" for layer in layers[:3])
+        hint = (
+            f"A pattern must match a whole module name, such as {examples}." if layers else "There are none."
+        )
+        return [
+            f"rule `{rule.name}`: the pattern `{pattern}` matches no FP8 layer. {hint}"
+            for rule in self.rules.rules
+            for pattern in rule.layers
+            if not any(matches_layer((pattern,), layer) for layer in layers)
+        ]
+
+    def unseen(self) -> list[str]:
+        """One message for each user signal that a rule reads but no frame has carried yet."""
+        known = sorted({*self._seen, *RUN_SIGNALS, *TENSOR_SIGNALS})
+        return [
+            f"rule `{rule.name}` reads `{name}`, which has not been given to guard.log."
+            + did_you_mean(name, known)
+            for rule in self.rules.rules
+            for name in sorted(rule.signals & self._awaited)
+        ]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "tensors": [list(name) for name in self.tensors],
+            "rules": {evaluator.rule.name: evaluator.state() for evaluator in self._evaluators},
+            "budgets": self._ledger.state(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Rules and tensors are matched by name. Those that `state` lacks start afresh."""
+        self.restart()
+        positions = {tuple(name): index for index, name in enumerate(state["tensors"])}
+        tensors = np.flatnonzero([tuple(name) in positions for name in self.tensors])
+        saved = np.array([positions[tuple(self.tensors[index])] for index in tensors], np.intp)
+        for evaluator in self._evaluators:
+            if evaluator.rule.name in state["rules"]:
+                evaluator.load(state["rules"][evaluator.rule.name], saved, tensors)
+        self._ledger.load(state["budgets"])
+
+
+def _overruled(verdict: Verdict) -> Verdict:
+    actions = tuple(action for action in verdict.actions if action not in _GUESSES)
+    return replace(verdict, actions=actions or ("skip",))

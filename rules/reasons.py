@@ -1,0 +1,83 @@
+"""Say why a condition held: which tensor was worst, and which comparisons decided."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fp8guard.rules import tree
+from fp8guard.rules.vectors import VectorCompiler
+from fp8guard.rules.verdict import Floats, Frame, Indices
+
+
+@dataclass(frozen=True)
+class Reason:
+    text: str
+    value: float | None = None
+    threshold: float | None = None
+    relevance: int = 0  # the most relevant comparison gives a verdict its value and threshold
+
+
+def _numbers(value: float, threshold: float) -> tuple[str, str]:
+    """Both in few digits, but enough to tell them apart."""
+    digits = 3
+    while value != threshold and digits < 17 and f"{value:.{digits}g}" == f"{threshold:.{digits}g}":
+        digits += 1
+    a, b = (f"{x:.0f}" if abs(x) < 1e5 and x.is_integer() else f"{x:.{digits}g}" for x in (value, threshold))
+    return a, b
+
+
+class Explainer:
+    """Mirrors one node of a condition. A run rule is explained as if it had one tensor."""
+
+    def __init__(self, node: tree.Condition, compiler: VectorCompiler) -> None:
+        self._node = node
+        self._holds = compiler.condition(node)
+        self._per_tensor = tree.reads_tensors(node)
+        parts = node.parts if isinstance(node, tree.AllOf | tree.AnyOf) else ()
+        self._parts = [Explainer(part, compiler) for part in parts]
+        sides = (node.left, node.right) if isinstance(node, tree.Compare) else ()
+        self._sides = [compiler.quantity(side) for side in sides]
+        self._relevance = 2 if self._per_tensor else int(bool(tree.all_signals(node) - {"step"}))
+
+    def worst_first(self, frame: Frame, tensors: Indices) -> Indices:
+        if len(tensors) == 1:
+            return tensors
+        return tensors[np.argsort(-self._margin(frame, tensors), kind="stable")]
+
+    def _margin(self, frame: Frame, tensors: Indices) -> Floats:
+        """How far past its threshold each tensor is, relatively; -1 where the condition does not hold."""
+        margin = np.zeros(len(tensors))
+        if self._per_tensor and self._sides:
+            value, threshold = (np.asarray(side(frame, tensors), np.float64) for side in self._sides)
+            margin = np.nan_to_num(np.abs(value - threshold) / np.maximum(np.abs(threshold), 1e-30))
+        elif self._per_tensor and isinstance(self._node, tree.AllOf):
+            margin = next(part for part in self._parts if part._per_tensor)._margin(frame, tensors)
+        elif self._per_tensor:
+            margin = np.max([part._margin(frame, tensors) for part in self._parts], axis=0)
+        return np.where(np.isin(tensors, self._holds(frame, tensors)), margin, -1.0)
+
+    def explain(self, frame: Frame, tensor: Indices) -> Reason:
+        """For one tensor on which the condition holds."""
+        node = self._node
+        match node:
+            case tree.IsNan(signal):
+                return Reason(f"{signal} is NaN")
+            case tree.CauseIn():
+                return Reason(f"cause is {frame.cause}")
+            case tree.AnyOf():
+                return next(part for part in self._parts if part._holds(frame, tensor).size).explain(
+                    frame, tensor
+                )
+            case tree.AllOf():
+                reasons = [part.explain(frame, tensor) for part in self._parts]
+                main = max(reasons, key=lambda reason: (reason.value is not None, reason.relevance))
+                text = " and ".join(reason.text for reason in reasons)
+                return Reason(text, main.value, main.threshold, main.relevance)
+        value, threshold = (float(np.asarray(side(frame, tensor)).item()) for side in self._sides)
+        if node.right_text is None:
+            return Reason(node.left_text, value, None, self._relevance - 2)
+        shown, limit = _numbers(value, threshold)
+        source = "" if isinstance(node.right, tree.Number) else f" ({node.right_text})"
+        return Reason(
+            f"{node.left_text} {shown} {node.operator} {limit}{source}", value, threshold, self._relevance
+        )

@@ -1,0 +1,158 @@
+"""Rules as plain frozen data. They can be built in code, without the loader or pydantic."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+
+from fp8guard.rules import tree
+from fp8guard.rules.problems import Problem, RuleError
+from fp8guard.rules.syntax import Parsed, parse_condition, parse_quantity
+from fp8guard.rules.verdict import Bf16Options, LrOptions, RollbackOptions
+
+T = TypeVar("T")
+
+
+def matches_layer(patterns: Iterable[str], name: str) -> bool:
+    """Whether a shell-style pattern matches the whole module name. No patterns match every layer."""
+    patterns = tuple(patterns)
+    # A name is its own pattern even if it holds brackets.
+    return not patterns or any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """After `after` firings of the stage before, within `within` steps, the rule does `to`."""
+
+    after: int
+    within: int
+    to: tuple[str, ...]
+    rebase: bool = False
+
+
+@dataclass(frozen=True)
+class Budget:
+    """`action` is taken on at most `limit` of any `within` steps. Past that, `then` replaces it."""
+
+    action: str
+    limit: int
+    within: int
+    then: str
+
+
+DEFAULT_BUDGETS = (
+    Budget("skip", 50, 100, "rollback"),
+    Budget("rescale", 50, 200, "bf16"),
+    Budget("rollback", 5, 500, "stop"),
+    # A healthy run may use these on a schedule, so running out of them only alerts.
+    Budget("bf16", 100, 200, "alert"),
+    Budget("fp8", 50, 200, "alert"),
+    Budget("lr", 50, 200, "alert"),
+    Budget("checkpoint", 20, 100, "alert"),
+)
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    when: str
+    actions: tuple[str, ...]
+    layers: tuple[str, ...] = ()
+    tensors: tuple[str, ...] = ()
+    streak: int = 1  # `for` in a file
+    cooldown: int = 0
+    escalate: tuple[Stage, ...] = ()
+    baseline: str = "healthy"  # "all" lets every value into the windows
+    lr: LrOptions = field(default_factory=LrOptions)
+    lr_ceiling: str | None = None  # an expression, which gives `lr.ceiling` at each firing
+    bf16: Bf16Options = field(default_factory=Bf16Options)
+    rollback: RollbackOptions = field(default_factory=RollbackOptions)
+    description: str = ""
+
+    @cached_property
+    def condition(self) -> tree.Condition:
+        return self._checked(parse_condition(self.when))
+
+    @cached_property
+    def ceiling(self) -> tree.Quantity | None:
+        return None if self.lr_ceiling is None else self._checked(parse_quantity(self.lr_ceiling))
+
+    @cached_property
+    def signals(self) -> frozenset[str]:
+        """Every numeric signal that the rule reads."""
+        ceiling = tree.all_signals(self.ceiling) if self.ceiling else set()
+        return frozenset(tree.all_signals(self.condition) | ceiling)
+
+    @cached_property
+    def scope(self) -> str:
+        if tree.reads_tensors(self.condition):
+            return "tensor"
+        return "cause" if tree.reads_cause(self.condition) else "run"
+
+    @cached_property
+    def ladder(self) -> tuple[tuple[str, ...], ...]:
+        """The actions of each stage, the rule's own first."""
+        return (self.actions, *(stage.to for stage in self.escalate))
+
+    def _checked(self, parsed: Parsed[T]) -> T:
+        if parsed.mistakes:
+            raise RuleError(Problem(message, rule=self.name) for _, message in parsed.mistakes)
+        return parsed.tree
+
+    def to_data(self) -> dict[str, Any]:
+        """The rule as a file would hold it, without the keys that have their defaults."""
+        bare = Rule(self.name, self.when, self.actions)._fields()
+        kept = {key: value for key, value in self._fields().items() if value != bare[key]}
+        return {"name": self.name, "when": self.when, "action": list(self.actions), **kept}
+
+    def _fields(self) -> dict[str, Any]:
+        lr = {**asdict(self.lr), "ceiling": self.lr_ceiling or self.lr.ceiling}
+        return {
+            "description": self.description,
+            "layers": list(self.layers),
+            "tensors": list(self.tensors),
+            "for": self.streak,
+            "cooldown": self.cooldown,
+            "escalate": [{**asdict(stage), "to": list(stage.to)} for stage in self.escalate],
+            "baseline": self.baseline,
+            "lr": {key: value for key, value in lr.items() if value is not None},
+            "bf16": {"steps": self.bf16.steps or "never"},
+            "rollback": asdict(self.rollback),
+        }
+
+
+@dataclass(frozen=True)
+class RuleSet:
+    """The rules in effect, with `extends` resolved and disabled rules left out."""
+
+    rules: tuple[Rule, ...]
+    budgets: tuple[Budget, ...] = DEFAULT_BUDGETS
+    declared: tuple[str, ...] = ()  # the user's own signals, from `signals:`
+    name: str = field(default="rules", compare=False)  # the pack or file, as it was given
+    paths: tuple[Path, ...] = field(default=(), compare=False)  # user files read, the given one first
+    warnings: tuple[Problem, ...] = field(default=(), compare=False)
+
+    @cached_property
+    def signals(self) -> frozenset[str]:
+        """Every numeric signal that a rule reads."""
+        return frozenset(name for rule in self.rules for name in rule.signals)
+
+    @cached_property
+    def digest(self) -> str:
+        """Changes with the rules in effect, and not with comments or layout."""
+        return hashlib.sha256(json.dumps(self.to_data()).encode()).hexdigest()[:12]
+
+    def to_data(self) -> dict[str, Any]:
+        budgets = {b.action: {"limit": b.limit, "within": b.within, "then": b.then} for b in self.budgets}
+        declared = {"signals": list(self.declared)} if self.declared else {}
+        return {**declared, "budgets": budgets, "rules": [rule.to_data() for rule in self.rules]}
+
+    def dump(self) -> str:
+        """A self-contained rule file."""
+        return yaml.safe_dump(self.to_data(), sort_keys=False, default_flow_style=None, width=1000)

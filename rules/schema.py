@@ -1,0 +1,141 @@
+"""The shape of a rule file. The JSON Schema for editors comes from these models."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
+
+from fp8guard.rules.signals import ACTIONS, TENSOR_KINDS
+from fp8guard.rules.validation import Count, Positive, Section, Text, listed, one_of, or_one, refusal
+from fp8guard.rules.verdict import Bf16Options, LrOptions
+
+MAX_RULES = 500
+BUDGETED = tuple(action for action in ACTIONS if action not in ("alert", "stop"))
+
+
+def _words(choices: tuple[str, ...]) -> WithJsonSchema:
+    return WithJsonSchema({"type": "string", "enum": [*choices, *(choice.upper() for choice in choices)]})
+
+
+def _name(name: str) -> str:
+    if len(name) > 100 or not name.isprintable():
+        raise refusal("a rule's name is one line of at most 100 characters.")
+    return name
+
+
+def _never(value: Any) -> Any:
+    if value is None:
+        raise refusal("`steps` takes a whole number or `never`.")
+    return None if isinstance(value, str) and value.strip().lower() == "never" else value
+
+
+Action = Annotated[str, one_of("action", ACTIONS), _words(ACTIONS)]
+Actions = Annotated[list[Action], Field(min_length=1, json_schema_extra=or_one), BeforeValidator(listed)]
+Kind = Annotated[str, one_of("tensor kind", TENSOR_KINDS), _words(TENSOR_KINDS)]
+Texts = Annotated[list[Text], Field(json_schema_extra=or_one), BeforeValidator(listed)]
+Baseline = Annotated[str, one_of("baseline", ("healthy", "all")), _words(("healthy", "all"))]
+StepsOrNever = Annotated[
+    Positive | None,
+    BeforeValidator(_never),
+    WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"const": "never"}]}),
+]
+
+
+class StageSection(Section):
+    """After `after` firings of the stage before, within `within` steps, the next firing does `to`."""
+
+    after: Positive
+    within: Positive
+    to: Actions
+    rebase: bool = Field(
+        False, description="Accept the present level: restart the windows and the escalation."
+    )
+
+
+class LrSection(Section):
+    """Options of the `lr` action."""
+
+    factor: float = Field(LrOptions.factor, gt=0, le=1, description="Defaults to 1 if there is a ceiling.")
+    ceiling: Annotated[Text | None, WithJsonSchema({"type": ["number", "string"]})] = Field(
+        None, description="Highest learning rate: a number, or an expression over run signals."
+    )
+    steps: Positive = Field(LrOptions.steps, description="Steps at the lower rate.")
+    ramp: Count = Field(LrOptions.ramp, description="Steps over which the rate returns.")
+
+
+class Bf16Section(Section):
+    """Options of the `bf16` action."""
+
+    steps: StepsOrNever = Field(Bf16Options.steps, description="Steps until the layers try FP8 again.")
+
+
+class RollbackSection(Section):
+    """Options of the `rollback` action."""
+
+    min_steps_back: Count = Field(0, description="Restore a snapshot that is at least this old.")
+    drop_batches: Count = Field(0, description="Batches to leave out after the rollback.")
+
+
+class RuleSection(Section):
+    """A condition, and what to do when it holds."""
+
+    name: Annotated[Text, AfterValidator(_name)] = Field(
+        description="Replaces an inherited rule of this name."
+    )
+    description: str = ""
+    enabled: bool = Field(True, description="`false` removes the rule, also an inherited one.")
+    when: Text = Field("", description="The condition, such as `loss > 2 * median(loss, 64)`.")
+    action: Actions = Field([], description="One action or a list.")
+    layers: Texts = Field(
+        [], min_length=1, description="Shell-style patterns for module names. Default: all."
+    )
+    tensors: Annotated[list[Kind], Field(json_schema_extra=or_one), BeforeValidator(listed)] = Field(
+        [], min_length=1, description="Default: all three kinds."
+    )
+    streak: Positive = Field(1, alias="for", description="Observations running on which it must hold.")
+    cooldown: Count = Field(0, description="Least number of steps from one firing to the next.")
+    escalate: Annotated[list[StageSection], Field(json_schema_extra=or_one), BeforeValidator(listed)] = Field(
+        [], description="One stage or a list."
+    )
+    baseline: Baseline = Field("healthy", description="`all` lets faulty steps into this rule's windows.")
+    lr: LrSection = Field(default_factory=lambda: LrSection.model_validate({}))
+    bf16: Bf16Section = Field(default_factory=lambda: Bf16Section.model_validate({}))
+    rollback: RollbackSection = Field(default_factory=lambda: RollbackSection.model_validate({}))
+
+
+class BudgetSection(Section):
+    """The action is taken on at most `limit` of any `within` steps. Keys left out are inherited."""
+
+    limit: Count | None = None
+    within: Positive | None = None
+    then: Action | None = Field(None, description="What replaces the action once the budget is spent.")
+
+
+Budgeted = Annotated[str, one_of("action with a budget", BUDGETED), _words(BUDGETED)]
+
+
+class FileSection(Section):
+    """Rules for fp8guard."""
+
+    extends: Texts = Field([], description="Packs, or files relative to this one, whose rules are inherited.")
+    signals: Texts = Field([], description="Your own signals, which you give to guard.log.")
+    budgets: dict[Budgeted, BudgetSection] = {}
+    rules: list[Any] = Field([], max_length=MAX_RULES)  # checked one by one, so that none hides another
+
+
+def json_schema() -> dict[str, Any]:
+    schema, rule = FileSection.model_json_schema(), RuleSection.model_json_schema()
+    rule |= {
+        "if": {"properties": {"enabled": {"const": False}}, "required": ["enabled"]},
+        "else": {"required": ["when", "action"]},
+    }
+    definitions = {**schema.pop("$defs"), **rule.pop("$defs"), "RuleSection": rule}
+    schema["properties"]["rules"]["items"] = {"$ref": "#/$defs/RuleSection"}
+    schema["patternProperties"] = {"^x-": {"description": "Ignored: a place for YAML anchors."}}
+    for section in (schema, *definitions.values()):
+        del section["title"]
+        for entry in section["properties"].values():
+            entry.pop("title", None)
+            if entry.get("default") in ("", [], {}, None):
+                entry.pop("default", None)
+    dialect = "https://json-schema.org/draft/2020-12/schema"
+    return {"$schema": dialect, "title": "fp8guard rules", **schema, "$defs": definitions}

@@ -1,0 +1,150 @@
+"""A window over a tensor signal: one ring for each tensor, since sampled signals arrive sparsely."""
+
+from typing import Any
+
+import numpy as np
+
+from fp8guard.rules.run_windows import NOISE_SCALE, WindowPlan
+from fp8guard.rules.verdict import Floats, Indices
+
+EVERY = slice(None)
+Where = Indices | slice  # some tensors, or EVERY
+
+
+def _median(rows: Floats) -> Floats:
+    """Of each row, without its NaNs. Many times faster than np.nanmedian."""
+    ordered = np.sort(rows, axis=1)
+    count = rows.shape[1] - np.isnan(ordered).sum(axis=1)
+    row = np.arange(len(rows))
+    middle: Floats = (ordered[row, (count - 1) // 2].astype(np.float64) + ordered[row, count // 2]) / 2
+    return middle
+
+
+def _mad(rows: Floats) -> Floats:
+    return _median(np.abs(rows - _median(rows)[:, None]))
+
+
+class _Moments:
+    """Running sums of each ring, so that mean and std do not cost a pass over it."""
+
+    def __init__(self, size: int) -> None:
+        self.origin, self.sum, self.squares, self.peak = (np.zeros(size) for _ in range(4))
+
+    def replace(self, where: Where, old: Floats, new: Floats) -> None:
+        origin = self.origin[where]
+        entering, leaving = new - origin, old - origin
+        leaving[np.isnan(leaving)] = 0
+        change = entering - leaving
+        self.sum[where] += change
+        self.squares[where] += change * (entering + leaving)
+        self.peak[where] = np.maximum(self.peak[where], self.squares[where])
+
+    def restart(self, tensors: Indices, rings: Floats) -> None:
+        rings = rings.astype(np.float64)
+        origin = np.nansum(rings, axis=0) / np.maximum(np.isfinite(rings).sum(axis=0), 1)
+        self.origin[tensors], self.sum[tensors] = origin, 0
+        self.squares[tensors] = self.peak[tensors] = np.nansum((rings - origin) ** 2, axis=0)
+
+
+class TensorWindow:
+    def __init__(self, plan: WindowPlan, size: int) -> None:
+        self.plan = plan
+        self._rings = np.full((plan.length, size), np.nan, np.float32)
+        self._tensors = np.arange(size)
+        self._slot = np.arange(size)  # where each tensor's next value goes, in the flattened rings
+        self._count = np.zeros(size)
+        self._debt = np.zeros(size, np.intp)  # as in RunWindow
+        self._indebted = False
+        self._moments = _Moments(size) if plan.functions & {"mean", "std"} else None
+        # A sort is repeated only for the tensors that have had a value since.
+        self._cache = {name: np.zeros(size) for name in plan.functions - {"mean", "std", "previous"}}
+        self._stale = np.ones(size, bool)
+
+    def read(self, function: str, least: int, where: Where) -> Floats:
+        if function == "previous":  # the oldest value, which is NaN until the ring is full
+            return self._rings.reshape(-1)[self._slot[where]]
+        values = self._sorted(function, where) if function in self._cache else self._moment(function, where)
+        return np.where(self._count[where] >= least, values, np.nan)
+
+    def _moment(self, function: str, where: Where) -> Floats:
+        moments = self._moments
+        assert moments is not None
+        count = self._count[where]
+        shift = moments.sum[where] / count
+        spread = moments.squares[where] - moments.sum[where] * shift
+        # Subtracting a huge value that has left the ring cancels the digits of all the others.
+        (inexact,) = (spread < 1e-6 * moments.peak[where]).nonzero()
+        if inexact.size:
+            tensors = self._tensors[where][inexact]
+            moments.restart(tensors, self._rings[:, tensors])
+            shift[inexact], spread[inexact] = 0, moments.squares[tensors]
+        result: Floats = moments.origin[where] + shift if function == "mean" else np.sqrt(spread / count)
+        return result
+
+    def _sorted(self, function: str, where: Where) -> Floats:
+        stale = self._tensors[where][self._stale[where]]
+        if stale.size:
+            rows = np.ascontiguousarray(self._rings[:, stale].T)
+            for name, cache in self._cache.items():
+                if name == "noise":
+                    cache[stale] = NOISE_SCALE * _mad(np.diff(self._in_order(stale).astype(np.float64)))
+                elif name in ("min", "max"):
+                    cache[stale] = (np.fmin if name == "min" else np.fmax).reduce(rows, axis=1)
+                else:
+                    cache[stale] = _median(rows) if name == "median" else _mad(rows)
+            self._stale[stale] = False
+        return self._cache[function][where]
+
+    def _in_order(self, tensors: Indices) -> Floats:
+        """One row for each tensor, oldest first, with NaN in front until it is full."""
+        slots = self._slot[tensors, None] + np.arange(self.plan.length) * len(self._tensors)
+        rows: Floats = self._rings.take(slots, mode="wrap")
+        return rows
+
+    def feed(self, values: Floats, held: Indices, dropped: bool) -> None:
+        admitted = np.isfinite(values)
+        if not self.plan.takes_all and (dropped or held.size or self._indebted):
+            self._hold_out(admitted, held, dropped)
+        where: Where = EVERY if admitted.all() else admitted.nonzero()[0]
+        flat, slots = self._rings.reshape(-1), self._slot[where]
+        new = values[where].astype(np.float32, copy=False)
+        if self._moments:
+            self._moments.replace(where, flat[slots], new)
+        flat[slots] = new
+        slots += len(self._tensors)
+        slots[slots >= flat.size] -= flat.size
+        self._slot[where] = slots
+        self._count[where] = np.minimum(self._count[where] + 1, self.plan.length)
+        self._stale |= admitted
+
+    def _hold_out(self, admitted: Any, held: Indices, dropped: bool) -> None:
+        debt = self._debt
+        out = np.full(len(debt), dropped)
+        out[held] |= self._count[held] >= self.plan.least
+        out &= admitted & (debt >= 0)
+        admitted &= ~out
+        debt += out - np.sign(debt) * admitted
+        debt[debt >= self.plan.patience] = -self.plan.length
+        self._indebted = bool(debt.any())
+
+    def clear(self, tensors: Indices) -> None:
+        self._assign(tensors, np.full((len(tensors), self.plan.length), np.nan), 0)
+
+    def _assign(self, tensors: Indices, rows: Floats, debt: Any) -> None:
+        self._rings[:, tensors] = rows.T
+        self._slot[tensors] = tensors
+        self._count[tensors] = np.isfinite(rows).sum(axis=1)
+        self._debt[tensors] = debt
+        self._indebted = bool(self._debt.any())
+        self._stale[tensors] = True
+        if self._moments:
+            self._moments.restart(tensors, self._rings[:, tensors])
+
+    def state(self) -> dict[str, Any]:
+        return {"values": self._in_order(self._tensors).tolist(), "debt": self._debt.tolist()}
+
+    def load(self, state: dict[str, Any], saved: Indices, tensors: Indices) -> None:
+        """Give `tensors` the history that the tensors at `saved` have in `state`."""
+        if tensors.size:
+            rows = np.array(state["values"], np.float32)[saved]
+            self._assign(tensors, rows, np.array(state["debt"])[saved])

@@ -1,0 +1,104 @@
+"""The tree of a parsed expression. It has no `not`: the parser pushes negation into the comparisons."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fp8guard.rules.signals import TENSOR_SIGNALS
+
+
+@dataclass(frozen=True)
+class Number:
+    value: float
+
+
+@dataclass(frozen=True)
+class Signal:
+    """A signal's present value."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """A function of a signal's last `length` values, missing until there are `least`."""
+
+    function: str
+    signal: str
+    length: int
+    least: int
+
+
+@dataclass(frozen=True)
+class Apply:
+    """An arithmetic operator or a function of present values."""
+
+    function: str
+    parts: tuple[Quantity, ...]
+
+
+@dataclass(frozen=True)
+class Compare:
+    operator: str
+    left: Quantity
+    right: Quantity
+    left_text: str
+    right_text: str | None  # None for a test such as a bare flag, which `left_text` describes in full
+
+
+@dataclass(frozen=True)
+class IsNan:
+    """A run signal that was given, as NaN. Only `not isfinite(...)` can tell this from a missing one."""
+
+    signal: str
+
+
+@dataclass(frozen=True)
+class CauseIn:
+    causes: frozenset[str]
+
+
+@dataclass(frozen=True)
+class AllOf:
+    parts: tuple[Condition, ...]
+
+
+@dataclass(frozen=True)
+class AnyOf:
+    parts: tuple[Condition, ...]
+
+
+Quantity = Number | Signal | Statistic | Apply
+Condition = Compare | IsNan | CauseIn | AllOf | AnyOf
+Node = Quantity | Condition
+
+
+def walk(node: Node) -> Iterator[Node]:
+    yield node
+    if isinstance(node, Compare):
+        yield from walk(node.left)
+        yield from walk(node.right)
+    elif isinstance(node, Apply | AllOf | AnyOf):
+        for part in node.parts:
+            yield from walk(part)
+
+
+def present_signals(node: Node) -> set[str]:
+    return {part.name for part in walk(node) if isinstance(part, Signal)}
+
+
+def statistics(node: Node) -> list[Statistic]:
+    return [part for part in walk(node) if isinstance(part, Statistic)]
+
+
+def all_signals(node: Node) -> set[str]:
+    return present_signals(node) | {statistic.signal for statistic in statistics(node)}
+
+
+def reads_tensors(node: Node) -> bool:
+    return not all_signals(node).isdisjoint(TENSOR_SIGNALS)
+
+
+def reads_cause(node: Node) -> bool:
+    return any(isinstance(part, CauseIn) for part in walk(node))

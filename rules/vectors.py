@@ -1,0 +1,106 @@
+"""Compile a tree over tensor signals to numpy closures. Callers silence numpy's floating-point warnings.
+
+A condition takes the tensors still in question and returns those for which it holds, so the right side of
+an `and` is computed only for the tensors that passed the left.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fp8guard.rules import scalars, tree
+from fp8guard.rules.tensor_windows import TensorWindow, Where
+from fp8guard.rules.verdict import Frame, Indices
+
+NOTHING: Indices = np.empty(0, np.intp)
+
+Measure = Callable[[Frame, Where], Any]  # an array over `where`, or one float for all of it
+Filter = Callable[[Frame, Where], Indices]
+
+
+def _zscore(value: Any, mean: Any, std: Any) -> Any:
+    return (value - mean) / np.maximum(std, scalars.SIGMA_FLOOR * np.abs(mean) + scalars.TINY)
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "/": np.divide,
+    "%": np.mod,
+    "neg": np.negative,
+    "abs": np.abs,
+    "log": np.log,
+    "sqrt": np.sqrt,
+    "greater": np.maximum,
+    "lesser": np.minimum,
+    "zscore": _zscore,
+}
+
+
+class VectorCompiler:
+    def __init__(
+        self, size: int, run_windows: scalars.Windows, windows: Mapping[tuple[str, int], TensorWindow]
+    ) -> None:
+        self._every = np.arange(size)
+        self._missing = np.full(size, np.nan, np.float32)
+        self._run_windows = run_windows
+        self._windows = windows
+
+    def quantity(self, node: tree.Quantity) -> Measure:
+        if tree.reads_tensors(node):
+            match node:
+                case tree.Signal(name):
+                    return lambda frame, where: frame.tensors.get(name, self._missing)[where]
+                case tree.Statistic(statistic, signal, length, least):
+                    window = self._windows[signal, length]
+                    return lambda frame, where: window.read(statistic, least, where)
+                case tree.Apply():
+                    function, parts = _FUNCTIONS[node.function], [self.quantity(part) for part in node.parts]
+                    return lambda frame, where: function(*[part(frame, where) for part in parts])
+        scalar = scalars.compile_quantity(node, self._run_windows)
+        return lambda frame, where: scalar(frame)
+
+    def condition(self, node: tree.Condition) -> Filter:
+        if tree.reads_tensors(node):
+            match node:
+                case tree.Compare():
+                    return self._comparison(node)
+                case tree.AllOf(parts):
+                    return self._all([self.condition(part) for part in parts])
+                case tree.AnyOf(parts):
+                    return self._any([self.condition(part) for part in parts])
+        holds = scalars.compile_condition(node, self._run_windows)
+        return lambda frame, where: self._every[where] if holds(frame) else NOTHING
+
+    def _comparison(self, node: tree.Compare) -> Filter:
+        compare: Callable[[Any, Any], Any] = scalars.COMPARISONS[node.operator]
+        left, right = self.quantity(node.left), self.quantity(node.right)
+
+        def passing(frame: Frame, where: Where) -> Indices:
+            found: Indices = compare(left(frame, where), right(frame, where)).nonzero()[0]
+            return found if isinstance(where, slice) else where[found]
+
+        return passing
+
+    def _all(self, parts: list[Filter]) -> Filter:
+        def passing(frame: Frame, where: Where) -> Indices:
+            for part in parts:
+                where = found = part(frame, where)
+                if not found.size:
+                    break
+            return found
+
+        return passing
+
+    def _any(self, parts: list[Filter]) -> Filter:
+        def passing(frame: Frame, where: Where) -> Indices:
+            found = NOTHING
+            for part in parts:
+                more = part(frame, where)
+                if more.size:
+                    found = np.union1d(found, more) if found.size else more
+            return found
+
+        return passing

@@ -1,0 +1,64 @@
+"""What goes into the engine, and what comes out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating[Any]]
+Indices = NDArray[np.intp]
+TensorName = tuple[str, str, str]  # layer, tensor kind, part
+
+
+@dataclass(slots=True)
+class Frame:
+    """One step's signals. An absent key is missing, and so is NaN in a tensor signal."""
+
+    step: int
+    run: Mapping[str, float]
+    tensors: Mapping[str, Floats] = field(default_factory=dict)
+    cause: str | None = None
+
+
+@dataclass(frozen=True)
+class LrOptions:
+    """Multiply the learning rate by `factor` and cap it at `ceiling` for `steps`, then `ramp` back."""
+
+    factor: float = 0.5
+    ceiling: float | None = None
+    steps: int = 50
+    ramp: int = 50
+
+
+@dataclass(frozen=True)
+class Bf16Options:
+    steps: int | None = 200  # until probation; None keeps the layers out of FP8
+
+
+@dataclass(frozen=True)
+class RollbackOptions:
+    min_steps_back: int = 0
+    drop_batches: int = 0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One firing of a rule."""
+
+    rule: str
+    actions: tuple[str, ...]
+    tensors: tuple[int, ...] = ()  # those that triggered, worst first; () for a run rule
+    layers: tuple[str, ...] = ()  # their module names, worst first
+    reason: str = ""
+    value: float | None = None
+    threshold: float | None = None
+    escalated: bool = False
+    layer_patterns: tuple[str, ...] = ()  # the rule's own `layers:`; () is all
+    tensor_kinds: tuple[str, ...] = ()  # the rule's own `tensors:`; () is all
+    lr: LrOptions = field(default_factory=LrOptions)
+    bf16: Bf16Options = field(default_factory=Bf16Options)
+    rollback: RollbackOptions = field(default_factory=RollbackOptions)
+    next_actions: tuple[str, ...] = ()  # the rule's next escalation stage
+    rank: int = 0
