@@ -188,7 +188,8 @@ def print_tables(rows, args):
             cells.append(f"{mean:+.3f} ({max(damages):+.3f})" if math.isfinite(mean) else "diverged")
         cure = FAULTS[name].cure
         print(f"{name:<19}{cure:<10}{BOUNDS[cure]:<7}" + "".join(f"{cell:<18}" for cell in cells))
-    print("\nGuarded runs\n")
+    if "guard" in args.remedies:
+        print("\nGuarded runs\n")
     for row in sorted((row for row in rows if row["remedy"] == "guard"), key=lambda row: row["fault"] or "~"):
         what = row["fault"] or f"healthy {row['variant']}"
         figure = f"{row['damage']:+.3f}" if row["fault"] else f"{row['loss']:.3f}"

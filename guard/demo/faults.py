@@ -62,7 +62,7 @@ class ActivationPoison(Fault):
 
 @dataclass(frozen=True)
 class GradientPoison(Fault):
-    """One backward pass of a loss `size` times too large stays in every layer's amax history."""
+    """One backward pass of a loss `size` times too large stays in the amax histories. It ignores `layers`."""
 
     size: float = 1e12
     name = "gradient-poison"

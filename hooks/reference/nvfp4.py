@@ -77,11 +77,12 @@ def nvfp4_2d_scale_transpose(scales: torch.Tensor, out: torch.Tensor, height: in
 
 
 def _refuse_variants(quantizer: Any) -> None:
-    for option in ("row_scaled_nvfp4", "nvfp4_use_4over6", "nvfp4_e4m3_max", "disable_second_level_scale"):
+    for option in ("row_scaled_nvfp4", "nvfp4_use_4over6", "disable_second_level_scale"):
         if getattr(quantizer, option, 0):
             raise NotImplementedError(f"the reference kernels do not include NVFP4 with {option}")
-    if int(getattr(quantizer, "scale_dtype", _E4M3)) != _E4M3:
-        raise NotImplementedError("the reference kernels include NVFP4 with E4M3 scales only")
+    whole_range = getattr(quantizer, "nvfp4_e4m3_max", 0) in (0, formats.largest(_E4M3))
+    if int(getattr(quantizer, "scale_dtype", _E4M3)) != _E4M3 or not whole_range:
+        raise NotImplementedError("the reference kernels include NVFP4 only with E4M3 scales up to 448")
 
 
 def _quantize(matrix: torch.Tensor, amax: torch.Tensor, quantizer: Any) -> tuple[torch.Tensor, torch.Tensor]:

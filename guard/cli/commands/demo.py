@@ -1,0 +1,94 @@
+"""Train a small model in FP8 through injected faults, with the guard and without.
+
+Uses the compiled Transformer Engine and the GPU if they are there, and otherwise the reference kernels.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import importlib.util
+import itertools
+import json
+import sys
+from pathlib import Path
+
+from fp8guard.errors import GuardError
+
+_STORIES = {
+    "activation-poison": "one evaluation batch, a million times too large, poisons the FP8 scales",
+    "outlier-channel": "a lasting outlier channel makes two layers' other inputs round to zero",
+    "weight-flip": "an exponent bit of one weight flips",
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--run-dir",
+        type=Path,
+        metavar="DIR",
+        help="for the guarded run (default: a new runs/demo, demo-2, ...)",
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    from fp8guard import demo
+    from fp8guard.record import jsonable
+
+    _require_packages()
+    run_dir = args.run_dir or _new_directory()
+    with contextlib.redirect_stdout(sys.stderr):  # stdout carries the result alone
+        kernels = demo.prepare()
+        import torch
+
+        from fp8guard.demo import show
+
+        torch.set_num_threads(1)  # matrices this small only lose time to more
+        print(f"Training a small transformer in FP8 for {show.STEPS} steps, twice, on the {kernels}.")
+        print("These faults are injected, and the guard is told nothing about them:")
+        for fault in show.FAULTS:
+            print(f"  step {fault.step:>3}: {_STORIES[fault.name]}")
+        result = show.compare(run_dir)
+    if args.json:
+        report = {
+            "run_dir": str(run_dir),
+            "kernels": kernels,
+            "steps": show.STEPS,
+            "injected_faults": [{"name": fault.name, **dataclasses.asdict(fault)} for fault in show.FAULTS],
+            "validation_loss": {"guarded": result.guarded_loss, "unguarded": result.unguarded_loss},
+            "bf16_layers": result.bf16_layers,
+            "incidents": [
+                {
+                    key: getattr(incident, key)
+                    for key in ("first_step", "rule", "layers", "actions", "summary")
+                }
+                for incident in result.incidents
+            ],
+        }
+        print(json.dumps(jsonable(report), indent=2, allow_nan=False))
+        return 0
+    print("\nIncidents")
+    for incident in result.incidents:
+        print(f"  {incident.summary}")
+    print(f"\nValidation loss after {len(show.FAULTS)} injected faults")
+    print(f"  guarded    {result.guarded_loss:.3f}  (layers left in BF16: {len(result.bf16_layers)})")
+    print(f"  unguarded  {result.unguarded_loss:.3f}  (clips gradients and skips non-finite steps)")
+    print(f"\nRun directory: {run_dir}")
+    return 0
+
+
+def _require_packages() -> None:
+    missing = [name for name in ("torch", "transformer_engine", "tqdm") if not importlib.util.find_spec(name)]
+    if missing == ["tqdm"]:
+        raise GuardError("the demo needs tqdm for its progress bar. Run: pip install tqdm")
+    if missing:
+        raise GuardError(
+            f"the demo needs {', '.join(missing)}. Run: pip install 'fp8guard[demo]'\n"
+            "That extra brings only Transformer Engine's Python wheel, so keep it out of a GPU training "
+            "environment. There, run: pip install 'fp8guard[te]' tqdm"
+        )
+
+
+def _new_directory() -> Path:
+    names = itertools.chain(["demo"], (f"demo-{number}" for number in itertools.count(2)))
+    return next(path for name in names if not (path := Path("runs", name)).exists())

@@ -1,0 +1,73 @@
+"""The demo: the same run through the same faults, without the guard and with it."""
+
+import contextlib
+import io
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+from tqdm import tqdm
+
+import fp8guard
+from fp8guard.demo.faults import ActivationPoison, OutlierChannel, WeightFlip
+from fp8guard.demo.training import CLIP, ClipAndSkip, Run
+from fp8guard.record import Incident, RunReader, is_run
+
+STEPS = 240
+FAULTS = (ActivationPoison(step=70), OutlierChannel(step=130), WeightFlip(step=190))
+
+
+@dataclass(frozen=True)
+class Result:
+    guarded_loss: float
+    unguarded_loss: float
+    bf16_layers: tuple[str, ...]
+    incidents: tuple[Incident, ...]
+
+
+class _AboveTheBar(io.TextIOBase):
+    """Lets the guard's console lines scroll past without tearing the progress bar."""
+
+    def __init__(self) -> None:
+        self.terminal, self.pending = sys.stderr, ""
+
+    def write(self, text: str) -> int:
+        *lines, self.pending = (self.pending + text).split("\n")
+        for line in lines:
+            tqdm.write(line, file=self.terminal)
+        return len(text)
+
+
+def _train(label: str, run: Run, update: Callable[[Tensor], object]) -> float:
+    console = _AboveTheBar()
+    # A log file gets a few updates, not hundreds.
+    interval = 0.1 if sys.stderr.isatty() else 5.0
+    with (
+        tqdm(desc=f"{label:<9}", total=STEPS, unit="step", mininterval=interval, file=sys.stderr) as bar,
+        contextlib.redirect_stdout(console),
+        contextlib.redirect_stderr(console),
+    ):
+
+        def step(loss: Tensor) -> None:
+            update(loss)
+            bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+            bar.update()
+
+        run.train(STEPS, step)
+    return run.validation_loss()
+
+
+def compare(run_dir: Path) -> Result:
+    earlier = {incident.id for incident in RunReader(run_dir).incidents()} if is_run(run_dir) else set()
+    run = Run(faults=FAULTS)
+    with fp8guard.attach(
+        run.model, run.optimizer, run_dir=run_dir, clip_grad_norm=CLIP, snapshot_every=10
+    ) as guard:
+        guarded_loss = _train("guarded", run, guard.step)
+        bf16_layers = tuple(guard.bf16_layers)
+    twin = Run(faults=FAULTS)
+    unguarded_loss = _train("unguarded", twin, ClipAndSkip(twin))
+    incidents = tuple(incident for incident in RunReader(run_dir).incidents() if incident.id not in earlier)
+    return Result(guarded_loss, unguarded_loss, bf16_layers, incidents)
