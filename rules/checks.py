@@ -30,7 +30,7 @@ class RuleEntry:
         self.disabled = str(keys.get("enabled")).lower() in _OFF
         self.has_condition = "when" in keys
         section = validate(RuleSection, data, document, self._at, self.problems, self.name)
-        # The expressions are checked from the raw data, so that a mistake in another key does not hide theirs.
+        # Expressions are checked from the raw data, so that a mistake in another key does not hide theirs.
         if isinstance(keys.get("when"), str) and keys["when"].strip():
             self._check_condition(keys["when"])
         if isinstance(keys.get("lr"), dict) and isinstance(keys["lr"].get("ceiling"), str):

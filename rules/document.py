@@ -199,10 +199,10 @@ class Document:
         """A problem at the value that `location` leads to, at its `key`, or at an `offset` in its text."""
         node = self._root
         for part in location:
-            if isinstance(node.value, dict) and isinstance(part, str) and part in node.value:
-                node = node.value[part]
-            elif isinstance(node.value, list) and isinstance(part, int) and part < len(node.value):
-                node = node.value[part]
+            children: dict[Any, _Node] = node.value if isinstance(node.value, dict) else {}
+            if isinstance(node.value, list):
+                children = dict(enumerate(node.value))
+            node = children.get(part, node)
         mark = node.key_mark if node.key_mark and (key or node.value is None) else node.mark
         line, column = mark.line, mark.column
         if offset is not None and isinstance(node.value, str):

@@ -9,7 +9,7 @@ import numpy as np
 from fp8guard.rules.budgets import Ledger
 from fp8guard.rules.evaluator import DROPPING, THE_RUN, Evaluator
 from fp8guard.rules.ruleset import RuleSet, matches_layer
-from fp8guard.rules.run_windows import RunWindows
+from fp8guard.rules.run_windows import RunWindow, RunWindows
 from fp8guard.rules.signals import RUN_SIGNALS, SAMPLED_SIGNALS, TENSOR_SIGNALS, is_built_in
 from fp8guard.rules.spelling import did_you_mean
 from fp8guard.rules.vectors import NOTHING
@@ -97,7 +97,7 @@ class Engine:
         if self._awaited:
             self._seen.update(run)
             self._awaited -= self._seen
-        held_windows = []
+        held_windows: list[RunWindow] = []
         for evaluator in self._held:
             held_windows += evaluator.run_windows.values()
             if evaluator.rebased.size:

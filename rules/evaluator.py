@@ -66,7 +66,7 @@ class Evaluator:
                 self.run_windows[plan.signal, plan.length] = pool.add(plan)
         compiler = VectorCompiler(size, self.run_windows, self.tensor_windows)
         self._explainer = Explainer(rule.condition, compiler)
-        self._ceiling = rule.ceiling and scalars.compile_quantity(rule.ceiling, self.run_windows)
+        self._ceiling = scalars.compile_quantity(rule.ceiling, self.run_windows) if rule.ceiling else None
         if self.per_tensor:
             self.selection = _select(rule, tensors)
             self.holding = compiler.condition(rule.condition)

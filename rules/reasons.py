@@ -46,7 +46,7 @@ class Explainer:
 
     def _margin(self, frame: Frame, tensors: Indices) -> Floats:
         """How far past its threshold each tensor is, relatively; -1 where the condition does not hold."""
-        margin = np.zeros(len(tensors))
+        margin: Floats = np.zeros(len(tensors))
         if self._per_tensor and self._sides:
             value, threshold = (np.asarray(side(frame, tensors), np.float64) for side in self._sides)
             margin = np.nan_to_num(np.abs(value - threshold) / np.maximum(np.abs(threshold), 1e-30))

@@ -118,7 +118,7 @@ class FileSection(Section):
 
     extends: Texts = Field([], description="Packs, or files relative to this one, whose rules are inherited.")
     signals: Texts = Field([], description="Your own signals, which you give to guard.log.")
-    budgets: dict[Budgeted, BudgetSection] = {}
+    budgets: dict[Budgeted, BudgetSection] = Field({}, description="Changes to the actions' budgets.")
     rules: list[Any] = Field([], max_length=MAX_RULES)  # checked one by one, so that none hides another
 
 

@@ -24,6 +24,16 @@ RUN_SIGNALS: dict[str, str] = {
     "scales_frozen": "1 if FP8 layers ran but their scales were not updated, else 0.",
     "adam_rms": "Root mean square of gradient over the root of Adam's second moment.",
     "precision_gap": "Difference between the FP8 and the BF16 loss on one batch.",
+    "gpu_temperature": "Highest core temperature of the run's GPUs, in degrees Celsius.",
+    "gpu_power_fraction": "Highest power draw, as a share of the limit.",
+    "gpu_memory_fraction": "Highest share of memory in use.",
+    "gpu_utilization": "Lowest share of time in which a kernel ran.",
+    "gpu_throttled": "1 under thermal throttling, hardware slowdown or the power brake, else 0.",
+    "gpu_ecc_errors": "Uncorrected memory errors since the trainer started.",
+    "gpu_xid_errors": "XID errors since the trainer started.",
+    "gpu_remap_pending": "1 if a memory row waits for a GPU reset, else 0.",
+    "gpu_remap_failed": "1 if a memory row could not be remapped, else 0.",
+    "gpu_lost": "1 if a GPU has fallen off the bus, else 0.",
 }
 
 TENSOR_SIGNALS: dict[str, str] = {

@@ -93,7 +93,7 @@ def validate(
     problems: list[Problem],
     rule: str | None = None,
 ) -> S | None:
-    """`data`, which is at `at` in the document, as a model; or None, with its mistakes added to `problems`."""
+    """`data`, found `at` this place, as a model; or None, with its mistakes added to `problems`."""
     try:
         return model.model_validate(data)
     except ValidationError as error:
