@@ -30,6 +30,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _HINTS = {
+    r"[\[{]{16}": f"A file may be nested at most {MAX_DEPTH} levels deep.",
     r"^ *\t": "Indent with spaces, not tabs.",
     r"[\s\[,]\*": 'Put a pattern that starts with `*` in quotes, as in "*.mlp".',
     r":\s+!": "Write `not` in place of `!`.",

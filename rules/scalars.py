@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from fp8guard.rules import tree
 from fp8guard.rules.run_windows import RunWindow
@@ -61,6 +62,9 @@ def compile_quantity(node: tree.Quantity, windows: Windows) -> Callable[[Frame],
     assert isinstance(node, tree.Apply)
     function = FUNCTIONS[node.function]
     parts = [compile_quantity(part, windows) for part in node.parts]
+    if len(parts) == 1:
+        (only,) = parts
+        return lambda frame: function(only(frame))
     if len(parts) == 2:
         a, b = parts
         return lambda frame: function(a(frame), b(frame))
@@ -69,6 +73,11 @@ def compile_quantity(node: tree.Quantity, windows: Windows) -> Callable[[Frame],
 
 def compile_condition(node: tree.Condition, windows: Windows) -> Callable[[Frame], bool]:
     match node:
+        case tree.Compare(">", _, tree.Apply("+", (base, tree.Apply("greater", (margin, _))))):
+            # `x > base + greater(a, b)` needs `x > base + a`, which spares a healthy step the cost of b.
+            near = _comparison(replace(node, right=tree.Apply("+", (base, margin))), windows)
+            exact = _comparison(node, windows)
+            return lambda frame: near(frame) and exact(frame)
         case tree.Compare():
             return _comparison(node, windows)
         case tree.IsNan(signal):

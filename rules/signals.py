@@ -22,6 +22,7 @@ RUN_SIGNALS: dict[str, str] = {
     "hooks_silent": "1 if the guard's hooks have stopped firing, else 0.",
     "scales_reset": "1 if the FP8 scales went back to their initial values, else 0.",
     "scales_frozen": "1 if FP8 layers ran but their scales were not updated, else 0.",
+    "stale_scale": "Given only with `cause`: 1 if a delayed scale did not fit its tensor, else 0.",
     "adam_rms": "Root mean square of gradient over the root of Adam's second moment.",
     "precision_gap": "Difference between the FP8 and the BF16 loss on one batch.",
     "gpu_temperature": "Highest core temperature of the run's GPUs, in degrees Celsius.",
