@@ -41,7 +41,7 @@ _ALL = [
     ),
     *_metrics(
         (*RUN, "status"),
-        run_status="1 for the run's status and 0 for the rest: healthy, incident, stalled, dead, finished, stopped.",
+        run_status="1 for one of healthy, incident, stalled, dead, finished and stopped; 0 for the rest.",
     ),
     *_metrics(
         RUN,

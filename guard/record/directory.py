@@ -17,11 +17,31 @@ LOCK = "lock"
 SIGNALS = "signals"
 TENSORS = "tensors"
 INBOX = "inbox"
+DAEMON = "daemon"
 
 
 def is_run(path: str | os.PathLike[str]) -> bool:
     """Whether `path` is meant to be a run directory. It may still be damaged or too new."""
     return os.path.isfile(Path(path, MANIFEST))
+
+
+def find_runs(root: Path) -> dict[str, Path]:
+    """`root` if it is a run, or else the runs one or two levels below it, by name."""
+    if is_run(root):
+        return {Path(os.path.abspath(root)).name: root}
+    runs = {}
+    for child in _folders(root):
+        for path in [child] if is_run(child) else filter(is_run, _folders(child)):
+            runs[path.relative_to(root).as_posix()] = path
+    return runs
+
+
+def _folders(path: Path) -> list[Path]:
+    try:
+        with os.scandir(path) as entries:
+            return sorted(Path(entry) for entry in entries if entry.is_dir())
+    except OSError:
+        return []
 
 
 def read_manifest(path: Path) -> Json:

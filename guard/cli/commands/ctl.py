@@ -1,0 +1,52 @@
+"""Command a live run: arm, disarm, rescale, switch precision, roll back, checkpoint or stop.
+
+The trainer applies the command between two steps, on every rank, and writes it in the journal. The exit
+code is 0 if it was applied, 1 if it was refused or is still queued, and 2 if no trainer is listening.
+"""
+
+import argparse
+import json
+
+from fp8guard.errors import GuardError
+
+_COMMANDS = {
+    "arm": "act on the rules (mode enforce)",
+    "disarm": "only record what the rules would do (mode observe)",
+    "rescale": "reset the scales of these layers, or of all",
+    "bf16": "run these layers, or all, outside FP8",
+    "fp8": "return these layers, or all, to FP8",
+    "rollback": "restore the newest trusted snapshot",
+    "checkpoint": "save the newest trusted state to disk",
+    "stop": "save the evidence and stop training",
+}
+_AIMED = ("rescale", "bf16", "fp8")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.epilog = "commands:\n" + "\n".join(f"  {name:<12}{text}" for name, text in _COMMANDS.items())
+    parser.add_argument("run_dir", metavar="DIR", help="the run directory")
+    parser.add_argument("command", metavar="COMMAND", choices=_COMMANDS, help="one of the commands below")
+    parser.add_argument("layers", metavar="LAYER", nargs="*", help="a layer's name, or a pattern: '*.mlp.*'")
+    parser.add_argument(
+        "--timeout", type=float, default=60.0, metavar="SECONDS", help="how long to wait (default: 60)"
+    )
+    parser.add_argument("--json", action="store_true", help="print the answer as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    from fp8guard.record import RunReader
+    from fp8guard.record.control import send
+    from fp8guard.record.summary import printable
+
+    if args.layers and args.command not in _AIMED:
+        raise GuardError(f"{args.command} acts on the whole run. Only {', '.join(_AIMED)} take layers.")
+    if not args.timeout >= 0:
+        raise GuardError(f"--timeout must be 0 or more seconds, not {args.timeout}.")
+    reply = send(RunReader(args.run_dir), args.command, args.layers, args.timeout)
+    if args.json:
+        print(json.dumps({"command": args.command, "layers": args.layers, **vars(reply)}))
+    else:
+        at = "" if reply.step is None else f" at step {reply.step}"
+        print(printable(f"{args.command} {reply.outcome}{at}: {reply.message}".removesuffix(": ")))
+    return 0 if reply.outcome == "applied" else 1

@@ -1,0 +1,62 @@
+"""The process that `process.start` launches: a daemon whose life follows its trainer's."""
+
+import dataclasses
+import logging
+import os
+import select
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+
+from fp8guard.daemon.complaints import log
+from fp8guard.daemon.process import WARNING
+from fp8guard.daemon.service import Service, stop_on_signals
+from fp8guard.daemon.settings import GRAFANA_VARIABLE, WEBHOOK_VARIABLE, Settings
+from fp8guard.errors import GuardError
+from fp8guard.record import directory
+from fp8guard.record.state import read_state
+
+LINGER_SECONDS = 45.0  # three scrapes, so that Prometheus learns of the death
+_CHECK_SECONDS = 0.1
+
+
+def main(run_dir: Path, descriptor: int, trainer: int) -> None:
+    os.nice(5)
+    logging.basicConfig(format=f"{WARNING}%(message)s")
+    stop = stop_on_signals()
+    listener = socket.socket(fileno=descriptor)
+    webhook, grafana = os.environ.get(WEBHOOK_VARIABLE), os.environ.get(GRAFANA_VARIABLE)
+    settings = Settings(root=run_dir, webhook_url=webhook, grafana_url=grafana)
+    try:
+        service = Service(settings, listener)
+    except GuardError as error:
+        log.warning("notifications are off: %s", error)
+        service = Service(dataclasses.replace(settings, webhook_url=None, grafana_url=None), listener)
+    with service:
+        if _trainer_died(trainer, stop):
+            _linger(run_dir, trainer, stop)
+
+
+def _trainer_died(trainer: int, stop: threading.Event) -> bool:
+    """Wait. A trainer that closes says so on stdin; the pipe's end proves nothing, as workers inherit it."""
+    while not stop.is_set():
+        died = os.getppid() != trainer
+        if select.select([0], [], [], 0)[0] and os.read(0, 1):
+            return False
+        if died:
+            return True
+        stop.wait(_CHECK_SECONDS)
+    return False
+
+
+def _linger(run_dir: Path, trainer: int, stop: threading.Event) -> None:
+    deadline = time.monotonic() + LINGER_SECONDS
+    while time.monotonic() < deadline and not stop.wait(_CHECK_SECONDS):
+        if read_state(run_dir / directory.STATE).get("pid") != trainer:
+            return  # a restarted trainer wants the port, or the directory is gone
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))

@@ -1,0 +1,156 @@
+"""Match this node's GPUs to ranks, export their health, and hand it to the trainers as `gpu_*` signals."""
+
+import hashlib
+import logging
+import socket
+import time
+from collections.abc import Iterable
+
+from fp8guard.daemon.complaints import Complaint
+from fp8guard.daemon.nvml import Gpu, NoDriver, Nvml
+from fp8guard.daemon.run_metrics import ranks_of
+from fp8guard.daemon.samples import Samples, label
+from fp8guard.daemon.watch import Look, Runs, Watch
+from fp8guard.record import directory, inbox
+from fp8guard.record.jsonfiles import write_json
+
+_RETRY_SECONDS = 60.0
+_COUNTS = ("gpu_ecc_errors", "gpu_xid_errors")
+
+
+def _bare(uuid: object) -> str:
+    """torch leaves out NVML's prefix."""
+    return str(uuid).lower().removeprefix("gpu-")
+
+
+def _fraction(part: float | None, whole: float | None) -> float | None:
+    return part / whole if part is not None and whole else None
+
+
+def _signals(gpu: Gpu) -> dict[str, float]:
+    # Running at the power cap is how a busy GPU is meant to run.
+    slowed = (
+        any(on for reason, on in gpu.throttled.items() if reason != "power_cap") if gpu.throttled else None
+    )
+    signals = {
+        "gpu_temperature": gpu.temperature,
+        "gpu_power_fraction": _fraction(gpu.power, gpu.power_limit),
+        "gpu_memory_fraction": _fraction(gpu.memory_used, gpu.memory_capacity),
+        "gpu_utilization": gpu.utilization,
+        "gpu_throttled": slowed,
+        "gpu_ecc_errors": gpu.ecc_errors.get("uncorrected"),
+        "gpu_xid_errors": gpu.xid_errors,
+        "gpu_remap_pending": gpu.remap_pending,
+        "gpu_remap_failed": gpu.remap_failed,
+        "gpu_lost": gpu.lost,
+    }
+    return {name: float(value) for name, value in signals.items() if value is not None}
+
+
+class GpuWatch:
+    """`poll` may hang in the driver, so it gets a thread of its own and its readings expire."""
+
+    def __init__(self, runs: Runs) -> None:
+        self._runs, self._host = runs, socket.gethostname()
+        self._nvml: Nvml | None = None
+        self._retry_due = 0.0
+        self._readings: tuple[float, list[Gpu], list[tuple[Gpu, str, str]]] = (0.0, [], [])
+        self._baselines: dict[tuple[str, float], dict[tuple[int, str], float]] = {}
+        self._no_driver, self._unwritable = Complaint(), Complaint()
+
+    def poll(self) -> None:
+        gpus = self._read()
+        taken, users = time.time(), []
+        looks = [
+            (watch, look) for watch in self._runs.watches().values() if (look := watch.look) and look.alive
+        ]
+        sessions = [(watch.name, look.state.get("started", 0.0)) for watch, look in looks]
+        self._baselines = {session: self._baselines.get(session, {}) for session in sessions}
+        for (watch, look), session in zip(looks, sessions, strict=True):
+            if matched := self._match(gpus, look):
+                users += [(gpu, watch.name, rank) for gpu, rank in matched]
+                self._feed(watch, (gpu for gpu, _ in matched), self._baselines[session], taken)
+        self._readings = (taken, gpus, users)
+
+    def _read(self) -> list[Gpu]:
+        if self._nvml is None and time.monotonic() >= self._retry_due:
+            try:
+                self._nvml = Nvml()
+            except NoDriver as error:
+                self._retry_due = time.monotonic() + _RETRY_SECONDS
+                self._no_driver.make(f"no GPU readings on this node: {error}", logging.INFO)
+        return self._nvml.read() if self._nvml else []
+
+    def _match(self, gpus: list[Gpu], look: Look) -> list[tuple[Gpu, str]]:
+        by_uuid = {_bare(gpu.uuid): gpu for gpu in gpus if gpu.uuid}
+        nameless = next((gpu for gpu in gpus if gpu.lost and not gpu.uuid), None)
+        matched = []
+        for rank in ranks_of(look.info) if gpus else ():
+            if uuid := rank.get("gpu_uuid"):
+                # A rank of this node whose GPU is nowhere to be found had the lost one.
+                gpu = by_uuid.get(_bare(uuid)) or (nameless if rank.get("host") == self._host else None)
+                matched += [(gpu, str(rank.get("rank")))] if gpu else []
+        return matched
+
+    def _feed(
+        self, watch: Watch, gpus: Iterable[Gpu], baseline: dict[tuple[int, str], float], taken: float
+    ) -> None:
+        readings, uuids = [], []
+        for gpu in gpus:
+            signals = _signals(gpu)
+            for name in _COUNTS:  # errors from before this process are not its own
+                if name in signals:
+                    signals[name] = max(
+                        0.0, signals[name] - baseline.setdefault((gpu.index, name), signals[name])
+                    )
+            readings.append(signals)
+            uuids.append(gpu.uuid)
+        node = hashlib.sha256(" ".join([self._host, *uuids]).encode()).hexdigest()[
+            :16
+        ]  # pods may share a name
+        try:
+            write_json(
+                watch.path / directory.INBOX / f"{node}{inbox.READINGS}",
+                {"time": taken, "host": self._host, "signals": inbox.worst_readings(readings)},
+            )
+        except FileNotFoundError:
+            return  # the trainer has no inbox yet
+        except OSError as error:
+            self._unwritable.make(
+                f"rules will not see gpu_* signals: {error}. Run the daemon as the trainer's user."
+            )
+
+    def add_metrics(self, samples: Samples) -> None:
+        taken, gpus, users = self._readings
+        if time.time() - taken > inbox.FRESH_SECONDS:
+            return
+        for gpu, run, rank in users:
+            samples.add("gpu_rank_info", (*self._labels(gpu), label(run), label(rank)), 1)
+        for gpu in gpus:
+            labels = self._labels(gpu)
+            samples.add("gpu_info", (*labels, label(gpu.model)), 1)
+            for name, value in {
+                "gpu_lost": gpu.lost,
+                "gpu_memory_used_bytes": gpu.memory_used,
+                "gpu_memory_capacity_bytes": gpu.memory_capacity,
+                "gpu_utilization_ratio": gpu.utilization,
+                "gpu_temperature_celsius": gpu.temperature,
+                "gpu_power_watts": gpu.power,
+                "gpu_power_limit_watts": gpu.power_limit,
+                "gpu_energy_joules_total": gpu.energy,
+                "gpu_row_remap_pending": gpu.remap_pending,
+                "gpu_row_remap_failed": gpu.remap_failed,
+                "gpu_xid_errors_total": gpu.xid_errors,
+                "gpu_last_xid": gpu.last_xid,
+            }.items():
+                samples.add(name, labels, value)
+            for name, values in (
+                ("gpu_throttled", gpu.throttled),
+                ("gpu_ecc_errors_total", gpu.ecc_errors),
+                ("gpu_remapped_rows", gpu.remapped_rows),
+            ):
+                for key, count in values.items():
+                    samples.add(name, (*labels, key), count)
+
+    def _labels(self, gpu: Gpu) -> tuple[str, str, str]:
+        return label(self._host), str(gpu.index), label(gpu.uuid)

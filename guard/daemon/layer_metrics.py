@@ -1,0 +1,101 @@
+"""The metrics of a run's layers and tensors, for the worst layers only."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fp8guard.daemon.peaks import Window
+from fp8guard.daemon.run_metrics import MAX_INCIDENTS
+from fp8guard.daemon.samples import Samples, label
+from fp8guard.daemon.watch import Look
+from fp8guard.record.health import severity
+from fp8guard.record.table import Array, Table, worst
+
+KINDS = ("input", "weight", "grad_output")
+_SAMPLED = ("overflow_fraction", "underflow_fraction", "quantization_error", "kurtosis")
+_SIGNALS = ("amax", "scale", "overflow_ratio", *_SAMPLED)
+
+# Added to a layer's severity. The last keeps healthy layers from trading places at every scrape,
+# which would leave Prometheus with broken series of them all.
+_BF16_BONUS, _INCIDENT_BONUS, _EXPORTED_BONUS = 1.0, 0.5, 0.05
+
+
+@dataclass(frozen=True)
+class _Readings:
+    peak: Table
+    latest: Table
+
+
+class LayerMetrics:
+    """Remembers which of one run's layers it exported last."""
+
+    def __init__(self) -> None:
+        self._exported: set[str] = set()
+
+    def add(self, samples: Samples, run: str, look: Look, shards: Iterable[Window], most: int) -> int:
+        """Export at most `most` layers, and return how many that was."""
+        readings = _current(shards, look.state.get("started", 0.0))
+        recorded = (name[0] for shard in readings for name in shard.peak.schema.members)
+        layers = list(dict.fromkeys([*look.state.get("layers", ()), *recorded]))
+        bf16 = _mask(layers, look.health.bf16_layers)
+        values = _gather(layers, readings, bf16)
+        overflow, underflow = (
+            np.fmax.reduce(values[name], axis=1) for name in ("overflow_ratio", "underflow_fraction")
+        )
+        blamed = _mask(layers, (layer for one in look.incidents[-MAX_INCIDENTS:] for layer in one.layers))
+        score = np.maximum(severity(overflow, underflow), 0) + _BF16_BONUS * bf16 + _INCIDENT_BONUS * blamed
+        score += _EXPORTED_BONUS * _mask(layers, self._exported)
+        chosen = np.sort(np.argsort(-score, kind="stable")[:most])
+        self._exported = {layers[index] for index in chosen}
+
+        samples.add("layers", (run, "fp8"), len(layers) - bf16.sum())
+        samples.add("layers", (run, "bf16"), bf16.sum())
+        samples.add("omitted_layers", (run,), len(layers) - len(chosen))
+        incidents = Counter(layer for one in look.incidents for layer in one.layers)
+        labels = [(run, f"{index:05d}", label(layers[index])) for index in chosen]
+        for index, layer in zip(chosen, labels, strict=True):
+            samples.add("layer_fp8", layer, not bf16[index])
+            samples.add("layer_incidents_total", layer, incidents[layers[index]])
+        for signal, table in values.items():
+            rows, kinds = np.nonzero(~np.isnan(table[chosen]))
+            for row, kind, value in zip(
+                rows.tolist(), kinds.tolist(), table[chosen][rows, kinds].tolist(), strict=True
+            ):
+                samples.add(signal, (*labels[row], KINDS[kind]), value)
+        return len(chosen)
+
+
+def _mask(layers: list[str], names: Iterable[str]) -> Array:
+    wanted = set(names)
+    return np.array([layer in wanted for layer in layers], bool)
+
+
+def _current(shards: Iterable[Window], started: float) -> list[_Readings]:
+    """Leave out the shards of ranks that only an earlier process had."""
+    pairs = ((shard.peak(), shard.latest()) for shard in shards)
+    return [
+        _Readings(peak, last) for peak, last in pairs if peak and last and last.heads["time"][0] >= started
+    ]
+
+
+def _gather(layers: list[str], readings: list[_Readings], bf16: Array) -> dict[str, Array]:
+    """For each signal, layers x KINDS: the worst over parts and ranks."""
+    position = {layer: index for index, layer in enumerate(layers)}
+    values = {signal: np.full((len(layers), len(KINDS)), np.nan, np.float32) for signal in _SIGNALS}
+    for shard in readings:
+        schema = shard.peak.schema
+        known = np.array([kind in KINDS for _, kind, _ in schema.members], bool)
+        rows = np.array([position[layer] for layer, _, _ in schema.members], np.intp)[known]
+        kinds = np.array([KINDS.index(kind) for _, kind, _ in schema.members if kind in KINDS], np.intp)
+        for index, signal in enumerate(schema.signals):
+            if signal not in values:
+                continue
+            peak = shard.peak.values[0, index, known]
+            latest = np.where(bf16[rows], np.nan, shard.latest.values[0, index, known])
+            # A large model's samples come round less often than the window is long.
+            plane = latest if signal == "scale" else np.fmax(peak, latest) if signal in _SAMPLED else peak
+            with np.errstate(invalid="ignore"):
+                worst(signal).at(values[signal], (rows, kinds), plane)
+    return values

@@ -1,0 +1,60 @@
+"""What there is to tell people about a run. Notices are derived from the directory, so none can be missed."""
+
+from dataclasses import dataclass
+
+from fp8guard.daemon.watch import Look
+
+
+@dataclass(frozen=True)
+class Notice:
+    key: str
+    """The same for as long as this is the same matter, across restarts of the daemon."""
+    stage: str
+    """Changes when the matter is worth a second message, such as from "ongoing" to "recovered"."""
+    text: str
+    tag: str
+    start: float
+    end: float | None = None
+
+
+def notices(look: Look) -> list[Notice]:
+    """Oldest first."""
+    found = [
+        Notice(
+            key=one.id,
+            stage=one.outcome,
+            text=one.summary
+            + (f" (rank {one.rank} on {one.host})" if _distributed(look) and one.host else ""),
+            tag=f"rule:{one.rule}",
+            start=one.start_time,
+            end=None if one.outcome == "ongoing" else one.end_time,
+        )
+        for one in look.incidents
+    ]
+    return sorted(found + _process_notices(look), key=lambda notice: notice.start)
+
+
+def _distributed(look: Look) -> bool:
+    return bool(look.info.get("world_size", 1) != 1)
+
+
+def _process_notices(look: Look) -> list[Notice]:
+    found, process, open_ = [], 0, False
+    for event in look.events:
+        if event.get("kind") == "start":
+            if open_:  # even if it died and was restarted while no daemon was looking
+                text = "The trainer died without closing the run, and was restarted."
+                found.append(Notice(f"process-{process}", "dead", text, "status:dead", event["time"]))
+            process, open_ = process + 1, True
+        elif event.get("kind") == "close":
+            open_ = False
+    health, state = look.health, look.state
+    tag = f"status:{health.status}"
+    if health.status == "stalled":
+        since = health.step_time or state.get("started", 0.0)
+        found.append(Notice(f"stall-{process}-{health.step}", "stalled", health.message, tag, since))
+    elif not look.alive and state:
+        found.append(
+            Notice(f"process-{process}", health.status, health.message, tag, state.get("heartbeat", 0.0))
+        )
+    return found

@@ -1,0 +1,61 @@
+"""The worst and the latest of every signal over a run's last minute of steps.
+
+Nothing here resets on a scrape, so every scraper sees every peak. The minute ends at the latest step, so a
+run that has stopped keeps its last readings.
+"""
+
+import time
+from pathlib import Path
+
+import numpy as np
+
+from fp8guard.daemon.catalogue import PEAK_SECONDS
+from fp8guard.record.shard import Tail
+from fp8guard.record.table import Array, Table, changes, joined
+
+_BUCKET_SECONDS = 10.0
+_FIRST = np.zeros(1, np.intp)
+
+
+class Window:
+    """Follows one folder of rows, in memory that does not depend on how fast they come."""
+
+    def __init__(self, folder: Path) -> None:
+        self._tail = Tail(folder, since=time.time() - PEAK_SECONDS - _BUCKET_SECONDS)
+        self._buckets: Table | None = None
+        self._latest: Table | None = None
+
+    def poll(self) -> None:
+        for rows in self._tail.poll():
+            self._add(rows.summarized())
+
+    def _add(self, rows: Table) -> None:
+        schema = self._buckets.schema.union(rows.schema) if self._buckets else rows.schema
+        rows = rows.conformed(schema)
+        earlier = self._latest.conformed(schema).values[0] if self._latest else np.nan
+        self._latest = Table(schema, rows.heads[-1:].copy(), _last_readings(rows.values, earlier)[None])
+        rows = _bucketed(rows)
+        buckets = _bucketed(joined([self._buckets.conformed(schema), rows])) if self._buckets else rows
+        age = buckets.heads["time"][-1] - buckets.heads["time"]
+        self._buckets = buckets[np.abs(age) <= PEAK_SECONDS]  # a clock can be set back
+
+    def peak(self) -> Table | None:
+        """One row: the window's rows merged."""
+        return self._buckets.merged(_FIRST) if self._buckets else None
+
+    def latest(self) -> Table | None:
+        """One row: the last reading of each signal and member, however old."""
+        return self._latest
+
+
+def _bucketed(rows: Table) -> Table:
+    return rows.merged(changes(rows.heads["time"] // _BUCKET_SECONDS))
+
+
+def _last_readings(values: Array, earlier: Array | float) -> Array:
+    latest: Array = values[-1].copy()
+    for signal, members in enumerate(np.isnan(latest)):
+        if members.any():
+            plane = values[::-1, signal]
+            latest[signal] = plane[np.argmax(~np.isnan(plane), axis=0), np.arange(plane.shape[1])]
+    return np.where(np.isnan(latest), earlier, latest)

@@ -1,0 +1,115 @@
+"""What each URL answers. All of them only read."""
+
+import threading
+import time
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
+
+from prometheus_client import CollectorRegistry
+from prometheus_client.exposition import choose_encoder
+
+from fp8guard.daemon.pages import message_page, runs_page
+from fp8guard.daemon.settings import Settings
+from fp8guard.daemon.watch import Runs, Watch
+from fp8guard.record import RunReader, is_run
+from fp8guard.record.jsonfiles import Json, encode
+
+_CACHE_SECONDS = 1.0
+_RUN_ROUTES = ("", "data.json", "status.json")
+
+
+@dataclass(frozen=True)
+class Response:
+    body: bytes
+    type: str
+    status: HTTPStatus = HTTPStatus.OK
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+def _html(page: str, status: HTTPStatus = HTTPStatus.OK) -> Response:
+    return Response(page.encode(errors="backslashreplace"), "text/html; charset=utf-8", status)
+
+
+def _json(data: Json, status: HTTPStatus = HTTPStatus.OK) -> Response:
+    return Response(encode(data), "application/json", status)
+
+
+def failure(path: str, status: HTTPStatus, message: str) -> Response:
+    is_json = urlsplit(path).path.endswith(".json")
+    return _json({"error": message}, status) if is_json else _html(message_page(message), status)
+
+
+class Routes:
+    def __init__(self, settings: Settings, runs: Runs, registry: CollectorRegistry) -> None:
+        self._settings, self._runs, self._registry = settings, runs, registry
+        self._drawing = threading.Lock()  # many open pages must not starve the scrapes
+        self._cache: dict[tuple[str, str, str], tuple[float, Response]] = {}
+
+    def get(self, target: str, accept: str) -> Response:
+        url = urlsplit(target)
+        if url.path == "/metrics":
+            encoder, content_type = choose_encoder(accept)
+            return Response(encoder(self._registry), content_type)
+        if url.path == "/healthz":
+            return Response(b"ok\n", "text/plain")
+        route, watches = url.path.removeprefix("/"), self._runs.watches()
+        if self._settings.gpus_only:
+            status = HTTPStatus.NOT_FOUND if route else HTTPStatus.OK
+            return failure(target, status, "This daemon watches only its node's GPUs. See /metrics.")
+        if route.startswith("runs/"):
+            name, slash, route = route.removeprefix("runs/").partition("/")
+            watch = watches.get(unquote(name, errors="surrogateescape"))
+            if watch and not slash:  # the page's links are relative
+                location = quote(watch.name, safe="", errors="surrogateescape") + "/"
+                return Response(b"", "text/plain", HTTPStatus.FOUND, {"Location": location})
+        elif is_run(self._runs.root):
+            watch = next((watch for watch in watches.values() if watch.path == self._runs.root), None)
+        elif route in _RUN_ROUTES:
+            return self._folder(route)
+        else:
+            watch = None
+        if watch is None or route not in _RUN_ROUTES:
+            return failure(target, HTTPStatus.NOT_FOUND, "Nothing is here. Try / or /metrics.")
+        return self._run(watch, route, url.query)
+
+    def _folder(self, route: str) -> Response:
+        runs = [
+            look.health.to_json()
+            if (look := watch.look)
+            else {"run": watch.name, "status": "unreadable", "message": watch.error or ""}
+            for watch in self._runs.refresh()
+        ]
+        if route == "status.json":
+            return _json({"runs": runs})
+        if route == "data.json":
+            return failure(
+                route, HTTPStatus.SERVICE_UNAVAILABLE, f"{self._runs.root} is not a run directory."
+            )
+        return _html(runs_page(runs) if runs else message_page(f"No run in {self._runs.root} yet."))
+
+    def _run(self, watch: Watch, route: str, query: str) -> Response:
+        watch.refresh()
+        if (look := watch.look) is None:
+            return failure(route, HTTPStatus.SERVICE_UNAVAILABLE, watch.error or "")
+        if route == "status.json":
+            return _json(look.reader.health().to_json())
+        with self._drawing:
+            now = time.monotonic()
+            self._cache = {key: entry for key, entry in self._cache.items() if entry[0] > now}
+            key = (watch.name, route, query)
+            if key not in self._cache:
+                response = _draw(look.reader, route, query)
+                self._cache[key] = (time.monotonic() + _CACHE_SECONDS, response)
+            return self._cache[key][1]
+
+
+def _draw(reader: RunReader, route: str, query: str) -> Response:
+    from fp8guard import report  # brings in plotly, which a daemon that is only scraped never needs
+
+    if not route:
+        return _html(report.page_html(reader, live=True))
+    steps = {name: text for name, text in parse_qsl(query) if name in ("start", "stop")}
+    if not all(text.isascii() and text.isdigit() and len(text) < 15 for text in steps.values()):
+        return failure(route, HTTPStatus.BAD_REQUEST, "start and stop must be step numbers.")
+    return _json(report.page_data(reader, **{name: int(text) for name, text in steps.items()}))
