@@ -1,0 +1,54 @@
+"""Standing checks: FP8 that is wrong, or unseen, without any overflow to show for it."""
+
+import numpy as np
+
+from fp8guard.hooks.protocol import Numerics
+from fp8guard.hooks.watch import LayerWatch
+
+# The guard raises these itself when no rule reads the signal, so that it is never blind in silence.
+BLINDNESS = {
+    "fp8_inactive": "no layer ran in FP8. Run the model inside the FP8 autocast, or pass expect_fp8=False",
+    "hooks_silent": "the hooks saw no training pass. Call modules rather than their forward(), and attach "
+    "to the model that trains, before compiling or capturing it",
+    "scales_frozen": "FP8 layers ran but their scales were not updated. Look for an enabled autocast inside "
+    "a disabled one, or for a deep copy of a module that had already run",
+}
+_PATIENCE = 3
+
+
+class StandingChecks:
+    def __init__(self, watch: LayerWatch, *, expect_fp8: bool) -> None:
+        self._watch, self._expect_fp8 = watch, expect_fp8
+        self._blind_steps = 0
+        self._scaled = False
+        self._streaks = dict.fromkeys(BLINDNESS, 0)
+
+    @property
+    def wants_sweep(self) -> bool:
+        """The sampled layers may merely have been idle: look at all of them once before saying so."""
+        return self._blind_steps == 1
+
+    def signals(self, numerics: Numerics, *, all_switched: bool, optimizer_has_run: bool) -> dict[str, float]:
+        found = {"fp8_layers": float(numerics.fp8_layers), "scales_frozen": float(numerics.scales_frozen)}
+        if not self._watch.layers:
+            return found
+        silent = not numerics.hooks_fired
+        inactive = not silent and not numerics.fp8_layers and self._expect_fp8 and not all_switched
+        self._blind_steps = self._blind_steps + 1 if silent or inactive else 0
+        sure = self._blind_steps > 1
+        found |= {"hooks_silent": float(sure and silent), "fp8_inactive": float(sure and inactive)}
+        if (ratio := numerics.signals.get("overflow_ratio")) is not None:
+            found["overflow"] = float((ratio > 1.000001).any())
+        if (scale := numerics.signals.get("scale")) is not None and numerics.fp8_layers:
+            # Scales start at 1. Seeing that after training has begun means a load has lost them.
+            fresh = bool(np.nanmin(scale) == 1 == np.nanmax(scale)) if not np.isnan(scale).all() else False
+            begun = self._scaled or (optimizer_has_run and self._blind_steps == 0)
+            found["scales_reset"] = float(fresh and begun and not numerics.scales_frozen)
+            self._scaled = not fresh
+        return found
+
+    def unanswered(self, run: dict[str, float], read_by_rules: frozenset[str]) -> list[str]:
+        """The blindness signals that have just lasted long enough to report, once a spell."""
+        for name in BLINDNESS:
+            self._streaks[name] = self._streaks[name] + 1 if run.get(name) else 0
+        return [name for name in BLINDNESS if self._streaks[name] == _PATIENCE and name not in read_by_rules]

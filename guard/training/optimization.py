@@ -1,0 +1,132 @@
+"""The user's optimizers, schedulers and loss scaler, driven as their own loop would drive them."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from fp8guard.training.options import OptionError, Options, listed
+
+# These follow the schedule, and so the data, rather than the weights.
+SCHEDULED = frozenset({"lr", "initial_lr", "max_lr", "min_lr", "betas", "momentum", "weight_decay"})
+
+
+def _innermost(optimizer: Any) -> Iterator[Any]:
+    """Look through the containers and wrappers of torchtitan, Megatron, Accelerate and Lightning."""
+    for name in ("optimizers", "chained_optimizers", "optimizer", "optim"):
+        if (inner := getattr(optimizer, name, None)) is not None and inner is not optimizer:
+            for each in listed(inner):
+                yield from _innermost(each)
+            return
+    if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "state")):
+        raise OptionError(
+            f"The optimizer is a {type(optimizer).__name__}, which has no param_groups. "
+            "Call attach(model, optimizer) with a torch optimizer, or a list of them."
+        )
+    yield optimizer
+
+
+class Optimization:
+    def __init__(self, model: torch.nn.Module, optimizer: Any, options: Options) -> None:
+        self._outer = listed(optimizer) or [None]
+        self.optimizers = [inner for outer in self._outer for inner in _innermost(outer)]
+        self._schedulers = listed(options.scheduler)
+        self.scaler = options.scaler if options.scaler is not None and options.scaler.is_enabled() else None
+        self._max_norm = options.clip_grad_norm
+        self._norm: torch.Tensor | None = None
+        self._own = list(model.parameters())
+        self._known = -1
+        self._parameters: list[torch.Tensor] = []
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    @property
+    def parameters(self) -> list[torch.Tensor]:
+        """The model's first, in its order, so that the norm equals `clip_grad_norm_`'s bit for bit."""
+        if (count := sum(len(group["params"]) for group in self.groups)) != self._known:
+            self._known = count
+            optimized = [parameter for group in self.groups for parameter in group["params"]]
+            self._parameters = list({id(p): p for p in (*self._own, *optimized)}.values())
+        return self._parameters
+
+    def learning_rate(self) -> float | torch.Tensor | None:
+        rates = [group["lr"] for group in self.groups if group.get("lr") is not None]
+        if not rates:
+            return None
+        rate: float | torch.Tensor = rates[0] if isinstance(rates[0], torch.Tensor) else max(rates)
+        return rate
+
+    def unscale(self) -> None:
+        if self.scaler is None:
+            return
+        for optimizer in self._outer:
+            try:
+                self.scaler.unscale_(optimizer)
+            except RuntimeError as error:
+                if "already been called" not in str(error):
+                    raise
+
+    def gradient_norm(self) -> torch.Tensor | None:
+        gradients = [grad for parameter in self.parameters if (grad := parameter.grad) is not None]
+        if not gradients:
+            return None
+        gradients = [grad.coalesce().values() if grad.is_sparse else grad for grad in gradients]
+        norm = torch.nn.utils.get_total_norm(gradients)
+        return norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+
+    def measure(self, given: float | torch.Tensor | None) -> float | torch.Tensor | None:
+        """Unscale the gradients and return their norm, which `clip` then reuses."""
+        self.unscale()
+        norm = self.gradient_norm() if given is None else given
+        self._norm = None if norm is None or self._max_norm is None else torch.as_tensor(norm)
+        return norm
+
+    def clip_factor(self) -> float | torch.Tensor:
+        if self._norm is None or self._max_norm is None:
+            return 1.0
+        return (self._max_norm / (self._norm + 1e-6)).clamp(max=1.0)
+
+    def clip(self) -> None:
+        if self._norm is not None and self._max_norm is not None:
+            torch.nn.utils.clip_grads_with_norm_(self.parameters, self._max_norm, self._norm)
+
+    def update(self) -> None:
+        for optimizer in self._outer:
+            if self.scaler is None:
+                optimizer.step()
+            else:
+                self.scaler.step(optimizer)
+
+    def advance(self) -> None:
+        """What follows every step, dropped or not."""
+        if self.scaler is not None:
+            self.scaler.update()
+        for optimizer in self._outer:
+            optimizer._opt_called = True  # or the scheduler warns of a wrong order after a first skip
+        for scheduler in self._schedulers:
+            if not isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):  # needs a metric
+                scheduler.step()
+        self.zero_gradients()
+
+    def zero_gradients(self) -> None:
+        for optimizer in self._outer:
+            optimizer.zero_grad()
+
+    def schedule_state(self) -> dict[str, Any]:
+        return copy.deepcopy(
+            {
+                "schedulers": [s.state_dict() for s in self._schedulers if hasattr(s, "state_dict")],
+                "groups": [{key: group[key] for key in SCHEDULED & group.keys()} for group in self.groups],
+            }
+        )
+
+    def load_schedule_state(self, state: dict[str, Any]) -> None:
+        state = copy.deepcopy(state)
+        stateful = [scheduler for scheduler in self._schedulers if hasattr(scheduler, "state_dict")]
+        for scheduler, saved in zip(stateful, state["schedulers"], strict=False):
+            scheduler.load_state_dict(saved)
+        for group, saved in zip(self.groups, state["groups"], strict=False):
+            group.update(saved)  # a scheduler's own state leaves the current rate as it is

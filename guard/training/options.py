@@ -1,0 +1,98 @@
+"""The options of `attach`, checked before anything is touched."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fp8guard.errors import GuardError
+
+MODES = ("enforce", "observe")
+
+
+class OptionError(GuardError, ValueError, TypeError):
+    """A wrong argument."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    rules: str | os.PathLike[str] | None = None
+    """A YAML file or the name of a pack."""
+    run_dir: str | os.PathLike[str] | None = None
+    """Where the record, the journal and the checkpoints go. Default: a new folder under `runs/`."""
+    mode: str = "enforce"
+    """`observe` records what would have been done and changes nothing."""
+    clip_grad_norm: float | None = None
+    """Clip here rather than in the loop: the guard must see the gradients first."""
+    scheduler: Any = None
+    scaler: Any = None
+    state: Mapping[str, Any] = field(default_factory=dict)
+    """More objects with `state_dict` and `load_state_dict` to snapshot, by name."""
+    snapshot_every: int | None = None
+    """Steps between snapshots. Default: as often as 0.5% of wall time allows. 0 turns them off."""
+    checkpoint_every: int | None = None
+    """Steps between checkpoints on disk."""
+    expect_fp8: bool = True
+    """False for a baseline run, where finding no FP8 is no alert."""
+    port: int | None = None
+    """Start the daemon beside the trainer on this port."""
+    probe_every: int | None = None
+    """Steps between runs of one batch in both FP8 and BF16. Needs `replay`."""
+    flops_per_token: float | None = None
+    """With `peak_flops` (of one rank's GPU), turns tokens per second into MFU."""
+    peak_flops: float | None = None
+    process_group: Any = None
+    """The ranks that decide together. Default: all of them."""
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "Options":
+        known = [option.name for option in dataclasses.fields(cls)]
+        for name in given.keys() - known:
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
+            raise OptionError(f"attach has no option {name!r}. {hint}")
+        return cls(**{name: value for name, value in given.items() if value is not None})
+
+    def __post_init__(self) -> None:
+        self._need("mode", self.mode in MODES, " or ".join(map(repr, MODES)))
+        self._need("expect_fp8", isinstance(self.expect_fp8, bool), "True or False")
+        for name in ("rules", "run_dir"):
+            self._need(name, isinstance(getattr(self, name), str | os.PathLike), "a path")
+        for name in ("clip_grad_norm", "flops_per_token", "peak_flops"):
+            value = getattr(self, name)
+            self._need(name, _is_a(value, numbers.Real) and 0 < value <= math.inf, "a number above 0")
+        for name in ("snapshot_every", "checkpoint_every", "probe_every"):
+            value = getattr(self, name)
+            self._need(name, _is_a(value, numbers.Integral) and value >= 0, "a whole number of steps")
+        self._need("port", _is_a(self.port, numbers.Integral) and 0 <= (self.port or 0) < 65536, "a TCP port")
+        self._need("scaler", hasattr(self.scaler, "unscale_"), "a torch.amp.GradScaler")
+        self._need("scheduler", all(hasattr(s, "step") for s in listed(self.scheduler)), "an LR scheduler")
+        self._need("state", isinstance(self.state, Mapping), "a dict of objects by name")
+        for name, value in self.state.items():
+            if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
+                raise OptionError(
+                    f"state[{name!r}] is a {type(value).__name__}, which cannot be snapshotted. "
+                    "Give it state_dict() and load_state_dict()."
+                )
+        if (self.flops_per_token is None) != (self.peak_flops is None):
+            raise OptionError("MFU needs both flops_per_token and peak_flops.")
+
+    def _need(self, name: str, holds: bool, what: str) -> None:
+        value = getattr(self, name)
+        if value is not None and not holds:
+            raise OptionError(f"{name} must be {what}, not {value!r}.")
+
+
+def _is_a(value: object, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def listed(value: Any) -> list[Any]:
+    """Models, optimizers and schedulers may each be given alone or as a list."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]

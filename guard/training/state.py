@@ -1,0 +1,241 @@
+"""Everything that a rollback restores: where it lives, and how it is copied out and back."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from fp8guard.hooks.names import clean, unwrapped
+from fp8guard.hooks.storage import plain_parts
+from fp8guard.hooks.watch import LayerWatch
+from fp8guard.training import randomness
+from fp8guard.training.host_buffers import HostBuffers
+from fp8guard.training.optimization import SCHEDULED, Optimization
+
+MODEL, BUFFER, OPTIMIZER, FP8, EXTRA = "model/", "buffer/", "optimizer/", "fp8/", "state/"
+_NOT_STATE = SCHEDULED | {"params", "param_names"}
+
+
+@dataclass
+class Progress:
+    """How far the weights have come. A rollback turns this back; the step counter it does not."""
+
+    step: int = 0  # the guard's step counter when this state was current
+    updates: int = 0
+    tokens: float = 0.0
+    loss: float | None = None  # the usual training loss then
+
+
+@dataclass
+class Snapshot:
+    host: HostBuffers = field(default_factory=HostBuffers)
+    values: dict[str, Any] = field(default_factory=dict)  # all that is no tensor
+    progress: Progress = field(default_factory=Progress)
+
+
+def flat(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name + suffix: part for name, t in tensors.items() for suffix, part in plain_parts(t).items()}
+
+
+def _has_extra_state(module: torch.nn.Module) -> bool:
+    own = type(module).get_extra_state is not torch.nn.Module.get_extra_state
+    return own and not type(module).get_extra_state.__module__.startswith("transformer_engine")
+
+
+class TrainingState:
+    def __init__(
+        self, model: torch.nn.Module, optimization: Optimization, watch: LayerWatch, extras: Mapping[str, Any]
+    ) -> None:
+        self._optimization, self._watch = optimization, watch
+        # A module among the extras, such as an EMA, is copied in place like the model.
+        self._roots = {"": unwrapped(model)}
+        self._roots |= {f"{name}:": m for name, m in extras.items() if isinstance(m, torch.nn.Module)}
+        self._objects = {name: o for name, o in extras.items() if not isinstance(o, torch.nn.Module)}
+        modules = {p + clean(n): m for p, root in self._roots.items() for n, m in root.named_modules()}
+        self._sharded = [m for m in modules.values() if callable(getattr(m, "reshard", None))]
+        self._with_extra_state = {name: m for name, m in modules.items() if _has_extra_state(m)}
+        self._modules = modules
+
+    def reshard(self) -> None:
+        """After an evaluation FSDP2 keeps gathered weights, which would hide what is restored."""
+        for module in self._sharded:
+            module.reshard()
+
+    def parameters(self) -> dict[str, torch.Tensor]:
+        """The model's by name; those that only an optimizer holds, such as FP32 masters, by position."""
+        self.reshard()
+        found: dict[str, torch.Tensor] = {
+            MODEL + prefix + clean(name): parameter
+            for prefix, root in self._roots.items()
+            for name, parameter in root.named_parameters()
+        }
+        named = {id(parameter) for parameter in found.values()}
+        others = (p for group in self._optimization.groups for p in group["params"] if id(p) not in named)
+        return found | {f"{MODEL}#{index}": parameter for index, parameter in enumerate(others)}
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        return {
+            f"{BUFFER}{owner}/{name}": buffer
+            for owner, module in self._modules.items()
+            for name, buffer in module._buffers.items()
+            if buffer is not None
+        }
+
+    @contextlib.contextmanager
+    def buffers_kept(self) -> Iterator[None]:
+        """Undo what passes inside do to buffers, such as a running mean."""
+        slots = [(module._buffers, dict(module._buffers)) for module in self._modules.values()]
+        saved = {name: part.clone() for name, part in flat(self.buffers()).items()}
+        try:
+            yield
+        finally:
+            for live, before in slots:
+                live.update(before)
+            for name, buffer in self.buffers().items():
+                _overwrite(buffer, name, saved)
+
+    def _slots(self, parameters: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, Any, torch.Tensor]]:
+        names = {id(parameter): name.removeprefix(MODEL) for name, parameter in parameters.items()}
+        for optimizer in self._optimization.optimizers:
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    yield f"{OPTIMIZER}{names[id(parameter)]}/", optimizer, parameter
+
+    def optimizer_state(self, parameters: Mapping[str, torch.Tensor]) -> dict[str, dict[str, Any]]:
+        return {prefix: dict(o.state[p]) for prefix, o, p in self._slots(parameters) if p in o.state}
+
+    def live(self) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+        """The live tensors, not copies and perhaps sharded, and a copy of everything else."""
+        tensors = self.parameters()
+        moments = self.optimizer_state(tensors)
+        tensors |= self.buffers() | {FP8 + name: tensor for name, tensor in self._watch.state().items()}
+
+        def lift(name: str, leaf: Any) -> dict[str, Any]:
+            if not isinstance(leaf, torch.Tensor):
+                return {"value": copy.deepcopy(leaf)}
+            tensors[name] = leaf
+            return {"tensor": name, "on_host": leaf.is_cpu}
+
+        def lift_tree(prefix: str, tree: Any) -> Any:
+            return pytree.tree_map_with_path(lambda at, leaf: lift(prefix + pytree.keystr(at), leaf), tree)
+
+        scaler, groups = self._optimization.scaler, self._optimization.groups
+        values = {
+            "optimizer": {p: {k: lift(f"{p}{k}", v) for k, v in one.items()} for p, one in moments.items()},
+            # Fused optimizers count their steps in the group.
+            "groups": copy.deepcopy([{k: v for k, v in g.items() if k not in _NOT_STATE} for g in groups]),
+            "objects": {n: lift_tree(f"{EXTRA}{n}", o.state_dict()) for n, o in self._objects.items()},
+            "modules": {n: copy.deepcopy(m.get_extra_state()) for n, m in self._with_extra_state.items()},
+            "scaler": None if scaler is None else scaler.state_dict(),
+            "schedule": self._optimization.schedule_state(),
+            "rng": randomness.full_state(),
+        }
+        return tensors, values
+
+    def size(self) -> int:
+        """Bytes in a snapshot, counting two moments a weight for an optimizer that has not run yet."""
+        tensors, values = self.live()
+        size = sum(part.nbytes for part in flat(tensors).values())
+        if not values["optimizer"]:
+            optimized = (p for group in self._optimization.groups for p in group["params"] if p.requires_grad)
+            size += 2 * sum(part.nbytes for p in optimized for part in plain_parts(p).values())
+        return size
+
+    def capture(self, into: Snapshot, progress: Progress) -> dict[str, torch.Tensor]:
+        """Fill a snapshot. Returns the live tensors that were copied."""
+        tensors, into.values = self.live()
+        parts = flat(tensors)
+        # Extras and buffers may change before the next update: an EMA, or a running mean.
+        into.host.fill(parts, {n for n in parts if n.startswith((MODEL, OPTIMIZER)) and ":" not in n})
+        into.progress = copy.copy(progress)
+        return tensors
+
+    @torch.no_grad()
+    def restore(self, snapshot: Snapshot) -> None:
+        """Everything but the schedule, which follows the data. Nothing restored aliases the snapshot."""
+        saved, values = snapshot.host.tensors, snapshot.values
+        parameters = self.parameters()
+        self.restore_weights(saved, parameters)
+        for prefix, optimizer, parameter in self._slots(parameters):
+            before = optimizer.state.pop(parameter, {})
+            if prefix in values["optimizer"]:
+                optimizer.state[parameter] = {
+                    key: _revive(leaf, saved, before.get(key), parameter)
+                    for key, leaf in values["optimizer"][prefix].items()
+                }
+        for group, kept in zip(self._optimization.groups, values["groups"], strict=False):
+            for key in group.keys() - kept.keys() - _NOT_STATE:
+                if key == "step":  # the optimizer first ran after the snapshot
+                    del group[key]
+            group.update(copy.deepcopy(kept))
+        self._watch.restore({n.removeprefix(FP8): t for n, t in saved.items() if n.startswith(FP8)})
+        self._restore_objects(saved, values, next(iter(parameters.values())))
+        if values["scaler"] and self._optimization.scaler is not None:
+            self._optimization.scaler.load_state_dict(values["scaler"])
+        if values["rng"] is not None:
+            randomness.restore(values["rng"])
+
+    def restore_weights(self, saved: Mapping[str, torch.Tensor], parameters: dict[str, torch.Tensor]) -> None:
+        for name, part in flat(parameters).items():
+            if name in saved:
+                part.copy_(saved[name])
+        for name, buffer in self.buffers().items():
+            if name in saved and type(buffer) is torch.Tensor and saved[name].shape != buffer.shape:
+                owner, attribute = name.removeprefix(BUFFER).rsplit("/", 1)  # a cache that has grown since
+                self._modules[owner]._buffers[attribute] = saved[name].to(buffer.device, copy=True)
+            else:
+                _overwrite(buffer, name, saved)
+
+    def _restore_objects(self, saved: Mapping[str, Any], values: dict[str, Any], like: torch.Tensor) -> None:
+        for name, owner in self._objects.items():
+            if name not in values["objects"]:
+                continue
+            leaves = pytree.tree_flatten_with_path(owner.state_dict())[0]
+            now = {f"{EXTRA}{name}{pytree.keystr(at)}": leaf for at, leaf in leaves}
+
+            def revive(leaf: dict[str, Any], now: dict[str, Any] = now) -> Any:
+                current = now.get(leaf.get("tensor", ""))
+                return _revive(leaf, saved, current.clone() if torch.is_tensor(current) else None, like)
+
+            owner.load_state_dict(pytree.tree_map(revive, values["objects"][name], is_leaf=_is_lifted))
+        for name, module in self._with_extra_state.items():
+            if name in values["modules"]:
+                module.set_extra_state(copy.deepcopy(values["modules"][name]))
+
+
+def _is_lifted(node: Any) -> bool:
+    if not isinstance(node, dict):
+        return False
+    if node.keys() == {"value"}:
+        return pytree.tree_is_leaf(node["value"])
+    return node.keys() == {"tensor", "on_host"} and isinstance(node["tensor"], str)
+
+
+def _overwrite(tensor: torch.Tensor, name: str, saved: Mapping[str, torch.Tensor]) -> bool:
+    parts = flat({name: tensor})
+    if any(
+        n not in saved or (saved[n].shape, saved[n].dtype) != (p.shape, p.dtype) for n, p in parts.items()
+    ):
+        return False
+    for part_name, part in parts.items():
+        # An expanded view cannot be written, and holds nothing that training could have changed.
+        if part.is_contiguous() or 0 not in part.stride():
+            part.copy_(saved[part_name])
+    return True
+
+
+def _revive(leaf: dict[str, Any], saved: Mapping[str, torch.Tensor], current: Any, like: torch.Tensor) -> Any:
+    if "value" in leaf:
+        return copy.deepcopy(leaf["value"])
+    name = leaf["tensor"]
+    if isinstance(current, torch.Tensor) and _overwrite(current, name, saved):
+        return current
+    if hasattr(like, "to_local") and saved[name].dim():
+        sharded = torch.zeros_like(like, dtype=saved[name].dtype)
+        if _overwrite(sharded, name, saved):
+            return sharded
+    return saved[name].to("cpu" if leaf["on_host"] else like.device, copy=True)

@@ -1,0 +1,32 @@
+"""Low-precision number formats, and their rounding in numpy."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fp8guard.hooks.protocol import Array
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    largest: float
+    mantissa_bits: int
+    min_exponent: int  # of the smallest normal value
+
+    @property
+    def smallest(self) -> float:
+        """The smallest positive value, a subnormal."""
+        return float(2.0 ** (self.min_exponent - self.mantissa_bits))
+
+    def round(self, magnitudes: Array) -> Array:
+        """Round non-negative values to nearest even, saturating as the GPU's casts do."""
+        clipped = np.minimum(magnitudes, np.float32(self.largest))
+        binade = (clipped.view(np.int32) & 0x7F800000).view(np.float32)  # the power of two below each
+        spacing = np.maximum(binade * np.float32(2.0**-self.mantissa_bits), np.float32(self.smallest))
+        rounded: Array = np.rint(clipped / spacing) * spacing
+        return rounded
+
+
+E4M3 = Format("e4m3", 448.0, 3, -6)
+E5M2 = Format("e5m2", 57344.0, 2, -14)

@@ -1,0 +1,78 @@
+"""What the guard needs from an FP8 library. Each library has one adapter that provides it."""
+
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from fp8guard.hooks.transfer import Transfer
+
+Array = npt.NDArray[np.float32]
+TensorId = tuple[str, str, str]
+"""Module name, `input`, `weight` or `grad_output`, and the part of a fused module (or "")."""
+
+KINDS = ("input", "weight", "grad_output")
+
+
+class AdapterError(RuntimeError):
+    """The installed library no longer fits its adapter."""
+
+
+@dataclass
+class Numerics:
+    """One step's findings. Arrays follow the adapter's `tensors`; NaN means not measured."""
+
+    signals: dict[str, Array] = field(default_factory=dict)
+    # The amax of sampled tensors that ran outside FP8, which sets their scales when they return.
+    idle_amax: dict[int, float] = field(default_factory=dict)
+    fp8_layers: int = 0
+    hooks_fired: bool = False
+    scales_frozen: bool = False
+    recipe: str = ""
+
+
+class Adapter(Protocol):
+    """Every method but the hooks themselves is called between steps, and none waits for the device."""
+
+    layers: list[str]
+    tensors: list[TensorId]
+
+    def sample(self, layers: Collection[str]) -> None:
+        """Look at the elements of these layers, and no others, from now on."""
+
+    def collect(self, transfer: Transfer) -> None:
+        """Queue what was seen since the last call."""
+
+    def decode(self, transfer: Transfer) -> Numerics:
+        """Turn what `collect` queued into signals, once the transfer has run."""
+
+    def can_rescale(self, tensor: int) -> bool:
+        """Whether this tensor is cast with a stored scale."""
+
+    def rescale(self, amax: Mapping[int, float]) -> None:
+        """Forget these tensors' histories and expect values up to `amax`."""
+
+    def cannot_switch(self, layer: str) -> str | None:
+        """Why `set_precision` would have no effect on this layer, or None if it works."""
+
+    def set_precision(self, layer: str, *, fp8: bool) -> None:
+        """Run a layer outside FP8, or hand it back."""
+
+    def state(self) -> dict[str, torch.Tensor]:
+        """The live FP8 state, as plain tensors."""
+
+    def restore(self, state: Mapping[str, torch.Tensor]) -> None:
+        """Make the FP8 state equal `state`, and drop what was derived from the weights."""
+
+    def rerun(self, *, as_used: bool) -> AbstractContextManager[None]:
+        """Let extra passes run that leave the FP8 state untouched.
+
+        `as_used` casts with the scales of the step last collected, instead of the current ones.
+        """
+
+    def close(self) -> None:
+        """Remove every hook and patch."""

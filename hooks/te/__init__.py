@@ -1,0 +1,1 @@
+"""The adapter for NVIDIA Transformer Engine. Imported only once the user has imported that."""

@@ -1,0 +1,158 @@
+"""The every-step signals of delayed scaling, for all layers at once."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from fp8guard.hooks.protocol import Array, Numerics
+from fp8guard.hooks.te import private
+from fp8guard.hooks.te.layers import Layer
+from fp8guard.hooks.te.tap import HIGHEST, LAST, LOWEST, PEAK, TAP, Listener, Updates
+from fp8guard.hooks.transfer import Transfer
+
+_DETACHED = "detached"
+
+
+@dataclass
+class _Group:
+    """Our tensors within one of TE's buffers, which may hold other models' too."""
+
+    buffer: private.Buffer
+    tensors: list[int] = field(default_factory=list)
+    columns: list[int] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.starts = [0, *itertools.accumulate(len(scale) for scale in self.buffer.scales)]
+
+
+@dataclass(frozen=True)
+class _Sent:
+    amax: int
+    scale: int
+    next_scale: int
+    rows: int
+    updated: bool
+
+
+class DelayedScaling:
+    def __init__(self, layers: list[Layer], tensors: int) -> None:
+        self._layers, self._size = layers, tensors
+        self._firsts = np.array([layer.first for layer in layers], np.intp)
+        self.listener = Listener()
+        self.used: dict[str, Updates] = {}  # the updates of the step last collected
+        self._shape: Any = None
+        self._buffers: dict[str, private.Buffer] = {}
+        self._places: dict[str, tuple[npt.NDArray[np.intp], npt.NDArray[np.intp]]] = {}
+        self._mapped: dict[str, torch.Tensor | None] = {}
+        self._largest: Array = np.ones(tensors, np.float32)
+        self._smallest: Array = np.ones(tensors, np.float32)
+        self._sent: dict[str, _Sent] = {}
+        TAP.listen(self.listener)
+
+    def verify(self, layer: Layer) -> None:
+        """Notice state that TE rebuilt without touching its buffers, as after a change of recipe."""
+        state = private.delayed(layer.module, private.FORWARD)
+        if (state and state.scale) is not self._mapped.get(layer.name):
+            self._shape = None
+
+    def _map(self, buffers: dict[str, private.Buffer]) -> None:
+        groups: dict[str, _Group] = {}
+        for layer in self._layers:
+            forward = private.delayed(layer.module, private.FORWARD)
+            self._mapped[layer.name] = forward.scale if forward else None
+            for direction in (private.FORWARD, private.BACKWARD):
+                if state := private.delayed(layer.module, direction):
+                    self._place(layer, direction, state, buffers, groups)
+        self._buffers = {key: group.buffer for key, group in groups.items()}
+        self._places = {
+            key: (np.array(group.tensors, np.intp), np.array(group.columns, np.intp))
+            for key, group in groups.items()
+        }
+
+    def _place(
+        self,
+        layer: Layer,
+        direction: str,
+        state: private.Delayed,
+        buffers: dict[str, private.Buffer],
+        groups: dict[str, _Group],
+    ) -> None:
+        key, at = private.position(layer.module, direction) or (_DETACHED, 0)
+        if key in buffers and at < len(buffers[key].scales) and buffers[key].scales[at] is state.scale:
+            group = groups.get(key) or groups.setdefault(key, _Group(buffers[key]))
+            start = group.starts[at]
+        else:  # TE will never update this state: a deep copy of a used module, say
+            group = groups.get(_DETACHED) or groups.setdefault(_DETACHED, _Group(private.Buffer([], [])))
+            start = group.starts[-1]
+            group.buffer.amaxes.append(state.history[0])
+            group.buffer.scales.append(state.scale)
+            group.starts.append(start + len(state.scale))
+        format = private.cast_format(layer.module, direction)
+        for index in range(layer.first, layer.first + 3 * len(layer.parts)):
+            its_direction, slot = layer.slot(index)
+            if its_direction == direction:
+                group.tensors.append(index)
+                group.columns.append(start + slot)
+                self._largest[index], self._smallest[index] = format.largest, format.smallest
+
+    def collect(self, transfer: Transfer, *, trained: bool) -> None:
+        TAP.release()
+        buffers = private.buffers()
+        shape = [(key, id(buffer.scales), len(buffer.scales)) for key, buffer in buffers.items()]
+        if shape != self._shape:
+            self._shape = shape
+            self._map(buffers)
+        self.used, self.listener.updates = self.listener.updates, {}
+        self._sent = {}
+        for key, buffer in self._buffers.items():
+            updates = self.used.get(key)
+            if updates is None:
+                if not trained or (TAP.evaluated and not key.startswith("backward")):
+                    continue
+                updates = Updates()  # TE skipped its update, so the amaxes still lie in row 0
+                updates.add(buffer)
+            amax, scale = updates.extremes()
+            tickets = (transfer.add(part) for part in (amax, scale, torch.cat(buffer.scales)))
+            self._sent[key] = _Sent(next(tickets), next(tickets), next(tickets), len(amax), key in self.used)
+
+    def decode(self, transfer: Transfer, into: Numerics) -> None:
+        if not self._sent:
+            return
+        rows = max(sent.rows for sent in self._sent.values())
+        amax, scale = np.zeros((2, rows, self._size), np.float32)
+        next_scale = np.zeros(self._size, np.float32)
+        for key, sent in self._sent.items():
+            tensors, columns = self._places[key]
+            next_scale[tensors] = transfer[sent.next_scale][columns]
+            amaxes, scales = (transfer[ticket].reshape(sent.rows, -1) for ticket in (sent.amax, sent.scale))
+            if amaxes.shape[1] < len(transfer[sent.next_scale]):  # a module registered after the update
+                known = columns < amaxes.shape[1]
+                tensors, columns = tensors[known], columns[known]
+            for row in range(rows):
+                amax[row, tensors] = amaxes[row % sent.rows][columns]
+                scale[row, tensors] = scales[row % sent.rows][columns]
+            into.scales_frozen |= not sent.updated and bool(amax[0, tensors].any())
+        unused = amax[0] == 0
+        into.fp8_layers = int(np.count_nonzero(np.logical_or.reduceat(~unused, self._firsts)))
+        blank = np.where(unused, np.float32(np.nan), np.float32(1))
+        amax *= blank
+        peak, highest, lowest, last = (row % rows for row in (PEAK, HIGHEST, LOWEST, LAST))
+        with np.errstate(all="ignore"):
+            coming = amax[last] * next_scale
+            into.signals.update(
+                amax=amax[peak],
+                scale=scale[highest] * blank,
+                overflow_ratio=amax[highest] * scale[highest] / self._largest,
+                range_bits=np.log2(amax[lowest] * scale[lowest] / self._smallest),
+                next_overflow_ratio=coming / self._largest,
+                next_range_bits=np.log2(coming / self._smallest),
+            )
+        if not np.isfinite(next_scale).all():
+            into.signals["nonfinite_scale"] = (~np.isfinite(next_scale)).astype(np.float32)
+
+    def close(self) -> None:
+        TAP.leave(self.listener)

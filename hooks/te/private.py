@@ -1,0 +1,212 @@
+"""Every use of Transformer Engine's private interface, and the check that it still fits."""
+
+import importlib
+import importlib.metadata
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformer_engine.pytorch as te
+
+from fp8guard.hooks.formats import E4M3, E5M2, Format
+from fp8guard.hooks.protocol import AdapterError
+
+OLDEST, NEWEST = (2, 5), (2, 21)
+FORWARD, BACKWARD = "scaling_fwd", "scaling_bwd"
+_UPDATE = "reduce_and_update_fp8_tensors"
+_POSITION = "buffer_index_and_autocast_key"
+
+_fp8 = importlib.import_module("transformer_engine.pytorch.fp8")
+_distributed = importlib.import_module("transformer_engine.pytorch.distributed")
+_manager: Any = getattr(_fp8, "FP8GlobalStateManager", None)
+_ENTER = "autocast_enter" if hasattr(_manager, "autocast_enter") else "fp8_autocast_enter"
+
+
+def version() -> tuple[int, ...]:
+    return tuple(int(part) for part in importlib.metadata.version("transformer_engine").split(".")[:2])
+
+
+def _globals() -> Any:
+    return getattr(_manager, "quantization_state", _manager)  # never cached: TE's reset() replaces it
+
+
+def check_fit(modules: list[Any]) -> None:
+    """Fail at attach, rather than watch nothing for a whole run."""
+    needs: list[tuple[Any, tuple[str, ...]]] = [
+        (
+            _manager,
+            (_UPDATE, _ENTER, "get_buffer_info", "add_fp8_tensors_to_global_buffer", "is_fp8_enabled"),
+        ),
+        (_globals(), ("global_amax_buffer", "global_scale_buffer", "fp8_tensors_recompute_buffer")),
+        (_distributed, ("in_fp8_activation_recompute_phase", "is_fp8_activation_recompute_enabled")),
+        *((module, ("fp8", "fp8_meta", "_fp8_workspaces", "_get_weight_tensors")) for module in modules),
+    ]
+    lacking = sorted({name for owner, names in needs for name in names if not hasattr(owner, name)})
+    if not lacking:
+        if _manager.get_buffer_info() != _POSITION:
+            lacking.append(_POSITION)
+        if not hasattr(_globals(), "autocast_depth") and not hasattr(_manager, "FP8_AUTOCAST_DEPTH"):
+            lacking.append("autocast_depth")
+        if not isinstance(inspect.getattr_static(_manager, _UPDATE), classmethod):
+            lacking.append(f"{_UPDATE} as a classmethod")
+    if lacking or version() < OLDEST:
+        raise AdapterError(
+            f"Transformer Engine {'.'.join(map(str, version()))} does not fit fp8guard: "
+            + (f"it lacks {', '.join(lacking)}. " if lacking else "it is too old. ")
+            + "Use a release from {}.{} to {}.{}, or upgrade fp8guard.".format(*OLDEST, *NEWEST)
+        )
+
+
+def intercept(
+    on_enter: Callable[[], None], on_update: Callable[[bool, Callable[[], None]], None]
+) -> Callable[[], None]:
+    """Report each outermost autocast, and hand over each scale update. Returns the undo."""
+    before = {name: inspect.getattr_static(_manager, name) for name in (_ENTER, _UPDATE)}
+    real_enter, real_update = getattr(_manager, _ENTER), getattr(_manager, _UPDATE)
+    live = True
+
+    def enter(_: Any, *args: Any, **kwargs: Any) -> None:
+        if live and not torch.compiler.is_compiling() and _depth() == 0:
+            on_enter()
+        real_enter(*args, **kwargs)
+
+    def update(_: Any, forward: bool = True) -> None:
+        if live and not torch.compiler.is_compiling():
+            on_update(forward, lambda: real_update(forward))
+        else:
+            real_update(forward)
+
+    ours: dict[str, Any] = {_ENTER: classmethod(enter), _UPDATE: classmethod(update)}
+    for name, patch in ours.items():
+        setattr(_manager, name, patch)
+
+    def undo() -> None:
+        nonlocal live
+        live = False  # a patch that someone else has wrapped since cannot be removed, only silenced
+        for name, patch in ours.items():
+            if inspect.getattr_static(_manager, name) is patch:
+                setattr(_manager, name, before[name])
+
+    return undo
+
+
+def _depth() -> int:
+    state = _globals()
+    return int(state.autocast_depth if hasattr(state, "autocast_depth") else _manager.FP8_AUTOCAST_DEPTH)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """TE's lists of the newest amaxes and the scales of all modules that it updates together."""
+
+    amaxes: list[torch.Tensor]
+    scales: list[torch.Tensor]
+
+
+def buffers(forward: bool | None = None) -> dict[str, Buffer]:
+    state = _globals()
+    return {
+        key: Buffer(amaxes, state.global_scale_buffer[key])
+        for key, amaxes in state.global_amax_buffer.items()
+        if amaxes and forward in (None, key.startswith("forward"))
+    }
+
+
+@dataclass(frozen=True)
+class Delayed:
+    """One direction of one module's delayed-scaling state. Both tensors must be written in place."""
+
+    scale: torch.Tensor
+    history: torch.Tensor  # row 0 gathers the current amax, row -1 is the newest finished one
+
+
+def delayed(module: Any, direction: str) -> Delayed | None:
+    state = module.fp8_meta.get(direction)
+    history = getattr(state, "amax_history", None)
+    return None if history is None else Delayed(state.scale, history)
+
+
+def position(module: Any, direction: str) -> tuple[str, int] | None:
+    """The buffer and the place in it where a module believes its state to be."""
+    entry = module.fp8_meta.get(_POSITION)
+    if not entry:
+        return None
+    index, key = entry[:2] if direction == FORWARD else entry[2:4]
+    return key, index
+
+
+def recipe(module: Any) -> Any:
+    return module.fp8_meta.get("recipe")
+
+
+def cast_format(module: Any, direction: str) -> Format:
+    limits = getattr(recipe(module), "fp8_format", None)
+    if limits is None:
+        return E4M3
+    largest = limits.value.max_fwd if direction == FORWARD else limits.value.max_bwd
+    return E5M2 if largest == E5M2.largest else E4M3
+
+
+def stateful_modules(named: Iterator[tuple[str, torch.nn.Module]]) -> dict[str, Any]:
+    """Every module that may hold FP8 state, attention included."""
+    return {name: module for name, module in named if isinstance(getattr(module, "fp8_meta", None), dict)}
+
+
+def create_state(module: Any, gemms: int) -> None:
+    """Inside an enabled autocast: build now the state that the first FP8 forward would build."""
+    module.init_fp8_metadata(num_gemms=gemms)
+    _manager.add_fp8_tensors_to_global_buffer(module.fp8_meta)
+
+
+def weights(module: Any) -> list[torch.Tensor]:
+    """One weight a GEMM. A Linear that splits its parameter gives several for its one GEMM."""
+    return list(module._get_weight_tensors())
+
+
+def ran_in_fp8(module: Any) -> bool:
+    return bool(module.fp8)
+
+
+def drop_cached_weights(module: Any) -> None:
+    getattr(module, "_fp8_workspaces", {}).clear()
+
+
+def swap_cached_weights(module: Any, cache: dict[str, Any]) -> dict[str, Any]:
+    before: dict[str, Any] = getattr(module, "_fp8_workspaces", {})
+    module.__dict__["_fp8_workspaces"] = cache
+    return before
+
+
+def drop_abandoned_recomputes(modules: list[Any]) -> None:
+    """A checkpointed forward without its backward leaves scales queued for the wrong recompute."""
+    queues = _globals().fp8_tensors_recompute_buffer
+    for module in modules:
+        index = module.fp8_meta.get("global_fp8_buffer_pos_fwd_recompute")
+        if index is not None and index < len(queues):
+            queues[index].clear()
+    if not any(queues):
+        getattr(_distributed.activation_recompute_forward, "_is_first_fp8_module", []).clear()
+
+
+def fp8_enabled() -> bool:
+    return bool(_manager.is_fp8_enabled())
+
+
+def recomputing() -> bool:
+    return bool(_distributed.in_fp8_activation_recompute_phase())
+
+
+def in_checkpoint() -> bool:
+    """Inside `te.checkpoint`, whose first pass trains although it runs without gradients."""
+    return bool(
+        _distributed.is_fp8_activation_recompute_enabled()
+        or getattr(_distributed, "_IN_ACTIVATION_RECOMPUTE_REGION", False)
+    )
+
+
+def outside_fp8() -> AbstractContextManager[Any]:
+    context: AbstractContextManager[Any] = (getattr(te, "autocast", None) or te.fp8_autocast)(enabled=False)
+    return context

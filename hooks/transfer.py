@@ -1,0 +1,30 @@
+"""Gather many small device tensors into the step's one device-to-host copy."""
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+
+class Transfer:
+    """`add` tensors, `run` once, then read each back by the ticket that `add` returned."""
+
+    def __init__(self) -> None:
+        self._parts: list[torch.Tensor] = []
+        self._ends = [0]
+        self._host: npt.NDArray[np.float32] = np.empty(0, np.float32)
+
+    def add(self, tensor: torch.Tensor) -> int:
+        self._parts.append(tensor.detach().reshape(-1).float())
+        self._ends.append(self._ends[-1] + tensor.numel())
+        return len(self._parts) - 1
+
+    def run(self) -> None:
+        if not self._parts:
+            return
+        device = next((part.device for part in self._parts if not part.is_cpu), None)
+        parts = self._parts if device is None else [p.to(device, non_blocking=True) for p in self._parts]
+        self._host = torch.cat(parts).cpu().numpy()
+        self._parts = []
+
+    def __getitem__(self, ticket: int) -> npt.NDArray[np.float32]:
+        return self._host[self._ends[ticket] : self._ends[ticket + 1]]

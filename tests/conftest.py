@@ -1,0 +1,23 @@
+import pytest
+import torch
+
+from fp8guard.hooks import reference
+
+# Before any test imports a trainer: their own import of TE's bare Python wheel would raise.
+reference.install()
+torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def _fresh_fp8_state():
+    """TE never unregisters a module, so earlier tests' models would slow every later update."""
+    from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
+
+    FP8GlobalStateManager.reset()
