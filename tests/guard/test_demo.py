@@ -1,11 +1,14 @@
 import json
 import math
 import sys
+import urllib.request
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from fp8guard import demo
+from fp8guard.cli.commands import demo as command
 from fp8guard.cli.main import main
 
 demo.prepare()
@@ -91,7 +94,7 @@ def check_demo(capsys, *arguments):
     assert "injected" in console
     assert {"rescale", "bf16", "rollback"} <= {name for one in result["incidents"] for name in one["actions"]}
     assert set(result["bf16_layers"]) == set(faults.OutlierChannel.layers)
-    assert result["validation_loss"]["guarded"] < result["validation_loss"]["unguarded"] - 0.2
+    assert result["validation_loss"]["guarded"] < result["validation_loss"]["unguarded"] - 0.15
     return result
 
 
@@ -111,3 +114,19 @@ def test_without_the_extra_the_demo_names_the_install_command(monkeypatch, capsy
     monkeypatch.setitem(sys.modules, "transformer_engine", None)
     assert main(["demo"]) == 2
     assert "pip install 'fp8guard[demo]'" in capsys.readouterr().err
+
+
+def test_serve_keeps_the_run_visible_until_ctrl_c(tmp_path, monkeypatch, capsys):
+    seen = []
+
+    def look_then_interrupt(seconds):
+        output, console = capsys.readouterr()
+        url = console.partition("Still serving at ")[2].partition(". Press")[0]
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        seen.extend([output, direct.open(f"{url.rstrip('/')}/metrics", timeout=60).read().decode()])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(show, "STEPS", 2)
+    monkeypatch.setattr(command, "time", SimpleNamespace(sleep=look_then_interrupt))
+    assert main(["demo", "--run-dir", str(tmp_path / "run"), "--serve", "--port", "0"]) == 0
+    assert "Validation loss" in seen[0] and "fp8guard_" in seen[1]

@@ -10,8 +10,10 @@ import importlib.util
 import itertools
 import json
 import sys
+import time
 from pathlib import Path
 
+from fp8guard.daemon.settings import DEFAULT_PORT
 from fp8guard.errors import GuardError
 
 _STORIES = {
@@ -28,15 +30,43 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="for the guarded run (default: a new runs/demo, demo-2, ...)",
     )
+    parser.add_argument("--serve", action="store_true", help="serve the live page and metrics until Ctrl-C")
+    parser.add_argument(
+        "--port",
+        type=int,
+        default=DEFAULT_PORT,
+        help="for --serve (default: %(default)s; 0 picks a free one)",
+    )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
+    _require_packages()
+    run_dir = args.run_dir or _new_directory()
+    if not args.serve:
+        _show(run_dir, args.json)
+        return 0
+    from fp8guard.daemon import process
+
+    run_dir.mkdir(parents=True, exist_ok=True)
+    daemon = process.start(run_dir, args.port, warn=lambda text: print(f"fp8guard: {text}", file=sys.stderr))
+    if daemon.url is None:
+        raise GuardError("the demo cannot serve. Choose another port with --port, or leave out --serve.")
+    with contextlib.closing(daemon):
+        print(f"Watch it live at {daemon.url}", file=sys.stderr)
+        _show(run_dir, args.json)
+        sys.stdout.flush()
+        print(f"Still serving at {daemon.url}. Press Ctrl-C to end.", file=sys.stderr)
+        with contextlib.suppress(KeyboardInterrupt):
+            while True:
+                time.sleep(60)
+    return 0
+
+
+def _show(run_dir: Path, as_json: bool) -> None:
     from fp8guard import demo
     from fp8guard.record import jsonable
 
-    _require_packages()
-    run_dir = args.run_dir or _new_directory()
     with contextlib.redirect_stdout(sys.stderr):  # stdout carries the result alone
         kernels = demo.prepare()
         import torch
@@ -49,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
         for fault in show.FAULTS:
             print(f"  step {fault.step:>3}: {_STORIES[fault.name]}")
         result = show.compare(run_dir)
-    if args.json:
+    if as_json:
         report = {
             "run_dir": str(run_dir),
             "kernels": kernels,
@@ -66,7 +96,7 @@ def run(args: argparse.Namespace) -> int:
             ],
         }
         print(json.dumps(jsonable(report), indent=2, allow_nan=False))
-        return 0
+        return
     print("\nIncidents")
     for incident in result.incidents:
         print(f"  {incident.summary}")
@@ -74,7 +104,6 @@ def run(args: argparse.Namespace) -> int:
     print(f"  guarded    {result.guarded_loss:.3f}  (layers left in BF16: {len(result.bf16_layers)})")
     print(f"  unguarded  {result.unguarded_loss:.3f}  (clips gradients and skips non-finite steps)")
     print(f"\nRun directory: {run_dir}")
-    return 0
 
 
 def _require_packages() -> None:
