@@ -118,7 +118,7 @@ def ranks_of(info: Json) -> list[Json]:
 
 def _add_ranks(samples: Samples, run: str, signals: dict[str, list[float]], info: Json) -> None:
     size = max(map(len, signals.values()), default=0)
-    arrays = {name: np.array(signals[name]) for name in _RANKS.values() if len(signals.get(name, ())) == size}
+    arrays = {name: np.array(v) for name, v in signals.items() if name in _RANKS.values() and len(v) == size}
     if not size or not arrays:
         return
     hosts = {str(rank.get("rank")): label(rank.get("host")) for rank in ranks_of(info)}
