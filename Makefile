@@ -1,0 +1,57 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint requirements/pins.txt
+OLDEST_TE := 2.5.0
+export OMP_NUM_THREADS ?= 1
+
+.PHONY: demo test test-oldest-te test-install lint bench faults causes gpu-check
+
+demo: .venv/.demo
+	$(BIN)/fp8guard demo
+
+test: .venv/.dev
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+
+test-oldest-te: .venv/.dev build/te-$(OLDEST_TE)
+	PYTHONPATH=build/te-$(OLDEST_TE) $(BIN)/pytest --quiet -m te tests/hooks tests/guard/training
+
+test-install: .venv/.dev
+	scripts/check_install.sh
+
+# mypy and import-linter cannot follow the package-dir mapping, so they get a fresh view made of links.
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/view && mkdir -p build/view/fp8guard
+	ln -s "$(CURDIR)"/guard/* "$(CURDIR)"/hooks "$(CURDIR)"/rules "$(CURDIR)"/dashboards build/view/fp8guard/
+	$(BIN)/mypy
+	PYTHONPATH=build/view $(BIN)/lint-imports --no-cache
+
+bench: .venv/.dev
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/endurance.py
+
+faults: .venv/.demo
+	$(BIN)/python benchmarks/faults.py
+
+causes: .venv/.demo
+	$(BIN)/python benchmarks/causes.py
+
+# Runs in the GPU machine's own Python, with its own torch.
+gpu-check:
+	$(PYTHON) scripts/gpu_check.py
+
+.venv/.demo: pyproject.toml requirements/pins.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(INSTALL) torch==2.13.0
+	$(INSTALL) --editable '.[demo]'
+	touch $@
+
+.venv/.dev: .venv/.demo requirements/dev.txt requirements/trainers.txt
+	$(INSTALL) --requirement requirements/dev.txt
+	$(INSTALL) --no-deps --requirement requirements/trainers.txt
+	touch $@
+
+build/te-%: | .venv/.demo
+	$(BIN)/pip install --quiet --no-deps --target $@ transformer-engine==$*
