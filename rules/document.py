@@ -6,6 +6,7 @@
 
 import codecs
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -31,6 +32,7 @@ _MARKS = (
 )
 _HINTS = {
     r"[\[{]{16}": f"A file may be nested at most {MAX_DEPTH} levels deep.",
+    r"^```": "Remove the Markdown fence around the rules.",
     r"^ *\t": "Indent with spaces, not tabs.",
     r"[\s\[,]\*": 'Put a pattern that starts with `*` in quotes, as in "*.mlp".',
     r":\s+!": "Write `not` in place of `!`.",
@@ -100,6 +102,7 @@ class Document:
             ) from None
         # No-break spaces come with text pasted from a web page, and Ctrl-Z ends a DOS file.
         text = re.sub(r"\r\n?", "\n", text).lstrip("\ufeff").rstrip("\x1a").replace("\xa0", " ")
+        text = unicodedata.normalize("NFC", text)  # names that look the same must be the same
         if found := yaml.reader.Reader.NON_PRINTABLE.search(text):
             before = text[: found.start()].split("\n")
             message = f"the control character {found[0]!r} is not allowed. Remove it."

@@ -51,8 +51,22 @@ def _std(values: deque[float]) -> float:
 
 def _mad(values: Iterable[float]) -> float:
     ordered = sorted(values)
-    centre = _median(ordered)
-    return _median([abs(value - centre) for value in ordered])
+    middle, odd = divmod(len(ordered), 2)
+    centre = ordered[middle] if odd else (ordered[middle - 1] + ordered[middle]) / 2
+    upper = _deviation(ordered, centre, middle + 1)
+    return upper if odd else (_deviation(ordered, centre, middle) + upper) / 2
+
+
+def _deviation(ordered: list[float], centre: float, rank: int) -> float:
+    """The `rank`-th smallest distance from `centre`. The nearest values are adjacent, so bisect."""
+    low, high = 0, len(ordered) - rank
+    while low < high:
+        start = (low + high) // 2
+        if centre - ordered[start] > ordered[start + rank] - centre:
+            low = start + 1
+        else:
+            high = start
+    return max(centre - ordered[low], ordered[low + rank - 1] - centre)
 
 
 def _noise(values: deque[float]) -> float:

@@ -73,9 +73,8 @@ def compile_quantity(node: tree.Quantity, windows: Windows) -> Callable[[Frame],
 
 def compile_condition(node: tree.Condition, windows: Windows) -> Callable[[Frame], bool]:
     match node:
-        case tree.Compare(">", _, tree.Apply("+", (base, tree.Apply("greater", (margin, _))))):
-            # `x > base + greater(a, b)` needs `x > base + a`, which spares a healthy step the cost of b.
-            near = _comparison(replace(node, right=tree.Apply("+", (base, margin))), windows)
+        case tree.Compare(">", _, threshold) if floor := _floor(threshold):
+            near = _comparison(replace(node, right=floor), windows)
             exact = _comparison(node, windows)
             return lambda frame: near(frame) and exact(frame)
         case tree.Compare():
@@ -91,6 +90,18 @@ def compile_condition(node: tree.Condition, windows: Windows) -> Callable[[Frame
     if isinstance(node, tree.AllOf):
         return lambda frame: first(frame) and rest(frame)
     return lambda frame: first(frame) or rest(frame)
+
+
+def _floor(threshold: tree.Quantity) -> tree.Quantity | None:
+    """A quantity that is never above `threshold`, and spares a healthy step the cost of a spread."""
+    match threshold:
+        case tree.Apply("+", (base, tree.Apply("greater", (margin, _)))):
+            return tree.Apply("+", (base, margin))
+        case tree.Apply(
+            "+", (base, tree.Apply("*", (tree.Number(k), tree.Statistic("std" | "mad" | "noise"))))
+        ):
+            return base if k >= 0 else None
+    return None
 
 
 def _comparison(node: tree.Compare, windows: Windows) -> Callable[[Frame], bool]:

@@ -1,5 +1,6 @@
 """The shape of a rule file. The JSON Schema for editors comes from these models."""
 
+import re
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
@@ -17,7 +18,7 @@ def _words(choices: tuple[str, ...]) -> WithJsonSchema:
 
 
 def _name(name: str) -> str:
-    if len(name) > 100 or not name.isprintable():
+    if len(name) > 100 or re.search(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", name):
         raise refusal("a rule's name is one line of at most 100 characters.")
     return name
 

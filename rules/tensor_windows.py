@@ -52,10 +52,12 @@ class TensorWindow:
         self._rings = np.full((plan.length, size), np.nan, np.float32)
         self._tensors = np.arange(size)
         self._slot = np.arange(size)  # where each tensor's next value goes, in the flattened rings
-        self._count = np.zeros(size)
+        self._count = np.zeros(size, np.float32)
+        self._filling = True  # false only if every ring is full
         self._debt = np.zeros(size, np.intp)  # as in RunWindow
         self._indebted = False
         self._moments = _Moments(size) if plan.functions & {"mean", "std"} else None
+        self._latest: tuple[Where, dict[str, Floats]] | None = None  # a z-score reads both moments
         # A sort is repeated only for the tensors that have had a value since.
         self._cache = {name: np.zeros(size) for name in plan.functions - {"mean", "std", "previous"}}
         self._stale = np.ones(size, bool)
@@ -63,10 +65,15 @@ class TensorWindow:
     def read(self, function: str, least: int, where: Where) -> Floats:
         if function == "previous":  # the oldest value, which is NaN until the ring is full
             return self._rings.reshape(-1)[self._slot[where]]
-        values = self._sorted(function, where) if function in self._cache else self._moment(function, where)
-        return np.where(self._count[where] >= least, values, np.nan)
+        if function in self._cache:
+            values = self._sorted(function, where)
+        else:
+            if self._latest is None or self._latest[0] is not where:
+                self._latest = (where, self._mean_and_std(where))
+            values = self._latest[1][function]
+        return np.where(self._count[where] >= least, values, np.nan) if self._filling else values
 
-    def _moment(self, function: str, where: Where) -> Floats:
+    def _mean_and_std(self, where: Where) -> dict[str, Floats]:
         moments = self._moments
         assert moments is not None
         count = self._count[where]
@@ -78,8 +85,7 @@ class TensorWindow:
             tensors = self._tensors[where][inexact]
             moments.restart(tensors, self._rings[:, tensors])
             shift[inexact], spread[inexact] = 0, moments.squares[tensors]
-        result: Floats = moments.origin[where] + shift if function == "mean" else np.sqrt(spread / count)
-        return result
+        return {"mean": moments.origin[where] + shift, "std": np.sqrt(spread / count)}
 
     def _sorted(self, function: str, where: Where) -> Floats:
         stale = self._tensors[where][self._stale[where]]
@@ -105,16 +111,20 @@ class TensorWindow:
         admitted = np.isfinite(values)
         if not self.plan.takes_all and (dropped or held.size or self._indebted):
             self._hold_out(admitted, held, dropped)
-        where: Where = EVERY if admitted.all() else admitted.nonzero()[0]
-        flat, slots = self._rings.reshape(-1), self._slot[where]
-        new = values[where].astype(np.float32, copy=False)
+        size, flat = len(admitted), self._rings.reshape(-1)
+        where: Where = EVERY if np.count_nonzero(admitted) == size else admitted.nonzero()[0]
+        slots, new = self._slot[where], values[where].astype(np.float32, copy=False)
         if self._moments:
             self._moments.replace(where, flat[slots], new)
+            self._latest = None
         flat[slots] = new
-        slots += len(self._tensors)
-        slots[slots >= flat.size] -= flat.size
-        self._slot[where] = slots
-        self._count[where] = np.minimum(self._count[where] + 1, self.plan.length)
+        slots += size
+        slots[(slots >= flat.size).nonzero()] -= flat.size
+        if where is not EVERY:  # else `slots` is a view
+            self._slot[where] = slots
+        if self._filling:
+            self._count[where] = np.minimum(self._count[where] + 1, self.plan.length)
+            self._filling = self._count.min() < self.plan.length
         self._stale |= admitted
 
     def _hold_out(self, admitted: Any, held: Indices, dropped: bool) -> None:
@@ -136,7 +146,8 @@ class TensorWindow:
         self._count[tensors] = np.isfinite(rows).sum(axis=1)
         self._debt[tensors] = debt
         self._indebted = bool(self._debt.any())
-        self._stale[tensors] = True
+        self._stale[tensors] = self._filling = True
+        self._latest = None
         if self._moments:
             self._moments.restart(tensors, self._rings[:, tensors])
 

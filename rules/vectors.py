@@ -5,6 +5,7 @@ an `and` is computed only for the tensors that passed the left.
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,8 @@ class VectorCompiler:
 
     def _comparison(self, node: tree.Compare) -> Filter:
         compare: Callable[[Any, Any], Any] = scalars.COMPARISONS[node.operator]
+        if node.operator == "!=" and node.right == tree.Number(0):  # a flag: one pass fewer
+            return self._comparison(replace(node, operator=">", left=tree.Apply("abs", (node.left,))))
         left, right = self.quantity(node.left), self.quantity(node.right)
 
         def passing(frame: Frame, where: Where) -> Indices:

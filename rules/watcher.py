@@ -89,8 +89,9 @@ class Edits:
             if old and new and new != old and old.startswith(new):
                 try:
                     kept, whole = decode(new), decode(old)
-                    rest = whole[len(kept) :].partition("\n")[0]
-                    cuts[path] = bool(kept.rpartition("\n")[2].strip() and rest.strip())
+                    # Without a newline after the cut, this is an edit in an editor that adds none.
+                    rest, newline, _ = whole[len(kept) :].partition("\n")
+                    cuts[path] = bool(kept.rpartition("\n")[2].strip() and rest.strip() and newline)
                 except UnicodeDecodeError:
                     cuts[path] = True
         return cuts

@@ -10,13 +10,13 @@ rules:
     when: 10000 <= step < 12000
     action: bf16
     bf16: {steps: never}
-    cooldown: 1e9
+    cooldown: 1000000000
 
   # Fires once, like the rule above, and leaves later BF16 switches alone.
   - name: fp8-phase
     when: step >= 12000
     action: fp8
-    cooldown: 1e9
+    cooldown: 1000000000
 
   # Healthy casts exceed the range up to 3.5x, so 8x is safe. With `most_recent` scaling they reach 9x:
   # disable this rule there.

@@ -77,8 +77,9 @@ class _File(Section):
 def load_cases(source: str) -> list[Case]:
     """The tests in a test file, or in the one beside a rule file or pack. Raises RuleError."""
     path = PACKS / f"{source.lower()}.yaml" if source.lower() in pack_names() else Path(source)
-    document = _open(path, f"{did_you_mean(source, pack_names())}")
-    if not path.stem.endswith(".test") and not (isinstance(document.data, dict) and "tests" in document.data):
+    document = _open(path, did_you_mean(source, pack_names()))
+    holds_rules = isinstance(document.data, dict) and "tests" not in document.data
+    if holds_rules and not path.stem.endswith(".test"):
         path = path.with_suffix(f".test{path.suffix}")
         document = _open(path, f" Write the tests of `{source}` there, or name a file that has `tests:`.")
     return _Reader(document, path).cases()

@@ -1,0 +1,133 @@
+# (2.48 2.52 2.5)x24 is a quiet loss: 72 steps, which fill the windows.
+tests:
+  - name: a healthy run is left alone
+    input:
+      loss: 6-0.02x150 (2.9 3.1 3)x50
+      lr: 1e-5+1e-5x100 1e-3x200
+      nonfinite: 0x300
+      amax: {up/input: 1+0.01x300, up/weight: 0.1+0.001x300, up/grad_output: (1e-3 5e-3)x150}
+      overflow_ratio: {up/input: 100 1.3x299, up/grad_output: 1e-8 (0.2 9)x149}
+      next_overflow_ratio: {up/input: 1x300}
+      next_range_bits: {up/input: 17.8x300}
+      underflow_fraction: {up/input: (0.02 _)x150, up/grad_output: (0.53 _)x150}
+      kurtosis: {up/input: (30 _)x150}
+    expect: []
+
+  - name: non-finite steps are skipped, then rolled back
+    input: {nonfinite: 0 1x4}
+    expect:
+      - {step: 1..3, rule: nonfinite, action: skip}
+      - {step: 4, rule: nonfinite, action: rollback}
+
+  - name: corrupt state is rolled back
+    input: {corrupt_state: 0 1}
+    expect: {step: 1, rule: corrupt-state, action: rollback}
+
+  - name: an overflow is skipped, and one that lasts leaves FP8
+    input:
+      overflow_ratio: {up/input: 1x4 100x5, down/input: 1x4 15x5}
+    expect:
+      - {step: 4..7, rule: overflow, action: skip, layers: up}
+      - {step: 8, rule: overflow, action: [skip, bf16], layers: up}
+
+  - name: a jump is damage in a weight, but not in an input
+    input:
+      amax: {up/weight: 0.5x4 1e30, down/input: 0.5x4 50}
+    expect: {step: 4, rule: weight-jump, action: rollback, layers: up}
+
+  - name: a poisoned history is mended before a cast suffers
+    input: {range_bits: 17 17 17, next_range_bits: 17 -2 17}
+    expect: {step: 1, rule: scale-too-small, action: rescale}
+
+  - name: a cast that has suffered is skipped too
+    input: {range_bits: 17 -2, next_range_bits: 17 -2}
+    expect:
+      - {step: 1, rule: scale-too-small, action: rescale}
+      - {step: 1, rule: crushed-cast, action: skip}
+
+  - name: a scale that does not follow its amax is reset
+    input: {next_overflow_ratio: 1 10 1 10 10}
+    expect: {step: 4, rule: scale-frozen, action: rescale}
+
+  - name: an Inf in the history is cleared
+    input: {history_max: 3 _ inf}
+    expect: {step: 2, rule: history-inf, action: rescale}
+
+  - name: underflow switches a layer when it is heavy, or follows a leap
+    input:
+      amax: {heavy/input: 1x13, leapt/input: 1x10 1e4x3, mild/input: 1x13}
+      underflow_fraction: {heavy/input: 0.7 _ 0.7, leapt/input: _x10 0.1 _ 0.1, mild/input: 0.1x13}
+    expect:
+      - {step: 2, rule: underflow, action: bf16, layers: heavy}
+      - {step: 12, rule: underflow, action: bf16, layers: leapt}
+
+  - name: gradient underflow counts only after a leap
+    input:
+      amax: {leapt/grad_output: 1e-3x10 1e3x2, steady/grad_output: 1e-3x12}
+      underflow_fraction: {leapt/grad_output: 0x10 0.95x2, steady/grad_output: 0.95x12}
+    expect: {step: 11, rule: gradient-underflow, action: bf16, layers: leapt}
+
+  - name: one bad batch is skipped, and a small bump is not
+    input: {loss: (2.48 2.52 2.5)x24 3.5 2.5 2.7 2.5}
+    expect: {step: 72, rule: loss-spike, action: skip}
+
+  - name: a divergence is rolled back twice, then stopped
+    only: loss-diverged
+    input: {loss: (2.48 2.52 2.5)x24 9x44}
+    expect:
+      - {step: [75, 95], rule: loss-diverged, action: rollback}
+      - {step: 115, rule: loss-diverged, action: stop}
+
+  - name: a moderate shift that outlasts two rollbacks becomes the new level
+    input: {loss: (2.48 2.52 2.5)x24 (2.8 2.84 2.82)x40}
+    expect:
+      - {step: [77, 97], rule: loss-shift, action: rollback}
+      - {step: 117, rule: loss-shift, action: alert}
+
+  - name: a jump in the rate counts once the loss follows it
+    input:
+      lr: 1e-3x72 3e-2x5
+      loss: (2.48 2.52 2.5)x25 2.82x2
+    expect: {step: 76, rule: lr-jump, action: [rollback, lr]}
+
+  - name: each cause has its remedy
+    input:
+      cause: weights precision precision data transient unknown
+      stale_scale: 0 0 1 0 0 0
+    expect:
+      - {step: 0, rule: cause-weights, action: rollback}
+      - {step: 1, rule: cause-precision, action: [skip, bf16]}
+      - {step: 3..4, rule: cause-passing, action: skip}
+
+  - name: bad data overrules a rollback
+    only: [loss-diverged, cause-passing]
+    input:
+      loss: (2.48 2.52 2.5)x24 9x4
+      cause: _x75 data
+    expect:
+      - {step: 75, rule: loss-diverged, action: skip}
+      - {step: 75, rule: cause-passing, action: skip}
+
+  - name: a blind guard says so once
+    input:
+      fp8_inactive: 1 0 1x8
+      hooks_silent: 0 0 1x8
+      scales_frozen: 0 0 1x8
+      scales_reset: 0 0 1x8
+      scale_mismatch: 0 0 1x8
+    expect:
+      - {step: 3, rule: fp8-inactive, action: alert}
+      - {step: 3, rule: hooks-silent, action: alert}
+      - {step: 4, rule: scales-frozen, action: alert}
+      - {step: 2, rule: scales-reset, action: alert}
+      - {step: 2, rule: scale-mismatch, action: alert}
+
+  - name: early warnings need a large and lasting rise
+    input:
+      amax: 5x128 500 5 500x10
+      kurtosis: 20x40 900x3 20 900x6
+      adam_rms: 1x5 9 1 9x6
+    expect:
+      - {step: 137, rule: amax-rising, action: alert}
+      - {step: 47, rule: kurtosis-rising, action: alert}
+      - {step: 10, rule: adam-lag, action: alert}
