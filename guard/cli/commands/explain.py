@@ -1,0 +1,42 @@
+"""Tell each incident of a run: the first signal, what was done, the cause, and what to change."""
+
+import argparse
+import json
+import shutil
+import textwrap
+from pathlib import Path
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run_dir", metavar="DIR", type=Path, help="a run directory, finished or live")
+    parser.add_argument("--json", action="store_true", help="print the incidents as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    from fp8guard.explanation import explain_run
+    from fp8guard.explanation.verdict import verdict
+    from fp8guard.record import RunReader
+    from fp8guard.record.summary import printable
+
+    reader = RunReader(args.run_dir)
+    health, explanations = reader.health(worst_layers=1), explain_run(reader)
+    overall = verdict(health, [one.incident for one in explanations], None)
+    if args.json:
+        report = {"run": health.run, "status": health.status, "message": overall["message"]}
+        report["problems"] = [text for _, text in overall["notes"]]
+        print(json.dumps({**report, "incidents": [one.to_json() for one in explanations]}))
+        return 0
+    width = max(60, min(110, shutil.get_terminal_size((110, 0)).columns))
+
+    def show(label: str, text: str) -> None:
+        lines = textwrap.wrap(printable(text), width - 12, break_long_words=False, break_on_hyphens=False)
+        print(f"  {label:<10}" + f"\n{'':12}".join(lines))
+
+    print(printable(f"{health.run}: {overall['message']}"))
+    for label, text in overall["notes"]:
+        show(label, text)
+    for number, explanation in enumerate(explanations, 1):
+        print(f"\n{number}. {printable(explanation.title)}")
+        for label, text in explanation.lines.items():
+            show(label, text)
+    return 0

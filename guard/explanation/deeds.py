@@ -1,0 +1,94 @@
+"""What the guard did in an incident, read from its journal lines."""
+
+from collections.abc import Sequence
+
+from fp8guard.explanation.words import counted, listed, named
+from fp8guard.record import Incident
+from fp8guard.record.incidents import was_applied
+from fp8guard.record.jsonfiles import Json
+
+_PHRASES = {
+    "alert": "raised an alert",
+    "rescale": "reset the scales of {layers}",
+    "bf16": "moved {layers} to BF16",
+    "fp8": "returned {layers} to FP8",
+    "lr": "lowered the learning rate",
+    "checkpoint": "saved a checkpoint",
+    "stop": "stopped the run",
+}
+_STRENGTH = {"skip": 1, "rescale": 2, "lr": 3, "bf16": 4, "rollback": 5}
+
+
+def decisive(incident: Incident) -> Json:
+    """The line behind the strongest remedy. The first signal is often only a symptom of what it found."""
+    lines = [
+        event
+        for event in incident.events
+        if event["action"]
+        and event.get("source") not in ("operator", "user")
+        and not str(event.get("reason")).startswith("cause ")  # such a rule only acts on another's signal
+    ]
+    return max(lines or incident.events[:1], key=lambda event: _STRENGTH.get(event["action"], 0))
+
+
+def tensors_of(event: Json) -> list[str]:
+    """Such as "mlp.up/input"."""
+    tensors = event.get("tensors")
+    return [str(name) for name in tensors] if isinstance(tensors, list) else []
+
+
+def skipped_steps(events: Sequence[Json]) -> list[range]:
+    """The steps whose update these lines drop. Several rules may drop the same one."""
+    spans = []
+    for event in events:
+        if event["action"] == "skip":
+            try:
+                spans += [(int(first), int(last)) for first, last in event["steps"]]  # a folded line
+            except (KeyError, TypeError, ValueError):
+                spans.append((event["step"], event["step"]))
+    merged: list[range] = []
+    for first, last in sorted(spans):
+        if merged and first <= merged[-1].stop:
+            merged[-1] = range(merged[-1].start, max(merged[-1].stop, last + 1))
+        else:
+            merged.append(range(first, last + 1))
+    return merged
+
+
+def describe(incident: Incident) -> str:
+    """Such as "skipped 2 updates and moved mlp.up to BF16", or "would have ..." for what was only seen."""
+    acts = [event for event in incident.events if event["action"]]
+    done = _phrases([event for event in acts if was_applied(event)])
+    withheld = _phrases([e for e in acts if not was_applied(e) and e["action"] != "alert"])
+    if withheld:
+        return "; ".join(filter(None, (done, f"only observing; would have {withheld}")))
+    return done or _PHRASES["alert"]
+
+
+def _phrases(events: Sequence[Json]) -> str:
+    by_action: dict[str, list[Json]] = {}
+    for event in events:
+        by_action.setdefault(event["action"], []).append(event)
+    return listed([_phrase(action, lines) for action, lines in by_action.items()])
+
+
+def _phrase(action: str, events: Sequence[Json]) -> str:
+    if action == "skip":
+        text = f"skipped {counted(sum(map(len, skipped_steps(events))), 'update')}"
+    elif action == "rollback":
+        times = sum(event.get("count", 1) for event in events)
+        text = "rolled back" if times == 1 else f"rolled back {times:,} times, last"
+        restored = events[-1].get("restored_step")
+        text = f"{text} to step {restored:,}" if isinstance(restored, int) else text.removesuffix(", last")
+    elif action in _PHRASES:
+        layers = list(dict.fromkeys(layer for event in events for layer in _targets(event)))
+        text = _PHRASES[action].format(layers=named(layers, 2) or "all layers")
+    else:
+        text = f"taken the action {action}"
+    by_hand = all(event.get("source") in ("operator", "user") for event in events)
+    return f"{text} (by hand)" if by_hand else text
+
+
+def _targets(event: Json) -> list[str]:
+    targets = event.get("targets")
+    return [str(layer) for layer in (targets if isinstance(targets, list) else event["layers"])]

@@ -1,0 +1,167 @@
+"""One incident in a few plain lines."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from fp8guard.explanation import deeds
+from fp8guard.explanation.advice import advise
+from fp8guard.explanation.words import counted, listed, named, sentence
+from fp8guard.record import Incident, RunReader, RunSeries, jsonable
+from fp8guard.record.incidents import QUIET_STEPS, first_step, was_applied
+from fp8guard.record.jsonfiles import Json
+
+_CAUSES = {
+    "transient": "Transient: the same computation was healthy when repeated",
+    "precision": "Precision: the batch is healthy outside FP8",
+    "weights": "Weights: the batch is healthy on the last trusted snapshot",
+    "data": "Data: the batch is bad in every precision and on trusted weights",
+    "unknown": "Unknown",
+}
+_LOSSES_COMPARED = 8
+_WARM_UP = re.compile(r" and step \S+ >=? \S+$")  # says when a rule applies, and nothing about the incident
+_FIELDS = (
+    *("id", "first_step", "last_step", "start_time", "rule", "rules", "reason", "layers", "actions"),
+    *("applied", "cause", "rank", "host", "steps_lost", "tokens_lost", "outcome", "recovered_step"),
+)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    incident: Incident
+    title: str
+    """Such as "Step 120: overflow in mlp.up"."""
+    lines: dict[str, str]
+    """By label: Signal, Then, Action, Cause, Evidence, Lost, Outcome and Change, as far as they are known."""
+
+    @property
+    def text(self) -> str:
+        """Plain text, in which names are as the user gave them: escape it for wherever it goes."""
+        return "\n".join([self.title, *(f"{label}: {text}" for label, text in self.lines.items())])
+
+    def to_json(self) -> Json:
+        facts = {name: getattr(self.incident, name) for name in _FIELDS}
+        lines = {label.lower(): text for label, text in self.lines.items()}
+        data: Json = jsonable({**facts, "title": self.title, "explanation": lines})
+        return data
+
+
+def explain(
+    incident: Incident,
+    *,
+    distributed: bool = False,
+    loss: RunSeries | None = None,
+    tokens: RunSeries | None = None,
+) -> Explanation:
+    """`distributed` names the rank. The run's `loss` and `tokens` add to the outcome and to what was lost."""
+    first, last = incident.first_step, incident.last_step
+    steps = f"Step {first:,}" if first == last else f"Steps {first:,} to {last:,}"
+    where = f" in {named(layers, 1)}" if (layers := incident.events[0]["layers"]) else ""
+    turns = _turns(incident)
+    where += "".join(
+        f", then {event['rule']}"
+        + (f" in {named(event['layers'], 1)}" if event["layers"] and not layers else "")
+        for event in turns
+    )
+    lines = {
+        "Signal": _signal(incident.events[0], distributed),
+        "Then": " ".join(f"At step {first_step(e):,}, {_signal(e, distributed)}" for e in turns),
+        "Action": sentence(deeds.describe(incident)),
+        **_cause(incident),
+        "Lost": _lost(incident, tokens),
+        "Outcome": _outcome(incident) + (_loss_around(incident, loss) if loss else ""),
+        "Change": advise(incident),
+    }
+    return Explanation(incident, f"{steps}: {incident.rule}{where}", {k: v for k, v in lines.items() if v})
+
+
+def explain_run(reader: RunReader, incidents: list[Incident] | None = None) -> list[Explanation]:
+    """All of a run's incidents, oldest first, or those given."""
+    incidents = reader.incidents() if incidents is None else incidents
+    if not incidents:
+        return []
+    distributed = reader.info().get("world_size", 1) != 1
+    start = max(0, min(incident.first_step for incident in incidents) - QUIET_STEPS)
+    stop = max(incident.last_step for incident in incidents) + 2 * QUIET_STEPS
+    loss, tokens = (reader.run_series(name, start=start, stop=stop) for name in ("loss", "tokens"))
+    return [explain(incident, distributed=distributed, loss=loss, tokens=tokens) for incident in incidents]
+
+
+def _signal(event: Json, distributed: bool) -> str:
+    reason = str(event.get("reason") or event.get("message") or f"rule {event['rule']} fired")
+    text = _WARM_UP.sub("", reason).removesuffix(".")
+    if places := deeds.tensors_of(event) or event["layers"]:
+        text += f" in {named(places, 2)}"
+    if distributed and event.get("rank") is not None:
+        text += f", on rank {event['rank']}" + (f" ({event['host']})" if event.get("host") else "")
+    return f"{text}."
+
+
+def _turns(incident: Incident) -> list[Json]:
+    """The later lines that changed the incident's course: the decisive one, and one that stopped the run."""
+    stops = [event for event in incident.events if event["action"] == "stop"]
+    by_rule = {event["rule"]: event for event in [*stops[:1], deeds.decisive(incident)]}
+    return sorted((e for rule, e in by_rule.items() if rule != incident.events[0]["rule"]), key=first_step)
+
+
+def _cause(incident: Incident) -> dict[str, str]:
+    if incident.cause is None:
+        return {}
+    finding = next(event for event in incident.events if str(event.get("cause")) == incident.cause)
+    text = _CAUSES.get(incident.cause, incident.cause)
+    if finding.get("batch") is not None:
+        text += f" (batch {finding['batch']})"
+    evidence = finding.get("evidence")
+    return {"Cause": f"{text}.", "Evidence": sentence(str(evidence)) if evidence else ""}
+
+
+def _lost(incident: Incident, tokens: RunSeries | None) -> str:
+    if not incident.applied or set(incident.actions) == {"alert"}:
+        return ""
+    skipped = deeds.skipped_steps([event for event in incident.events if was_applied(event)])
+    parts = []
+    if skipped:
+        each = [tokens.values[_exact(tokens, s.start, s.stop)] for s in skipped] if tokens else []
+        dropped = sum(float(values[np.isfinite(values)].sum()) for values in each)
+        parts.append(counted(sum(map(len, skipped)), "skipped update") + _tokens(dropped))
+    if incident.steps_lost:
+        parts.append(f"{counted(incident.steps_lost, 'step')} rolled back{_tokens(incident.tokens_lost)}")
+    return sentence(listed(parts) or "no steps")
+
+
+def _tokens(count: float) -> str:
+    return f" ({counted(count, 'token')})" if count else ""
+
+
+def _exact(series: RunSeries, start: int, stop: int) -> slice:
+    """The points of these steps, or none if the record has merged them."""
+    low, high = np.searchsorted(series.steps, (start, stop))
+    exact = np.array_equal(series.steps[low:high], series.last_steps[low:high])
+    return slice(low, high if exact else low)
+
+
+def outcome_word(incident: Incident) -> str:
+    """The outcome, but "quiet" where the rules fell silent with nothing done: that proves no recovery."""
+    acted = incident.applied and set(incident.actions) != {"alert"}
+    return "quiet" if incident.outcome == "recovered" and not acted else incident.outcome
+
+
+def _outcome(incident: Incident) -> str:
+    return {
+        "recovered": f"Recovered by step {incident.recovered_step or 0:,}.",
+        "quiet": f"No rule fired after step {incident.last_step:,}, but the problem may remain.",
+        "ongoing": "Still going on: too few healthy steps have followed.",
+        "stopped": "Not recovered: the guard stopped the run.",
+        "unresolved": "Not known: the run ended before enough healthy steps had followed.",
+    }[outcome_word(incident)]
+
+
+def _loss_around(incident: Incident, loss: RunSeries) -> str:
+    first, after = incident.first_step, incident.last_step + 1
+    before = _exact(loss, first - _LOSSES_COMPARED, first)
+    sides = loss.values[before], loss.values[_exact(loss, after, after + _LOSSES_COMPARED)]
+    if not all(map(len, sides)) or loss.times[before][-1] > incident.end_time + 1:  # redone after a restart
+        return ""
+    with np.errstate(invalid="ignore"):
+        return " Loss {:.4g} before, {:.4g} after.".format(*map(np.median, sides))
