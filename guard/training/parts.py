@@ -174,6 +174,10 @@ class Parts:
             "the disk. Set checkpoint_every",
         )
 
+    def votes(self, step: int) -> dict[str, bool]:
+        """What this rank knows from a clock, a disk or a signal, and all must agree on."""
+        return {"snapshot": self.snapshots.wanted(step)}
+
     def set_mode(self, *, enforcing: bool) -> None:
         self.enforcing = enforcing
         # What was only imagined must not count against the real budgets, nor the other way round.
