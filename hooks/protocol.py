@@ -22,6 +22,14 @@ class AdapterError(RuntimeError):
     """The installed library no longer fits its adapter."""
 
 
+@dataclass(frozen=True, eq=False)
+class ScaleGroup:
+    """Tensors whose scales must be equal on these ranks, which are numbered as in the default group."""
+
+    ranks: tuple[int, ...]
+    tensors: tuple[TensorId, ...]
+
+
 @dataclass
 class Numerics:
     """One step's findings. Arrays follow the adapter's `tensors`; NaN means not measured."""
@@ -33,6 +41,7 @@ class Numerics:
     hooks_fired: bool = False
     scales_frozen: bool = False
     recipe: str = ""
+    shared_scales: dict[ScaleGroup, Array] = field(default_factory=dict)  # for the next casts
 
 
 class Adapter(Protocol):

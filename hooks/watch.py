@@ -69,6 +69,7 @@ class LayerWatch:
             recipe=", ".join(part.recipe for part in found if part.recipe),
         )
         for start, part in zip(self._starts, found, strict=False):
+            joined.shared_scales.update(part.shared_scales)
             joined.idle_amax.update({start + index: amax for index, amax in part.idle_amax.items()})
             for name, values in part.signals.items():
                 whole = joined.signals.setdefault(name, np.full(len(self.tensors), np.nan, np.float32))

@@ -40,6 +40,8 @@ def check_fit(modules: list[Any]) -> None:
             _manager,
             (_UPDATE, _ENTER, "get_buffer_info", "add_fp8_tensors_to_global_buffer", "is_fp8_enabled"),
         ),
+        (_manager, ("is_first_fp8_module", "get_fp8_recipe", "get_fp8_group")),
+        (_globals(), ("autocast_arguments",)),
         (_globals(), ("global_amax_buffer", "global_scale_buffer", "fp8_tensors_recompute_buffer")),
         (_distributed, ("in_fp8_activation_recompute_phase", "is_fp8_activation_recompute_enabled")),
         *((module, ("fp8", "fp8_meta", "_fp8_workspaces", "_get_weight_tensors")) for module in modules),
@@ -210,3 +212,42 @@ def in_checkpoint() -> bool:
 def outside_fp8() -> AbstractContextManager[Any]:
     context: AbstractContextManager[Any] = (getattr(te, "autocast", None) or te.fp8_autocast)(enabled=False)
     return context
+
+
+def _ranks(group: Any) -> tuple[int, ...]:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return ()
+    ranks = torch.distributed.get_process_group_ranks(group or torch.distributed.group.WORLD)
+    return tuple(ranks) if len(ranks) > 1 else ()
+
+
+def reducing_ranks(key: str) -> tuple[int, ...]:
+    """The ranks over which one of `buffers` is reduced. Empty if it stays on this rank."""
+    its_recipe, group = _globals().autocast_arguments.get(key.partition("_")[2], (None, None))
+    return _ranks(group) if getattr(its_recipe, "reduce_amax", False) else ()
+
+
+def gathering_ranks(module: Any) -> tuple[int, ...]:
+    """The ranks with which a module exchanges FP8 bytes, under sequence parallelism."""
+    group = getattr(module, "tp_group", None)
+    return _ranks(group) if group is not None and getattr(module, "sequence_parallel", False) else ()
+
+
+def autocast_reduces() -> bool:
+    """Whether the present autocast is enabled and reduces its amaxes over several ranks."""
+    if not fp8_enabled() or not getattr(_manager.get_fp8_recipe(), "reduce_amax", False):
+        return False
+    return bool(_ranks(_manager.get_fp8_group()))
+
+
+def claim_backward_update(module: Any) -> bool:
+    """Ask, as an FP8 module does, whether its backward pass is to trigger the scale update."""
+    first = bool(_manager.is_first_fp8_module())
+    if recomputing() and not isinstance(module, te.GroupedLinear):
+        state = _globals()
+        setattr(state, "IS_FIRST_FP8_MODULE" if state is _manager else "is_first_fp8_module", first)
+    return first
+
+
+def update_backward_scales() -> None:
+    getattr(_manager, _UPDATE)(forward=False)
