@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from fp8guard.daemon.watch import Look
+from fp8guard.explanation import explain
+from fp8guard.record import Incident
 
 
 @dataclass(frozen=True)
@@ -11,10 +13,17 @@ class Notice:
     """The same for as long as this is the same matter, across restarts of the daemon."""
     stage: str
     """Changes when the matter is worth a second message, such as from "ongoing" to "recovered"."""
-    text: str
+    summary: str
     tag: str
     start: float
     end: float | None = None
+    incident: Incident | None = None
+
+    def story(self, look: Look) -> str:
+        """A few lines of plain text, in the words of `fp8guard explain`."""
+        if self.incident is None:
+            return self.summary
+        return explain(self.incident, distributed=look.info.get("world_size", 1) != 1).text
 
 
 def notices(look: Look) -> list[Notice]:
@@ -23,19 +32,15 @@ def notices(look: Look) -> list[Notice]:
         Notice(
             key=one.id,
             stage=one.outcome,
-            text=one.summary
-            + (f" (rank {one.rank} on {one.host})" if _distributed(look) and one.host else ""),
+            summary=one.summary,
             tag=f"rule:{one.rule}",
             start=one.start_time,
             end=None if one.outcome == "ongoing" else one.end_time,
+            incident=one,
         )
         for one in look.incidents
     ]
     return sorted(found + _process_notices(look), key=lambda notice: notice.start)
-
-
-def _distributed(look: Look) -> bool:
-    return bool(look.info.get("world_size", 1) != 1)
 
 
 def _process_notices(look: Look) -> list[Notice]:

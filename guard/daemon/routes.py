@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
-from prometheus_client import CollectorRegistry
-from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector
 
+from fp8guard.daemon import exposition
 from fp8guard.daemon.pages import message_page, runs_page
 from fp8guard.daemon.settings import Settings
 from fp8guard.daemon.watch import Runs, Watch
@@ -41,16 +41,15 @@ def failure(path: str, status: HTTPStatus, message: str) -> Response:
 
 
 class Routes:
-    def __init__(self, settings: Settings, runs: Runs, registry: CollectorRegistry) -> None:
-        self._settings, self._runs, self._registry = settings, runs, registry
+    def __init__(self, settings: Settings, runs: Runs, collector: Collector) -> None:
+        self._settings, self._runs, self._collector = settings, runs, collector
         self._drawing = threading.Lock()  # many open pages must not starve the scrapes
         self._cache: dict[tuple[str, str, str], tuple[float, Response]] = {}
 
-    def get(self, target: str, accept: str) -> Response:
+    def get(self, target: str) -> Response:
         url = urlsplit(target)
         if url.path == "/metrics":
-            encoder, content_type = choose_encoder(accept)
-            return Response(encoder(self._registry), content_type)
+            return Response(exposition.render(self._collector), exposition.CONTENT_TYPE)
         if url.path == "/healthz":
             return Response(b"ok\n", "text/plain")
         route, watches = url.path.removeprefix("/"), self._runs.watches()

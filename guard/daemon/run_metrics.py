@@ -46,7 +46,7 @@ _HAVE_METRICS = {*_LATEST.values(), *_PEAKS.values(), *_MEANS.values(), "guard_s
 
 def add_run(samples: Samples, run: str, look: Look, peak: Table | None) -> None:
     health, state, info = look.health, look.state, look.info
-    described = (health.mode, info.get("rules"), info.get("recipe"), state.get("host"))
+    described = (health.mode, info.get("rules"), state.get("recipe") or info.get("recipe"), state.get("host"))
     samples.add("run_info", (run, *map(label, described)), 1)
     for status in STATUSES:
         samples.add("run_status", (run, status), status == health.status)

@@ -28,7 +28,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         try:
-            response = self.server.routes.get(self.path, self.headers.get("Accept", ""))
+            response = self.server.routes.get(self.path)
         except Exception as error:
             message = f"cannot answer {self.path}: {error!r}"
             self.server.complaint.make(message)

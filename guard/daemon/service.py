@@ -7,8 +7,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from prometheus_client import CollectorRegistry
-
 from fp8guard.daemon.collector import GuardCollector
 from fp8guard.daemon.complaints import Complaint, log
 from fp8guard.daemon.gpu_watch import GpuWatch
@@ -51,9 +49,8 @@ class Service:
         self._notifiers = (
             [] if settings.gpus_only else [Notifier(sink, self._runs) for sink in _sinks(settings)]
         )
-        registry = CollectorRegistry()
-        registry.register(GuardCollector(settings, self._runs, self._gpus, self._notifiers))
-        self._server = Server(listener, Routes(settings, self._runs, registry))
+        self.collector = GuardCollector(settings, self._runs, self._gpus, self._notifiers)
+        self._server = Server(listener, Routes(settings, self._runs, self.collector))
         self._stop = threading.Event()
         self._deliveries: list[threading.Thread] = []
 

@@ -1,5 +1,6 @@
 """Find the runs under a folder and keep up with them."""
 
+import logging
 import os
 import threading
 import time
@@ -15,6 +16,7 @@ from fp8guard.record.jsonfiles import Json
 
 MAX_RUNS = 100
 _SEARCH_SECONDS = 2.0
+_QUIET = logging.INFO  # `serve` prints these; a trainer has had its one warning about its own directory
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Watch:
             except Exception as error:  # one broken run must not blind the daemon to the others
                 self.look = None
                 known = isinstance(error, GuardError)
-                self._unreadable.make(str(error) if known else f"cannot read {self.path}: {error!r}")
+                self._unreadable.make(str(error) if known else f"cannot read {self.path}: {error!r}", _QUIET)
 
     def _refresh(self) -> None:
         names = (directory.MANIFEST, directory.SESSION, directory.STATE, directory.JOURNAL)
@@ -92,7 +94,7 @@ class Watch:
         self.look = Look(reader, health, reader.state(), info, reader.events(), reader.incidents())
         self._stamps = stamps
         if health.problems:
-            self._damage.make(" ".join(health.problems))
+            self._damage.make(" ".join(health.problems), _QUIET)
 
     def _poll_windows(self) -> None:
         folders = sorted((self.path / directory.TENSORS).glob("rank-*"))

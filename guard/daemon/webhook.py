@@ -15,6 +15,7 @@ from fp8guard.errors import GuardError
 from fp8guard.record.summary import printable
 
 _TIMEOUT_SECONDS = 10.0
+_MAX_STORIES = 3  # more notices than this get one line each
 _MAX_LINES = 10
 _MAX_LINE = 350
 
@@ -56,7 +57,10 @@ class Webhook:
         lines = [f"fp8guard: {look.health.run}: {look.health.status}"]
         if (left_out := len(pending) - _MAX_LINES) > 0:
             lines.append(f"{left_out} earlier notices are left out; see `fp8guard explain`.")
-        lines += [notice.text for notice in pending[-_MAX_LINES:]]
+        for notice in pending[-_MAX_LINES:]:
+            lines += (
+                ["", *notice.story(look).split("\n")] if len(pending) <= _MAX_STORIES else [notice.summary]
+            )
         body = json.dumps({"text": "\n".join(map(_plain, lines)), "mrkdwn": False}).encode()
         request = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
         try:

@@ -1,6 +1,5 @@
 """Rows that the step path has packed and the writer has not stored yet."""
 
-import struct
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,7 +9,6 @@ import numpy as np
 from fp8guard.record.store import Limits, Store
 from fp8guard.record.table import (
     ABSENT,
-    PACK_HEAD,
     RUN_TYPE,
     TENSOR_TYPE,
     VALUE,
@@ -22,6 +20,19 @@ from fp8guard.record.table import (
 )
 
 MAX_RUN_SIGNALS = 128
+_CHUNK_BYTES = 2**20
+_SPARE_CHUNKS = 8
+
+
+class _Chunk:
+    """Room for some rows. Its memory is used again, so that a step allocates nothing large."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.schema, self.used = schema, 0
+        self.table = Table.from_rows(
+            schema, np.empty(max(1, _CHUNK_BYTES // schema.row.itemsize), schema.row)
+        )
+        self.heads, self.values = self.table.heads, self.table.values.reshape(len(self.table), -1)
 
 
 class Backlog:
@@ -31,8 +42,9 @@ class Backlog:
         self.folder, self._limits, self._schema = folder, limits, schema
         self.size = 0
         self._mutex = threading.RLock()
-        self._batches: list[tuple[Schema, bytearray]] = []
-        self._numbered: list[Table] = []  # taken by the writer; a failed write is tried again
+        self._chunks: list[_Chunk] = []
+        self._spare: list[_Chunk] = []
+        self._numbered: list[_Chunk] = []  # taken by the writer; a failed write is tried again
         self._store: Store | None = None
         self._sequence = -1
 
@@ -41,16 +53,22 @@ class Backlog:
         """Whether the writer should not wait for its next round."""
         return self.size > self._limits.backlog_bytes // 8
 
-    def _push(self, row: bytes) -> bool:
-        with self._mutex:
-            same = bool(self._batches) and self._batches[-1][0] is self._schema
-            if same and self.size + len(row) > max(self._limits.backlog_bytes, 4 * len(row)):
-                return False
-            if not same:
-                self._batches.append((self._schema, bytearray()))
-            self._batches[-1][1].extend(row)
-            self.size += len(row)
-            return True
+    def _room(self) -> _Chunk | None:
+        """The chunk whose row `used` is free, or None if the backlog is full. Hold the mutex."""
+        size = self._schema.row.itemsize
+        if self._chunks and (last := self._chunks[-1]).schema is self._schema:
+            if last.used and self.size + size > max(self._limits.backlog_bytes, 4 * size):
+                return None
+            if last.used < len(last.heads):
+                return last
+        spare = self._spare.pop() if self._spare else None
+        self._chunks.append(spare if spare and spare.schema is self._schema else _Chunk(self._schema))
+        return self._chunks[-1]
+
+    def _commit(self, chunk: _Chunk, step: int, time: float, marked: bool) -> None:
+        chunk.heads[chunk.used] = (0, step, step, time, 1, marked)
+        chunk.used += 1
+        self.size += chunk.schema.row.itemsize
 
     def reopen(self) -> None:
         """Make the next `drain` look at the folder afresh."""
@@ -61,13 +79,12 @@ class Backlog:
         store, self._store = self._store or Store(self.folder, self._limits), None
         self._store_numbered(store)
         with self._mutex:
-            batches, self._batches = self._batches, []
+            chunks, self._chunks = self._chunks, []
         self._sequence = max(self._sequence, store.sequence)
-        for schema, data in batches:
-            table = Table.from_bytes(schema, data)
-            table.heads["sequence"] = self._sequence + 1 + np.arange(len(table))
-            self._sequence += len(table)
-            self._numbered.append(table)
+        for chunk in chunks:
+            chunk.heads["sequence"][: chunk.used] = self._sequence + 1 + np.arange(chunk.used)
+            self._sequence += chunk.used
+        self._numbered = chunks
         self._store_numbered(store)
         if mark:
             store.mark_last()
@@ -75,17 +92,19 @@ class Backlog:
 
     def _store_numbered(self, store: Store) -> None:
         while self._numbered:
-            store.append(table := self._numbered[0])
+            chunk = self._numbered[0]
+            store.append(chunk.table[: chunk.used])
             del self._numbered[0]
             with self._mutex:
-                self.size -= len(table) * table.schema.row.itemsize
+                self.size -= chunk.used * chunk.schema.row.itemsize
+                chunk.used = 0
+                self._spare = [*self._spare[1 - _SPARE_CHUNKS :], chunk]
 
 
 class RunBacklog(Backlog):
     def __init__(self, folder: Path, limits: Limits) -> None:
         super().__init__(folder, limits, Schema(RUN_TYPE, VALUE, ()))
         self.dropped = 0
-        self._pack = struct.Struct("").pack
 
     def add(self, step: int, time: float, run: Mapping[str, float]) -> bool:
         """Queue one step. Return False if it had more names than can be kept."""
@@ -95,10 +114,12 @@ class RunBacklog(Backlog):
             names = tuple(dict.fromkeys((*names, *run)))
             fits, names = len(names) <= MAX_RUN_SIGNALS, names[:MAX_RUN_SIGNALS]
             self._schema = Schema(RUN_TYPE, VALUE, names)
-            self._pack = struct.Struct(f"<{len(names)}d").pack
-        values = self._pack(*[run.get(name, ABSENT) for name in names])
-        if not self._push(PACK_HEAD(0, step, step, time, 1, 0) + values):
-            self.dropped += 1
+        with self._mutex:
+            if chunk := self._room():
+                chunk.values[chunk.used] = [run.get(name, ABSENT) for name in names]
+                self._commit(chunk, step, time, marked=False)
+            else:
+                self.dropped += 1
         return fits
 
 
@@ -109,24 +130,24 @@ class TensorBacklog(Backlog):
 
     def add(self, step: int, time: float, signals: Mapping[str, Array], marked: bool) -> None:
         schema = self._schema
-        if new := tuple(name for name in signals if name not in schema.signals):
-            schema = self._schema = Schema(TENSOR_TYPE, schema.signals + new, schema.members)
+        if new := signals.keys() - schema.signals:
+            ordered = tuple(name for name in signals if name in new)
+            schema = self._schema = Schema(TENSOR_TYPE, schema.signals + ordered, schema.members)
         if not schema.signals or not schema.members:
             return
-        planes = [
-            np.ascontiguousarray(signals.get(name, self._missing), TENSOR_TYPE) for name in schema.signals
-        ]
-        row = b"".join([PACK_HEAD(0, step, step, time, 1, marked), *(plane.data for plane in planes)])
-        if len(row) != schema.row.itemsize:
-            raise ValueError(f"tensor signals must have {len(schema.members)} values each")
+        planes = [signals.get(name, self._missing) for name in schema.signals]
         with self._mutex:
-            if not self._push(row):
-                self._merge_into_last(step, time, planes, marked)
+            if chunk := self._room():
+                np.concatenate(planes, out=chunk.values[chunk.used])
+                self._commit(chunk, step, time, marked)
+            else:
+                _merge_into_last(self._chunks[-1], step, time, planes, marked)
 
-    def _merge_into_last(self, step: int, time: float, planes: list[Array], marked: bool) -> None:
-        """The disk is not keeping up: give up resolution, not peaks."""
-        last = Table.from_bytes(*self._batches[-1])[-1:]
-        _, first, final, _, count, was_marked = last.heads[0].tolist()
-        last.heads[0] = (0, min(first, step), max(final, step), time, count + 1, was_marked or marked)
-        for signal, kept, plane in zip(self._schema.signals, last.values[0], planes, strict=True):
-            worst(signal)(kept, plane, out=kept)
+
+def _merge_into_last(chunk: _Chunk, step: int, time: float, planes: list[Array], marked: bool) -> None:
+    """The disk is not keeping up: give up resolution, not peaks."""
+    row = chunk.used - 1
+    _, first, last, _, count, was_marked = chunk.heads[row].tolist()
+    chunk.heads[row] = (0, min(first, step), max(last, step), time, count + 1, was_marked or marked)
+    for signal, kept, plane in zip(chunk.schema.signals, chunk.table.values[row], planes, strict=True):
+        worst(signal)(kept, plane, out=kept)

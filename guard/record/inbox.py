@@ -49,7 +49,7 @@ class Inbox:
 
     def __init__(self, run_dir: str | os.PathLike[str], warn: Callable[[str], None]) -> None:
         self._folder = Path(run_dir).absolute() / directory.INBOX
-        self._warn, self._warned = warn, False
+        self._warn, self._warned, self._announced = warn, False, False
         self._token, self._pid = uuid.uuid4().hex, os.getpid()
         self._commands: deque[Command] = deque()
         self._replies: deque[tuple[str, Json]] = deque()
@@ -84,7 +84,7 @@ class Inbox:
             self._attempt(self._collect)
             if time.monotonic() >= due:
                 due = time.monotonic() + _SLOW_POLL_SECONDS
-                self._attempt(self._announce)
+                self._attempt(self._stay_announced)
                 self._attempt(self._read_gpus)
         self._attempt(self._collect)
         for command in self.take():
@@ -95,7 +95,7 @@ class Inbox:
     def _attempt(self, task: Callable[[], None]) -> None:
         try:
             task()
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return  # the directory was deleted, which the recorder reports and mends
         except Exception as error:
             if not self._warned:
@@ -107,16 +107,22 @@ class Inbox:
         return (read_json(self._folder / LISTENER) or {}).get("token") == self._token
 
     def _announce(self) -> None:
-        if not self._listening():
-            self._folder.mkdir(exist_ok=True)
-            write_json(self._folder / LISTENER, {"token": self._token})
+        self._folder.mkdir(exist_ok=True)
+        write_json(self._folder / LISTENER, {"token": self._token})
+        self._announced = True
+
+    def _stay_announced(self) -> None:
+        # Another token means that this job's directory was moved, and a new job has the path.
+        if not self._announced or read_json(self._folder / LISTENER) is None:
+            self._announce()
 
     def _sign_off(self) -> None:
         if self._listening():
             (self._folder / LISTENER).unlink()
 
     def _collect(self) -> None:
-        for name in sorted(name for name in os.listdir(self._folder) if name.endswith(COMMAND)):
+        names = sorted(name for name in os.listdir(self._folder) if name.endswith(COMMAND))
+        for name in names if names and self._listening() else ():
             path = self._folder / name
             fields = read_json(path) or {}
             try:

@@ -60,7 +60,7 @@ def read_json(path: Path) -> Json | None:
         return None
 
 
-def publish(path: Path, chunks: Iterable[bytes], *, durable: bool = False) -> None:
+def publish(path: Path, chunks: Iterable[bytes | memoryview], *, durable: bool = False) -> None:
     """Replace a file in one step. `durable` is for files that a power cut must not leave empty."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:

@@ -44,7 +44,8 @@ class Recorder:
         clock: Callable[[], float] = time.time,
     ) -> None:
         self.path = Path(run_dir).absolute()
-        limits = limits or Limits()
+        # There may be many other ranks, each with a small part of the model.
+        limits = limits or (Limits() if lead else Limits(tier_bytes=Limits.tier_bytes // 4))
         names = [(str(layer), str(tensor), str(part)) for layer, tensor, part in tensors]
         try:
             self._writer = Writer(

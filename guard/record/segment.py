@@ -66,11 +66,11 @@ class Segment:
         self.rows: int = (size - self._start) // self.schema.row.itemsize
 
     @staticmethod
-    def create(path: Path, schema: Schema, rows: Iterable[bytes], *, width: int = 1) -> None:
+    def create(path: Path, schema: Schema, rows: Iterable[memoryview], *, width: int = 1) -> None:
         text = _encode_schema(schema)
         prefix = _PREFIX.pack(_MAGIC, os.urandom(8), width, len(text), zlib.crc32(text))
         # A merged file replaces the only copy of old data.
-        publish(path, chain([prefix, text], rows), durable=width > 1)
+        publish(path, chain([memoryview(prefix + text)], rows), durable=width > 1)
 
     def __enter__(self) -> "Segment":
         return self
@@ -85,7 +85,7 @@ class Segment:
     def size(self) -> int:
         return self._offset(self.rows)
 
-    def write(self, row: int, data: bytes, skip: int = 0) -> None:
+    def write(self, row: int, data: bytes | memoryview, skip: int = 0) -> None:
         """Write from `skip` bytes into row number `row`."""
         with self.path.open("r+b") as file:
             file.seek(self._offset(row) + skip)
@@ -95,7 +95,10 @@ class Segment:
     def read(self, start: int = 0, stop: int | None = None) -> Table:
         stop = self.rows if stop is None else min(stop, self.rows)
         size = max(0, stop - start) * self.schema.row.itemsize
-        return Table.from_bytes(self.schema, self._read(self._offset(start), size))
+        data = self._read(self._offset(start), size)
+        return Table.from_rows(
+            self.schema, np.frombuffer(data, self.schema.row, len(data) // self.schema.row.itemsize)
+        )
 
     def heads(self, start: int = 0) -> Array:
         if self.schema.row.itemsize < _WIDE_ROW:

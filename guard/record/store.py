@@ -85,7 +85,7 @@ class _Tier:
             entry = self._open_entry(table)
             part = table[: self._capacity(entry.schema) - entry.rows]
             with Segment(entry.path) as segment:
-                segment.write(entry.rows, part.conformed(entry.schema).to_bytes())
+                segment.write(entry.rows, part.conformed(entry.schema).data())
                 entry.rows, entry.size = entry.rows + len(part), segment.size
             self._note(part.heads)
             table = table[len(part) :]
@@ -185,7 +185,7 @@ class Store:
             limit = min(limits.merged_rows, max(limits.tier_rows, limits.tier_bytes // schema.row.itemsize))
             table = table.merged(changes(_groups(table.heads, old.width, limit))).conformed(schema)
             if schema is old.schema and old.rows + len(table) <= limit:
-                old.write(old.rows, table.to_bytes())
+                old.write(old.rows, table.data())
             else:
                 self._compact(old, table, limit)
         self._merged_through = int(table.heads["sequence"][-1])
@@ -204,15 +204,15 @@ class Store:
                 yield piece[sound(piece.heads)].conformed(new.schema)
             yield new
 
-        def merged_rows() -> Iterator[bytes]:
+        def merged_rows() -> Iterator[memoryview]:
             # Piece by piece, so that the trainer's memory stays flat. A group may span two pieces.
             carried, done = new[:0], 0
             for piece in pieces():
                 keys = groups[done - len(carried) : done + len(piece)]
                 rows = joined([carried, piece]).merged(changes(keys))
                 carried, done = rows[-1:], done + len(piece)
-                yield rows[:-1].to_bytes()
-            yield carried.to_bytes()
+                yield rows[:-1].data()
+            yield carried.data()
 
         Segment.create(self._merged, new.schema, merged_rows(), width=width)
 

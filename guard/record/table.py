@@ -27,7 +27,6 @@ HEAD = np.dtype(
         ("marked", "<u4"),
     ]
 )
-PACK_HEAD = struct.Struct("<qqqdII").pack
 RUN_TYPE, TENSOR_TYPE = "<f8", "<f4"
 
 # A NaN loss is a reading, so a run signal that was not given is a NaN of its own bit pattern.
@@ -80,21 +79,25 @@ class Table:
     schema: Schema
     heads: Array
     values: Array  # rows x signals x members
+    packed: Array | None = None  # the rows as a file holds them, if `heads` and `values` are views of that
 
     @classmethod
-    def from_bytes(cls, schema: Schema, data: bytes | bytearray) -> "Table":
-        rows = np.frombuffer(data, schema.row, len(data) // schema.row.itemsize)
-        return cls(schema, rows["head"], rows["values"])
+    def from_rows(cls, schema: Schema, rows: Array) -> "Table":
+        return cls(schema, rows["head"], rows["values"], rows)
 
-    def to_bytes(self) -> bytes:
-        rows = np.empty(len(self), self.schema.row)
-        rows["head"], rows["values"] = self.heads, self.values
-        return rows.tobytes()
+    def data(self) -> memoryview:
+        rows = self.packed
+        if rows is None:
+            rows = np.empty(len(self), self.schema.row)
+            rows["head"], rows["values"] = self.heads, self.values
+        return np.ascontiguousarray(rows).view(np.uint8).data
 
     def __len__(self) -> int:
         return len(self.heads)
 
     def __getitem__(self, rows: slice | Array) -> "Table":
+        if self.packed is not None:
+            return Table.from_rows(self.schema, self.packed[rows])
         return Table(self.schema, self.heads[rows], self.values[rows])
 
     def conformed(self, schema: Schema) -> "Table":

@@ -71,8 +71,10 @@ class Client:
 @contextlib.contextmanager
 def serving(root, **settings):
     """A daemon on threads of this process."""
-    with listen("127.0.0.1", 0) as listener, Service(Settings(root=root, **settings), listener):
-        yield Client(url_of(listener))
+    with listen("127.0.0.1", 0) as listener, Service(Settings(root=root, **settings), listener) as service:
+        client = Client(url_of(listener))
+        client.collector = service.collector
+        yield client
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import subprocess
 import time
 
 import pytest
+from prometheus_client import generate_latest
 
 from fp8guard.daemon import watch
 from fp8guard.daemon.catalogue import ACTIONS, METRICS
@@ -144,6 +145,7 @@ def test_user_text_stays_text(tmp_path):
     build_run(tmp_path, layers=[name, "\udc80" + "y" * 5000], faults={5: ("overflow", 0)}, steps=10)
     with serving(tmp_path) as daemon:
         scrape = daemon.scrape()
+        assert scrape.text == generate_latest(daemon.collector).decode()
     assert scrape.value("layer_incidents_total", layer=name) == 1
     assert not scrape.find("fake")
 
@@ -169,6 +171,7 @@ def test_a_stall_is_noticed(tmp_path):
 
 
 def test_runs_come_go_and_break_without_harming_each_other(tmp_path, caplog, monkeypatch):
+    caplog.set_level("INFO", "fp8guard.daemon")
     monkeypatch.setattr(watch, "_SEARCH_SECONDS", 0)
     with serving(tmp_path) as daemon:
         assert not daemon.scrape().find("run_readable")

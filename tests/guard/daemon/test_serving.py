@@ -6,12 +6,14 @@ import shutil
 import signal
 import socket
 import subprocess
+import threading
 from contextlib import closing
 from urllib.parse import quote, urlsplit
 
 import pytest
 
 from fp8guard.cli.main import main
+from fp8guard.daemon import companion
 from fp8guard.daemon.process import start
 from tests.support.daemons import Client, eventually, script, serve_process, serving, webhook
 from tests.support.runs import SyntheticRun, build_run
@@ -128,6 +130,7 @@ def test_a_killed_companion_costs_one_warning(tmp_path):
 
 
 TRAINER = """import sys, time
+from fp8guard.daemon import companion
 from fp8guard.daemon.process import start
 from tests.support.runs import SyntheticRun
 run = SyntheticRun(sys.argv[1])
@@ -152,3 +155,11 @@ def test_a_companion_reports_its_trainers_death_and_yields_to_the_restart(tmp_pa
     with SyntheticRun(tmp_path), closing(start(tmp_path, urlsplit(client.url).port, warn=warnings.append)):
         assert warnings == []
         assert client.scrape().value("run_status", status="healthy") == 1
+
+
+def test_a_companion_does_not_wait_for_a_restart_for_ever(tmp_path, monkeypatch):
+    monkeypatch.setattr(companion, "LINGER_SECONDS", 0.3)
+    arguments = (build_run(tmp_path, steps=1), os.getpid(), threading.Event())
+    (lingering := threading.Thread(target=companion._linger, args=arguments, daemon=True)).start()
+    lingering.join(30)
+    assert not lingering.is_alive()

@@ -41,15 +41,17 @@ def test_each_stage_is_sent_once_however_often_the_daemon_restarts(tmp_path, hoo
         run.fault("overflow", 2)
         daemon(tmp_path, hook)()
         assert len(hook.messages) == 1
-        assert "a: incident\nstep 0: overflow in blocks.0.mlp.up" in hook.messages[0]
-        assert "ongoing (rank 1 on" in hook.messages[0]
+        assert "a: incident\n\nStep 0: overflow in blocks.0.mlp.up" in hook.messages[0]
+        assert "on rank 1" in hook.messages[0]
         run.recover()
         run.advance(5)
         run.fault("spike")
     for _ in range(2):
         daemon(tmp_path, hook)()
     assert len(hook.messages) == 2
-    assert all(text in hook.messages[1] for text in ("recovered", "12 steps lost", "The run finished"))
+    assert all(
+        text in hook.messages[1] for text in ("Steps 0 to 1", "Step 7: loss-spike", "The run finished")
+    )
 
 
 def test_two_daemons_do_not_both_send(tmp_path, hook):

@@ -97,3 +97,15 @@ def test_readings_are_the_worst_of_the_fresh_nodes(tmp_path, inbox, monkeypatch)
     eventually(lambda: inbox.readings() == {"gpu_temperature": 80, "gpu_utilization": 0.2})
     monkeypatch.setattr(time, "time", lambda: now + 20)
     assert inbox.readings() == {}
+
+
+def test_a_job_whose_directory_was_moved_does_not_take_its_successors_commands(tmp_path):
+    path = tmp_path / "run"
+    with SyntheticRun(path), closing(Inbox(path, pytest.fail)) as old:
+        path.rename(tmp_path / "moved")
+        with SyntheticRun(path), closing(Inbox(path, pytest.fail)) as new:
+            taken = []
+            for _ in range(4):
+                send(RunReader(path), "arm", timeout=0.3)
+            eventually(lambda: taken.extend(new.take()) or len(taken) == 4)
+            assert old.take() == []
