@@ -10,7 +10,7 @@ demo: .venv/.demo
 	$(BIN)/fp8guard demo
 
 test: .venv/.dev
-	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
 test-oldest-te: .venv/.dev build/te-$(OLDEST_TE)
 	PYTHONPATH=build/te-$(OLDEST_TE) $(BIN)/pytest --quiet -m te tests/hooks tests/guard/training

@@ -1,6 +1,10 @@
 """Standing checks: FP8 that is wrong, or unseen, without any overflow to show for it."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
+import torch
 
 from fp8guard.hooks.protocol import Numerics
 from fp8guard.hooks.watch import LayerWatch
@@ -13,6 +17,12 @@ BLINDNESS = {
     "scales_frozen": "FP8 layers ran but their scales were not updated. Look for an enabled autocast inside "
     "a disabled one, or for a deep copy of a module that had already run",
 }
+_LOST_STATE = "Save guard.state_dict() with the checkpoint and load it too"
+ADVICE = {
+    **BLINDNESS,
+    "scales_reset": f"the FP8 scales are back at 1 although training has begun. {_LOST_STATE}",
+    "scales_stale": f"weights were loaded without their FP8 scales. {_LOST_STATE}",
+}
 _PATIENCE = 3
 
 
@@ -22,6 +32,23 @@ class StandingChecks:
         self._blind_steps = 0
         self._scaled = False
         self._streaks = dict.fromkeys(BLINDNESS, 0)
+        self._stale = False
+        self._handle: Any = None
+
+    def watch_loads(self, model: torch.nn.Module) -> None:
+        self._handle = model.register_load_state_dict_pre_hook(self._on_load)
+
+    def _on_load(self, _: Any, state: Mapping[str, Any], *__: Any) -> None:
+        # TE leaves a module's extra state empty if its last pass was outside FP8, and then loads nothing.
+        extras = (value for name, value in state.items() if name.endswith("_extra_state"))
+        self._stale = self._scaled and not any(torch.is_tensor(value) and value.numel() for value in extras)
+
+    def fp8_state_loaded(self) -> None:
+        self._stale = False
+
+    def close(self) -> None:
+        if self._handle is not None:
+            self._handle.remove()
 
     @property
     def wants_sweep(self) -> bool:
@@ -41,10 +68,11 @@ class StandingChecks:
             found["overflow"] = float((ratio > 1.000001).any())
         if (scale := numerics.signals.get("scale")) is not None and numerics.fp8_layers:
             # Scales start at 1. Seeing that after training has begun means a load has lost them.
-            fresh = bool(np.nanmin(scale) == 1 == np.nanmax(scale)) if not np.isnan(scale).all() else False
+            fresh = bool(np.fmin.reduce(scale) == 1 == np.fmax.reduce(scale))
             begun = self._scaled or (optimizer_has_run and self._blind_steps == 0)
             found["scales_reset"] = float(fresh and begun and not numerics.scales_frozen)
-            self._scaled = not fresh
+            found["scales_stale"] = float(self._stale)
+            self._scaled, self._stale = not fresh, False
         return found
 
     def unanswered(self, run: dict[str, float], read_by_rules: frozenset[str]) -> list[str]:

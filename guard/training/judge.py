@@ -2,20 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from fp8guard.rules import Frame, Verdict
-from fp8guard.training.checks import BLINDNESS
+from fp8guard.training.checks import ADVICE, BLINDNESS
 from fp8guard.training.council import Agreement, Report
-from fp8guard.training.diagnosis import Finding, Incident
+from fp8guard.training.diagnosis import Finding
+from fp8guard.training.inquiry import inquire, layers_in_fp8
 from fp8guard.training.meter import Reading
+from fp8guard.training.origin import Origin, OriginFinder
 from fp8guard.training.parts import Parts
 from fp8guard.training.planner import DROPPING, Intervention
-from fp8guard.training.reruns import Outcome, Replay, is_misscaled, is_strained
+from fp8guard.training.reruns import Replay
 
-_DIAGNOSED = frozenset({"skip", "rescale", "bf16", "rollback"})
 # By then a signal that is only logged after each evaluation should have been seen.
 _UNSEEN_AT = (200, 10_000)
 
@@ -26,21 +27,26 @@ class Judgement:
     agreement: Agreement
     plan: list[Intervention]
     finding: Finding | None
+    origin: Origin | None
     troubled: bool
 
     def journal_fields(self, batch: int) -> dict[str, Any]:
-        if self.finding is None:
-            return {}
-        cause, evidence, layers = dataclasses.astuple(self.finding)
-        fields = {"cause": cause, "evidence": evidence, "cause_layers": list(layers) or None}
-        return fields | ({"batch": batch} if cause == "data" else {})
+        fields: dict[str, Any] = {"first_bad_layer": self.origin and self.origin.layer}
+        if (finding := self.finding) is not None:
+            fields |= {"cause": finding.cause, "evidence": finding.evidence}
+            fields |= {"cause_layers": list(finding.layers) or None}
+            fields |= {"batch": batch if finding.cause == "data" else None}
+        return fields
 
 
 class Judge:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
+        self._origins = OriginFinder(parts.model, parts.watch)
+        parts.checks.watch_loads(parts.model)
         self._judged = 0
-        self._dropped_before = 0
+        self._dropped_in_a_row = 0
+        self._last_switch: tuple[int, tuple[str, ...]] | None = None  # made while the loss was healthy
 
     def judge(self, step: int, loss: Any, grad_norm: Any, replay: Replay | None) -> Judgement:
         parts, engine = self._parts, self._parts.engine
@@ -52,40 +58,40 @@ class Judge:
             "replay": replay is not None,
             "scaler_skips": reading.scaler_skips,
         }
-        agreement = parts.council.agree(
-            reading, Report(verdicts, reading.corruption, parts.control.news()), flags
-        )
+        report = Report(verdicts, reading.corruption, parts.control.news())
+        agreement = parts.council.agree(reading, report, flags)
         if agreement.flags["replay"] < parts.ranks.size:
             replay = None
+        origin = self._trace(reading, agreement)
         run = self._complete(step, agreement.run, replay)
         on_the_run = engine.match(Frame(step, run), "run")
-        troubled = bool(engine.troubled or agreement.flags["troubled"] or run["nonfinite"])
-        verdicts = agreement.verdicts + [self._attribute(verdict, agreement) for verdict in on_the_run]
+        troubled = engine.troubled or bool(
+            agreement.flags["troubled"] or run["nonfinite"] or run["corrupt_state"]
+        )
+        verdicts = agreement.verdicts + [
+            self._attribute(verdict, agreement, origin) for verdict in on_the_run
+        ]
         finding = None
-        if replay is not None and any(_DIAGNOSED.intersection(verdict.actions) for verdict in verdicts):
-            finding, remedies = self._diagnose(step, replay, reading, agreement, verdicts)
+        if replay is not None and verdicts:
+            finding, remedies = inquire(parts, replay, run, reading.numerics.signals, verdicts)
             verdicts += remedies
         self._report_blindness(run)
-        plan: list[Intervention] = []
-        if verdicts:
-            vetted = replay is not None and parts.enforcing
-            parts.planner.veto = (
-                functools.partial(parts.diagnosis.objection, replay) if replay and vetted else None
-            )
-            plan = parts.planner.from_rules(step, verdicts, engine, parts.probation, applied=parts.enforcing)
-            parts.planner.veto = None
+        plan = self._plan(step, verdicts, replay) if verdicts else []
         dropping = any(each.action in DROPPING for each in plan)
-        self._dropped_before = self._dropped_before + 1 if dropping else 0
-        return Judgement(
-            reading, agreement, plan, finding, troubled or dropping or bool(run["corrupt_state"])
-        )
+        switched = tuple(n for each in plan if each.action == "bf16" and each.applied for n in each.layers)
+        if switched:
+            self._last_switch = None if troubled or self._dropped_in_a_row else (step, switched)
+        self._dropped_in_a_row = self._dropped_in_a_row + 1 if dropping else 0
+        if run["nonfinite"]:
+            self._origins.watch_next_step()
+        return Judgement(reading, agreement, plan, finding, origin, troubled or dropping)
 
     def _measure(self, step: int, loss: Any, grad_norm: Any) -> Reading:
         parts = self._parts
         reading = parts.meter.read(loss, grad_norm)
         run = reading.run
         # Skipping cures a bad batch but never bad weights, so look at them once trouble has begun.
-        if reading.corruption is None and (run["nonfinite"] or self._dropped_before == 1):
+        if reading.corruption is None and (run["nonfinite"] or self._dropped_in_a_row == 1):
             reading.corruption = parts.snapshots.sanity.check(parts.state.live()[0])
         run |= {"step": step, "corrupt_state": float(reading.corruption is not None)}
         run |= parts.checks.signals(
@@ -96,10 +102,28 @@ class Judge:
         run |= parts.control.readings()
         return reading
 
+    def _trace(self, reading: Reading, agreement: Agreement) -> Origin | None:
+        """Where a NaN began. Its rank becomes the suspect, unless the evidence is a shared gradient."""
+        found = None
+        if agreement.run["nonfinite"]:
+            finite = math.isfinite(agreement.run.get("loss", 0.0))
+            origins = self._parts.ranks.gather(
+                self._origins.find(reading.numerics.signals, loss_is_finite=finite)
+            )
+            certain = [rank for rank, origin in enumerate(origins) if origin and origin.rank_is_certain]
+            if certain and agreement.corruption is None:
+                agreement.suspect = certain[0]
+            found = origins[agreement.suspect] or next(filter(None, reversed(origins)), None)
+        self._origins.stop()
+        return found
+
     def _complete(self, step: int, run: dict[str, float], replay: Replay | None) -> dict[str, float]:
         """Add the signals that follow from the shared ones."""
         parts, options = self._parts, self._parts.options
-        run |= {"step": step, "bf16_layers": len(parts.remedies.probation.stays)}
+        stays = parts.remedies.probation.stays
+        run |= {"step": step, "bf16_layers": len(stays)}
+        if self._last_switch is not None and self._last_switch[1][0] in stays:
+            run["bf16_age"] = step - self._last_switch[0]
         if run.get("step_seconds") and "tokens" in run:
             run["tokens_per_second"] = run["tokens"] / run["step_seconds"]
             if options.flops_per_token and options.peak_flops:
@@ -110,67 +134,35 @@ class Judge:
         if options.probe_every and step % options.probe_every == 0 and step:
             if replay is None:
                 parts.announcer.warn("probe_every has no effect until guard.step is given replay=")
-            elif (gap := parts.diagnosis.precision_gap(replay, self._fp8_layers())) is not None:
+            elif (gap := parts.diagnosis.precision_gap(replay, layers_in_fp8(parts))) is not None:
                 run["precision_gap"] = gap
         return run
 
-    def _fp8_layers(self) -> list[str]:
-        return [
-            layer for layer in self._parts.roster.layers if layer not in self._parts.remedies.probation.stays
-        ]
-
-    def _attribute(self, verdict: Verdict, agreement: Agreement) -> Verdict:
-        detail = (
-            f" ({agreement.corruption})" if agreement.corruption and "corrupt_state" in verdict.reason else ""
+    def _attribute(self, verdict: Verdict, agreement: Agreement, origin: Origin | None) -> Verdict:
+        """Add to a run rule's verdict what is known about the signals that it reads."""
+        reads = next(rule.signals for rule in self._parts.engine.rules.rules if rule.name == verdict.rule)
+        reason, layers = verdict.reason, verdict.layers
+        if "corrupt_state" in reads and agreement.corruption:
+            reason += f" ({agreement.corruption})"
+        elif "nonfinite" in reads and origin:
+            reason += f" (first at {origin.layer}, in {origin.evidence})"
+        reason += "".join(
+            f": {text}" for name, text in ADVICE.items() if name in reads and agreement.run.get(name)
         )
-        detail += "".join(f": {advice}" for name, advice in BLINDNESS.items() if name in verdict.reason)
-        return dataclasses.replace(verdict, rank=agreement.suspect, reason=verdict.reason + detail)
+        if "bf16_age" in reads and self._last_switch is not None:
+            layers = self._last_switch[1]
+        return dataclasses.replace(verdict, rank=agreement.suspect, reason=reason, layers=layers)
 
-    def _diagnose(
-        self, step: int, replay: Replay, reading: Reading, agreement: Agreement, verdicts: Sequence[Verdict]
-    ) -> tuple[Finding, list[Verdict]]:
-        parts, run, signals = self._parts, agreement.run, reading.numerics.signals
-        acting = [verdict for verdict in verdicts if _DIAGNOSED.intersection(verdict.actions)]
-        shared = list(dict.fromkeys(tensor for verdict in acting for tensor in verdict.tensors))
-        own = [parts.roster.own_index[tensor] for tensor in shared if tensor in parts.roster.own_index]
-        by_rank = parts.ranks.gather((is_strained(signals, own), is_misscaled(signals, slice(None))))
-        strained, misscaled = (any(column) for column in zip(*by_rank, strict=True))
-        layers = list(dict.fromkeys(layer for verdict in acting for layer in verdict.layers))
-        finding = parts.diagnosis.find_cause(
-            Incident(
-                step,
-                replay,
-                Outcome(run.get("loss", 0.0), run.get("grad_norm", 0.0), strained),
-                corrupt=bool(run["corrupt_state"]),
-                has_tensors=bool(shared),
-                own_tensors=own,
-                suspect_layers=layers,
-                fp8_layers=self._fp8_layers(),
-                snapshot=parts.snapshots.choose(step),
+    def _plan(self, step: int, verdicts: list[Verdict], replay: Replay | None) -> list[Intervention]:
+        parts = self._parts
+        if replay is not None and parts.enforcing:
+            parts.planner.veto = functools.partial(parts.diagnosis.objection, replay)
+        try:
+            return parts.planner.from_rules(
+                step, verdicts, parts.engine, parts.probation, applied=parts.enforcing
             )
-        )
-        if finding.cause == "transient":
-            finding = self._with_hardware(finding, acting[0].rank)
-        stale = misscaled or any("rescale" in verdict.actions for verdict in verdicts)
-        remedies = parts.engine.match(
-            Frame(step, {**run, "stale_scale": stale}, cause=finding.cause), "cause"
-        )
-        return finding, [dataclasses.replace(v, layers=finding.layers, rank=acting[0].rank) for v in remedies]
-
-    def _with_hardware(self, finding: Finding, rank: int) -> Finding:
-        readings = self._parts.ranks.gather(self._parts.control.readings())[0]
-        errors = [
-            f"{n} {v:g}" for n, v in readings.items() if v and any(k in n for k in ("xid", "ecc", "remap"))
-        ]
-        gpu = (
-            f"GPU errors: {', '.join(errors)}"
-            if errors
-            else "no GPU errors"
-            if readings
-            else "no GPU readings"
-        )
-        host = self._parts.roster.members[rank].host
-        return dataclasses.replace(finding, evidence=f"{finding.evidence}; rank {rank} on {host}; {gpu}")
+        finally:
+            parts.planner.veto = None
 
     def _report_blindness(self, run: dict[str, float]) -> None:
         parts = self._parts
@@ -178,12 +170,15 @@ class Judge:
             parts.announcer.alert(name.replace("_", "-"), BLINDNESS[name])
         self._judged += 1
         if self._judged == 1 and "loss" not in run:
-            parts.announcer.alert(
-                "no-loss", "no loss was given to guard.step or guard.observe, so none is watched"
-            )
+            parts.announcer.alert("no-loss", "neither guard.step nor guard.observe was given a loss to watch")
         if self._judged in _UNSEEN_AT:
             self.report_unseen()
 
     def report_unseen(self) -> None:
         for message in self._parts.engine.unseen():
             self._parts.announcer.warn(message)
+
+    def close(self) -> None:
+        self.report_unseen()
+        self._origins.stop()
+        self._parts.checks.close()

@@ -14,10 +14,23 @@ tests:
     expect: []
 
   - name: non-finite steps are skipped, then rolled back
-    input: {nonfinite: 0 1x4}
+    input: {nonfinite: 0 1x44}
     expect:
-      - {step: 1..3, rule: nonfinite, action: skip}
-      - {step: 4, rule: nonfinite, action: rollback}
+      - {step: 1..44, rule: nonfinite, action: skip}
+      - {step: 4, rule: nonfinite-lasting, action: rollback}
+      - {step: 24, rule: nonfinite-lasting, action: rollback}
+      - {step: 44, rule: nonfinite-lasting, action: stop}
+
+  - name: a spike that begins with a switch undoes it, and a later one does not
+    only: [bf16-backfired]
+    input:
+      loss: (2.48 2.52 2.5)x8 9x3 2.5x3 9x3
+      bf16_age: _x24 1+1x9
+    expect: {step: 26, rule: bf16-backfired, action: fp8}
+
+  - name: weights loaded without their scales are reported
+    input: {scales_stale: 0 1 0}
+    expect: {step: 1, rule: scales-stale, action: alert}
 
   - name: corrupt state is rolled back
     input: {corrupt_state: 0 1}

@@ -1,10 +1,17 @@
 # The cheapest remedy that works, and nothing at all on a healthy run.
 rules:
-  # One bad batch is cured by dropping its update. Four in a row are not bad batches.
+  # A bad batch is cured by dropping its update.
   - name: nonfinite
     when: nonfinite
     action: skip
-    escalate: {after: 3, within: 6, to: rollback}
+
+  # Four in a row point at the state. The cooldown outlasts a short run of bad data.
+  - name: nonfinite-lasting
+    when: nonfinite
+    for: 4
+    action: rollback
+    cooldown: 20
+    escalate: {after: 2, within: 100, to: stop}
 
   # NaN, Inf or absurd values in the weights or the optimizer. No skip undoes that.
   - name: corrupt-state
@@ -98,6 +105,13 @@ rules:
     lr: {ceiling: "median(lr, 64)", steps: 50, ramp: 100}
     cooldown: 100
 
+  # A model can come to rely on clipping. A spike that begins with a switch undoes the switch, before
+  # any rule rolls back.
+  - name: bf16-backfired
+    when: bf16_age <= 3 and loss > median(loss, 16) + greater(0.15 * abs(median(loss, 16)), 8 * noise(loss, 64))
+    for: 3
+    action: fp8
+
   # The next three need `replay`. Healthy on the last snapshot: go there at once.
   - name: cause-weights
     when: cause == "weights"
@@ -133,6 +147,11 @@ rules:
     for: 3
     action: alert
     cooldown: 1000
+
+  # The history now describes other weights.
+  - name: scales-stale
+    when: scales_stale
+    action: alert
 
   # Scales back at 1 in a run that has begun: a checkpoint has lost its FP8 state.
   - name: scales-reset

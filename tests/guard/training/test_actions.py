@@ -33,6 +33,7 @@ def test_a_skip_keeps_every_bit_and_the_schedule_moves_on(attach):
     toy.model.head.weight.grad[0, 0] = float("nan")
     decision = guard.step(loss)
     assert (decision.updated, decision.actions) == (False, ("skip",))
+    assert journal(guard.run_dir)[-1]["first_bad_layer"] == "head"
     assert differing(before, toy.learned()) == [] and scheduler.last_epoch == 4
     assert all(parameter.grad is None for parameter in toy.model.parameters())
 

@@ -168,7 +168,7 @@ def test_a_fault_that_nothing_cures_ends_in_a_stop(attach, run_dir, rules):
     guard = attach(toy, rules)
     toy.guarded(guard, 10)
     toy.model.register_forward_hook(lambda _, args, output: output * float("nan"))
-    with pytest.raises(fp8guard.TrainingStopped, match="budget spent"):
+    with pytest.raises(fp8guard.TrainingStopped, match="nonfinite"):
         toy.guarded(guard, 100)
     actions = [action for *_, action in interventions(run_dir)]
     assert list(dict.fromkeys(actions)) == ["skip", "rollback", "stop"]

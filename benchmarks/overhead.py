@@ -1,0 +1,152 @@
+"""What does the guard add to a training step, and what does TE's own statistics logging add?
+
+Each variant trains in its own process, and the processes take steps in turn, so that all meet the same
+machine. Ratios are of summed times, because a median would hide the snapshots. A second plain process
+shows the noise. CPU time includes the guard's background threads.
+"""
+
+import argparse
+import contextlib
+import io
+import multiprocessing
+import random
+import tempfile
+import time
+import types
+from pathlib import Path
+
+import torch
+
+import fp8guard
+from fp8guard import demo
+from fp8guard.hooks.rotation import IN_TURN
+from fp8guard.training import snapshots
+
+torch.set_num_threads(1)
+KERNELS = demo.prepare()
+
+import transformer_engine.pytorch as te  # noqa: E402
+from transformer_engine.common import recipe  # noqa: E402
+
+LAYERS, WIDTH, TOKENS = 16, 256, 1024
+WARM_UP = 4
+RECIPES = {"delayed": recipe.DelayedScaling, "current": recipe.Float8CurrentScaling, "torchao": None}
+TE_LOGGING = """
+stats:
+  enabled: true
+  layers: {{layer_name_regex_pattern: ".*"}}
+  transformer_engine:
+    LogFp8TensorStats:
+      enabled: true
+      tensors: [activation, weight, gradient]
+      stats: [underflows%, overflows%]
+      freq: {every}
+"""
+
+
+class Model(torch.nn.Module):
+    def __init__(self, linear):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(linear(WIDTH, WIDTH, bias=False) for _ in range(LAYERS))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = x + layer(x.relu()) / LAYERS
+        return x
+
+
+def start_te_logging(every, scratch):
+    import nvdlfw_inspect.api as debug
+
+    config = Path(scratch, "logging.yaml")
+    config.write_text(TE_LOGGING.format(every=every))
+    features = Path(te.__file__).parent.parent / "debug/features"
+    debug.initialize(str(config), feature_dirs=[str(features)], log_dir=scratch, default_logging_enabled=True)
+    return debug.step
+
+
+def training_step(kind, variant, scratch):
+    every = {"te-log": 1, "te-log-sampled": LAYERS // IN_TURN}.get(variant)
+    after = start_te_logging(every, scratch) if every else lambda: None
+    torch.manual_seed(0)
+    model = Model(torch.nn.Linear if kind == "torchao" else te.Linear)
+    if kind == "torchao":
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+        convert_to_float8_training(model, config=Float8LinearConfig(emulate=True))
+    scaling = RECIPES[kind] and RECIPES[kind]()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, foreach=True)
+    guard = variant == "guarded" and fp8guard.attach(model, optimizer, run_dir=scratch, clip_grad_norm=1.0)
+
+    def step():
+        x = torch.randn(TOKENS, WIDTH)
+        with te.autocast(recipe=scaling) if scaling else contextlib.nullcontext():
+            loss = (model(x) - x.roll(1, 1)).square().mean()
+        loss.backward()
+        if guard:
+            assert not guard.step(loss).actions
+            return
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        after()
+
+    return step
+
+
+def worker(kind, variant, pipe):
+    # Snapshots are paced by the clock, so it must stand still while the other processes have their turns.
+    waited = 0.0
+    snapshots.time = types.SimpleNamespace(monotonic=lambda: time.monotonic() - waited)
+    quiet = io.StringIO()
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(quiet):
+        step = training_step(kind, variant, scratch)
+        ended = time.monotonic()
+        while pipe.recv():
+            started = time.monotonic()
+            waited += started - ended
+            step()
+            ended = time.monotonic()
+            pipe.send((ended - started, time.process_time()))
+
+
+def compare(kind, variants, steps):
+    """Summed wall and CPU seconds of each variant."""
+    context, pipes = multiprocessing.get_context("fork"), {}
+    for variant in variants:
+        pipes[variant], theirs = context.Pipe()
+        context.Process(target=worker, args=(kind, variant, theirs)).start()
+        theirs.close()
+    times = {variant: [] for variant in variants}
+    order = random.Random(0)
+    for _ in range(WARM_UP + steps):
+        for variant in order.sample(variants, len(variants)):
+            pipes[variant].send(True)
+            times[variant].append(pipes[variant].recv())
+    for pipe in pipes.values():
+        pipe.send(False)
+    return {v: (sum(wall for wall, _ in t[WARM_UP:]), t[-1][1] - t[WARM_UP - 1][1]) for v, t in times.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=320)
+    parser.add_argument("--recipes", nargs="+", choices=list(RECIPES), default=list(RECIPES))
+    parser.add_argument("--no-te-logging", action="store_true")
+    args = parser.parse_args()
+    print(f"{LAYERS} FP8 layers of width {WIDTH}, {TOKENS} tokens, {args.steps} steps, on the {KERNELS}\n")
+    print(f"{'recipe':<9}{'variant':<16}{'ms a step':>10}{'wall / plain':>14}{'CPU / plain':>13}")
+    for kind in args.recipes:
+        logging = ["te-log", "te-log-sampled"] if kind == "delayed" and not args.no_te_logging else []
+        sums = compare(kind, ["plain", "plain again", "guarded", *logging], args.steps)
+        (plain, plain_cpu), guarded = sums["plain"], sums["guarded"][0]
+        for variant, (wall, cpu) in sums.items():
+            figures = f"{1e3 * wall / args.steps:>10.2f}{wall / plain:>14.4f}{cpu / plain_cpu:>13.4f}"
+            times = (
+                f"  adds {(wall - plain) / (guarded - plain):.0f}x the guard" if variant in logging else ""
+            )
+            print(f"{kind:<9}{variant:<16}{figures}{times}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""How do the guard's costs grow with the number of layers, and with the size of a snapshot?"""
+
+import argparse
+import contextlib
+import io
+import statistics
+import tempfile
+import time
+import tracemalloc
+
+import torch
+from faults import KERNELS, in_child
+
+import fp8guard
+
+# isort: split
+import transformer_engine.pytorch as te
+from transformer_engine.common.recipe import DelayedScaling
+
+
+@contextlib.contextmanager
+def attached(model, optimizer, **options):
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        contextlib.redirect_stderr(io.StringIO()),
+        fp8guard.attach(model, optimizer, run_dir=scratch, **options) as guard,
+    ):
+        yield guard
+
+
+def timed(function, *args):
+    started = time.perf_counter()
+    function(*args)
+    return time.perf_counter() - started
+
+
+def read_each_amax(layers):
+    for layer in layers:
+        forward, backward = (layer.fp8_meta[key].amax_history for key in ("scaling_fwd", "scaling_bwd"))
+        forward[-1, 0].item(), forward[-1, 1].item(), backward[-1, 0].item()
+
+
+def many_layers(count, steps):
+    """Median seconds of each way to end a real step, and the bytes that the guard holds."""
+    layers = torch.nn.ModuleList(te.Linear(16, 16, bias=False) for _ in range(count))
+    optimizer, recipe = torch.optim.SGD(layers.parameters(), lr=0), DelayedScaling(amax_history_len=4)
+
+    def passes():
+        optimizer.zero_grad()
+        x = torch.randn(8, 16)
+        with te.autocast(recipe=recipe):
+            loss = torch.stack([layer(x) for layer in layers]).square().mean()
+        loss.backward()
+        return loss.detach()
+
+    def halves(loss, norm):
+        assert not guard.finish(guard.decide(loss, norm)).actions
+
+    passes()
+    tracemalloc.start()
+    with attached(layers, optimizer, snapshot_every=0) as guard:
+        held = tracemalloc.get_traced_memory()[0]
+        for _ in range(2):
+            tracemalloc.stop()
+            loss = passes()
+            tracemalloc.start()
+            halves(loss, 1.0)
+            held += tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        times = {"norm given": [], "norm computed": [], "item": []}
+        for step in range(steps):
+            way = "norm computed" if step % 3 == 2 else "norm given"
+            times[way].append(timed(halves, passes(), 1.0 if way == "norm given" else None))
+            times["item"].append(timed(read_each_amax, layers))
+    return {name: statistics.median(values) for name, values in times.items()}, held
+
+
+def snapshots(repeats=7):
+    model = torch.nn.Sequential(*(te.Linear(1024, 1024, bias=False) for _ in range(48)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    with te.autocast(recipe=DelayedScaling()):
+        model(torch.randn(16, 1024)).sum().backward()
+    optimizer.step()
+    size = 3 * sum(parameter.numel() for parameter in model.parameters())
+    source, target = torch.ones(size).numpy(), torch.ones(size).numpy()
+
+    def memcpy():
+        target[:] = source
+
+    with attached(model, optimizer) as guard:
+        calls = {"memcpy": memcpy, "snapshot": guard.snapshot, "restore": guard.rollback}
+        rounds = [{name: timed(call) for name, call in calls.items()} for _ in range(repeats + 1)]
+    return size // 3, {name: sum(each[name] for each in rounds[1:]) / repeats for name in calls}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", nargs="+", type=int, default=[1000, 10_000])
+    parser.add_argument("--steps", type=int, default=9)
+    args = parser.parse_args()
+    print(f"decide + finish after real passes, on the {KERNELS}\n")
+    results = {count: in_child(many_layers, count, args.steps) for count in args.layers}
+    first, first_held = results[args.layers[0]]
+    for count, (times, held) in results.items():
+        print(f"{count} layers: reading each amax with .item() takes {1e3 * times['item']:.2f} ms")
+        for way in ("norm given", "norm computed"):
+            ratios = (
+                f"{times[way] / times['item']:.2f} of that, {times[way] / first[way]:.1f}x the first size"
+            )
+            print(f"  gradient {way:<14}{1e3 * times[way]:8.2f} ms, {ratios}")
+        print(f"  memory held by the guard {held / 1e6:6.1f} MB, {held / first_held:.1f}x the first size")
+    parameters, times = in_child(snapshots)
+    print(f"\n{parameters / 1e6:.0f}M parameters with AdamW")
+    for name, seconds in times.items():
+        print(f"  {name:<9}{1e3 * seconds:7.1f} ms, {seconds / times['memcpy']:.2f}x memcpy")
+
+
+if __name__ == "__main__":
+    main()
