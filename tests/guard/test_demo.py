@@ -130,3 +130,5 @@ def test_serve_keeps_the_run_visible_until_ctrl_c(tmp_path, monkeypatch, capsys)
     monkeypatch.setattr(command, "time", SimpleNamespace(sleep=look_then_interrupt))
     assert main(["demo", "--run-dir", str(tmp_path / "run"), "--serve", "--port", "0"]) == 0
     assert "Validation loss" in seen[0] and "fp8guard_" in seen[1]
+    assert seen[0].endswith(f"Report: {tmp_path / 'run' / 'report.html'}\n")
+    assert (tmp_path / "run" / "report.html").read_text(encoding="utf-8").startswith("<!doctype html>")

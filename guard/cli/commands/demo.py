@@ -66,6 +66,7 @@ def run(args: argparse.Namespace) -> int:
 def _show(run_dir: Path, as_json: bool) -> None:
     from fp8guard import demo
     from fp8guard.record import jsonable
+    from fp8guard.report import write_report
 
     with contextlib.redirect_stdout(sys.stderr):  # stdout carries the result alone
         kernels = demo.prepare()
@@ -79,9 +80,12 @@ def _show(run_dir: Path, as_json: bool) -> None:
         for fault in show.FAULTS:
             print(f"  step {fault.step:>3}: {_STORIES[fault.name]}")
         result = show.compare(run_dir)
+    page = run_dir / "report.html"
+    write_report(run_dir, page)
     if as_json:
         report = {
             "run_dir": str(run_dir),
+            "report": str(page),
             "kernels": kernels,
             "steps": show.STEPS,
             "injected_faults": [{"name": fault.name, **dataclasses.asdict(fault)} for fault in show.FAULTS],
@@ -104,6 +108,7 @@ def _show(run_dir: Path, as_json: bool) -> None:
     print(f"  guarded    {result.guarded_loss:.3f}  (layers left in BF16: {len(result.bf16_layers)})")
     print(f"  unguarded  {result.unguarded_loss:.3f}  (clips gradients and skips non-finite steps)")
     print(f"\nRun directory: {run_dir}")
+    print(f"Report: {page}")
 
 
 def _require_packages() -> None:

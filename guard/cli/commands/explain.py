@@ -2,8 +2,6 @@
 
 import argparse
 import json
-import shutil
-import textwrap
 from pathlib import Path
 
 
@@ -13,6 +11,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from fp8guard.cli.terminal import paragraph
     from fp8guard.explanation import explain_run
     from fp8guard.explanation.verdict import verdict
     from fp8guard.record import RunReader
@@ -26,17 +25,11 @@ def run(args: argparse.Namespace) -> int:
         report["problems"] = [text for _, text in overall["notes"]]
         print(json.dumps({**report, "incidents": [one.to_json() for one in explanations]}))
         return 0
-    width = max(60, min(110, shutil.get_terminal_size((110, 0)).columns))
-
-    def show(label: str, text: str) -> None:
-        lines = textwrap.wrap(printable(text), width - 12, break_long_words=False, break_on_hyphens=False)
-        print(f"  {label:<10}" + f"\n{'':12}".join(lines))
-
     print(printable(f"{health.run}: {overall['message']}"))
     for label, text in overall["notes"]:
-        show(label, text)
+        print(paragraph(f"  {label:<10}", text))
     for number, explanation in enumerate(explanations, 1):
         print(f"\n{number}. {printable(explanation.title)}")
         for label, text in explanation.lines.items():
-            show(label, text)
+            print(paragraph(f"  {label:<10}", text))
     return 0

@@ -1,0 +1,129 @@
+import json
+
+import pytest
+
+from fp8guard.cli.main import main
+from fp8guard.explanation import explain, explain_run
+from fp8guard.record import RunReader
+from fp8guard.report import page_data
+from tests.support.runs import SyntheticRun, build_run
+
+
+def told(tmp_path, *verdicts, status="finished", **options):
+    """Explain one incident, made of a step for each (rule, actions, layers, reason, fields)."""
+    run = SyntheticRun(tmp_path / "run", **options)
+    run.advance(10, loss=3.0)
+    for rule, actions, layers, reason, fields in verdicts:
+        run.act(rule, actions, layers, reason, **fields)
+        run.record({"loss": 9.0}, incident=True)
+    if status == "finished":
+        run.advance(60, loss=2.5)
+    run.close(status)
+    (explanation,) = explain_run(RunReader(run.path))
+    return explanation
+
+
+def test_an_incident_in_full(tmp_path):
+    found = {"cause": "weights", "evidence": "rerun: loss 9", "host": "n1", "tensors": ["up/input"]}
+    lost = {"restored_step": 4, "steps_lost": 6, "tokens_lost": 24576, "host": "n1"}
+    explanation = told(
+        tmp_path,
+        ("overflow", ["skip", "rescale"], ["up"], "overflow_ratio 40 > 16 and step 10 > 2", found),
+        ("loss-diverged", ["rollback"], [], "loss 9 > 6", lost),
+        ranks=4,
+    )
+    assert explanation.text.splitlines()[:-1] == [
+        "Steps 10 to 11: overflow in up, then loss-diverged",
+        "Signal: overflow_ratio 40 > 16 in up/input, on rank 3 (n1).",
+        "Then: At step 11, loss 9 > 6, on rank 3 (n1).",
+        "Action: Skipped 1 update, reset the scales of up and rolled back to step 4.",
+        "Cause: Weights: the batch is healthy on the last trusted snapshot.",
+        "Evidence: Rerun: loss 9.",
+        "Lost: 1 skipped update (4,096 tokens) and 6 steps rolled back (24,576 tokens).",
+        "Outcome: Recovered by step 12. Loss 3 before, 2.5 after.",
+    ]
+    assert "lower the learning rate" in explanation.lines["Change"]
+    assert explain(explanation.incident).lines["Outcome"] == "Recovered by step 12."
+
+
+@pytest.mark.parametrize(
+    ("reason", "fields", "advice"),
+    [
+        ("next_range_bits 2 < 8", {}, "One extreme batch"),
+        ("next_overflow_ratio 3 > 1.5", {}, "stopped following"),
+        ("isinf(amax)", {}, "stopped following"),
+        ("amax 9e9 > 4", {"tensors": ["up/weight"]}, "writes to the weights"),
+        ("underflow_fraction 0.9 > 0.6", {}, "block scales"),
+        ("loss 9 > 6", {"cause": "precision"}, "block scales"),
+        ("loss 9 > 6", {"cause": "transient"}, "XID"),
+        ("loss 9 > 6", {"cause": "data", "batch": 41}, "Inspect that batch"),
+        ("loss 9 > 6", {}, "replay="),
+    ],
+)
+def test_advice_goes_by_cause_and_signal_whatever_the_rule_is_called(tmp_path, reason, fields, advice):
+    explanation = told(tmp_path, ("mine", ["skip"], [], reason, fields))
+    assert advice in explanation.lines["Change"]
+    assert ("(batch 41)" in explanation.text) == ("batch" in fields)
+
+
+def test_advice_is_for_the_fault_and_not_its_symptom(tmp_path):
+    explanation = told(
+        tmp_path,
+        ("overflow", ["skip"], ["down"], "overflow_ratio inf > 16", {}),
+        ("corrupt-state", ["rollback"], [], "corrupt_state (up.weight holds 2e+37)", {}),
+    )
+    assert "up.weight" in explanation.lines["Then"] and "writes to the weights" in explanation.lines["Change"]
+
+
+def test_observing_claims_no_deed_no_loss_and_no_recovery(tmp_path):
+    lines = told(tmp_path, ("a", ["skip", "bf16"], ["up"], "x", {"steps_lost": 5}), mode="observe").lines
+    assert lines["Action"] == "Only observing; would have skipped 1 update and moved up to BF16."
+    assert "Lost" not in lines and "may remain" in lines["Outcome"] and "enforce" in lines["Change"]
+
+
+def test_a_stop_names_its_rule(tmp_path):
+    verdicts = ("a", ["rollback"], [], "x", {}), ("b", ["stop"], [], "y 2 > 1", {})
+    lines = told(tmp_path, *verdicts, status="stopped").lines
+    assert "y 2 > 1" in lines["Then"] and lines["Outcome"].startswith("Not recovered")
+
+
+def test_a_skip_counts_once_however_many_rules_ask_and_however_it_is_folded(tmp_path):
+    folded = {"count": 4, "first_step": 8, "steps": [[8, 11]]}
+    explanation = told(tmp_path, ("a", ["skip", "skip"], [], "x", {}), ("b", ["skip"], [], "x", folded))
+    assert explanation.lines["Action"] == "Skipped 4 updates."
+
+
+def test_losses_from_after_a_restart_are_not_taken_for_a_recovery(tmp_path):
+    build_run(tmp_path / "run", steps=65, status="failed", started=1000.0)
+    build_run(tmp_path / "run", steps=50, first_step=40, faults={})
+    (explanation,) = explain_run(RunReader(tmp_path / "run"))
+    assert explanation.lines["Outcome"].startswith("Not known") and "Loss" not in explanation.lines["Outcome"]
+
+
+def test_command_and_page_tell_the_same(tmp_path, capsys):
+    run = build_run(tmp_path / "run")
+    assert main(["explain", str(run), "--json"]) == 0
+    incidents = json.loads(capsys.readouterr().out)["incidents"]
+    assert [(one["first_step"], one["cause"]) for one in incidents] == [
+        (60, None),
+        (140, "precision"),
+        (220, "weights"),
+    ]
+    assert main(["explain", str(run)]) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    for incident, card in zip(incidents, page_data(RunReader(run))["incidents"][::-1], strict=True):
+        assert incident["explanation"] == {label.lower(): text for label, text in card["lines"]}
+        assert all(text in printed for text in (card["title"], *incident["explanation"].values()))
+
+
+def test_odd_journal_lines_neither_crash_it_nor_drive_the_terminal(tmp_path, capsys):
+    run = build_run(tmp_path / "run", steps=5)
+    odd = {"step": 3, "rule": "\x1b[2J", "layers": ["a\nb\ud800"], "tensors": 5, "steps": "x", "cause": [1]}
+    with (run / "events.jsonl").open("a") as journal:
+        for action in ("skip", "rollback", "levitate"):
+            print(json.dumps({**odd, "action": action, "restored_step": "?", "targets": 1}), file=journal)
+        print("{torn", file=journal)
+    assert main(["explain", str(run)]) == 0
+    printed = capsys.readouterr().out
+    assert r"\x1b[2J in a\nb" in printed and "\x1b" not in printed and "damaged" in printed
+    assert main(["report", str(run)]) == 0

@@ -1,0 +1,133 @@
+import json
+
+import pytest
+
+from fp8guard import report
+from fp8guard.charts import ROWS
+from fp8guard.cli.main import main
+from fp8guard.record import Limits, RunReader
+from fp8guard.report import page_data
+from tests.support.runs import SyntheticRun, build_run
+
+
+def data_of(path, **window):
+    return json.loads(json.dumps(page_data(RunReader(path), **window), allow_nan=False))
+
+
+def peak(heatmap, row):
+    return max(value for value in heatmap["values"][row] if value is not None)
+
+
+@pytest.mark.parametrize("limits", [Limits(), Limits(exact_steps=256, merged_rows=64, segment_bytes=4096)])
+def test_one_step_peaks_survive_thinning(tmp_path, limits):
+    with SyntheticRun(tmp_path / "run", layers=2, limits=limits) as run:
+        run.advance(1234)
+        run.record({"loss": 77.0}, {"overflow_ratio": {3: 500}})
+        run.record({"loss": float("nan")})
+        run.advance(3000)
+    (view,) = data_of(run.path)["views"]
+    loss = view["lines"]["loss"]
+    assert len(loss["x"]) <= 2000
+    assert loss["x"][loss["y"].index(77)] == pytest.approx(1234, abs=loss["width"])
+    assert loss["nonfinite"] == [pytest.approx(1235, abs=loss["width"])]
+    assert peak(view["overflow"], 1) == 500 and peak(view["overflow"], 0) <= 1
+
+
+def test_among_many_layers_the_bad_ones_get_their_own_rows(tmp_path):
+    with SyntheticRun(tmp_path / "run", layers=1000) as run:
+        run.advance(2)
+        run.record(tensors={"overflow_ratio": {3 * layer: 2 + layer for layer in range(40)}})
+        run.act("kurtosis-rising", ["alert"], [run.layers[777]])
+        run.recorder.update(bf16_layers=run.layers[:100])
+        run.advance(2)
+    (view,) = data_of(run.path)["views"]
+    overflow = view["overflow"]
+    assert overflow["labels"] == [*run.layers[26:40], run.layers[777], "worst of 985 others"]
+    assert overflow["blamed"].index(True) == 14 and peak(overflow, -1) == 27
+    assert len(view["precision"]) == ROWS
+    assert view["precision"][-1] == {"label": "85 more layers", "spans": [[3, 5]]}
+
+
+def test_gradient_underflow_has_its_own_map_and_leads_when_blamed(tmp_path):
+    with SyntheticRun(tmp_path / "run", layers=2) as run:
+        run.record(tensors={"underflow_fraction": {2: 0.95}})
+        run.advance(1)
+        assert not data_of(run.path)["gradients_first"]
+        run.act("mine", ["bf16"], ["a"], "underflow_fraction 0.95 > 0.9", tensors=["a/grad_output"])
+    data = data_of(run.path)
+    assert data["gradients_first"]
+    assert peak(data["views"][0]["gradient_underflow"], 0) == 0.95
+    assert peak(data["views"][0]["underflow"], 0) < 0.1
+
+
+def test_recipes_without_a_ratio_show_the_clipped_share(tmp_path):
+    with SyntheticRun(tmp_path / "run", layers=1) as run:
+        run.record(tensors={"overflow_ratio": dict.fromkeys(range(3), float("nan"))})
+    assert data_of(run.path)["views"][0]["overflow"]["signal"] == "overflow_fraction"
+
+
+@pytest.mark.parametrize(
+    ("window", "shown"),
+    [
+        ({"start": 10, "stop": 20}, [10, 20]),
+        ({"stop": 10**9}, [0, 30]),
+        ({"start": 99}, [30, 30]),
+        ({"start": 9, "stop": 2}, [9, 9]),
+    ],
+)
+def test_a_window_is_cut_to_the_run(tmp_path, window, shown):
+    (view,) = data_of(build_run(tmp_path / "run", steps=30), **window)["views"]
+    assert [view["start"], view["stop"]] == shown
+    assert view["lines"]["loss"]["x"] == list(range(*shown))
+
+
+def test_the_list_is_capped_but_every_incident_is_marked(tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "INCIDENTS_LISTED", 2)
+    data = data_of(build_run(tmp_path / "run"))
+    assert [card["number"] for card in data["incidents"]] == [3, 2] and data["unlisted"] == 1
+    assert [mark["step"] for mark in data["views"][0]["marks"]] == [60, 140, 220]
+
+
+@pytest.mark.parametrize(
+    ("options", "tone", "words"),
+    [
+        ({"faults": {}}, "good", "No incidents"),
+        ({"mode": "observe"}, "warn", "3 incidents, only observed"),
+        ({"status": "failed"}, "bad", "ended with an error"),
+        ({"status": "stopped"}, "bad", "was stopped"),
+        ({"steps": 62}, "warn", "1 incident."),
+        ({"steps": 0}, "good", "before its first step"),
+    ],
+)
+def test_verdict(tmp_path, options, tone, words):
+    verdict = data_of(build_run(tmp_path / "run", **options))["verdict"]
+    assert verdict["tone"] == tone and words in verdict["message"]
+
+
+def test_an_alert_that_has_cooled_down_is_not_health(tmp_path):
+    with SyntheticRun(tmp_path / "run") as run:
+        run.act("fp8-inactive", ["alert"], reason="fp8_inactive")
+        run.advance(80, fp8_inactive=1)
+        data = data_of(run.path)
+    assert data["verdict"]["title"] == "Needs a look" and "recovered" not in data["verdict"]["message"]
+    assert "0 of 8" in [figure["value"] for figure in data["figures"]]
+
+
+def test_command_writes_one_file(tmp_path, capsys):
+    run = build_run(tmp_path / "run", steps=5)
+    assert main(["report", str(run), "-o", str(tmp_path / "new" / "a.html")]) == 0
+    assert main(["report", str(run), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out.splitlines()[1]) == {"report": str(run / "report.html")}
+    assert [path.name for path in (tmp_path / "new").iterdir()] == ["a.html"]
+    assert "plotly.js v" in (run / "report.html").read_text(encoding="utf-8")
+
+
+def test_command_names_what_is_wrong_and_overwrites_nothing(tmp_path, capsys):
+    run, old = build_run(tmp_path / "run", steps=5), tmp_path / "old.html"
+    old.write_text("kept")
+    assert main(["report", str(tmp_path / "absent"), "-o", str(old)]) == 2
+    assert "absent" in capsys.readouterr().err and old.read_text() == "kept"
+    for target in (tmp_path, old / "a.html", run / "events.jsonl"):
+        assert main(["report", str(run), "-o", str(target)]) == 2
+        assert f"cannot write the report to {target}" in capsys.readouterr().err
+    assert RunReader(run).events()
