@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,6 @@ from fp8guard.training.council import Agreement, Report
 from fp8guard.training.diagnosis import Finding
 from fp8guard.training.inquiry import inquire, layers_in_fp8
 from fp8guard.training.meter import Reading
-from fp8guard.training.origin import Origin, OriginFinder
 from fp8guard.training.parts import Parts
 from fp8guard.training.planner import DROPPING, Intervention
 from fp8guard.training.reruns import Replay
@@ -27,11 +25,11 @@ class Judgement:
     agreement: Agreement
     plan: list[Intervention]
     finding: Finding | None
-    origin: Origin | None
     troubled: bool
 
     def journal_fields(self, batch: int) -> dict[str, Any]:
-        fields: dict[str, Any] = {"first_bad_layer": self.origin and self.origin.layer}
+        origin = self.agreement.origin
+        fields: dict[str, Any] = {"first_bad_layer": origin and origin.layer}
         if (finding := self.finding) is not None:
             fields |= {"cause": finding.cause, "evidence": finding.evidence}
             fields |= {"cause_layers": list(finding.layers) or None}
@@ -42,7 +40,6 @@ class Judgement:
 class Judge:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
-        self._origins = OriginFinder(parts.model, parts.watch)
         parts.checks.watch_loads(parts.model)
         self._judged = 0
         self._dropped_in_a_row = 0
@@ -54,7 +51,7 @@ class Judge:
         verdicts = engine.match(Frame(step, reading.run, reading.numerics.signals), "tensor")
         flags = {
             "troubled": engine.troubled,
-            "snapshot": parts.snapshots.wanted(step),
+            **parts.votes(step),
             "replay": replay is not None,
             "scaler_skips": reading.scaler_skips,
         }
@@ -62,15 +59,12 @@ class Judge:
         agreement = parts.council.agree(reading, report, flags)
         if agreement.flags["replay"] < parts.ranks.size:
             replay = None
-        origin = self._trace(reading, agreement)
         run = self._complete(step, agreement.run, replay)
         on_the_run = engine.match(Frame(step, run), "run")
         troubled = engine.troubled or bool(
             agreement.flags["troubled"] or run["nonfinite"] or run["corrupt_state"]
         )
-        verdicts = agreement.verdicts + [
-            self._attribute(verdict, agreement, origin) for verdict in on_the_run
-        ]
+        verdicts = agreement.verdicts + [self._attribute(verdict, agreement) for verdict in on_the_run]
         finding = None
         if replay is not None and verdicts:
             finding, remedies = inquire(parts, replay, run, reading.numerics.signals, verdicts)
@@ -82,9 +76,8 @@ class Judge:
         if switched:
             self._last_switch = None if troubled or self._dropped_in_a_row else (step, switched)
         self._dropped_in_a_row = self._dropped_in_a_row + 1 if dropping else 0
-        if run["nonfinite"]:
-            self._origins.watch_next_step()
-        return Judgement(reading, agreement, plan, finding, origin, troubled or dropping)
+        parts.council.end_step(agreement)
+        return Judgement(reading, agreement, plan, finding, troubled or dropping)
 
     def _measure(self, step: int, loss: Any, grad_norm: Any) -> Reading:
         parts = self._parts
@@ -100,22 +93,8 @@ class Judge:
             optimizer_has_run=self._judged == 0 and any(o.state for o in parts.optimization.optimizers),
         )
         run |= parts.control.readings()
+        reading.numerics.signals.update(parts.council.tensor_signals())
         return reading
-
-    def _trace(self, reading: Reading, agreement: Agreement) -> Origin | None:
-        """Where a NaN began. Its rank becomes the suspect, unless the evidence is a shared gradient."""
-        found = None
-        if agreement.run["nonfinite"]:
-            finite = math.isfinite(agreement.run.get("loss", 0.0))
-            origins = self._parts.ranks.gather(
-                self._origins.find(reading.numerics.signals, loss_is_finite=finite)
-            )
-            certain = [rank for rank, origin in enumerate(origins) if origin and origin.rank_is_certain]
-            if certain and agreement.corruption is None:
-                agreement.suspect = certain[0]
-            found = origins[agreement.suspect] or next(filter(None, reversed(origins)), None)
-        self._origins.stop()
-        return found
 
     def _complete(self, step: int, run: dict[str, float], replay: Replay | None) -> dict[str, float]:
         """Add the signals that follow from the shared ones."""
@@ -138,20 +117,21 @@ class Judge:
                 run["precision_gap"] = gap
         return run
 
-    def _attribute(self, verdict: Verdict, agreement: Agreement, origin: Origin | None) -> Verdict:
+    def _attribute(self, verdict: Verdict, agreement: Agreement) -> Verdict:
         """Add to a run rule's verdict what is known about the signals that it reads."""
         reads = next(rule.signals for rule in self._parts.engine.rules.rules if rule.name == verdict.rule)
         reason, layers = verdict.reason, verdict.layers
         if "corrupt_state" in reads and agreement.corruption:
             reason += f" ({agreement.corruption})"
-        elif "nonfinite" in reads and origin:
-            reason += f" (first at {origin.layer}, in {origin.evidence})"
+        elif "nonfinite" in reads and agreement.origin:
+            reason += f" ({agreement.origin.text})"
         reason += "".join(
             f": {text}" for name, text in ADVICE.items() if name in reads and agreement.run.get(name)
         )
         if "bf16_age" in reads and self._last_switch is not None:
             layers = self._last_switch[1]
-        return dataclasses.replace(verdict, rank=agreement.suspect, reason=reason, layers=layers)
+        rank = agreement.rank_behind(verdict.reason)
+        return dataclasses.replace(verdict, rank=rank, reason=reason, layers=layers)
 
     def _plan(self, step: int, verdicts: list[Verdict], replay: Replay | None) -> list[Intervention]:
         parts = self._parts
@@ -180,5 +160,4 @@ class Judge:
 
     def close(self) -> None:
         self.report_unseen()
-        self._origins.stop()
         self._parts.checks.close()

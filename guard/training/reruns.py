@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from fp8guard.hooks.protocol import Array
@@ -150,7 +149,7 @@ class Reruns:
         losses = [loss for loss, *_ in results if loss is not None]
         if (failure := next((r[3] for r in results if r[3]), None)) or not losses:
             raise RerunFailed(failure or "it returned no loss")
-        norm = float(np.max([result[1] for result in results]))
+        norm = self._optimization.gradients.whole_norm([result[1] for result in results])
         return Outcome(sum(losses) / len(losses), norm, any(result[2] for result in results))
 
     def _run_here(

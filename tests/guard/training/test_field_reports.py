@@ -120,7 +120,7 @@ def test_a_nan_from_a_cache_is_blocked_named_and_stops_the_run(attach, run_dir):
         for _ in range(60):
             step()
     assert all(tensor.isfinite().all() for tensor in toy.learned().values())
-    assert journal(run_dir)[-1]["first_bad_layer"] == "3" and "first at 3" in journal(run_dir)[-1]["message"]
+    assert journal(run_dir)[-1]["first_bad_layer"] == "3" and "output of 3" in journal(run_dir)[-1]["message"]
 
 
 def test_a_model_that_relies_on_clipping_is_not_switched(attach, run_dir):

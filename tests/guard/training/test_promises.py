@@ -293,8 +293,9 @@ def test_a_healthy_step_makes_one_copy_to_the_host(attach, monkeypatch):
     toy.guarded(guard, 2)
     reads = []
     for name in ("cpu", "item", "tolist", "__float__", "__bool__", "__int__"):
+        real = getattr(torch.Tensor, name)
 
-        def counted(self, *args, name=name, real=getattr(torch.Tensor, name)):
+        def counted(self, *args, name=name, real=real):
             caller = inspect.currentframe().f_back.f_globals["__name__"]
             if caller.startswith("fp8guard") and ".reference" not in caller:
                 reads.append(name)
