@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint requirements/pin
 OLDEST_TE := 2.5.0
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo test test-oldest-te test-install lint bench faults causes gpu-check
+.PHONY: demo test test-oldest-te test-install lint bench faults causes dashboards gpu-check
 
 demo: .venv/.demo
 	$(BIN)/fp8guard demo
@@ -31,6 +31,9 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/endurance.py
+
+dashboards: .venv/.dev
+	$(BIN)/python -m scripts.dashboards
 
 faults: .venv/.demo
 	$(BIN)/python benchmarks/faults.py
