@@ -1,0 +1,118 @@
+"""The health of the GPUs, and the ranks that use them."""
+
+from grafana_foundation_sdk.models.dashboard import Dashboard
+
+from scripts.dashboards.frame import board, variable
+from scripts.dashboards.panels import Column, Panel, lines, rates, stat, table, timeline
+from scripts.dashboards.promql import daemon, peak, per_minute
+
+_GPU = "{{host}} GPU {{gpu}}"
+_SLOWED = 'reason!="power_cap"'  # running at the power cap is how a busy GPU is meant to run
+
+
+def _gpu(name: str, *matchers: str) -> str:
+    return daemon(f"gpu_{name}", 'host=~"$host"', *matchers)
+
+
+def _each(expression: str, *labels: str) -> str:
+    return f"max by ({', '.join(('host', 'gpu', *labels))}) ({expression})"
+
+
+def _recent(name: str, *matchers: str) -> str:
+    return f"round({_each(f'increase({_gpu(name, *matchers)}[$__range])')})"
+
+
+def _trouble(title: str, about: str, each: str) -> Panel:
+    return stat(title, about, f"sum({each})", limits={1: "red"})
+
+
+def build() -> Dashboard:
+    lost, xids = _each(_gpu("lost")), _recent("xid_errors_total")
+    uncorrected = _recent("ecc_errors_total", 'kind="uncorrected"')
+    memory = f"{_gpu('memory_used_bytes')} / {_gpu('memory_capacity_bytes')}"
+    remaps = f"{_each(_gpu('row_remap_pending'))} + 2 * {_each(_gpu('row_remap_failed'))}"
+    stats = [
+        stat("GPUs", "On the selected hosts, whichever run uses them.", f"count({lost})"),
+        _trouble("Lost", "GPUs that have fallen off the bus.", lost),
+        _trouble(
+            "Throttled", "GPUs slowed by anything but the power cap.", _each(_gpu("throttled", _SLOWED))
+        ),
+        _trouble("XID errors", "In the time range.", xids),
+        _trouble("Uncorrected ECC", "Memory errors in the time range.", uncorrected),
+        stat(
+            "Energy",
+            "Used in the time range.",
+            f"sum({_each('increase({}[$__range])'.format(_gpu('energy_joules_total')))}) / 3600",
+            "watth",
+        ),
+    ]
+    ranks = table(
+        "GPUs of this run",
+        "Matched by UUID, for a live run. `fp8guard serve --gpus-only` adds a job's other nodes.",
+        [
+            Column("Rank", "rank", width=70),
+            Column("Host", "host"),
+            Column("GPU", "gpu", width=70),
+            Column("UUID", "uuid"),
+            Column(
+                "State",
+                query="max by (rank, host, gpu, uuid) ({} * on (instance, gpu) group_left {})".format(
+                    _gpu("rank_info", 'run="$run"'), _gpu("lost")
+                ),
+                width=80,
+                states={0: ("ok", "green"), 1: ("lost", "red")},
+            ),
+        ],
+        sort="State",
+        empty="No GPU is matched to this run",
+    )
+    faults = table(
+        "Faults",
+        "Errors in the time range. A dash is a reading that the GPU does not offer.",
+        [
+            Column("Host", "host"),
+            Column("GPU", "gpu", width=70),
+            Column("XID errors", query=xids, limits={1: "red"}),
+            Column("Last XID", query=_each(_gpu("last_xid"))),
+            Column("Uncorrected ECC", query=uncorrected, limits={1: "red"}),
+            Column("Rows remapped", query=f"sum by (host, gpu) ({_each(_gpu('remapped_rows'), 'kind')})"),
+            Column(
+                "Remapping",
+                query=f"clamp_max({remaps}, 2)",
+                states={0: ("ok", "green"), 1: ("needs reset", "orange"), 2: ("failed", "red")},
+            ),
+        ],
+        sort="XID errors",
+    )
+    busy = {_GPU: _each(_gpu("utilization_ratio"))}
+    power = {_GPU: _each(_gpu("power_watts")), "limit": f"min({_gpu('power_limit_watts')})"}
+    load = [
+        lines("Utilization", "Share of time in which a kernel ran.", busy, "percentunit").min(0).max(1),
+        lines("Memory", "Share in use.", {_GPU: _each(memory)}, "percentunit").min(0).max(1),
+    ]
+    heat = [
+        lines("Temperature", "Of the core.", {_GPU: _each(peak(_gpu("temperature_celsius")))}, "celsius"),
+        lines("Power", "Draw, against the lowest enforced limit.", power, "watt").min(0),
+    ]
+    throttling = timeline(
+        "Throttling",
+        "A busy GPU is meant to run at its power cap. Slowed is heat, hardware slowdown or the power brake.",
+        _GPU,
+        _each(f"2 * {peak(_gpu('throttled', _SLOWED))} or {peak(_gpu('throttled'))}"),
+        {0: ("full speed", "green"), 1: ("power cap", "blue"), 2: ("slowed", "red")},
+    )
+    errors = rates(
+        "Errors per minute",
+        "A corrected memory error does no harm, but a rising rate often comes before an uncorrected one.",
+        {
+            f"{_GPU} XID": _each(per_minute(_gpu("xid_errors_total"))),
+            f"{_GPU} {{{{kind}}}} ECC": _each(per_minute(_gpu("ecc_errors_total")), "kind"),
+        },
+    )
+    return board(
+        "fp8guard-gpus",
+        "GPUs",
+        __doc__,
+        {"": [(3, stats), (8, [ranks, faults]), (8, [throttling, errors])], "Load": [(8, load), (8, heat)]},
+        [variable("host", daemon("gpu_lost"))],
+    )

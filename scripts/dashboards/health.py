@@ -1,0 +1,190 @@
+"""Is the run healthy, which layer went wrong, and what did the guard do."""
+
+from grafana_foundation_sdk.models.dashboard import Dashboard
+
+from scripts.dashboards.frame import Line, board, link
+from scripts.dashboards.incidents import actions, incident_count, incident_table
+from scripts.dashboards.panels import Column, lines, rates, stat, table, timeline
+from scripts.dashboards.promql import STATUSES, daemon, peak, per_minute, run, signal, status
+
+UID = "fp8guard-run"
+_COLORS = {"finished": "blue", "healthy": "green", "incident": "orange"}
+_STATES = {code: (name, _COLORS.get(name, "red")) for code, name in enumerate(STATUSES, 1)}
+_THIS_RUN = 'run="$run"'
+
+
+def _now(name: str) -> str:
+    return f"max({run(name)})"
+
+
+def _worst(name: str) -> str:
+    return f"max({peak(run(name))})"
+
+
+def _summary() -> list[Line]:
+    blind = run("signal", 'signal=~"fp8_inactive|hooks_silent|scales_frozen"')
+    stats = [
+        stat(
+            "Status",
+            "No data means that Prometheus cannot reach the daemon, or that the run cannot be read.",
+            status(_THIS_RUN),
+            states=_STATES,
+        ),
+        stat(
+            "FP8 watch",
+            "Blind if FP8 is expected but inactive, the guard's hooks are silent, or scales are not updated.",
+            f"max({blind})",
+            states={0: ("ok", "green"), 1: ("blind", "red")},
+        ),
+        stat(
+            "Mode",
+            "enforce acts. observe only records what it would have done.",
+            f"max by (mode) ({run('run_info')})",
+            label="mode",
+        ),
+        stat("Step", "The latest step.", _now("step"), "locale"),
+        stat("Last step", "Time since it ended.", f"time() - {_now('last_step_timestamp_seconds')}", "s"),
+        stat("Latest loss", "Training loss at the latest step.", _now("loss")).decimals(3),
+        incident_count(),
+        stat(
+            "Layers in BF16",
+            "Layers that the guard keeps out of FP8.",
+            "max({})".format(run("layers", 'precision="bf16"')),
+            limits={1: "orange"},
+        ),
+    ]
+    history = timeline(
+        "Status history",
+        "The worst status at each time.",
+        "status",
+        status(_THIS_RUN, over_time=True),
+        _STATES,
+    )
+    return [(3, stats), (6, [incident_table("What went wrong, and what the guard did")]), (3, [history])]
+
+
+def _training() -> list[Line]:
+    loss = lines(
+        "Loss",
+        "The peak is the worst step of the last minute, so a one-step spike shows. A gap in it is a loss that "
+        "was not finite. Validation needs `guard.log(val_loss=...)`.",
+        {"loss": _now("loss"), "peak": _worst("loss_peak"), "validation": f"max({signal('val_loss')})"},
+    )
+    norm = lines(
+        "Gradient norm",
+        "Before clipping. The peak is the worst step of the last minute.",
+        {"norm": _now("grad_norm"), "peak": _worst("grad_norm_peak")},
+        log=True,
+    )
+    bad = rates(
+        "Bad steps per minute",
+        "A spike is a loss six sigmas above its moving mean, whether or not a rule acted on it.",
+        {
+            "loss spikes": f"max({per_minute(run('loss_spikes_total'))})",
+            "not finite": f"max({per_minute(run('nonfinite_steps_total'))})",
+        },
+    )
+    rate = lines(
+        "Learning rate", "As used, with any cut by the guard.", {"rate": _now("learning_rate")}, "sci"
+    )
+    return [(8, [loss, norm]), (7, [actions(), bad, rate])]
+
+
+def _precision() -> list[Line]:
+    overflowed = lines(
+        "Steps that overflowed",
+        "Share of steps in which any tensor was clipped. Under delayed scaling every new record clips a "
+        "little, so look for a change.",
+        {"share": _now("overflow_step_ratio")},
+        "percentunit",
+    )
+    worst = lines(
+        "Worst overflow ratio",
+        "amax x scale / the format's maximum, over all layers. The default rules skip a step above 16.",
+        {"ratio": _worst("overflow_ratio")},
+        "short",
+        log=True,
+        limits={16: "red"},
+    )
+    underflow = lines(
+        "Worst underflow",
+        "Share of elements that rounded to zero, over all layers. Healthy gradients can lose half.",
+        {"{{tensor}}": f"max by (tensor) ({peak(run('underflow_fraction'))})"},
+        "percentunit",
+    )
+    gap = lines(
+        "FP8/BF16 precision gap",
+        "How much higher one batch's loss is in FP8 than outside it. Needs `attach(probe_every=N)` and "
+        "`guard.step(loss, replay=...)`.",
+        {"gap": f"max({signal('precision_gap')})"},
+        "percentunit",
+    )
+    return [(7, [worst, underflow, overflowed.min(0), gap.no_value("Needs probe_every")])]
+
+
+def _speed() -> list[Line]:
+    times = {"mean": _now("step_duration_seconds"), "peak": _worst("step_duration_peak_seconds")}
+    panels = [
+        lines("Step time", "Over the last minute.", times, "s"),
+        lines(
+            "Tokens per second", "Over the last minute.", {"tokens": _now("tokens_per_second")}, "short"
+        ).no_value("Needs guard.observe(loss, tokens)"),
+        lines("MFU", "Model FLOPs utilization.", {"MFU": _now("mfu_ratio")}, "percentunit").no_value(
+            "Needs flops_per_token and peak_flops"
+        ),
+        lines(
+            "Guard overhead",
+            "Share of step time spent in the guard.",
+            {"overhead": _now("guard_overhead_ratio")},
+            "percentunit",
+        ),
+    ]
+    return [(7, [panel.min(0) for panel in panels])]
+
+
+def _ranks() -> list[Line]:
+    return [
+        (
+            7,
+            [
+                lines(
+                    title,
+                    "The 16 ranks that stand out most, at the latest step.",
+                    {"rank {{rank}} on {{host}}": f"max by (rank, host) ({run(name)})"},
+                    unit,
+                ).no_value("Needs more than one rank")
+                for title, name, unit in (
+                    ("Loss by rank", "rank_loss", "none"),
+                    ("Gradient norm by rank", "rank_grad_norm", "none"),
+                    ("Step time by rank", "rank_step_duration_seconds", "s"),
+                )
+            ],
+        )
+    ]
+
+
+def _fleet() -> list[Line]:
+    def each(name: str) -> str:
+        return f"max by (run) ({daemon(name)})"
+
+    columns = [
+        Column("Run", "run", link=link(UID, run="${__value.raw:percentencode}")),
+        Column("Status", query=status(), states=_STATES),
+        Column("Step", query=each("step"), unit="locale"),
+        Column("Loss", query=each("loss")),
+        Column("Last step", query=f"time() - {each('last_step_timestamp_seconds')}", unit="s"),
+        Column("Problems in the record", query=each("run_problems"), limits={1: "orange"}),
+    ]
+    return [(7, [table("Runs", "Every run of the selected daemons, worst first.", columns, sort="Status")])]
+
+
+def build() -> Dashboard:
+    sections = {
+        "": _summary(),
+        "Training": _training(),
+        "FP8": _precision(),
+        "Speed": _speed(),
+        "Ranks": _ranks(),
+        "All runs": _fleet(),
+    }
+    return board(UID, "Run health", __doc__, sections)
