@@ -8,6 +8,8 @@ from fp8guard.rules import tree
 from fp8guard.rules.vectors import VectorCompiler
 from fp8guard.rules.verdict import Floats, Frame, Indices
 
+_LONGEST_FORMULA = 40  # a longer one would bury the numbers; the rule's name leads to it
+
 
 @dataclass(frozen=True)
 class Reason:
@@ -15,6 +17,7 @@ class Reason:
     value: float | None = None
     threshold: float | None = None
     relevance: int = 0  # the most relevant comparison gives a verdict its value and threshold
+    subject: str | None = None  # what is compared, where the text leaves out the threshold's formula
 
 
 def _numbers(value: float, threshold: float) -> tuple[str, str]:
@@ -71,13 +74,19 @@ class Explainer:
             case tree.AllOf():
                 reasons = [part.explain(frame, tensor) for part in self._parts]
                 main = max(reasons, key=lambda reason: (reason.value is not None, reason.relevance))
-                text = " and ".join(reason.text for reason in reasons)
+                subjects = [reason.subject for reason in reasons]
+                text = " and ".join(
+                    reason.text
+                    for index, reason in enumerate(reasons)
+                    if reason.subject is None or reason.subject not in subjects[:index]
+                )
                 return Reason(text, main.value, main.threshold, main.relevance)
         value, threshold = (float(np.asarray(side(frame, tensor)).item()) for side in self._sides)
         if node.right_text is None:
             return Reason(node.left_text, value, None, self._relevance - 2)
         shown, limit = _numbers(value, threshold)
+        text = f"{node.left_text} {shown} {node.operator} {limit}"
+        if len(node.right_text) > _LONGEST_FORMULA:
+            return Reason(text, value, threshold, self._relevance, node.left_text)
         source = "" if isinstance(node.right, tree.Number) else f" ({node.right_text})"
-        return Reason(
-            f"{node.left_text} {shown} {node.operator} {limit}{source}", value, threshold, self._relevance
-        )
+        return Reason(text + source, value, threshold, self._relevance)

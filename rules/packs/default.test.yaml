@@ -84,10 +84,29 @@ tests:
     input: {loss: (2.48 2.52 2.5)x24 3.5 2.5 2.7 2.5}
     expect: {step: 72, rule: loss-spike, action: skip}
 
+  - name: a hard batch in a noisy run is left alone, but two raised steps in a row are not
+    input: {loss: (2.4 2.6 2.5 2.45 2.55)x14 3.4 2.5x4 3.4x2}
+    expect: {step: 76, rule: loss-surge, action: skip}
+
+  - name: a blow-up is skipped even before the noise is known
+    input: {loss: 11 10.8 10.5 10.1 9.8 70 9.6}
+    expect: {step: 5, rule: loss-spike, action: skip}
+
+  - name: a loss near zero may move by multiples of itself
+    input: {loss: (0.0010 0.0011 0.0012)x24 0.03x10}
+    expect: []
+
+  - name: a negative loss is judged by its size
+    input: {loss: (-2.48 -2.52 -2.5)x24 -2.3x8 -1}
+    expect: {step: 80, rule: loss-spike, action: skip}
+
   - name: a divergence is rolled back twice, then stopped
-    only: loss-diverged
     input: {loss: (2.48 2.52 2.5)x24 9x44}
     expect:
+      - {step: 72..115, rule: loss-spike, action: skip}
+      - {step: 73..75, rule: loss-surge, action: skip}
+      - {step: 77..95, rule: loss-surge, action: skip}
+      - {step: 97..115, rule: loss-surge, action: skip}
       - {step: [75, 95], rule: loss-diverged, action: rollback}
       - {step: 115, rule: loss-diverged, action: stop}
 

@@ -72,23 +72,49 @@ rules:
     for: 2
     action: bf16
 
-  # Beyond both the level and the step-to-step noise of the recent loss.
+  # A model can come to rely on clipping. A spike that begins with a switch undoes the switch, before
+  # any rule rolls back.
+  - name: bf16-backfired
+    when: bf16_age <= 3 and loss > median(loss, 16) + greater(0.15 * abs(median(loss, 16)), 8 * noise(loss, 64))
+    for: 3
+    action: fp8
+
+  # The loss rules ask for a rise beyond both the level and the step-to-step noise. None counts a rise under
+  # 0.05, since a loss near zero moves by multiples of itself.
+  #
+  # One step. Hard batches of a healthy run reach +50%, but seldom 15 sigma. The second test covers the
+  # first steps, when the noise is not yet known.
   - name: loss-spike
-    when: loss > median(loss, 16) + greater(0.15 * abs(median(loss, 16)), 8 * noise(loss, 64))
+    when: >-
+      loss > median(loss, 16) + greater(greater(0.15 * abs(median(loss, 16)), 0.05), 15 * noise(loss, 64))
+      or loss > 4 * greater(abs(max(loss, 64, 4)), 0.25)
     action: skip
 
-  # Still far up after four dropped updates: the weights are at fault. The cooldown outlasts a short
+  # Hard batches come alone, so a second step lowers the bar, once 32 steps have measured the noise.
+  - name: loss-surge
+    when: >-
+      loss > median(loss, 16) + greater(greater(0.15 * abs(median(loss, 16)), 0.05), 5 * noise(loss, 64, 32))
+    for: 2
+    action: skip
+
+  # Still doubled after four dropped updates: the weights are at fault. The cooldown outlasts a short
   # run of bad data. If two snapshots do no better, a person must look.
   - name: loss-diverged
-    when: loss > median(loss, 16) + greater(abs(median(loss, 16)), 16 * noise(loss, 64))
+    when: >-
+      loss > median(loss, 16) + greater(greater(abs(median(loss, 16)), 0.5), 16 * noise(loss, 64))
     for: 4
     action: rollback
     cooldown: 20
     escalate: {after: 2, within: 100, to: stop}
 
   # A moderate rise that lasts. If trusted weights show it too, it is the data, and becomes the new level.
+  # The first 32 steps measure the noise poorly, so they need twice the margin. The last test leaves severe
+  # rises to `loss-diverged`, with an overlap so that a loss on the border cannot break both streaks.
   - name: loss-shift
-    when: loss > median(loss, 16) + greater(0.1 * abs(median(loss, 16)), 2.5 * noise(loss, 64))
+    when: >-
+      loss > median(loss, 16) + greater(greater(0.1 * abs(median(loss, 16)), 0.05), 2.5 * noise(loss, 64))
+      and (loss > median(loss, 16) + 2.5 * noise(loss, 64, 32) or loss > median(loss, 16) + 5 * noise(loss, 64))
+      and loss < median(loss, 16) + 1.2 * greater(greater(abs(median(loss, 16)), 0.5), 16 * noise(loss, 64))
     for: 6
     action: rollback
     cooldown: 20
@@ -99,18 +125,11 @@ rules:
   - name: lr-jump
     when: >-
       lr > 4 * median(lr, 64)
-      and loss > median(loss, 16) + greater(0.1 * abs(median(loss, 16)), 3 * noise(loss, 64))
+      and loss > median(loss, 16) + greater(greater(0.1 * abs(median(loss, 16)), 0.05), 3 * noise(loss, 64))
     for: 2
     action: [rollback, lr]
     lr: {ceiling: "median(lr, 64)", steps: 50, ramp: 100}
     cooldown: 100
-
-  # A model can come to rely on clipping. A spike that begins with a switch undoes the switch, before
-  # any rule rolls back.
-  - name: bf16-backfired
-    when: bf16_age <= 3 and loss > median(loss, 16) + greater(0.15 * abs(median(loss, 16)), 8 * noise(loss, 64))
-    for: 3
-    action: fp8
 
   # The next three need `replay`. Healthy on the last snapshot: go there at once.
   - name: cause-weights
