@@ -65,8 +65,8 @@ class Adapter(Protocol):
     def rescale(self, amax: Mapping[int, float]) -> None:
         """Forget these tensors' histories and expect values up to `amax`."""
 
-    def cannot_switch(self, layer: str) -> str | None:
-        """Why `set_precision` would have no effect on this layer, or None if it works."""
+    def cannot_switch(self, layer: str, kinds: Collection[str] = ()) -> str | None:
+        """Why `set_precision` would have no effect on this layer, or on these `KINDS` of it. Else None."""
 
     def set_precision(self, layer: str, *, fp8: bool) -> None:
         """Run a layer outside FP8, or hand it back."""

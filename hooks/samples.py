@@ -1,19 +1,26 @@
-"""Pick a few elements of a tensor on its device, and judge their cast on the host."""
+"""Pick a few elements of a tensor on its device, and carry them to the host."""
 
+import contextlib
 import functools
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fp8guard.hooks.formats import Format
-from fp8guard.hooks.protocol import Array, Numerics
+from fp8guard.hooks.protocol import Numerics
+from fp8guard.hooks.scaling import TENSOR, Scaling, fitted, tile_peaks, tiles_of
+from fp8guard.hooks.signals import dynamic_statistics, statistics
 from fp8guard.hooks.transfer import Transfer
 
 ELEMENTS = 4096
-# A loop that never reaches `guard.step` must not fill the device with samples.
+# A sweep of a deep model, or a loop that never reaches `guard.step`, must not fill the device.
 MOST_PENDING = 4096
+_IDLE = "idle"
+_Reader = Callable[[], dict[str, float]]
 
 
 @functools.lru_cache(maxsize=256)
@@ -27,43 +34,79 @@ def spread(size: int, width: int, most: int, device: torch.device) -> torch.Tens
     return torch.arange(0, size, stride, device=device)
 
 
+def _elements(tensor: torch.Tensor) -> torch.Tensor:
+    return spread(tensor.numel(), tensor.shape[-1], ELEMENTS, tensor.device)
+
+
 def pick(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.take(tensor, spread(tensor.numel(), tensor.shape[-1], ELEMENTS, tensor.device))
+    return torch.take(tensor, _elements(tensor))
+
+
+@contextlib.contextmanager
+def unnoticed(layer: torch.nn.Module, warn: Callable[[str], None]) -> Iterator[None]:
+    """Take samples out of the sight of autograd, and without ever raising.
+
+    Dispatch modes are left too: selective checkpointing replays saved results by their order, so an
+    operation of ours in the first pass alone would hand the recompute a wrong tensor.
+    """
+    try:
+        with torch.no_grad(), _disable_current_modes():
+            yield
+    except Exception as error:  # a sample is never worth the run
+        warn(f"cannot sample {type(layer).__name__} layers ({type(error).__name__}: {error})")
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Elements of one tensor before its cast."""
+    """Elements of one tensor before its cast with a stored scale."""
 
     tensor: int
     values: torch.Tensor
-    scale: torch.Tensor  # what they were multiplied by: one number, or one each
+    scale: torch.Tensor
     format: Format
 
+    def send(self, transfer: Transfer) -> _Reader:
+        values, scale = transfer.add(self.values), transfer.add(self.scale)
+        return lambda: {**statistics(transfer[values], transfer[scale], self.format), "block_size": math.inf}
 
-def statistics(values: Array, scale: Array, format: Format) -> dict[str, float]:
-    """The sampled signals. An all-zero sample, such as padding, says nothing and gives none."""
-    magnitudes = np.abs(values)
-    scaled = magnitudes * scale
-    if np.isnan(scaled.max()):
-        known = ~np.isnan(scaled)
-        magnitudes, scaled = magnitudes[known], scaled[known]
-        scale = scale[known] if scale.size > 1 else scale
-    nonzero = np.count_nonzero(magnitudes)
-    if not nonzero:
-        return {}
-    rounded = format.round(scaled)
-    peak = magnitudes.max()
-    unit = magnitudes / peak  # keeps the squares and fourth powers inside float32
-    squares, error = unit * unit, unit - rounded / scale / peak
-    energy = float(squares.sum())
-    return {
-        # The slack spares an amax that its own scale rounded a hair over the top.
-        "overflow_fraction": np.count_nonzero(scaled > format.largest * 1.000001) / scaled.size,
-        "underflow_fraction": (nonzero - np.count_nonzero(rounded)) / nonzero,
-        "quantization_error": math.sqrt(float(error @ error) / energy),
-        "kurtosis": float(squares @ squares) * unit.size / energy**2,
-    }
+
+@dataclass(frozen=True)
+class DynamicSample:
+    """Elements of one tensor before a cast that derives its scales from the tensor."""
+
+    tensor: int
+    values: torch.Tensor
+    peaks: torch.Tensor | None  # of each value's block; None if the tensor has one scale
+    ends: torch.Tensor  # the least and greatest of all blocks' peaks, or else of all values
+    scaling: Scaling
+    block_size: float = math.inf
+
+    @classmethod
+    def of(cls, tensor: int, whole: torch.Tensor, scaling: Scaling) -> "DynamicSample":
+        if scaling.tile == TENSOR:
+            return cls(tensor, pick(whole), None, torch.stack(torch.aminmax(whole)), scaling)
+        tile = fitted(scaling.tile, whole.shape)
+        peaks = tile_peaks(whole, tile)
+        own = torch.take(peaks, tiles_of(_elements(whole), whole.shape[-1], tile))
+        return cls(tensor, pick(whole), own, torch.stack(torch.aminmax(peaks)), scaling, math.prod(tile))
+
+    def send(self, transfer: Transfer) -> _Reader:
+        values, ends, scaling = transfer.add(self.values), transfer.add(self.ends), self.scaling
+        blocks, size = None if self.peaks is None else transfer.add(self.peaks), self.block_size
+        return lambda: dynamic_statistics(
+            transfer[values], None if blocks is None else transfer[blocks], transfer[ends], scaling, size
+        )
+
+
+@dataclass(frozen=True)
+class _Peak:
+    tensor: int
+    signal: str
+    values: torch.Tensor
+
+    def send(self, transfer: Transfer) -> _Reader:
+        signal, ticket = self.signal, transfer.add(self.values)
+        return lambda: {signal: float(np.abs(transfer[ticket]).max())}
 
 
 class SampleQueue:
@@ -71,47 +114,52 @@ class SampleQueue:
 
     def __init__(self, tensors: int) -> None:
         self._tensors = tensors
-        self._samples: list[Sample] = []
-        self._values: list[tuple[str | None, int, torch.Tensor]] = []
-        self._sent_samples: list[tuple[Sample, int, int]] = []
-        self._sent_values: list[tuple[str | None, int, int]] = []
+        self.seen: set[int] = set()
+        self._pending: list[Sample | DynamicSample | _Peak] = []
+        self._sent: list[tuple[int, _Reader]] = []
+        self._worst: dict[str, dict[int, float]] = {}
 
-    @property
-    def full(self) -> bool:
-        return len(self._samples) + len(self._values) >= MOST_PENDING
-
-    def add(self, sample: Sample) -> None:
-        self._samples.append(sample)
+    def add(self, sample: Sample | DynamicSample | _Peak) -> None:
+        if len(self._pending) == MOST_PENDING:  # an extra copy is better than dropping the later layers
+            transfer = Transfer()
+            self.collect(transfer)
+            transfer.run()
+            self._read()
+        self.seen.add(sample.tensor)
+        self._pending.append(sample)
 
     def add_value(self, signal: str, tensor: int, value: torch.Tensor) -> None:
-        """Queue a signal that was reduced on the device."""
-        self._values.append((signal, tensor, value))
+        """Queue a magnitude that was reduced on the device."""
+        self.add(_Peak(tensor, signal, value))
 
-    def add_idle(self, tensor: int, values: torch.Tensor) -> None:
-        """Queue the amax of a tensor that ran outside FP8."""
-        self._values.append((None, tensor, values.abs().max()))
+    def add_amax(self, tensor: int, values: torch.Tensor, *, idle: bool = False) -> None:
+        """Queue the amax of a tensor that is not cast: it is stored in FP8, or `idle` outside it."""
+        self.add(_Peak(tensor, _IDLE if idle else "amax", torch.stack(torch.aminmax(values))))
 
     def collect(self, transfer: Transfer) -> None:
-        self._sent_samples = [(s, transfer.add(s.values), transfer.add(s.scale)) for s in self._samples]
-        self._sent_values = [(name, tensor, transfer.add(value)) for name, tensor, value in self._values]
-        self._samples, self._values = [], []
+        self._sent = [(sample.tensor, sample.send(transfer)) for sample in self._pending]
+        self._pending = []
 
-    def decode(self, transfer: Transfer, into: Numerics) -> None:
+    def keep(self, tensor: int, signals: dict[str, float]) -> None:
+        """Count signals that are on the host already."""
+        for name, value in signals.items():
+            worst = self._worst.setdefault(name, {})
+            before = worst.get(tensor, math.nan)
+            if value > before or math.isnan(before):
+                worst[tensor] = value
+
+    def _read(self) -> None:
         with np.errstate(all="ignore"):  # an Inf element makes some signals NaN, which reads as missing
-            for sample, values, scale in self._sent_samples:
-                for name, value in statistics(transfer[values], transfer[scale], sample.format).items():
-                    self._keep_worst(into, name, sample.tensor, value)
-        for signal, tensor, ticket in self._sent_values:
-            value = float(transfer[ticket][0])
-            if signal is None:
-                into.idle_amax[tensor] = max(value, into.idle_amax.get(tensor, 0.0))
-            else:
-                self._keep_worst(into, signal, tensor, value)
-        self._sent_samples, self._sent_values = [], []
+            for tensor, read in self._sent:
+                self.keep(tensor, read())
+        self._sent = []
 
-    def _keep_worst(self, into: Numerics, name: str, tensor: int, value: float) -> None:
-        if name not in into.signals:
-            into.signals[name] = np.full(self._tensors, np.nan, np.float32)
-        before = into.signals[name][tensor]
-        if value > before or before != before:
-            into.signals[name][tensor] = value
+    def decode(self, into: Numerics) -> None:
+        """Once the transfer has run."""
+        self._read()
+        into.idle_amax.update(self._worst.pop(_IDLE, {}))
+        for name, worst in self._worst.items():
+            if name not in into.signals:
+                into.signals[name] = np.full(self._tensors, np.nan, np.float32)
+            into.signals[name][list(worst)] = list(worst.values())
+        self._worst = {}

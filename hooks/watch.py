@@ -1,33 +1,45 @@
 """All of a model's FP8 layers behind one object, whichever libraries they come from."""
 
+import collections
 import contextlib
 import importlib
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
 
+from fp8guard.hooks.capture import CAPTURED, GraphedModules
 from fp8guard.hooks.protocol import Adapter, Array, Numerics, TensorId
 from fp8guard.hooks.rotation import SUSPECTS, Rotation
 from fp8guard.hooks.transfer import Transfer
 
 # The library's module, and ours for it, which has `adapter(model, warn)`.
-_ADAPTERS = {"transformer_engine.pytorch": "fp8guard.hooks.te.adapter"}
+_ADAPTERS = {
+    "transformer_engine.pytorch": "fp8guard.hooks.te.adapter",
+    "torchao.float8.float8_linear": "fp8guard.hooks.torchao.adapter",
+}
 # An amax this many times its last value earns a look at the elements.
 _JUMP = 8
+# After one silent step all layers are sampled, so a second means that none of them runs in Python.
+_SILENT_STEPS = 2
 
 
-def _adapters(model: torch.nn.Module, warn: Callable[[str], None]) -> Iterator[Adapter]:
-    for library, ours in _ADAPTERS.items():
-        if library in sys.modules and (adapter := importlib.import_module(ours).adapter(model, warn)):
-            yield adapter
+def _adapters(model: torch.nn.Module, warn: Callable[[str], None]) -> list[Adapter]:
+    found = []
+    with contextlib.ExitStack() as undo:
+        for library, ours in _ADAPTERS.items():
+            if library in sys.modules and (adapter := importlib.import_module(ours).adapter(model, warn)):
+                found.append(adapter)
+                undo.callback(adapter.close)
+        undo.pop_all()
+    return found
 
 
 class LayerWatch:
     def __init__(self, model: torch.nn.Module, warn: Callable[[str], None]) -> None:
-        self._adapters = list(_adapters(model, warn))
+        self._adapters = _adapters(model, warn)
         self._owner = {layer: adapter for adapter in self._adapters for layer in adapter.layers}
         self._starts = [0, *itertools.accumulate(len(adapter.tensors) for adapter in self._adapters)]
         self.layers = list(self._owner)
@@ -37,12 +49,20 @@ class LayerWatch:
         self.sampled: set[str] = set()
         self._jumped: list[int] = []
         self._switched: set[str] = set()
+        self._returned: list[str] = []
+        self._silent_steps = 0
+        self._graphed = GraphedModules(model)
         self.plan()
+        for why, count in collections.Counter(map(self.cannot_switch, self.layers)).items():
+            if why is not None:
+                warn(f"`bf16` cannot switch {count} of {len(self.layers)} layers, and will escalate: {why}")
 
     def plan(self, tensors: Iterable[int] = (), layers: Iterable[str] = (), *, sweep: bool = False) -> None:
         """Choose the next step's samples: these `layers`, the likeliest of these `tensors`, or all."""
         suspects = (self.tensors[index][0] for index in itertools.chain(tensors, self._jumped))
-        self.sampled = set(self.layers) if sweep else self.rotation.next(suspects).union(layers)
+        # What sent a layer to BF16 may still be there, and must not wait for the layer's turn.
+        likeliest, self._returned = itertools.chain(suspects, self._returned), []
+        self.sampled = set(self.layers) if sweep else self.rotation.next(likeliest).union(layers)
         self._sample(self.sampled)
 
     def continue_from(self, position: int, sampled: Iterable[str]) -> None:
@@ -79,6 +99,7 @@ class LayerWatch:
     def remember(self, numerics: Numerics) -> None:
         """Keep each tensor's latest usable amax, and note the sharpest rises."""
         self._jumped = []
+        self._silent_steps = 0 if numerics.hooks_fired else self._silent_steps + 1
         if (amax := numerics.signals.get("amax")) is not None:
             with np.errstate(all="ignore"):
                 rise = amax / self.last_amax
@@ -97,14 +118,23 @@ class LayerWatch:
         for adapter, (start, end) in zip(self._adapters, itertools.pairwise(self._starts), strict=True):
             adapter.rescale({index - start: value for index, value in amax.items() if start <= index < end})
 
-    def cannot_switch(self, layer: str) -> str | None:
-        return self._owner[layer].cannot_switch(layer) if layer in self._owner else None
+    def cannot_switch(self, layer: str, kinds: Collection[str] = ()) -> str | None:
+        """Why leaving FP8 would not change this layer, or these kinds of its tensors. Else None."""
+        if layer not in self._owner:
+            return None
+        if self._graphed.hold(layer):
+            return CAPTURED
+        if self._silent_steps >= _SILENT_STEPS:
+            return "the hooks have seen no training pass, so a switch would not reach it either"
+        return self._owner[layer].cannot_switch(layer, kinds)
 
     def set_precision(self, layer: str, *, fp8: bool) -> None:
         """A layer that another rank holds is passed over."""
         if layer in self._owner:
             self._owner[layer].set_precision(layer, fp8=fp8)
             (self._switched.discard if fp8 else self._switched.add)(layer)
+            if fp8:
+                self._returned.append(layer)
 
     @property
     def all_switched(self) -> bool:
@@ -120,8 +150,10 @@ class LayerWatch:
         try:
             yield
         finally:
+            returned = list(self._returned)
             for layer in borrowed:
                 self.set_precision(layer, fp8=True)
+            self._returned = returned
 
     def state(self) -> dict[str, torch.Tensor]:
         return {name: tensor for adapter in self._adapters for name, tensor in adapter.state().items()}

@@ -1,5 +1,6 @@
 """Which TE modules are FP8 layers, and where each of their tensors keeps its scale."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,9 @@ import transformer_engine.pytorch as te
 
 from fp8guard.hooks.names import named_modules
 from fp8guard.hooks.protocol import KINDS, TensorId
+from fp8guard.hooks.te import private_ops
 from fp8guard.hooks.te.private import BACKWARD, FORWARD
+from fp8guard.hooks.te.private_ops import Op
 
 INPUT, WEIGHT, GRAD_OUTPUT = range(3)
 
@@ -16,7 +19,7 @@ INPUT, WEIGHT, GRAD_OUTPUT = range(3)
 @dataclass(frozen=True, eq=False)
 class Layer:
     name: str
-    module: Any
+    module: Any  # a TE module, or an `Op`
     parts: tuple[str, ...]  # one a GEMM
     first: int  # the index of its first tensor in the adapter's list
 
@@ -24,16 +27,24 @@ class Layer:
     def tensors(self) -> list[TensorId]:
         return [(self.name, kind, part) for part in self.parts for kind in KINDS]
 
+    @property
+    def caller(self) -> Any:
+        """The module whose hooks fire when this layer runs."""
+        return self.module.caller if isinstance(self.module, Op) else self.module
+
     def index(self, gemm: int, kind: int) -> int:
         return self.first + 3 * gemm + kind
 
     def slot(self, index: int) -> tuple[str, int]:
-        """The direction and the column of a tensor's delayed-scaling state."""
+        """The direction and the column of a tensor's quantizer and delayed-scaling state."""
         gemm, kind = divmod(index - self.first, 3)
-        return (BACKWARD, 2 * gemm) if kind == GRAD_OUTPUT else (FORWARD, 3 * gemm + kind)
+        forward, backward = (2, 1) if isinstance(self.module, Op) else (3, 2)
+        return (BACKWARD, backward * gemm) if kind == GRAD_OUTPUT else (FORWARD, forward * gemm + kind)
 
 
 def _parts(module: Any) -> tuple[str, ...]:
+    if isinstance(module, Op):
+        return tuple(str(expert) for expert in range(module.gemms)) if module.grouped else ("",)
     if isinstance(module, te.Linear | te.LayerNormLinear):
         return ("",)
     if isinstance(module, te.LayerNormMLP):
@@ -43,10 +54,24 @@ def _parts(module: Any) -> tuple[str, ...]:
     return ()
 
 
+def _candidates(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    named = list(named_modules(model))
+    names = {module: name for name, module in named}
+    containers = {unit: m for _, m in named if isinstance(m, te.ops.Sequential) for unit in m}
+    taken: set[Any] = set()
+    for name, module in named:
+        ops = [op for op in private_ops.linears(module) if op not in taken]
+        taken.update(ops)
+        for op in ops:
+            yield name if len(ops) == 1 else names[op], Op(op, module, containers.get(module, module))
+        if not ops:
+            yield name, module
+
+
 def find_layers(model: torch.nn.Module) -> list[Layer]:
     layers: list[Layer] = []
     first = 0
-    for name, module in named_modules(model):
+    for name, module in _candidates(model):
         if parts := _parts(module):
             layers.append(Layer(name, module, parts, first))
             first += 3 * len(parts)

@@ -11,16 +11,20 @@ from typing import Any
 import torch
 import transformer_engine.pytorch as te
 
-from fp8guard.hooks.formats import E4M3, E5M2, Format
+from fp8guard.hooks.formats import E2M1, E4M3, E5M2, Format
 from fp8guard.hooks.protocol import AdapterError
+from fp8guard.hooks.scaling import TENSOR, Scaling
 
 OLDEST, NEWEST = (2, 5), (2, 21)
 FORWARD, BACKWARD = "scaling_fwd", "scaling_bwd"
 _UPDATE = "reduce_and_update_fp8_tensors"
-_POSITION = "buffer_index_and_autocast_key"
+POSITION = "buffer_index_and_autocast_key"
+_MODULE_NEEDS = ("fp8", "fp8_meta", "quantizers", "_fp8_workspaces", "_get_weight_tensors")
+_FORMATS = {7: E4M3, 8: E5M2}  # by TE's DType
 
 _fp8 = importlib.import_module("transformer_engine.pytorch.fp8")
 _distributed = importlib.import_module("transformer_engine.pytorch.distributed")
+_QuantizedTensor: Any = importlib.import_module("transformer_engine.pytorch.tensor").QuantizedTensor
 _manager: Any = getattr(_fp8, "FP8GlobalStateManager", None)
 _ENTER = "autocast_enter" if hasattr(_manager, "autocast_enter") else "fp8_autocast_enter"
 
@@ -44,12 +48,12 @@ def check_fit(modules: list[Any]) -> None:
         (_globals(), ("autocast_arguments",)),
         (_globals(), ("global_amax_buffer", "global_scale_buffer", "fp8_tensors_recompute_buffer")),
         (_distributed, ("in_fp8_activation_recompute_phase", "is_fp8_activation_recompute_enabled")),
-        *((module, ("fp8", "fp8_meta", "_fp8_workspaces", "_get_weight_tensors")) for module in modules),
+        *((module, _MODULE_NEEDS) for module in modules),
     ]
     lacking = sorted({name for owner, names in needs for name in names if not hasattr(owner, name)})
     if not lacking:
-        if _manager.get_buffer_info() != _POSITION:
-            lacking.append(_POSITION)
+        if _manager.get_buffer_info() != POSITION:
+            lacking.append(POSITION)
         if not hasattr(_globals(), "autocast_depth") and not hasattr(_manager, "FP8_AUTOCAST_DEPTH"):
             lacking.append("autocast_depth")
         if not isinstance(inspect.getattr_static(_manager, _UPDATE), classmethod):
@@ -133,7 +137,7 @@ def delayed(module: Any, direction: str) -> Delayed | None:
 
 def position(module: Any, direction: str) -> tuple[str, int] | None:
     """The buffer and the place in it where a module believes its state to be."""
-    entry = module.fp8_meta.get(_POSITION)
+    entry = module.fp8_meta.get(POSITION)
     if not entry:
         return None
     index, key = entry[:2] if direction == FORWARD else entry[2:4]
@@ -152,6 +156,36 @@ def cast_format(module: Any, direction: str) -> Format:
     return E5M2 if largest == E5M2.largest else E4M3
 
 
+def active_recipe() -> Any:
+    return _manager.get_fp8_recipe()
+
+
+def quantizer(module: Any, direction: str, slot: int) -> Any:
+    quantizers = module.quantizers[direction]
+    return quantizers[slot] if slot < len(quantizers) else None
+
+
+def scaling(its: Any) -> Scaling | None:
+    """How a quantizer without a stored scale makes its row-wise copy. None if we have no model of it."""
+    kind = type(its).__name__
+    square = getattr(its, "with_2d_quantization", False) or getattr(its, "block_scaling_dim", 1) == 2
+    if kind == "NVFP4Quantizer":
+        variants = ("row_scaled_nvfp4", "nvfp4_use_4over6", "disable_second_level_scale")
+        if any(getattr(its, name, False) for name in variants) or int(getattr(its, "scale_dtype", 7)) != 7:
+            return None
+        return Scaling(E2M1, (16 if square else 1, 16), stochastic=its.stochastic_rounding)
+    if kind == "MXFP8Quantizer":
+        return Scaling(_FORMATS[int(its.dtype)], (32 if square else 1, 32), power_of_two=True)
+    tiles = {"Float8CurrentScalingQuantizer": TENSOR, "Float8BlockQuantizer": (128 if square else 1, 128)}
+    if kind not in tiles:
+        return None
+    return Scaling(_FORMATS[int(its.dtype)], tiles[kind], its.force_pow_2_scales, its.amax_epsilon)
+
+
+def is_quantized(tensor: Any) -> bool:
+    return isinstance(tensor, _QuantizedTensor)
+
+
 def stateful_modules(named: Iterator[tuple[str, torch.nn.Module]]) -> dict[str, Any]:
     """Every module that may hold FP8 state, attention included."""
     return {name: module for name, module in named if isinstance(getattr(module, "fp8_meta", None), dict)}
@@ -166,6 +200,16 @@ def create_state(module: Any, gemms: int) -> None:
 def weights(module: Any) -> list[torch.Tensor]:
     """One weight a GEMM. A Linear that splits its parameter gives several for its one GEMM."""
     return list(module._get_weight_tensors())
+
+
+def splits(module: Any) -> bool:
+    return len(getattr(module, "weight_names", ())) > 1
+
+
+def has_fp8_weights(module: Any) -> bool:
+    if hasattr(module, "primary_weights_in_fp8"):
+        return bool(module.primary_weights_in_fp8)
+    return any(is_quantized(getattr(weight, "_local_tensor", weight)) for weight in weights(module))
 
 
 def ran_in_fp8(module: Any) -> bool:

@@ -1,17 +1,21 @@
 """The hooks on the few layers whose elements are looked at on this step."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from fp8guard.hooks.samples import Sample, SampleQueue, pick
+from fp8guard.hooks.capture import capturing
+from fp8guard.hooks.compilation import Tracing, untraced
+from fp8guard.hooks.samples import DynamicSample, Sample, SampleQueue, pick, unnoticed
 from fp8guard.hooks.te import private
-from fp8guard.hooks.te.layers import Layer
-from fp8guard.hooks.te.operands import Operand, Pass
+from fp8guard.hooks.te.layers import WEIGHT, Layer
+from fp8guard.hooks.te.op_operands import OpPass
+from fp8guard.hooks.te.operands import Operand, Pass, weights
+from fp8guard.hooks.te.private_ops import Op
 
 
 def is_training_pass(module: torch.nn.Module) -> bool:
@@ -25,62 +29,102 @@ class Findings:
     queue: SampleQueue
     called: bool = False
     fp8_layers: set[Layer] = field(default_factory=set)
+    other_layers: set[Layer] = field(default_factory=set)
 
 
 class Sampler:
-    def __init__(self, tensors: int, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, layers: Sequence[Layer], tensors: int, tracing: Tracing, warn: Callable[[str], None]
+    ) -> None:
         self.findings = Findings(SampleQueue(tensors))
-        self.layers: dict[Layer, RemovableHandle] = {}
-        self._warn = warn
+        self.captured: set[Any] = set()
+        self._callers = {layer.caller for layer in layers}
+        self._tracing, self._warn = tracing, warn
+        self._wanted: dict[Any, list[Layer]] = {}
+        self._handles: dict[Any, RemovableHandle] = {}
+        self._heard: set[Any] | None = None  # in a compiled model, the modules that still run in Python
+        self._hook = untraced(self._on_forward, tracing)
 
     def choose(self, layers: Iterable[Layer]) -> None:
-        wanted = set(layers)
-        for layer in self.layers.keys() - wanted:
-            self.layers.pop(layer).remove()
-        for layer in wanted - self.layers.keys():
-            # First among the hooks: before FSDP frees the weights or a user's hook replaces the output.
-            self.layers[layer] = layer.module.register_forward_hook(
-                functools.partial(self._on_forward, layer), prepend=True, with_kwargs=True
-            )
-
-    def _on_forward(
-        self, layer: Layer, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
-    ) -> None:
-        findings = self.findings
-        if module is not layer.module or not is_training_pass(module) or findings.queue.full:
+        self._wanted = {}
+        for layer in layers:
+            self._wanted.setdefault(layer.caller, []).append(layer)
+        if self._heard is not None:
             return
-        fp8 = private.ran_in_fp8(module)
+        if self._tracing.happened:  # hooks that came and went would be missed, or cost a compile each
+            self._heard = set()
+        hooked = self._wanted.keys() if self._heard is None else self._callers
+        for caller in self._handles.keys() - hooked:
+            self._handles.pop(caller).remove()
+        for caller in hooked - self._handles.keys():
+            # First among the hooks: before FSDP frees the weights or a user's hook replaces the output.
+            self._handles[caller] = caller.register_forward_hook(self._hook, prepend=True, with_kwargs=True)
+
+    def inside_graph(self, layer: Layer) -> bool:
+        return bool(self._heard) and layer.caller not in (self._heard or ())
+
+    def close(self) -> None:
+        for handle in self._handles.values():
+            handle.remove()
+        self._handles, self._wanted = {}, {}
+
+    def _on_forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        if self._heard is not None and module in self._callers:  # a deep copy of the model carries our hooks
+            self._heard.add(module)
+        if module not in self._wanted or not is_training_pass(module):
+            return
+        if capturing():
+            self.captured.add(module)
+            return
+        for layer in self._wanted[module]:
+            self._sample(layer, args, kwargs, output[0] if isinstance(output, tuple) else output)
+
+    def _sample(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        findings, is_op = self.findings, isinstance(layer.module, Op)
+        fp8 = private.ran_in_fp8(layer.module) and (not is_op or private.fp8_enabled())
         findings.called = True
-        if fp8:
-            findings.fp8_layers.add(layer)
-        call = Pass(layer, args, kwargs)
+        (findings.fp8_layers if fp8 else findings.other_layers).add(layer)
+        stored = private.delayed(layer.module, private.FORWARD) is not None
+        if not fp8 and not stored:
+            return
+        call = OpPass(layer) if is_op else Pass(layer)
+        forward = itertools.chain(weights(layer), call.forward(args, kwargs, None if stored else output))
         # A recompute repeats a forward that was counted, but its output is the one that gets a gradient.
-        self._take(layer, call.forward(), fp8=fp8, keep=not private.recomputing())
-        result = output[0] if isinstance(output, tuple) else output
-        if isinstance(result, torch.Tensor) and result.requires_grad:
-            result.register_hook(lambda grad: self._take(layer, call.backward(grad), fp8=fp8))
+        self._take(layer, forward, fp8=fp8, keep=not private.recomputing())
+        if isinstance(output, torch.Tensor) and output.requires_grad:
+            output.register_hook(lambda grad: self._take(layer, call.backward(grad), fp8=fp8))
 
-    def _take(self, layer: Layer, operands: Iterator[Operand], *, fp8: bool, keep: bool = True) -> None:
-        try:
-            with torch.no_grad():
-                for operand in operands:
-                    if keep:
-                        self._queue(layer, operand, fp8=fp8)
-        except Exception as error:  # a sample is never worth the run
-            self._warn(
-                f"cannot sample {type(layer.module).__name__} layers ({type(error).__name__}: {error})"
-            )
+    def _take(self, layer: Layer, operands: Iterable[Operand], *, fp8: bool, keep: bool = True) -> None:
+        with unnoticed(layer.caller, self._warn):
+            for operand in operands:
+                if not keep:
+                    continue
+                direction, slot = layer.slot(operand.tensor)
+                if state := private.delayed(layer.module, direction):
+                    self._queue_stored(layer, operand, state, fp8=fp8)
+                elif fp8:
+                    self._queue_dynamic(layer, operand, private.quantizer(layer.module, direction, slot))
 
-    def _queue(self, layer: Layer, operand: Operand, *, fp8: bool) -> None:
-        queue = self.findings.queue
-        direction, slot = layer.slot(operand.tensor)
-        state = private.delayed(layer.module, direction)
-        if state is None:
+    def _queue_stored(self, layer: Layer, operand: Operand, state: private.Delayed, *, fp8: bool) -> None:
+        queue, (direction, slot) = self.findings.queue, layer.slot(operand.tensor)
+        if private.is_quantized(operand.values):
             return
         if not fp8:
-            queue.add_idle(operand.tensor, operand.values)
+            queue.add_amax(operand.tensor, operand.values, idle=True)
             return
         format = private.cast_format(layer.module, direction)
         queue.add(Sample(operand.tensor, pick(operand.values), state.scale[slot].clone(), format))
         if len(state.history) > 1:
             queue.add_value("history_max", operand.tensor, state.history[1:, slot].max())
+
+    def _queue_dynamic(self, layer: Layer, operand: Operand, quantizer: Any) -> None:
+        queue, tensor = self.findings.queue, operand.tensor
+        if (tensor - layer.first) % 3 == WEIGHT and tensor in queue.seen and not private.splits(layer.module):
+            return  # every micro-batch casts it alike
+        if private.is_quantized(operand.values):
+            queue.add_amax(tensor, operand.values.dequantize())
+        elif scaling := private.scaling(quantizer):
+            queue.add(DynamicSample.of(tensor, operand.values, scaling))
+        elif quantizer is not None:
+            queue.add_amax(tensor, operand.values)
+            self._warn(f"only amax is measured for casts by this {type(quantizer).__name__}")

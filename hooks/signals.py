@@ -1,0 +1,58 @@
+"""The sampled signals: what a cast does to a handful of elements, worked out on the host."""
+
+import math
+
+import numpy as np
+
+from fp8guard.hooks.formats import Format
+from fp8guard.hooks.protocol import Array
+from fp8guard.hooks.scaling import Scaling
+
+
+def statistics(values: Array, scale: Array, format: Format, *, stochastic: bool = False) -> dict[str, float]:
+    """An all-zero sample, such as padding, says nothing and gives no signals.
+
+    `scale` is one number, or one for each value. Stochastic rounding is judged by its expected outcome.
+    """
+    magnitudes = np.abs(values)
+    scaled = magnitudes * scale
+    if np.isnan(scaled.max()):
+        known = ~np.isnan(scaled)
+        magnitudes, scaled = magnitudes[known], scaled[known]
+        scale = scale[known] if scale.size > 1 else scale
+    nonzero = np.count_nonzero(magnitudes)
+    if not nonzero:
+        return {}
+    rounded = format.round(scaled)
+    peak = magnitudes.max()
+    unit = magnitudes / peak  # keeps the squares and fourth powers inside float32
+    squares, error = unit * unit, unit - rounded / scale / peak
+    lost, noise = float(nonzero - np.count_nonzero(rounded)), float(error @ error)
+    if stochastic:
+        # A value at distance d from its nearest neighbour goes to the other with probability d / spacing.
+        inside = (scaled <= format.largest) & (scaled > format.smallest * 1e-6)
+        distance, spacing = np.abs(error[inside]), (format.spacing(scaled) / scale / peak)[inside]
+        noise += float(distance @ (spacing - 2 * distance))
+        lost = float(np.maximum(1 - scaled[magnitudes > 0] / format.smallest, 0).sum())
+    energy = float(squares.sum())
+    return {
+        # The slack spares an amax that its own scale rounded a hair over the top.
+        "overflow_fraction": np.count_nonzero(scaled > format.largest * 1.000001) / scaled.size,
+        "underflow_fraction": lost / nonzero,
+        "quantization_error": math.sqrt(noise / energy),
+        "kurtosis": float(squares @ squares) * unit.size / energy**2,
+        "format_bits": format.bits,
+    }
+
+
+def dynamic_statistics(
+    values: Array, peaks: Array | None, ends: Array, scaling: Scaling, block_size: float
+) -> dict[str, float]:
+    """The same for a cast that derives its scales. The arguments are those of a `DynamicSample`."""
+    top = np.abs(ends).max(keepdims=True)
+    amax = float(top[0])
+    with np.errstate(all="ignore"):
+        scales = scaling.scales(top if peaks is None else peaks, amax)
+        found = statistics(values, scales, scaling.format, stochastic=scaling.stochastic)
+        broken = scaling.breaks(amax if peaks is None else float(ends[0]), amax)
+    return {**found, "amax": amax, "nonfinite_scale": broken, "block_size": block_size}

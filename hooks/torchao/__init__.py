@@ -1,0 +1,1 @@
+"""The adapter for torchao's float8 training."""
