@@ -50,6 +50,8 @@ TENSOR_SIGNALS: dict[str, str] = {
     "underflow_fraction": "Share of the non-zero elements that round to zero.",
     "quantization_error": "Relative error that the cast adds.",
     "kurtosis": "Kurtosis of the elements. Outliers raise it.",
+    "format_bits": "Bits an element: 8, or 4 under NVFP4.",
+    "block_size": "Elements that share a scale; Inf if the whole tensor does.",
     "history_max": "Largest amax in the stored history; Inf if it holds one.",
     "scale_mismatch": "1 if the scale differs between ranks that must share it, else 0.",
     "nonfinite_scale": "1 if the scale is NaN or Inf, else 0.",
@@ -58,6 +60,7 @@ TENSOR_SIGNALS: dict[str, str] = {
 # Measured on a few layers a step, in rotation, and missing on the others.
 SAMPLED_SIGNALS = frozenset(
     {"overflow_fraction", "underflow_fraction", "quantization_error", "kurtosis", "history_max"}
+    | {"format_bits", "block_size"}
 )
 
 ACTIONS = ("alert", "skip", "rescale", "bf16", "fp8", "rollback", "lr", "checkpoint", "stop")

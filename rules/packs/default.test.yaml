@@ -70,9 +70,23 @@ tests:
     input:
       amax: {heavy/input: 1x13, leapt/input: 1x10 1e4x3, mild/input: 1x13}
       underflow_fraction: {heavy/input: 0.7 _ 0.7, leapt/input: _x10 0.1 _ 0.1, mild/input: 0.1x13}
+      format_bits: {heavy/input: 8 _ 8, leapt/input: _x10 8 _ 8, mild/input: 8x13}
+      block_size: {heavy/input: inf _ inf, leapt/input: _x10 inf _ inf, mild/input: infx13}
     expect:
       - {step: 2, rule: underflow, action: bf16, layers: heavy}
       - {step: 12, rule: underflow, action: bf16, layers: leapt}
+
+  - name: block scales and NVFP4 are switched only when they no longer contain an outlier
+    input:
+      amax: {mx/input: 1x10 1e6x2, fp4/input: 1x10 1e6x2, erased/input: 1x10 1e9x2}
+      underflow_fraction: {mx/input: 0x10 0.25x2, fp4/input: 0.7x12, erased/input: 0.1x10 0.99x2}
+      format_bits: {mx/input: 8x12, fp4/input: 4x12, erased/input: 4x12}
+      block_size: {mx/input: 32x12, fp4/input: 16x12, erased/input: 16x12}
+    expect: {step: 11, rule: underflow, action: bf16, layers: erased}
+
+  - name: an Inf that reaches a layer without a stored scale is skipped, and the layer is not blamed
+    input: {amax: 1 inf 1, nonfinite_scale: 0 1 0}
+    expect: {step: 1, rule: overflow, action: skip}
 
   - name: gradient underflow counts only after a leap
     input:

@@ -19,9 +19,10 @@ rules:
     action: rollback
 
   # Every record amax clips a little: healthy gradients reach 9 times the range under `most_recent`.
-  # Scales start at 1 and take a few steps to settle, so those are left alone.
+  # Scales start at 1 and take a few steps to settle, so those are left alone. TE's casts turn an Inf
+  # into a finite number under any recipe, so the loss need not show it.
   - name: overflow
-    when: overflow_ratio > 16 and step > 2
+    when: (overflow_ratio > 16 and step > 2) or isinf(amax)
     tensors: [input, grad_output]
     action: skip
     escalate: {after: 4, within: 8, to: [skip, bf16]}
@@ -51,16 +52,21 @@ rules:
     action: rescale
     escalate: {after: 4, within: 50, to: bf16}
 
-  # TE keeps a scale as it is for as long as an Inf stays in the history.
+  # TE keeps a scale as it is for as long as an Inf stays in the history. Without a stored scale, a
+  # broken one is the layer's own fault only if its tensor was finite.
   - name: history-inf
-    when: isinf(history_max) or isinf(amax) or nonfinite_scale
+    when: isinf(history_max) or isinf(overflow_ratio) or (nonfinite_scale and isfinite(amax))
     action: rescale
     escalate: {after: 4, within: 50, to: bf16}
 
   # The scale fits the amax, yet the rest is lost: an outlier that no scale can hold together with it.
-  # Healthy inputs lose under 2%. A smaller loss counts only after the amax has leapt.
+  # Healthy inputs lose under 2%. A smaller loss counts only after the amax has leapt, and only under
+  # one scale for all, which blurs the rest too. NVFP4 may lose 15 of a block's 16 values when healthy.
   - name: underflow
-    when: underflow_fraction > 0.6 or (underflow_fraction > 0.08 and amax > 100 * median(amax, 64))
+    when: >-
+      underflow_fraction > 0.95
+      or (underflow_fraction > 0.6 and format_bits == 8)
+      or (underflow_fraction > 0.08 and isinf(block_size) and amax > 100 * median(amax, 64))
     tensors: [input, weight]
     for: 2
     action: bf16
