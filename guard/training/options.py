@@ -36,6 +36,10 @@ class Options:
     """Steps between snapshots. Default: as often as 0.5% of wall time allows. 0 turns them off."""
     checkpoint_every: int | None = None
     """Steps between checkpoints on disk."""
+    keep_checkpoints: int = 3
+    """How many checkpoints stay on disk."""
+    sigterm_grace: float = 25.0
+    """With `checkpoint_every`: seconds that SIGTERM waits for a step to end and save. 0 leaves it alone."""
     expect_fp8: bool = True
     """False for a baseline run, where finding no FP8 is no alert."""
     port: int | None = None
@@ -68,6 +72,9 @@ class Options:
         for name in ("snapshot_every", "checkpoint_every", "probe_every"):
             value = getattr(self, name)
             self._need(name, _is_a(value, numbers.Integral) and value >= 0, "a whole number of steps")
+        keep, grace = self.keep_checkpoints, self.sigterm_grace
+        self._need("keep_checkpoints", _is_a(keep, numbers.Integral) and keep >= 1, "a whole number from 1")
+        self._need("sigterm_grace", _is_a(grace, numbers.Real) and 0 <= grace <= 86400, "seconds, up to a day")
         self._need("port", _is_a(self.port, numbers.Integral) and 0 <= (self.port or 0) < 65536, "a TCP port")
         self._need("scaler", hasattr(self.scaler, "unscale_"), "a torch.amp.GradScaler")
         self._need("scheduler", all(hasattr(s, "step") for s in listed(self.scheduler)), "an LR scheduler")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from fp8guard.hooks.watch import LayerWatch
 from fp8guard.rules import Engine, Verdict, matches_layer
+from fp8guard.training.checkpoints.keeper import Checkpoints
 from fp8guard.training.probation import Probation
 from fp8guard.training.ranks import Ranks
 from fp8guard.training.rollbacks import Destination, Rollbacks
@@ -38,10 +39,11 @@ class Planner:
         roster: Roster,
         watch: LayerWatch,
         rollbacks: Rollbacks,
+        checkpoints: Checkpoints,
         warn: Callable[[str], None],
     ) -> None:
         self._ranks, self._roster, self._watch, self._rollbacks = ranks, roster, watch, rollbacks
-        self._warn = warn
+        self._checkpoints, self._warn = checkpoints, warn
         self.veto: Callable[[Sequence[str]], str | None] | None = None  # vets a switch to BF16
 
     def from_rules(
@@ -118,9 +120,12 @@ class Planner:
             layers = tuple(layer for layer in self._layers(verdict) if layer in probation.stays)
             return dataclasses.replace(wish, layers=layers) if layers else None
         if wish.action == "rollback" and wish.applied:
-            if (destination := self._rollbacks.find(verdict.rollback)) is None:
-                raise Unworkable("there is no trusted snapshot")
+            destination = self._rollbacks.find(verdict.rollback, by_rule=wish.source == "rule")
+            if destination is None:
+                raise Unworkable("there is no trusted snapshot or checkpoint")
             return dataclasses.replace(wish, destination=destination)
+        if wish.action == "checkpoint" and wish.applied and (why := self._checkpoints.objection()):
+            raise Unworkable(why)
         return wish
 
     def _work_out_switch(self, wish: Intervention, probation: Probation) -> Intervention | None:

@@ -6,6 +6,7 @@ from typing import Any
 from fp8guard.hooks.watch import LayerWatch
 from fp8guard.rules import Engine
 from fp8guard.training.announcer import Announcer, some
+from fp8guard.training.checkpoints.keeper import Checkpoints
 from fp8guard.training.learning_rate import Cut, LearningRate
 from fp8guard.training.planner import Intervention, Planner
 from fp8guard.training.probation import Probation
@@ -23,11 +24,13 @@ class Remedies:
         engine: Engine,
         planner: Planner,
         rollbacks: Rollbacks,
+        checkpoints: Checkpoints,
         rate: LearningRate,
         announcer: Announcer,
     ) -> None:
         self._roster, self._watch, self._engine, self._planner = roster, watch, engine, planner
         self._rollbacks, self._rate, self._announcer = rollbacks, rate, announcer
+        self._checkpoints = checkpoints
         self.probation = Probation()
         self.imagined = Probation()  # what observe mode would have switched
 
@@ -41,6 +44,8 @@ class Remedies:
             text += f" on rank {verdict.rank} ({host})"
         for aside in (each.instead_of, fields.get("cause") and f"cause: {fields['cause']}"):
             text += f"; {aside}" if aside else ""
+        if each.destination is not None:
+            self._rollbacks.count_cost(each.destination, by_rule=each.source == "rule")
         text += f" -> {'' if each.applied else 'would '}{_describe(each)}"
         self._announcer.act(
             verdict.rule,
@@ -74,12 +79,14 @@ class Remedies:
             self._engine.rolled_back()
             places = [(each.destination, each.source) for each in going_back if each.destination]
             if places:
-                destination, source = min(places, key=lambda place: place[0].snapshot.progress.step)
+                destination, source = min(places, key=lambda place: place[0].depth)
                 self._rollbacks.go(destination, by_rule=source == "rule")
         for each in plan:
             probation = self.probation if each.applied else self.imagined
             if each.action == "rescale" and each.applied:
                 self._rescale(each.amax)
+            elif each.action == "checkpoint" and each.applied:
+                self._checkpoints.ask()
             elif each.action == "bf16":
                 layers = [layer for layer in each.layers if layer not in probation.stays]
                 probation.begin(layers, step, each.verdict.bf16.steps, each.verdict.rule)
@@ -123,8 +130,7 @@ class Remedies:
 
 def _describe(each: Intervention) -> str:
     if each.destination is not None:
-        losses = each.destination.losses
-        return f"rollback to step {losses['restored_step']} ({losses['steps_lost']} updates lost)"
+        return str(each.destination)
     if each.action == "lr":
         lr = each.verdict.lr
         how = f"x{lr.factor:g}" if lr.ceiling is None else f"at most {lr.ceiling:.3g}"

@@ -4,6 +4,9 @@ All but `wanted` and the sanity verdict, which the ranks vote on, follows from s
 """
 
 import time
+from collections.abc import Mapping
+
+import torch
 
 from fp8guard.hooks.transfer import Transfer
 from fp8guard.training.sanity import Bounds, Sanity
@@ -12,7 +15,12 @@ from fp8guard.training.state import Progress, Snapshot, TrainingState
 TIME_SHARE = 0.005
 # One on trial, one trusted, and an older one for when that fails.
 MOST_SLOTS, FEWEST_SLOTS = 3, 2
-_TRIAL_STEPS = range(3, 33)
+SHORTEST_TRIAL, _LONGEST_TRIAL = 3, 32
+
+
+def trial_steps(interval: int) -> int:
+    """Healthy steps in a row that must follow a state before it is trusted."""
+    return min(max(interval // 2, SHORTEST_TRIAL), _LONGEST_TRIAL)
 
 
 class Snapshots:
@@ -23,6 +31,7 @@ class Snapshots:
         self._spare: list[Snapshot] = []
         self._candidate: Snapshot | None = None
         self._bounds: Bounds | None = None
+        self._found: str | None = None  # corruption that the next step has yet to report
         self._trial = 0  # healthy steps in a row that the candidate needs
         self._streak = 0
         self._last_step: int | None = None
@@ -40,16 +49,17 @@ class Snapshots:
         return (step + 1) // self._every > self._last_step // self._every
 
     def take(self, progress: Progress) -> None:
-        """Does nothing while the last one is still on trial."""
+        """Does nothing while the last one is still on trial, or its buffer is being written to disk."""
         if self._candidate is not None:
             return
         started = time.monotonic()
-        if not self._spare and len(self.trusted) >= self.slots:
-            self._spare.append(self.trusted.pop(0))
-        snapshot = self._spare.pop() if self._spare else Snapshot()
+        reusable = self._spare if len(self.trusted) < self.slots or self._spare else self.trusted
+        if reusable and reusable[0].lent:
+            return
+        snapshot = reusable.pop(0) if reusable else Snapshot()
         self._bounds = Bounds(self._state.capture(snapshot, progress))
         interval = self._every or progress.step - (self._last_step or progress.step)
-        self._trial = min(max(interval // 2, _TRIAL_STEPS[0]), _TRIAL_STEPS[-1])
+        self._trial = trial_steps(interval)
         self._candidate, self._streak, self._last_step = snapshot, 0, progress.step
         now = time.monotonic()
         self._next_time = now + max(now - started, snapshot.host.copy_seconds()) / TIME_SHARE
@@ -62,8 +72,13 @@ class Snapshots:
 
     def corruption(self, transfer: Transfer) -> str | None:
         """What is wrong with the snapshot just taken, if anything."""
-        bounds, self._bounds = self._bounds, None
-        return None if bounds is None else self.sanity.judge(bounds, transfer)
+        bounds, found, self._bounds, self._found = self._bounds, self._found, None, None
+        return found if bounds is None else self.sanity.judge(bounds, transfer) or found
+
+    def inspect(self, tensors: Mapping[str, torch.Tensor]) -> str | None:
+        """What is wrong with these live tensors. The next step's rules hear of it too."""
+        self._found = self.sanity.check(tensors)
+        return self._found
 
     def follow(self, *, healthy: bool, corrupt: bool) -> Snapshot | None:
         """Count one step. Returns the snapshot that has become trusted with it."""
@@ -79,7 +94,7 @@ class Snapshots:
     def _drop_candidate(self) -> None:
         if self._candidate is not None:
             self._spare.append(self._candidate)
-        self._candidate = self._bounds = None
+        self._candidate = self._bounds = self._found = None
 
     def failed(self, step: int) -> bool:
         """Whether trouble at `step` means that the last rollback did not help."""
@@ -90,14 +105,14 @@ class Snapshots:
         old_enough = [snapshot for snapshot in usable if step - snapshot.progress.step >= min_steps_back]
         return old_enough[-1] if old_enough else next(iter(usable), None)
 
-    def returned_to(self, snapshot: Snapshot, step: int, *, on_trial: bool) -> None:
+    def returned_to(self, origin: int, step: int, *, on_trial: bool) -> None:
         """Forget every state that came after the one restored."""
         self._drop_candidate()
-        while self.trusted and self.trusted[-1].progress.step > snapshot.progress.step:
+        while self.trusted and self.trusted[-1].progress.step > origin:
             self._spare.append(self.trusted.pop())
         if on_trial:
             # A fault hidden in the snapshot shows again after about as long as it did before.
-            self._failed_until = step + 2 * (step - snapshot.progress.step) + _TRIAL_STEPS[-1]
+            self._failed_until = step + 2 * (step - origin) + _LONGEST_TRIAL
 
     def clear(self) -> None:
         """The run has been loaded from elsewhere, so nothing in memory belongs to its past."""

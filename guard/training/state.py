@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,7 @@ class Progress:
     """How far the weights have come. A rollback turns this back; the step counter it does not."""
 
     step: int = 0  # the guard's step counter when this state was current
+    data_steps: int = 0  # steps of data consumed, which only a rewind of the data turns back
     updates: int = 0
     tokens: float = 0.0
     loss: float | None = None  # the usual training loss then
@@ -35,6 +36,13 @@ class Snapshot:
     host: HostBuffers = field(default_factory=HostBuffers)
     values: dict[str, Any] = field(default_factory=dict)  # all that is no tensor
     progress: Progress = field(default_factory=Progress)
+    books: dict[str, Any] = field(default_factory=dict)  # the guard's own state then, as plain data
+    in_place: Mapping[str, torch.Tensor] | None = None  # the live tensors, where no copy fits
+    lent: bool = False  # a checkpoint is being written from it
+
+    @property
+    def tensors(self) -> Mapping[str, torch.Tensor]:
+        return self.host.tensors if self.in_place is None else self.in_place
 
 
 def flat(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -59,6 +67,7 @@ class TrainingState:
         self._sharded = [m for m in modules.values() if callable(getattr(m, "reshard", None))]
         self._with_extra_state = {name: m for name, m in modules.items() if _has_extra_state(m)}
         self._modules = modules
+        self.books: Callable[[], dict[str, Any]] = dict
 
     def reshard(self) -> None:
         """After an evaluation FSDP2 keeps gathered weights, which would hide what is restored."""
@@ -105,6 +114,34 @@ class TrainingState:
                 for parameter in group["params"]:
                     yield f"{OPTIMIZER}{names[id(parameter)]}/", optimizer, parameter
 
+    def optimized(self) -> list[str]:
+        """The prefix of each parameter's optimizer state."""
+        return [prefix for prefix, _, _ in self._slots(self.parameters())]
+
+    def create_optimizer_state(self) -> bool:
+        """Have optimizers that have never run make their state, by an update that a restore then undoes."""
+        fresh = [optimizer for optimizer in self._optimization.optimizers if not optimizer.state]
+        for optimizer in fresh:
+            for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+                parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+            optimizer.step()
+            optimizer.zero_grad()
+        return bool(fresh)
+
+    def weight_names(self) -> dict[str, str]:
+        """Our name for each tensor in the model's own `state_dict`."""
+        self.reshard()
+        root, names = self._roots[""], {}
+        first = {id(parameter): clean(name) for name, parameter in root.named_parameters()}
+        for name, parameter in root.named_parameters(remove_duplicate=False):
+            names[clean(name)] = MODEL + first[id(parameter)]
+        owners = {id(module): clean(name) for name, module in root.named_modules()}
+        for path, module in root.named_modules(remove_duplicate=False):
+            for name, buffer in module._buffers.items():
+                if buffer is not None and name not in module._non_persistent_buffers_set:
+                    names[clean(f"{path}.{name}").lstrip(".")] = f"{BUFFER}{owners[id(module)]}/{name}"
+        return names
+
     def optimizer_state(self, parameters: Mapping[str, torch.Tensor]) -> dict[str, dict[str, Any]]:
         return {prefix: dict(o.state[p]) for prefix, o, p in self._slots(parameters) if p in o.state}
 
@@ -120,12 +157,21 @@ class TrainingState:
             tensors[name] = leaf
             return {"tensor": name, "on_host": leaf.is_cpu}
 
+        def lift_moment(prefix: str, key: str, leaf: Any) -> dict[str, Any]:
+            lifted = lift(f"{prefix}{key}", leaf)
+            parameter = tensors[MODEL + prefix.removeprefix(OPTIMIZER)[:-1]]
+            if isinstance(leaf, torch.Tensor) and type(leaf) is not torch.Tensor:
+                local = leaf.to_local() if hasattr(leaf, "to_local") else leaf
+                lifted["opaque"] = type(local) is not torch.Tensor or leaf.shape != parameter.shape
+            return lifted
+
         def lift_tree(prefix: str, tree: Any) -> Any:
             return pytree.tree_map_with_path(lambda at, leaf: lift(prefix + pytree.keystr(at), leaf), tree)
 
         scaler, groups = self._optimization.scaler, self._optimization.groups
         values = {
-            "optimizer": {p: {k: lift(f"{p}{k}", v) for k, v in one.items()} for p, one in moments.items()},
+            "optimizer": {p: {k: lift_moment(p, k, v) for k, v in one.items()} for p, one in moments.items()},
+            "optimizers": [type(optimizer).__name__ for optimizer in self._optimization.optimizers],
             # Fused optimizers count their steps in the group.
             "groups": copy.deepcopy([{k: v for k, v in g.items() if k not in _NOT_STATE} for g in groups]),
             "objects": {n: lift_tree(f"{EXTRA}{n}", o.state_dict()) for n, o in self._objects.items()},
@@ -145,19 +191,20 @@ class TrainingState:
             size += 2 * sum(part.nbytes for p in optimized for part in plain_parts(p).values())
         return size
 
-    def capture(self, into: Snapshot, progress: Progress) -> dict[str, torch.Tensor]:
+    def capture(self, into: Snapshot, progress: Progress, *, in_place: bool = False) -> dict[str, torch.Tensor]:
         """Fill a snapshot. Returns the live tensors that were copied."""
         tensors, into.values = self.live()
         parts = flat(tensors)
-        # Extras and buffers may change before the next update: an EMA, or a running mean.
-        into.host.fill(parts, {n for n in parts if n.startswith((MODEL, OPTIMIZER)) and ":" not in n})
-        into.progress = copy.copy(progress)
+        into.in_place = parts if in_place else None
+        if not in_place:
+            # Extras and buffers may change before the next update: an EMA, or a running mean.
+            into.host.fill(parts, {n for n in parts if n.startswith((MODEL, OPTIMIZER)) and ":" not in n})
+        into.progress, into.books = copy.copy(progress), self.books()
         return tensors
 
     @torch.no_grad()
-    def restore(self, snapshot: Snapshot) -> None:
-        """Everything but the schedule, which follows the data. Nothing restored aliases the snapshot."""
-        saved, values = snapshot.host.tensors, snapshot.values
+    def restore(self, saved: Mapping[str, torch.Tensor], values: dict[str, Any]) -> None:
+        """Everything but the schedule, which follows the data. Nothing restored aliases what was saved."""
         parameters = self.parameters()
         self.restore_weights(saved, parameters)
         for prefix, optimizer, parameter in self._slots(parameters):
@@ -172,7 +219,7 @@ class TrainingState:
                 if key == "step":  # the optimizer first ran after the snapshot
                     del group[key]
             group.update(copy.deepcopy(kept))
-        self._watch.restore({n.removeprefix(FP8): t for n, t in saved.items() if n.startswith(FP8)})
+        self._watch.restore({n.removeprefix(FP8): saved[n] for n in saved if n.startswith(FP8)})
         self._restore_objects(saved, values, next(iter(parameters.values())))
         if values["scaler"] and self._optimization.scaler is not None:
             self._optimization.scaler.load_state_dict(values["scaler"])
@@ -234,8 +281,10 @@ def _revive(leaf: dict[str, Any], saved: Mapping[str, torch.Tensor], current: An
     name = leaf["tensor"]
     if isinstance(current, torch.Tensor) and _overwrite(current, name, saved):
         return current
-    if hasattr(like, "to_local") and saved[name].dim():
-        sharded = torch.zeros_like(like, dtype=saved[name].dtype)
-        if _overwrite(sharded, name, saved):
-            return sharded
+    # As an optimizer would make it: sharded and strided like its parameter.
+    if name.startswith(OPTIMIZER) and saved[name].dim() and plain_parts(like).keys() == {""}:
+        moment = torch.zeros_like(like, dtype=saved[name].dtype)
+        on_device = moment.is_cpu == leaf["on_host"] or hasattr(like, "to_local")
+        if on_device and _overwrite(moment, name, saved):
+            return moment
     return saved[name].to("cpu" if leaf["on_host"] else like.device, copy=True)
