@@ -1,0 +1,47 @@
+"""Compare two runs or logs: the loss gap against the noise, with speed and memory where known.
+
+Give the baseline first, such as the BF16 run. Each may be anything that `fp8guard replay` reads.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help="the baseline run or log")
+    parser.add_argument("b", metavar="B", help="the run or log to judge")
+    parser.add_argument(
+        "--loss-column",
+        metavar="NAME",
+        action="append",
+        help="the series that is the training loss; give it twice if A and B differ",
+    )
+    parser.add_argument("-o", "--plot", metavar="FILE", type=Path, help="also write the plots as one HTML file")
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    from fp8guard.comparison import compare, plot_page, read_curves, summary_lines
+    from fp8guard.errors import GuardError
+    from fp8guard.logs import refuse_to_overwrite
+    from fp8guard.record import jsonable
+    from fp8guard.record.summary import printable
+
+    columns = args.loss_column or [None]
+    if len(columns) > 2:
+        raise GuardError("give --loss-column once for both runs, or twice: for A and for B.")
+    if args.plot:
+        refuse_to_overwrite(args.plot, [args.a, args.b])
+    a, b = read_curves(args.a, columns[0]), read_curves(args.b, columns[-1])
+    result = compare(a, b)
+    if args.plot:
+        args.plot.parent.mkdir(parents=True, exist_ok=True)
+        args.plot.write_text(plot_page(a, b, result), encoding="utf-8")
+    if args.json:
+        print(json.dumps(jsonable(result)))
+    else:
+        print("\n".join(map(printable, summary_lines(result))))
+        if args.plot:
+            print(f"Wrote {args.plot}")
+    return 0

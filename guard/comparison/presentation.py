@@ -1,0 +1,88 @@
+"""A comparison as lines of text and as a page of plots."""
+
+import numpy as np
+
+from fp8guard.comparison.curves import Curves
+from fp8guard.comparison.gaps import Comparison, Figure, Gap, paired
+from fp8guard.dashboards.page import Line, Plot, plots_page
+
+_VERDICTS = {
+    "same": "The losses are identical at every shared step.",
+    "within_noise": "The final loss gap is within the step-to-step noise.",
+    "b_worse": "B ends with a higher loss than A, by more than the step-to-step noise.",
+    "b_better": "B ends with a lower loss than A, by more than the step-to-step noise.",
+    "nonfinite": "A run ends with a loss that is NaN or Inf, so the gap says little.",
+    "too_short": "The runs share too few points to measure the noise.",
+}
+# Title, divisor and format.
+_FIGURES = {
+    "tokens_per_second": ("tokens/s", 1.0, ",.0f"),
+    "step_seconds": ("s/step", 1.0, ".4g"),
+    "mfu": ("MFU (%)", 0.01, ".1f"),
+    "memory_bytes": ("peak memory (GiB)", 2.0**30, ".2f"),
+}
+
+
+def _loss_row(title: str, gap: Gap) -> tuple[str, str, str, str]:
+    relative = "" if gap.relative_gap is None else f" ({gap.relative_gap:+.2%})"
+    title = f"{title}, steps {gap.first_step}-{gap.last_step}"
+    return title, f"{gap.a:.5g}", f"{gap.b:.5g}", f"{gap.gap:+.3g}{relative}"
+
+
+def _rows(result: Comparison) -> list[tuple[str, str, str, str]]:
+    rows = [_loss_row("final loss", result.loss), _loss_row("mean loss", result.overall_loss)]
+    if any(result.nonfinite.values()):
+        rows.append(("non-finite losses", str(result.nonfinite["a"]), str(result.nonfinite["b"]), ""))
+    if val := result.validation:
+        rows.append((f"validation loss, step {val.step}", f"{val.a:.5g}", f"{val.b:.5g}", f"{val.gap:+.3g}"))
+        change = f"{val.relative_perplexity_gap:+.2%}"
+        rows.append(("validation perplexity", f"{val.perplexity_a:.5g}", f"{val.perplexity_b:.5g}", change))
+    for signal, (title, unit, style) in _FIGURES.items():
+        figure: Figure = getattr(result, signal)
+        if figure.a or figure.b:
+            a, b = ("unknown" if value is None else f"{value / unit:{style}}" for value in (figure.a, figure.b))
+            rows.append((title, a, b, "" if figure.ratio is None else f"x{figure.ratio:.3f}"))
+    return rows
+
+
+def _findings(result: Comparison) -> list[str]:
+    lines, loss = [_VERDICTS[result.verdict]], result.loss
+    if loss.noise and result.verdict != "same":
+        lines.append(
+            f"The gap is {abs(loss.gap) / loss.noise:.2f} times the noise of {loss.noise:.3g}, "
+            f"and has a standard error of {loss.standard_error:.2g}."
+        )
+        if val := result.validation:
+            lines.append(f"The validation gap is {abs(val.gap) / loss.noise:.2f} times that noise.")
+    if result.validation is None:
+        lines.append("The runs share no validation loss.")
+    return lines + [f"Note: {note}" for note in result.notes]
+
+
+def summary_lines(result: Comparison) -> list[str]:
+    rows = [("", "A", "B", "B against A"), *_rows(result)]
+    first, second, third = (max(len(row[column]) for row in rows) for column in range(3))
+    table = [f"{title:<{first}}  {a:>{second}}  {b:>{third}}  {gap}".rstrip() for title, a, b, gap in rows]
+    return [f"A: {result.a}", f"B: {result.b}", "", *table, "", *_findings(result)]
+
+
+@np.errstate(all="ignore")
+def plot_page(a: Curves, b: Curves, result: Comparison) -> str:
+    def both(signal: str, unit: float = 1.0) -> list[Line]:
+        curves = [(side, run.signals[signal]) for side, run in (("A", a), ("B", b)) if signal in run.signals]
+        return [Line(side, curve.steps, curve.values / unit) for side, curve in curves]
+
+    pair = paired(a.signals["loss"], b.signals["loss"])
+    gap = [Line("B - A", pair.steps, pair.b - pair.a)]
+    if noise := result.loss.noise:
+        ends = pair.steps[[0, -1]]
+        gap += [Line("+ final noise", ends, [noise] * 2), Line("- final noise", ends, [-noise] * 2)]
+    plots = [
+        Plot("Training loss", both("loss")),
+        Plot("Loss gap", gap),
+        Plot("Validation perplexity", [Line(one.name, one.x, np.exp(one.y)) for one in both("val_loss")]),
+        *(Plot(title.removeprefix("peak "), both(signal, unit)) for signal, (title, unit, _) in _FIGURES.items()),
+    ]
+    figures = [f"{title}: A {of_a}, B {of_b}" + (f"; {gap}" if gap else "") for title, of_a, of_b, gap in _rows(result)]
+    notes = [f"A: {result.a}", f"B: {result.b}", *_findings(result), *figures]
+    return plots_page("B against A", [plot for plot in plots if plot.lines], notes)

@@ -1,0 +1,213 @@
+"""Rows from a JSON document: lists of records and series of numbers, at any depth."""
+
+import heapq
+import itertools
+import json
+import math
+import operator
+import re
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TextIO
+
+from fp8guard.logs.names import TRAINING, VALIDATION, Vocabulary, words
+from fp8guard.logs.rows import Row, Shape, as_number, record_row
+
+_CHUNK = 1 << 20
+_DEPTH = 16
+_TOKEN = re.compile(r"[^\s,:]")
+_START = re.compile(r'\s*(\{\s*"|\[\s*(\{\s*"|\[|-?\d[\d.eE+-]*\s*,\s))')
+_CONTAINERS = ("values", "data", "y")  # keys that say nothing about what they hold
+
+
+def is_document(start: str) -> bool:
+    return _START.match(start) is not None or re.match(r"\[-?\d+\.\d+,", start) is not None
+
+
+class _Scanner:
+    """Steps through JSON, holding one element at a time. The standard decoder reads the elements."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file, self._text, self._at = file, "", 0
+        self._decode = json.JSONDecoder(strict=False).raw_decode
+
+    def _refill(self) -> bool:
+        more = self._file.read(max(_CHUNK, len(self._text) - self._at))
+        self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
+
+    def peek(self) -> str:
+        """The next character that is not a separator; empty at the end."""
+        while not (found := _TOKEN.search(self._text, self._at)):
+            if not self._refill():
+                return ""
+        self._at = found.start()
+        return found[0]
+
+    def members(self, closing: str) -> Iterator[None]:
+        """Enter a container, and yield before each of its members."""
+        self._at += 1
+        while self.peek() != closing:
+            yield
+        self._at += 1
+
+    def value(self) -> Any:
+        self.peek()
+        if len(self._text) - self._at < 1024:  # a number must not be cut in two
+            self._refill()
+        while True:
+            try:
+                value, self._at = self._decode(self._text, self._at)
+                return value
+            except json.JSONDecodeError as error:
+                cut = len(self._text) - error.pos < 1024 or error.msg.startswith("Unterminated")
+                if not (cut and self._refill()):
+                    raise
+
+
+@dataclass
+class _Series:
+    path: tuple[str, ...]
+    steps: "array[float]" = field(default_factory=lambda: array("d"))  # empty if the document gives none
+    values: "array[float]" = field(default_factory=lambda: array("d"))
+    absent: set[int] = field(default_factory=set)
+    spelt_nan: set[int] = field(default_factory=set)
+
+    def add(self, item: Any, step: float | None = None) -> None:
+        value = as_number(item)
+        if value is None or item == "nan":
+            (self.absent if value is None else self.spelt_nan).add(len(self.values))
+        self.values.append(math.nan if value is None else value)
+        if step is not None:
+            self.steps.append(step)
+
+
+class _Document:
+    def __init__(self, file: TextIO, vocabulary: Vocabulary) -> None:
+        self.scanner, self._vocabulary = _Scanner(file), vocabulary
+        self._series: dict[tuple[str, ...], _Series] = {}
+        self._settings: dict[tuple[str, ...], dict[str, Any]] = {}
+        self._headings: list[str] = []
+
+    def _at(self, path: tuple[str, ...]) -> _Series:
+        return self._series.get(path) or self._series.setdefault(path, _Series(path))
+
+    def _record(self, record: dict[str, Any], path: tuple[str, ...]) -> Iterator[Row]:
+        if path and "value" in record and self._vocabulary.role(path[-1]):
+            record = {"name": path[-1], **record}
+        if any(not VALIDATION.isdisjoint(words(key)) and TRAINING.isdisjoint(words(key)) for key in path[-1:]):
+            record = {**record, "": "val"}
+        if row := record_row(record, self._vocabulary):
+            yield row
+
+    def walk(self, path: tuple[str, ...] = ()) -> Iterator[Row]:
+        opening = self.scanner.peek()
+        if len(path) > _DEPTH or opening not in ("{", "["):
+            self.scanner.value()
+        else:
+            yield from self._object(path) if opening == "{" else self._array(path)
+
+    def _object(self, path: tuple[str, ...]) -> Iterator[Row]:
+        scanner, scalars = self.scanner, {}
+        self._settings[path] = scalars
+        for _ in scanner.members("}"):
+            key = str(scanner.value())
+            if key.isdecimal() and scanner.peek() != "[":  # keyed by step
+                if isinstance(item := scanner.value(), dict):
+                    yield from self._record({"step": key, **item}, path)
+                else:
+                    self._at(path).add(item, float(key))
+            elif key == "columns":
+                self._headings = [str(name) for name in item] if isinstance(item := scanner.value(), list) else []
+            elif scanner.peek() in ("{", "["):
+                yield from self.walk((*path, key))
+            else:
+                scalars[key] = scanner.value()
+        if not path and any(map(self._vocabulary.is_loss, scalars)):  # one of many indented records
+            yield from self._record(scalars, path)
+
+    def _array(self, path: tuple[str, ...]) -> Iterator[Row]:
+        for _ in self.scanner.members("]"):
+            item = self.scanner.value()
+            if isinstance(item, dict):
+                yield from self._record(item, path)
+            elif not isinstance(item, list):
+                self._at(path).add(item)
+            elif self._headings:
+                yield from self._record(dict(zip(self._headings, item, strict=False)), ())
+            elif len(item) in (2, 3) and (step := as_number(item[-2])) is not None:  # [time,] step, value
+                self._at(path).add(item[-1], step)
+
+    def _name(self, series: _Series) -> str:
+        path = [key for key in series.path if key not in _CONTAINERS]
+        whole = "/".join(path) or "value"
+        return whole if self._vocabulary.role(whole) or not path else path[-1]
+
+    def _steps(self, series: _Series) -> "array[float] | None":
+        settings = self._settings.get(series.path[:-1], {})
+        if interval := as_number(settings.get("step_interval")):
+            # A sampled series, as in Megatron's golden values, spells a step that was not logged "nan".
+            series.absent |= series.spelt_nan
+            start = as_number(settings.get("start_step")) or 0.0
+            return series.steps or array("d", (start + interval * i for i in range(len(series.values))))
+        for other in self._series.values():
+            beside = other.path[:-1] == series.path[:-1] and len(other.values) == len(series.values)
+            if beside and other.steps == series.steps and self._is_counter(other):
+                return other.values
+        return series.steps if len(series.steps) == len(series.values) else None
+
+    def _is_counter(self, series: _Series) -> bool:
+        name = " ".join(word for key in series.path[-1:] for word in words(key) if word not in VALIDATION)
+        return name == "x" or self._vocabulary.signal(name) == "counter"
+
+    def series_rows(self) -> Iterator[Row]:
+        """The series side by side: by step, or by position where they have no steps."""
+        useful = [s for s in self._series.values() if self._vocabulary.role(self._name(s)) and not self._is_counter(s)]
+        steps = [self._steps(series) for series in useful]
+        longest = max((len(series.values) for series in useful), default=0)
+        stepped = any(steps)
+        streams = [
+            _cells(self._name(series), series, own)
+            for series, own in zip(useful, steps, strict=True)
+            if own or (not stepped and len(series.values) == longest)
+        ]
+        merged = heapq.merge(*streams, key=operator.itemgetter(0))
+        for (_, step), cells in itertools.groupby(merged, operator.itemgetter(0)):
+            fields = {"step": step} if stepped else {}
+            for _, name, value in cells:
+                if name in fields:
+                    yield Shape(tuple(fields)), list(fields.values())
+                    fields = {"step": step}
+                fields[name] = value
+            yield Shape(tuple(fields)), list(fields.values())
+
+
+def _cells(name: str, series: _Series, steps: "array[float] | None") -> Iterator[tuple[tuple[int, float], str, float]]:
+    restarts, previous = 0, -math.inf
+    for index, value in enumerate(series.values):
+        step = steps[index] if steps else index
+        restarts, previous = restarts + (step < previous), step
+        if index not in series.absent:
+            yield (restarts, step), name, value
+
+
+class NotJson(Exception):
+    """The file began like a JSON document, but goes on as something else."""
+
+
+def read_document(file: TextIO, vocabulary: Vocabulary, note: Callable[[str], None]) -> Iterator[Row]:
+    document = _Document(file, vocabulary)
+    while opening := document.scanner.peek():
+        if opening not in "{[":
+            raise NotJson
+        try:
+            yield from document.walk()
+        except json.JSONDecodeError as error:
+            if len(error.doc) - error.pos > 1024 or error.doc[error.pos :].strip().count("\n") > 1:
+                raise NotJson from error
+            note("The JSON breaks off before its end. It was read as far as it goes.")
+            break
+        except (RecursionError, ValueError) as error:
+            raise NotJson from error
+    yield from document.series_rows()
