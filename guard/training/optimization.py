@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fp8guard.training.gradients import Gradients
 from fp8guard.training.options import OptionError, Options, listed
 
 # These follow the schedule, and so the data, rather than the weights.
@@ -33,8 +34,10 @@ class Optimization:
         self.optimizers = [inner for outer in self._outer for inner in _innermost(outer)]
         self._schedulers = listed(options.scheduler)
         self.scaler = options.scaler if options.scaler is not None and options.scaler.is_enabled() else None
-        self._max_norm = options.clip_grad_norm
-        self._norm: torch.Tensor | None = None
+        self.gradients = Gradients(options.clip_grad_norm)
+        for module in model.modules():  # after an evaluation, FSDP2 shows gathered stand-ins
+            if callable(reshard := getattr(module, "reshard", None)):
+                reshard()
         self._own = list(model.parameters())
         self._known = -1
         self._parameters: list[torch.Tensor] = []
@@ -69,29 +72,27 @@ class Optimization:
                 if "already been called" not in str(error):
                     raise
 
+    def share_overflow(self) -> None:
+        """Have the scaler skip and back off, because another rank's does."""
+        if self.scaler is not None:
+            for optimizer in self._outer:
+                for found in self.scaler._found_inf_per_device(optimizer).values():
+                    found.fill_(1)
+
     def gradient_norm(self) -> torch.Tensor | None:
-        gradients = [grad for parameter in self.parameters if (grad := parameter.grad) is not None]
-        if not gradients:
-            return None
-        gradients = [grad.coalesce().values() if grad.is_sparse else grad for grad in gradients]
-        norm = torch.nn.utils.get_total_norm(gradients)
-        return norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+        """This rank's part in `gradients.whole_norm`. It does not communicate."""
+        return self.gradients.own_norm(self.parameters)
 
     def measure(self, given: float | torch.Tensor | None) -> float | torch.Tensor | None:
-        """Unscale the gradients and return their norm, which `clip` then reuses."""
+        """Unscale the gradients and return their norm, or this rank's share in it."""
         self.unscale()
-        norm = self.gradient_norm() if given is None else given
-        self._norm = None if norm is None or self._max_norm is None else torch.as_tensor(norm)
-        return norm
+        return self.gradients.measure(self.parameters, given)
 
     def clip_factor(self) -> float | torch.Tensor:
-        if self._norm is None or self._max_norm is None:
-            return 1.0
-        return (self._max_norm / (self._norm + 1e-6)).clamp(max=1.0)
+        return self.gradients.clip_factor()
 
     def clip(self) -> None:
-        if self._norm is not None and self._max_norm is not None:
-            torch.nn.utils.clip_grads_with_norm_(self.parameters, self._max_norm, self._norm)
+        self.gradients.clip()
 
     def update(self) -> None:
         for optimizer in self._outer:

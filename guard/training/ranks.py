@@ -1,7 +1,10 @@
 """The guard's own channel between ranks. With one process it communicates nothing."""
 
+import contextlib
+import datetime
 import socket
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,51 +12,101 @@ import numpy.typing as npt
 import torch
 import torch.distributed as dist
 
+from fp8guard.errors import GuardError
+
 T = TypeVar("T")
 
+# Kept for the next guard: torch names a subgroup by its ranks, so a second one would dial the first's ports.
+_CHANNELS: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
-def _timeout(group: Any) -> Any:
-    return group._get_backend(group._device_types[0]).options._timeout
+
+class RankLost(GuardError, RuntimeError):
+    """Another rank has died, hangs, or makes different calls."""
+
+
+def _timeout(group: Any) -> datetime.timedelta | None:
+    with contextlib.suppress(AttributeError, IndexError, RuntimeError):  # no public way to ask
+        timeout: datetime.timedelta = group._get_backend(group._device_types[0]).options._timeout
+        return timeout
+    return None
 
 
 class Ranks:
     def __init__(self, group: Any = None) -> None:
         self.host = socket.gethostname()
         self.rank, self.size = 0, 1
+        self.world_ranks = [0]  # each rank's number in the default group
         self._group: Any = None
-        if dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1:
-            whole = group or dist.group.WORLD
-            self.rank, self.size = dist.get_rank(whole), dist.get_world_size(whole)
-            # Votes are made on the host. Over gloo they need no copy to the GPU and back.
-            self._group = dist.new_group(
-                dist.get_process_group_ranks(whole),
-                timeout=_timeout(whole),
-                backend="gloo",
-                use_local_synchronization=group is not None,
+        self._lost: str | None = None
+        if not (dist.is_available() and dist.is_initialized()):
+            return
+        whole = dist.group.WORLD if group is None else group
+        if not isinstance(whole, dist.ProcessGroup):
+            raise GuardError(
+                f"process_group must be a process group that rank {dist.get_rank()} belongs to, "
+                f"not {group!r}. From a device mesh, pass mesh.get_group()."
             )
+        self.world_ranks = sorted(dist.get_process_group_ranks(whole))
+        self.rank, self.size = self.world_ranks.index(dist.get_rank()), len(self.world_ranks)
+        if self.size > 1 and whole not in _CHANNELS:
+            with self._in_touch():
+                # Votes are made on the host. Over gloo they need no copy to the GPU and back.
+                _CHANNELS[whole] = dist.new_group(
+                    self.world_ranks,
+                    timeout=_timeout(whole),
+                    backend="gloo",
+                    use_local_synchronization=self.size < dist.get_world_size(),
+                )
+        self._group = _CHANNELS.get(whole)
 
     @property
     def lead(self) -> bool:
         return self.rank == 0
 
+    @contextlib.contextmanager
+    def _in_touch(self) -> Iterator[None]:
+        if self._lost is not None:  # rather than wait out a second timeout while cleaning up
+            raise RankLost(self._lost)
+        try:
+            yield
+        except RuntimeError as error:
+            self._lost = (
+                f"Rank {self.rank} on {self.host} has lost touch with another rank, which has died, hangs, "
+                "or did not make the same call. Every rank must call attach and then step. Look at the other "
+                f"ranks' logs, restart the job and call guard.resume(). torch.distributed says: {error}"
+            )
+            raise RankLost(self._lost) from error
+
     def vote(self, ballot: Sequence[float]) -> npt.NDArray[np.float64]:
         """Every rank's ballot, one a row. A gather, since a reduction by maximum can drop a NaN."""
+        own = np.array(ballot, np.float64)
         if self._group is None:
-            return np.array([ballot], np.float64)
-        votes = torch.empty(self.size * len(ballot), dtype=torch.float64, device="cpu")
-        own = torch.tensor(ballot, dtype=torch.float64, device="cpu")
-        dist.all_gather(list(votes.chunk(self.size)), own, group=self._group)
-        return votes.view(self.size, -1).numpy()
+            return own[None]
+        votes = np.empty((self.size, len(own)), np.float64)
+        with self._in_touch():
+            dist.all_gather(list(torch.from_numpy(votes)), torch.from_numpy(own), group=self._group)
+        return votes
 
     def gather(self, value: T) -> list[T]:
         """For attach and flagged steps only."""
         if self._group is None:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self._group)
+        with self._in_touch():
+            dist.all_gather_object(values, value, group=self._group)
         return values
 
+    @contextlib.contextmanager
+    def together(self, doing: str) -> Iterator[None]:
+        """If the block raises on one rank, it raises on all. It must not communicate itself."""
+        try:
+            yield
+        except Exception as error:
+            with contextlib.suppress(RankLost):
+                self.gather(f"Rank {self.rank} on {self.host} cannot {doing}: {error}")
+            raise
+        if problem := next(filter(None, self.gather("")), None):
+            raise GuardError(problem)
+
     def close(self) -> None:
-        if self._group is not None and dist.is_initialized():
-            dist.destroy_process_group(self._group)
         self._group = None

@@ -2,17 +2,19 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from fp8guard.errors import GuardError
+from fp8guard.hooks.protocol import Array, Numerics, TensorId
 from fp8guard.hooks.watch import LayerWatch
 from fp8guard.training import host_memory
 from fp8guard.training.ranks import Ranks
-from fp8guard.training.snapshots import FEWEST_SLOTS, MOST_SLOTS
 
 # The rest of the node's free memory is left to data loaders and the page cache.
 _MEMORY_SHARE = 0.8
@@ -47,14 +49,41 @@ class Roster:
         own = Member(ranks.host, os.getpid(), _gpu_uuid(), digest, settings, run_dir, snapshot_bytes, free)
         self.members = ranks.gather(own)
         self._require_agreement()
-        # Replicas hold the same layers, so only the first of each kind sends and records them.
-        self.first_of_its_kind = [m.layers_digest for m in self.members].index(digest) == ranks.rank
-        lists = ranks.gather(watch.tensors if self.first_of_its_kind else [])
+        # Replicas hold the same layers, so only the first of each kind sends them.
+        sends = [member.layers_digest for member in self.members].index(digest) == ranks.rank
+        lists = ranks.gather(watch.tensors if sends else [])
+        self._kinds = {m.layers_digest: held for m, held in zip(self.members, lists, strict=True) if held}
         self.tensors = list(dict.fromkeys(tensor for tensors in lists for tensor in tensors))
         self.layers = list(dict.fromkeys(layer for layer, _, _ in self.tensors))
+        self.own_tensors = watch.tensors
         places = {tensor: index for index, tensor in enumerate(self.tensors)}
         self.shared_index = [places[tensor] for tensor in watch.tensors]
         self.own_index = {shared: own for own, shared in enumerate(self.shared_index)}
+        # Each tensor is recorded by the lowest rank that holds it, or writes would grow as ranks x layers.
+        below = {tensor for tensors in lists[: ranks.rank] for tensor in tensors}
+        self._recorded = np.flatnonzero([tensor not in below for tensor in watch.tensors])
+        self.recorded_tensors = [watch.tensors[index] for index in self._recorded]
+        self._layer_numbers = np.unique([name for name, _, _ in self.recorded_tensors], return_inverse=True)[
+            1
+        ]
+
+    def to_record(self, signals: Mapping[str, Array]) -> Mapping[str, Array]:
+        """This rank's signals, cut down to `recorded_tensors`."""
+        if len(self._recorded) == len(self.own_tensors):
+            return signals
+        return {name: values[self._recorded] for name, values in signals.items()}
+
+    def recorded_layers_in_fp8(self, numerics: Numerics) -> int:
+        """Summed over the ranks, this counts each layer once."""
+        if len(self._recorded) == len(self.own_tensors):
+            return numerics.fp8_layers
+        if not len(self._recorded) or (amax := numerics.signals.get("amax")) is None:
+            return 0
+        return len(np.unique(self._layer_numbers[~np.isnan(amax[self._recorded])]))
+
+    def held_by_all(self, ranks: Iterable[int]) -> set[TensorId]:
+        kinds = {self.members[rank].layers_digest for rank in ranks}
+        return set(self.own_tensors).intersection(*(self._kinds.get(kind, ()) for kind in kinds))
 
     def _require_agreement(self) -> None:
         first = self.members[0].settings
@@ -62,19 +91,21 @@ class Roster:
             for name, value in member.settings.items():
                 if value != first[name]:
                     raise GuardError(
-                        f"Rank {rank} on {member.host} has different {name} from rank 0 ({value} against "
-                        f"{first[name]}), so they would act differently. Give every rank the same."
+                        f"Rank {rank} on {member.host} differs from rank 0 in its {name} ({value} against "
+                        f"{first[name]}), so they would act differently. Give every rank the same {name}."
                     )
 
-    def snapshot_slots(self) -> int:
-        """How many snapshots a rank can keep on the fullest node."""
-        slots = MOST_SLOTS
-        for host in {member.host for member in self.members}:
-            here = [member for member in self.members if member.host == host]
+    def room(self) -> int:
+        """How many copies of its state a rank can keep on the fullest node."""
+        nodes: dict[str, list[Member]] = {}
+        for member in self.members:
+            nodes.setdefault(member.host, []).append(member)
+        copies = sys.maxsize
+        for here in nodes.values():
             free = [member.free_bytes for member in here if member.free_bytes is not None]
             if free and (need := sum(member.snapshot_bytes for member in here)):
-                slots = min(slots, int(_MEMORY_SHARE * min(free) // need))
-        return slots if slots >= FEWEST_SLOTS else 0
+                copies = min(copies, int(_MEMORY_SHARE * min(free) // need))
+        return copies
 
     def describe(self) -> list[dict[str, Any]]:
         return [

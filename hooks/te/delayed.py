@@ -8,9 +8,9 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from fp8guard.hooks.protocol import Array, Numerics
+from fp8guard.hooks.protocol import Array, Numerics, ScaleGroup
 from fp8guard.hooks.te import private
-from fp8guard.hooks.te.layers import Layer
+from fp8guard.hooks.te.layers import GRAD_OUTPUT, INPUT, Layer
 from fp8guard.hooks.te.tap import HIGHEST, LAST, LOWEST, PEAK, TAP, Listener, Updates
 from fp8guard.hooks.transfer import Transfer
 
@@ -24,6 +24,8 @@ class _Group:
     buffer: private.Buffer
     tensors: list[int] = field(default_factory=list)
     columns: list[int] = field(default_factory=list)
+    # By module: its first column, the newest finished row of its history, and its tensors.
+    newest: list[tuple[int, torch.Tensor, list[int]]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.starts = [0, *itertools.accumulate(len(scale) for scale in self.buffer.scales)]
@@ -38,6 +40,14 @@ class _Sent:
     updated: bool
 
 
+def _gathered(layer: Layer) -> list[int]:
+    """What sequence parallelism casts on one rank and, without sending the scale, decodes on another."""
+    ways = {"column": [layer.index(0, INPUT)], "row": [layer.index(len(layer.parts) - 1, GRAD_OUTPUT)]}
+    if layer.parts == ("fc1", "fc2"):
+        return ways["column"] + ways["row"]
+    return ways.get(getattr(layer.module, "parallel_mode", ""), [])
+
+
 class DelayedScaling:
     def __init__(self, layers: list[Layer], tensors: int) -> None:
         self._layers, self._size = layers, tensors
@@ -47,6 +57,10 @@ class DelayedScaling:
         self._shape: Any = None
         self._buffers: dict[str, private.Buffer] = {}
         self._places: dict[str, tuple[npt.NDArray[np.intp], npt.NDArray[np.intp]]] = {}
+        self._sharing: dict[ScaleGroup, npt.NDArray[np.intp]] = {}
+        self._reduced: list[torch.Tensor] = []  # the newest amax over all ranks, where they reduce it
+        self._reduced_places = np.zeros((2, 0), np.intp)
+        self._reduced_ticket: int | None = None
         self._mapped: dict[str, torch.Tensor | None] = {}
         self._largest: Array = np.ones(tensors, np.float32)
         self._smallest: Array = np.ones(tensors, np.float32)
@@ -72,6 +86,38 @@ class DelayedScaling:
             key: (np.array(group.tensors, np.intp), np.array(group.columns, np.intp))
             for key, group in groups.items()
         }
+        self._sharing = self._find_sharing(groups)
+        self._find_reduced(groups)
+
+    def _find_reduced(self, groups: dict[str, _Group]) -> None:
+        self._reduced, places, start = [], [], 0
+        for key, group in groups.items():
+            if private.reducing_ranks(key):
+                columns = dict(zip(group.tensors, group.columns, strict=True))
+                for first, newest, tensors in group.newest:
+                    self._reduced.append(newest)
+                    places += [(tensor, start + columns[tensor] - first) for tensor in tensors]
+                    start += len(newest)
+        self._reduced_places = np.array(places, np.intp).reshape(-1, 2).T
+
+    def _find_sharing(self, groups: dict[str, _Group]) -> dict[ScaleGroup, npt.NDArray[np.intp]]:
+        by_ranks: dict[tuple[int, ...], list[int]] = {}
+        reduced_over: dict[int, tuple[int, ...]] = {}
+        for key, group in groups.items():
+            ranks = private.reducing_ranks(key)
+            by_ranks.setdefault(ranks, []).extend(group.tensors)
+            reduced_over |= dict.fromkeys(group.tensors, ranks)
+        for layer in self._layers:
+            ranks = private.gathering_ranks(layer.module)
+            for tensor in _gathered(layer) if ranks else ():
+                if tensor in reduced_over and not set(ranks) <= set(reduced_over[tensor]):
+                    by_ranks.setdefault(ranks, []).append(tensor)
+        names = {layer.first + at: name for layer in self._layers for at, name in enumerate(layer.tensors)}
+        return {
+            ScaleGroup(ranks, tuple(names[tensor] for tensor in tensors)): np.array(tensors, np.intp)
+            for ranks, tensors in by_ranks.items()
+            if ranks
+        }
 
     def _place(
         self,
@@ -92,10 +138,12 @@ class DelayedScaling:
             group.buffer.scales.append(state.scale)
             group.starts.append(start + len(state.scale))
         format = private.cast_format(layer.module, direction)
+        group.newest.append((start, state.history[-1], []))
         for index in range(layer.first, layer.first + 3 * len(layer.parts)):
             its_direction, slot = layer.slot(index)
             if its_direction == direction:
                 group.tensors.append(index)
+                group.newest[-1][2].append(index)
                 group.columns.append(start + slot)
                 self._largest[index], self._smallest[index] = format.largest, format.smallest
 
@@ -118,6 +166,8 @@ class DelayedScaling:
             amax, scale = updates.extremes()
             tickets = (transfer.add(part) for part in (amax, scale, torch.cat(buffer.scales)))
             self._sent[key] = _Sent(next(tickets), next(tickets), next(tickets), len(amax), key in self.used)
+        updated = self._reduced and self._buffers.keys() <= self.used.keys()
+        self._reduced_ticket = transfer.add(torch.cat(self._reduced)) if updated else None
 
     def decode(self, transfer: Transfer, into: Numerics) -> None:
         if not self._sent:
@@ -143,14 +193,22 @@ class DelayedScaling:
         peak, highest, lowest, last = (row % rows for row in (PEAK, HIGHEST, LOWEST, LAST))
         with np.errstate(all="ignore"):
             coming = amax[last] * next_scale
+            # A shared scale has to fit the greatest amax of any rank, and no rescale would change that.
+            widest = coming.copy()
+            if self._reduced_ticket is not None:
+                tensors, columns = self._reduced_places
+                reduced = transfer[self._reduced_ticket][columns] * next_scale[tensors]
+                widest[tensors] = np.maximum(coming[tensors], reduced)
             into.signals.update(
                 amax=amax[peak],
                 scale=scale[highest] * blank,
                 overflow_ratio=amax[highest] * scale[highest] / self._largest,
                 range_bits=np.log2(amax[lowest] * scale[lowest] / self._smallest),
                 next_overflow_ratio=coming / self._largest,
-                next_range_bits=np.log2(coming / self._smallest),
+                next_range_bits=np.log2(widest / self._smallest),
             )
+        if len(self._sent) == len(self._buffers):
+            into.shared_scales = {group: next_scale[tensors] for group, tensors in self._sharing.items()}
         if not np.isfinite(next_scale).all():
             into.signals["nonfinite_scale"] = (~np.isfinite(next_scale)).astype(np.float32)
 

@@ -101,24 +101,31 @@ class Job:
             return pickle.loads(path.read_bytes())
         return Failure("died", f"exit code {self._processes[rank].exitcode}")
 
-    def _unfinished(self):
+    def _unfinished(self, ranks):
         return [
             rank
-            for rank, process in enumerate(self._processes)
-            if process.is_alive() and not (self._folder / f"{rank}.result").exists()
+            for rank in ranks
+            if self._processes[rank].is_alive() and not (self._folder / f"{rank}.result").exists()
         ]
 
-    def outcomes(self, timeout=120.0):
-        """Each rank's result or Failure. A hang fails the test with the stacks of the ranks that hang."""
+    def _wait(self, ranks, timeout):
         deadline = time.monotonic() + timeout
-        while waiting := self._unfinished():
+        while waiting := self._unfinished(ranks):
             if time.monotonic() > deadline:
                 self.kill(signal.SIGUSR2)
                 time.sleep(0.5)
                 stacks = (f"rank {r}:\n{(self._folder / f'{r}.stack').read_text()}" for r in waiting)
                 pytest.fail(f"ranks {waiting} hang after {timeout:g} s\n" + "\n".join(stacks), pytrace=False)
             multiprocessing.connection.wait([self._processes[rank].sentinel for rank in waiting], 0.02)
-        return [self._result(rank) for rank in range(len(self._processes))]
+        return [self._result(rank) for rank in ranks]
+
+    def outcome(self, rank, timeout=120.0):
+        """One rank's result or Failure, whatever becomes of the others."""
+        return self._wait([rank], timeout)[0]
+
+    def outcomes(self, timeout=120.0):
+        """Each rank's result or Failure. A hang fails the test with the stacks of the ranks that hang."""
+        return self._wait(range(len(self._processes)), timeout)
 
     def results(self, timeout=120.0):
         """Each rank's result. A rank that raised or died fails the test."""
