@@ -170,10 +170,8 @@ def scrape(folder):
 def read(folder):
     path = folder / "long"
     job = SimulatedJob(path, 1000)
-    job.advance(10)
-    job.advance(
-        993_990, tensors=False
-    )  # tensor tiers are bounded, so 6,000 steps fill them as a million would
+    # Tensor tiers are bounded, so 6,000 steps fill them as a million would.
+    job.advance(994_000, tensors=False)
     memory = []
     for _ in range(3):
         job.advance(2000)

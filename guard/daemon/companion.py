@@ -1,5 +1,6 @@
 """The process that `process.start` launches: a daemon whose life follows its trainer's."""
 
+import contextlib
 import dataclasses
 import logging
 import os
@@ -11,14 +12,15 @@ import time
 from pathlib import Path
 
 from fp8guard.daemon.complaints import log
-from fp8guard.daemon.process import WARNING
+from fp8guard.daemon.process import LINGERING, WARNING, port_request
 from fp8guard.daemon.service import Service, stop_on_signals
 from fp8guard.daemon.settings import GRAFANA_VARIABLE, WEBHOOK_VARIABLE, Settings
 from fp8guard.errors import GuardError
 from fp8guard.record import directory
 from fp8guard.record.state import read_state
 
-LINGER_SECONDS = 45.0  # three scrapes, so that Prometheus learns of the death
+LINGER_SECONDS = 45.0  # three scrapes, so that Prometheus learns how the run ended
+_SCRAPED_SECONDS = 90.0
 _CHECK_SECONDS = 0.1
 
 
@@ -35,8 +37,13 @@ def main(run_dir: Path, descriptor: int, trainer: int) -> None:
         log.warning("notifications are off: %s", error)
         service = Service(dataclasses.replace(settings, webhook_url=None, grafana_url=None), listener)
     with service:
-        if _trainer_died(trainer, stop):
-            _linger(run_dir, trainer, stop)
+        died = _trainer_died(trainer, stop)
+        if not died and service.seconds_since_scrape > _SCRAPED_SECONDS:
+            return
+        if not died:
+            with contextlib.suppress(OSError):
+                os.write(1, f"{LINGERING}\n".encode())
+        _linger(run_dir, trainer, port_request(listener.getsockname()[1]), stop)
 
 
 def _trainer_died(trainer: int, stop: threading.Event) -> bool:
@@ -51,11 +58,11 @@ def _trainer_died(trainer: int, stop: threading.Event) -> bool:
     return False
 
 
-def _linger(run_dir: Path, trainer: int, stop: threading.Event) -> None:
+def _linger(run_dir: Path, trainer: int, request: Path, stop: threading.Event) -> None:
     deadline = time.monotonic() + LINGER_SECONDS
     while time.monotonic() < deadline and not stop.wait(_CHECK_SECONDS):
-        if read_state(run_dir / directory.STATE).get("pid") != trainer:
-            return  # a restarted trainer wants the port, or the directory is gone
+        if request.exists() or read_state(run_dir / directory.STATE).get("pid") != trainer:
+            return  # another trainer wants the port or has the run, or the directory is gone
 
 
 if __name__ == "__main__":

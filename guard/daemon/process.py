@@ -6,17 +6,38 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 
 from fp8guard.daemon.listener import listen, url_of
 from fp8guard.daemon.settings import default_host
 from fp8guard.errors import GuardError
 
 WARNING = "warning: "
-_HANDOVER_SECONDS = 1.5  # the daemon of a trainer that died gives way as soon as it sees this one
+LINGERING = "lingering"
+_HANDOVER_SECONDS = 1.5
 _CLOSE_SECONDS = 10.0
+
+
+def port_request(port: int) -> Path:
+    """While this file exists, a daemon that has outlived its trainer gives up `port`."""
+    return Path(tempfile.gettempdir(), f"fp8guard-{os.getuid()}-wants-port-{port}")
+
+
+def _take_port(port: int) -> socket.socket:
+    with contextlib.suppress(GuardError):
+        return listen(default_host(), port)
+    request = port_request(port)
+    with contextlib.suppress(OSError):
+        request.touch(exist_ok=False)
+    try:
+        return listen(default_host(), port, _HANDOVER_SECONDS)
+    finally:
+        with contextlib.suppress(OSError):
+            request.unlink()
 
 
 class Daemon:
@@ -27,6 +48,7 @@ class Daemon:
         self._warn, self._owner = warn, os.getpid()
         self._process: subprocess.Popen[bytes] | None = None
         self._closing = False
+        self._released = threading.Event()  # the daemon has ended, or will by itself
 
     @property
     def pid(self) -> int | None:
@@ -47,10 +69,9 @@ class Daemon:
             start_new_session=True,  # so that it lives to report a trainer whose process group is killed
         )
         self.url = url_of(listener)
-        self._relay = threading.Thread(
+        threading.Thread(
             target=self._listen, args=[self._process], name="fp8guard-daemon", daemon=True
-        )
-        self._relay.start()
+        ).start()
         atexit.register(self.close)
 
     def _listen(self, process: "subprocess.Popen[bytes]") -> None:
@@ -61,9 +82,12 @@ class Daemon:
                 line = raw.decode(errors="replace").rstrip()
                 if line.startswith(WARNING):
                     self._say(f"daemon: {line.removeprefix(WARNING)}")
+                elif line == LINGERING:
+                    self._released.set()
                 else:
                     last = line or last
         code = process.wait()
+        self._released.set()
         if not self._closing:
             self._say(
                 f"the daemon at {self.url} has ended ({last or f'exit code {code}'}). Training goes on; "
@@ -75,7 +99,10 @@ class Daemon:
             self._warn(message)
 
     def close(self) -> None:
-        """Let the daemon send its last notifications, and end it. Safe to repeat."""
+        """Let the daemon send its last notifications, and end it. Safe to repeat.
+
+        One that Prometheus is scraping stays a little longer, to show how the run ended. This does not wait.
+        """
         process = self._process
         if process is None or process.stdin is None or self._closing or os.getpid() != self._owner:
             return
@@ -84,11 +111,8 @@ class Daemon:
         with contextlib.suppress(OSError), process.stdin:
             if process.poll() is None:
                 process.stdin.write(b"\n")
-        try:
-            process.wait(_CLOSE_SECONDS)
-        except subprocess.TimeoutExpired:
+        if not self._released.wait(_CLOSE_SECONDS):
             process.kill()
-        self._relay.join(1)
 
 
 def start(
@@ -101,7 +125,7 @@ def start(
     """
     daemon = Daemon(warn)
     try:
-        with listen(default_host(), port, _HANDOVER_SECONDS) as listener:
+        with _take_port(port) as listener:
             daemon._launch(run_dir, listener)
     except (GuardError, OSError) as error:
         daemon._say(f"training goes on without the daemon: {error}")

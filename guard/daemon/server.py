@@ -1,8 +1,10 @@
 """HTTP for `Routes`."""
 
 import gzip
+import math
 import socket
 import sys
+import time
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
@@ -16,6 +18,7 @@ class Server(ThreadingHTTPServer):
         super().__init__(listener.getsockname()[:2], _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket, self.routes, self.complaint = listener, routes, Complaint()
+        self.scraped = -math.inf  # when Prometheus last came, by `time.monotonic`
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         if not isinstance(error := sys.exc_info()[1], OSError):  # else the client went away
@@ -27,6 +30,8 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 30
 
     def do_GET(self) -> None:
+        if "X-Prometheus-Scrape-Timeout-Seconds" in self.headers:  # its relatives send this too
+            self.server.scraped = time.monotonic()
         try:
             response = self.server.routes.get(self.path)
         except Exception as error:

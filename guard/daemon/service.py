@@ -72,6 +72,10 @@ class Service:
         for thread in self._deliveries:
             thread.join(max(0.0, deadline - time.monotonic()))
 
+    @property
+    def seconds_since_scrape(self) -> float:
+        return time.monotonic() - self._server.scraped
+
     def _repeat(self, task: Callable[[], object]) -> None:
         complaint = Complaint()
         while not self._stop.is_set():

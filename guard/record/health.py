@@ -92,7 +92,9 @@ def judge(
     if ended == "finished":
         return "finished", f"The run finished {at}."
     if ended == "stopped":
-        why = f" by rule {incident.events[-1]['rule']}" if incident and incident.outcome == "stopped" else ""
+        stops = [event for event in incident.events if event["action"] == "stop"] if incident else []
+        by_rule = stops and stops[-1].get("source") != "operator" and stops[-1]["step"] >= (step or 0)
+        why = f" by rule {stops[-1]['rule']}" if by_rule else ""
         return "stopped", f"The run was stopped {at}{why}."
     if ended == "failed":
         return "dead", f"The trainer ended with an error {at}."

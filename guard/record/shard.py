@@ -53,10 +53,15 @@ class View:
     def current(self, before: int = NO_STEP) -> "View":
         """Without the rows that a restart took back, and those from step `before` on."""
         timeline = self.merged + self.recent
-        heads = np.concatenate([np.empty(0, HEAD), *(part.heads for part in timeline)])
-        rewinds = heads[1:][heads["first"][1:] <= heads["last"][:-1]]
-        if not len(rewinds) and before == NO_STEP:
+        # Plain arrays first: joining structured ones is many times slower, and most runs never go back.
+        first, last = (
+            np.concatenate([np.empty(0, np.int64), *(part.heads[field] for part in timeline)])
+            for field in ("first", "last")
+        )
+        back = first[1:] <= last[:-1]
+        if not back.any() and before == NO_STEP:
             return self
+        rewinds = np.concatenate([np.empty(0, HEAD), *(part.heads for part in timeline)])[1:][back]
         # A row is current up to the lowest step that any later restart went back to.
         ceilings = np.minimum.accumulate(np.append(rewinds["first"], before)[::-1])[::-1]
         begins = rewinds["sequence"] - np.where(rewinds["count"] > 1, rewinds["count"].astype(int) - 1, 0)

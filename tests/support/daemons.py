@@ -53,10 +53,12 @@ class Client:
         self.url = url
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def request(self, path, method="GET"):
+    def request(self, path, method="GET", headers=None):
         """Return the status and the text."""
         try:
-            response = self._opener.open(urllib.request.Request(self.url + path, method=method), timeout=60)
+            response = self._opener.open(
+                urllib.request.Request(self.url + path, method=method, headers=headers or {}), timeout=60
+            )
         except urllib.error.HTTPError as error:
             response = error
         with response:

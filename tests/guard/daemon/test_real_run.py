@@ -47,7 +47,7 @@ def test_an_operator_drives_a_run_and_watches_it(tmp_path, capsys, monkeypatch):
             assert scrape.value("run_status", status="incident") == scrape.value("incidents_total") == 1
             for action in ("skip", "rescale", "bf16", "fp8", "rollback", "checkpoint"):
                 assert scrape.value("actions_total", action=action) == 1
-            assert scrape.value("overflow_ratio", layer="head", tensor="weight") > 0
+            assert scrape.value("overflow_ratio", layer="first", tensor="weight") > 0
             assert scrape.find("run_info", mode="enforce")[0].labels["recipe"]
             assert daemon.request("")[0] == 200
             with pytest.raises(fp8guard.TrainingStopped):

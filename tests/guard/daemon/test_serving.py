@@ -159,7 +159,22 @@ def test_a_companion_reports_its_trainers_death_and_yields_to_the_restart(tmp_pa
 
 def test_a_companion_does_not_wait_for_a_restart_for_ever(tmp_path, monkeypatch):
     monkeypatch.setattr(companion, "LINGER_SECONDS", 0.3)
-    arguments = (build_run(tmp_path, steps=1), os.getpid(), threading.Event())
+    arguments = (build_run(tmp_path, steps=1), os.getpid(), tmp_path / "no request", threading.Event())
     (lingering := threading.Thread(target=companion._linger, args=arguments, daemon=True)).start()
     lingering.join(30)
     assert not lingering.is_alive()
+
+
+def test_a_scraped_companion_shows_the_end_until_another_run_wants_its_port(tmp_path):
+    warnings = []
+    with SyntheticRun(tmp_path / "a") as run:
+        daemon = start(run.path, 0, warn=warnings.append)
+        client = Client(daemon.url)
+        client.request("metrics", headers={"X-Prometheus-Scrape-Timeout-Seconds": "10"})
+        run.close("stopped")
+    daemon.close()
+    assert client.scrape().value("run_status", run="a", status="stopped") == 1
+    port = urlsplit(daemon.url).port
+    with SyntheticRun(tmp_path / "b") as run, closing(start(run.path, port, warn=warnings.append)):
+        assert client.scrape().value("run_status", run="b", status="healthy") == 1
+    assert (warnings, port_is_free(port)) == ([], True)
