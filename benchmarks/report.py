@@ -79,7 +79,7 @@ def measure(path, browser):
         metrics = session.send("Performance.getMetrics")["metrics"]
         return next(metric["value"] for metric in metrics if metric["name"] == "TaskDuration")
 
-    page.goto(file.resolve().as_uri())
+    page.goto(file.resolve().as_uri(), timeout=0)
     page.wait_for_selector("#overflow image", state="attached")
     figures["open in Chromium, CPU s"] = opened = browser_seconds()
     page.evaluate("document.querySelector('#incidents button').click()")

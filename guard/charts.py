@@ -6,7 +6,7 @@ import numpy as np
 
 from fp8guard.dashboards.page import plain, thinned
 from fp8guard.explanation.story import outcome_word
-from fp8guard.record import Incident, RunReader, TensorSeries
+from fp8guard.record import Incident, RunReader, RunSeries, TensorSeries
 from fp8guard.record.jsonfiles import Json
 from fp8guard.record.table import Array
 
@@ -25,6 +25,22 @@ class Charts:
         self._spans = reader.precision()
 
     def between(self, start: int, stop: int) -> Json:
+        return self._views([(start, stop)], POINTS)[0]
+
+    def close_ups(self, windows: Sequence[tuple[int, int]]) -> list[Json]:
+        return self._views(windows, None) if windows else []
+
+    def _views(self, windows: Sequence[tuple[int, int]], points: int | None) -> list[Json]:
+        """Each line is read once for all windows, since in a long run even a narrow read is dear."""
+        views = [self._view(*window) for window in windows]
+        start, stop = min(start for start, _ in windows), max(stop for _, stop in windows)
+        for name in self._lines:
+            series = self._reader.run_series(name, points=points, start=start, stop=stop)
+            for view, window in zip(views, windows, strict=True):
+                view["lines"][name] = _line(series, *window)
+        return views
+
+    def _view(self, start: int, stop: int) -> Json:
         inside = [
             (number, incident)
             for number, incident in enumerate(self._incidents, 1)
@@ -38,7 +54,7 @@ class Charts:
         return {
             "start": start,
             "stop": stop,
-            "lines": {name: self._line(name, start, stop) for name in self._lines},
+            "lines": {},
             "marks": _marks(inside, max(1, (stop - start) // BINS)),
             "overflow": _heatmap(overflow, ("input", "weight", "grad_output"), blamed),
             # Healthy gradients lose far more than healthy inputs, and would drown them.
@@ -49,18 +65,6 @@ class Charts:
 
     def _tensors(self, signal: str, start: int, stop: int) -> TensorSeries:
         return self._reader.tensor_series(signal, bins=BINS, start=start, stop=stop)
-
-    def _line(self, name: str, start: int, stop: int) -> Json:
-        series = self._reader.run_series(name, points=POINTS, start=start, stop=stop)
-        # A merged point becomes its two extremes, so that the line covers all that its steps did.
-        keep = np.stack([series.low != series.high, np.ones(len(series), bool)], axis=1)
-        steps = np.stack([series.steps, series.last_steps], axis=1)[keep]
-        values = np.stack([series.low, series.high], axis=1)[keep]
-        return {
-            **thinned(steps, values),
-            "nonfinite": series.steps[series.nonfinite].tolist(),
-            "width": int((series.last_steps - series.steps).max(initial=0)) + 1,
-        }
 
     def _precision(self, start: int, stop: int) -> list[Json]:
         """A row for each layer that left FP8, the latest first if they do not all fit."""
@@ -76,6 +80,20 @@ class Charts:
             rows.append((f"{len(rest):,} more layers", [span for name in rest for span in by_layer[name]]))
         gap = (stop - start) // POINTS
         return [{"label": label, "spans": _joined(spans, gap)} for label, spans in rows]
+
+
+def _line(series: RunSeries, start: int, stop: int) -> Json:
+    inside = slice(np.searchsorted(series.last_steps, start), np.searchsorted(series.steps, stop))
+    first, last, low, high = (a[inside] for a in (series.steps, series.last_steps, series.low, series.high))
+    # A merged point becomes its two extremes, so that the line covers all that its steps did.
+    keep = np.stack([low != high, np.ones(len(low), bool)], axis=1)
+    broken = first[series.nonfinite[inside]]
+    _, distinct = np.unique(broken // max(1, (stop - start) // POINTS), return_index=True)
+    return {
+        **thinned(np.stack([first, last], axis=1)[keep], np.stack([low, high], axis=1)[keep]),
+        "nonfinite": broken[distinct].tolist(),
+        "width": int((last - first).max(initial=0)) + 1,
+    }
 
 
 def _joined(spans: list[tuple[int, int]], gap: int) -> list[list[int]]:
@@ -107,20 +125,23 @@ def _heatmap(series: TensorSeries, kinds: Sequence[str], blamed: Sequence[str]) 
     if np.isnan(values).all():
         return None
     rows: Array = values.T
-    labels, named = layers, set(blamed)
+    labels, named, others = layers, set(blamed), list[str]()
     if len(layers) > ROWS:
         peaks = np.nan_to_num(np.fmax.reduce(rows, axis=1), nan=-1.0)
         position = {layer: index for index, layer in enumerate(layers)}
         suspects = [position[layer] for layer in blamed if layer in position][: ROWS // 2]
         worst = np.argsort(-peaks, kind="stable")[:ROWS].tolist()
         chosen = sorted(list(dict.fromkeys(suspects + worst))[: ROWS - 1])
-        rest = np.fmax.reduce(np.delete(rows, chosen, axis=0), axis=0)
-        rows = np.vstack([rows[chosen], rest])
+        rest = np.setdiff1d(np.arange(len(layers)), chosen)
+        worst_of_rest = rest[np.nan_to_num(rows[rest], nan=-1.0).argmax(axis=0)]
+        others = [layers[index] for index in worst_of_rest]
+        rows = np.vstack([rows[chosen], rows[worst_of_rest, np.arange(rows.shape[1])]])
         labels = [*(layers[index] for index in chosen), f"worst of {len(layers) - len(chosen):,} others"]
     return {
         "signal": series.signal,
         "labels": labels,
         "blamed": [label in named for label in labels],
+        "others": others,  # the layer behind each cell of the last row
         "edges": [*series.steps.tolist(), int(series.last_steps[-1]) + 1],
         "values": [plain(row, digits=3) for row in rows],
     }

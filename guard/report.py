@@ -60,7 +60,7 @@ def _data(reader: RunReader, start: int | None, stop: int | None, *, close_ups: 
     high = steps.stop if stop is None else max(min(stop, steps.stop), low)
     views = [charts.between(low, high)]
     if close_ups and len(steps) > BINS:
-        views += [charts.between(*_around(incident, steps)) for incident in incidents[-close_ups:]]
+        views += charts.close_ups([_around(incident, steps) for incident in incidents[-close_ups:]])
     first = len(incidents) - len(listed) + 1
     return {
         "run": reader.name,

@@ -131,11 +131,25 @@ function bridged(row) {
   return filled;
 }
 
-function drawHeatmap(id, frame, { signal, labels, blamed, edges, values }) {
+// Where a cell is narrower than a pixel, a heatmap may drop it. These marks cannot be dropped.
+function peakTrace({ x, z, colorscale }) {
+  const cells = z.flatMap((line, row) => line.flatMap((value, bin) => (value >= 0.5 ? [{ value, row, bin }] : [])));
+  const line = { width: 2, color: cells.map(({ value }) => value), colorscale, cmin: 0, cmax: 1 };
+  return {
+    x: cells.map(({ bin }) => (x[bin] + x[bin + 1]) / 2),
+    y: cells.map(({ row }) => row),
+    mode: "markers",
+    hoverinfo: "skip",
+    marker: { symbol: "line-ns", size: 9, line },
+  };
+}
+
+function drawHeatmap(id, frame, { signal, labels, blamed, others, edges, values }) {
   const scale = signal === "overflow_ratio" ? RATIO : SHARE;
   const numbers = values.map((row) => row.map((value) => (value === "inf" ? Infinity : value)));
+  const layer = (row, bin) => (row === labels.length - 1 && others[bin]) || labels[row];
   const hover = (value, row, bin) =>
-    `<b>${literal(labels[row])}</b><br>${stepsText(edges[bin], edges[bin + 1])}<br>${signal} ${scale.show(value)}`;
+    `<b>${literal(layer(row, bin))}</b><br>${stepsText(edges[bin], edges[bin + 1])}<br>${signal} ${scale.show(value)}`;
   const height = Math.max(labels.length * ROW_HEIGHT, 56);
   const trace = {
     type: "heatmap",
@@ -153,7 +167,8 @@ function drawHeatmap(id, frame, { signal, labels, blamed, edges, values }) {
   };
   const strong = (label) => `<span style="color:${colour("ink")}"><b>${label}</b></span>`;
   const names = labels.map((label, row) => (blamed[row] ? strong : String)(shortened(label, frame)));
-  return drawOnSteps(id, frame, [trace], height, { yaxis: rowAxis(names) });
+  const cramped = byId("charts").clientWidth - frame.left < 2.5 * edges.length;
+  return drawOnSteps(id, frame, cramped ? [trace, peakTrace(trace)] : [trace], height, { yaxis: rowAxis(names) });
 }
 
 function drawPrecision(frame, rows, [start, stop]) {

@@ -3,7 +3,7 @@
 const embedded = JSON.parse(document.getElementById("data").textContent);
 const byId = (id) => document.getElementById(id);
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
-const grouped = (number) => number.toLocaleString("en-US");
+const grouped = new Intl.NumberFormat("en-US").format;
 const onThemeChange = (draw) => matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
 
 // Strings among the children become text nodes, never markup.

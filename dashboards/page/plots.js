@@ -30,5 +30,5 @@ embedded.plots.forEach(({ title }, index) => {
   const bar = element("div", { className: "bar" }, element("h2", {}, title));
   byId("plots").append(element("section", { className: "card" }, bar, element("div", { id: `plot-${index}` })));
 });
-drawPlots();
+addEventListener("DOMContentLoaded", drawPlots);
 onThemeChange(drawPlots);

@@ -25,7 +25,8 @@ function ifChanged(key, value, render) {
 
 const fill = (id, value, build) => ifChanged(id, value, () => byId(id).replaceChildren(...build(value)));
 const terms = (pairs) => pairs.flatMap(([label, text]) => [element("dt", {}, label), element("dd", {}, text)]);
-const moment = (seconds) => new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "long" });
+const dated = new Intl.DateTimeFormat([], { dateStyle: "medium", timeStyle: "long" }).format;
+const moment = (seconds) => dated(seconds * 1000);
 
 function showSummary() {
   const { tone, title, message, notes } = data.verdict;
@@ -160,6 +161,7 @@ function show() {
 }
 
 let timer;
+let resizeTimer;
 let newestRequest = 0;
 let dragging = false;
 
@@ -198,6 +200,14 @@ byId("log").onclick = () => choose({ log: byId("log").ariaPressed !== "true" });
 byId("reset").onclick = () => zoomTo(null);
 byId("charts").addEventListener("pointerdown", () => (dragging = true), true);
 for (const type of ["pointerup", "pointercancel", "blur"]) addEventListener(type, () => (dragging = false));
-onThemeChange(drawCharts);
-show();
-if (embedded.live) timer = setTimeout(refresh, REFRESH_MS);
+showSummary();
+showIncidents();
+addEventListener("DOMContentLoaded", () => {
+  show();
+  onThemeChange(drawCharts);
+  addEventListener("resize", () => {
+    clearTimeout(resizeTimer);
+    resizeTimer = setTimeout(drawCharts, 200);
+  });
+  if (embedded.live) timer = setTimeout(refresh, REFRESH_MS);
+});

@@ -38,6 +38,8 @@ _BY_SIGNAL = {
     "fp8_inactive": "Run the forward pass inside the FP8 autocast, or pass expect_fp8=False.",
     "hooks_silent": "Attach to the model that trains, before compiling or capturing it.",
     "scales_reset": "Save and load the layers' _extra_state with the weights, or use guard.resume().",
+    "scales_stale": "Load the layers' _extra_state together with the weights, or use guard.resume().",
+    "bf16_age": "The model has come to rely on FP8's clipping. Leave these layers out of the bf16 rules.",
     "scale_mismatch": "Give the autocast one amax reduction group for all ranks that share these layers, "
     "and load the same FP8 state on each.",
     "corrupt_state": _DAMAGED,
@@ -86,7 +88,9 @@ def _by_signal(event: Json) -> str:
     words = set(re.findall(r"\w+", str(event.get("reason"))))
     signal = next((name for name in _BY_SIGNAL if name in words), "")
     if signal == "amax" and "isinf" in words:
-        return _STUCK
+        return (
+            "An Inf reached this layer, and a cast can hide it. Find the operation before it that overflows."
+        )
     if signal == "amax" and any(name.endswith("/weight") for name in tensors_of(event)):
         return _DAMAGED
     return _BY_SIGNAL.get(signal, "")

@@ -20,7 +20,9 @@ _CAUSES = {
     "unknown": "Unknown",
 }
 _LOSSES_COMPARED = 8
-_WARM_UP = re.compile(r" and step \S+ >=? \S+$")  # says when a rule applies, and nothing about the incident
+_WARM_UP = re.compile(
+    r" and step [\d.e+]+ >=? [\d.e+]+"
+)  # says when a rule applies, and nothing about the incident
 _FIELDS = (
     *("id", "first_step", "last_step", "start_time", "rule", "rules", "reason", "layers", "actions"),
     *("applied", "cause", "rank", "host", "steps_lost", "tokens_lost", "outcome", "recovered_step"),
@@ -57,7 +59,8 @@ def explain(
     """`distributed` names the rank. The run's `loss` and `tokens` add to the outcome and to what was lost."""
     first, last = incident.first_step, incident.last_step
     steps = f"Step {first:,}" if first == last else f"Steps {first:,} to {last:,}"
-    where = f" in {named(layers, 1)}" if (layers := incident.events[0]["layers"]) else ""
+    layers = _layers(incident.events[0])
+    where = f" in {named(layers, 1)}" if layers else ""
     turns = _turns(incident)
     where += "".join(
         f", then {event['rule']}"
@@ -86,6 +89,12 @@ def explain_run(reader: RunReader, incidents: list[Incident] | None = None) -> l
     stop = max(incident.last_step for incident in incidents) + 2 * QUIET_STEPS
     loss, tokens = (reader.run_series(name, start=start, stop=stop) for name in ("loss", "tokens"))
     return [explain(incident, distributed=distributed, loss=loss, tokens=tokens) for incident in incidents]
+
+
+def _layers(event: Json) -> list[str]:
+    """A NaN spreads to every later layer, so the one where it began is the one to name."""
+    origin = event.get("first_bad_layer")
+    return [str(origin)] if origin else list(event["layers"])
 
 
 def _signal(event: Json, distributed: bool) -> str:

@@ -51,7 +51,7 @@ def test_an_incident_in_full(tmp_path):
     [
         ("next_range_bits 2 < 8", {}, "One extreme batch"),
         ("next_overflow_ratio 3 > 1.5", {}, "stopped following"),
-        ("isinf(amax)", {}, "stopped following"),
+        ("isinf(amax)", {}, "An Inf reached"),
         ("amax 9e9 > 4", {"tensors": ["up/weight"]}, "writes to the weights"),
         ("underflow_fraction 0.9 > 0.6", {}, "block scales"),
         ("loss 9 > 6", {"cause": "precision"}, "block scales"),
@@ -73,6 +73,11 @@ def test_advice_is_for_the_fault_and_not_its_symptom(tmp_path):
         ("corrupt-state", ["rollback"], [], "corrupt_state (up.weight holds 2e+37)", {}),
     )
     assert "up.weight" in explanation.lines["Then"] and "writes to the weights" in explanation.lines["Change"]
+
+
+def test_a_nan_is_placed_where_it_began(tmp_path):
+    explanation = told(tmp_path, ("nonfinite", ["skip"], [], "nonfinite", {"first_bad_layer": "up"}))
+    assert explanation.title == "Step 10: nonfinite in up"
 
 
 def test_observing_claims_no_deed_no_loss_and_no_recovery(tmp_path):

@@ -44,6 +44,7 @@ def test_among_many_layers_the_bad_ones_get_their_own_rows(tmp_path):
     overflow = view["overflow"]
     assert overflow["labels"] == [*run.layers[26:40], run.layers[777], "worst of 985 others"]
     assert overflow["blamed"].index(True) == 14 and peak(overflow, -1) == 27
+    assert overflow["others"][2] == run.layers[25]
     assert len(view["precision"]) == ROWS
     assert view["precision"][-1] == {"label": "85 more layers", "spans": [[3, 5]]}
 

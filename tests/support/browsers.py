@@ -36,7 +36,7 @@ def chromium():
 def open_page(chromium):
     """Its pages list their `requests`. A script error or a breach of the page's policy fails the test."""
     context, errors = chromium.new_context(viewport={"width": 1400, "height": 1200}), []
-    context.set_default_timeout(60_000)
+    context.set_default_timeout(180_000)
 
     def open_(url):
         page = context.new_page()

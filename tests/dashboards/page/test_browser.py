@@ -56,6 +56,10 @@ def test_report_answers_at_a_glance_and_zooms_to_single_steps(open_report, tmp_p
     eventually(lambda: x_range(page, "line") == pytest.approx([400, 600], abs=3))
     page.mouse.dblclick(*point_at(page, "line", 500))
     eventually(lambda: x_range(page, "precision") == [-0.5, 999.5])
+
+    page.set_viewport_size({"width": 400, "height": 800})  # a phone has fewer pixels than the map has cells
+    eventually(lambda: page.locator("#overflow .point").count() == 1)
+    eventually(lambda: page.evaluate("document.documentElement.scrollWidth") == 400)
     assert fetched(page) == [page.url]
 
 
