@@ -25,7 +25,7 @@ _WARM_UP = re.compile(
 )  # says when a rule applies, and nothing about the incident
 _FIELDS = (
     *("id", "first_step", "last_step", "start_time", "rule", "rules", "reason", "layers", "actions"),
-    *("applied", "cause", "rank", "host", "steps_lost", "tokens_lost", "outcome", "recovered_step"),
+    *("applied", "cause", "rank", "host", "steps_lost", "tokens_lost"),
 )
 
 
@@ -45,6 +45,8 @@ class Explanation:
     def to_json(self) -> Json:
         facts = {name: getattr(self.incident, name) for name in _FIELDS}
         lines = {label.lower(): text for label, text in self.lines.items()}
+        facts["outcome"] = outcome = outcome_word(self.incident)
+        facts["recovered_step"] = self.incident.recovered_step if outcome == "recovered" else None
         data: Json = jsonable({**facts, "title": self.title, "explanation": lines})
         return data
 

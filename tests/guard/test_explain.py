@@ -81,7 +81,9 @@ def test_a_nan_is_placed_where_it_began(tmp_path):
 
 
 def test_observing_claims_no_deed_no_loss_and_no_recovery(tmp_path):
-    lines = told(tmp_path, ("a", ["skip", "bf16"], ["up"], "x", {"steps_lost": 5}), mode="observe").lines
+    explanation = told(tmp_path, ("a", ["skip", "bf16"], ["up"], "x", {"steps_lost": 5}), mode="observe")
+    lines = explanation.lines
+    assert {"outcome": "quiet", "recovered_step": None}.items() <= explanation.to_json().items()
     assert lines["Action"] == "Only observing; would have skipped 1 update and moved up to BF16."
     assert "Lost" not in lines and "may remain" in lines["Outcome"] and "enforce" in lines["Change"]
 
