@@ -66,8 +66,8 @@ def _summary() -> list[Line]:
 def _training() -> list[Line]:
     loss = lines(
         "Loss",
-        "The peak is the worst step of the last minute, so a one-step spike shows. A gap in it is a loss that "
-        "was not finite. Validation needs `guard.log(val_loss=...)`.",
+        "The peak is the worst step of the last minute, so a one-step spike shows. A gap in it is a loss "
+        "that was not finite. Validation needs `guard.log(val_loss=...)`.",
         {"loss": _now("loss"), "peak": _worst("loss_peak"), "validation": f"max({signal('val_loss')})"},
     )
     norm = lines(

@@ -84,7 +84,7 @@ def build() -> Dashboard:
             _CAUSE,
             "Found by rerunning the batch, which needs `guard.step(loss, replay=...)`. transient: the same "
             "computation came out healthy, so suspect the hardware. precision: healthy outside FP8. weights: "
-            "healthy on the last snapshot. data: unhealthy even there. unknown: the reruns did not settle it.",
+            "healthy on the last snapshot. data: unhealthy even there. unknown: not settled.",
             "not diagnosed",
         ),
         _tally(Column("Rule", "rule"), "The rule that fired first.", "no rule"),

@@ -59,8 +59,8 @@ def build() -> Dashboard:
     )
     underflow = heatmap(
         "Underflow",
-        "Share of sampled elements that rounded to zero; red is 60% or more. Healthy gradients can lose half, "
-        "so select input and weight to see those alone.",
+        "Share of sampled elements that rounded to zero; red is 60% or more. Healthy gradients can lose "
+        "half, so select input and weight to see those alone.",
         _ROW,
         _by_layer("underflow_fraction"),
         "percentunit",

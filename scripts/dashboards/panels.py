@@ -15,6 +15,7 @@ from grafana_foundation_sdk.models.heatmap import HeatmapColorMode
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
 DATASOURCE = kinds.DataSourceRef(type_val="prometheus", uid="${datasource}")
+_DECIMALS = {"sci": 2}  # left to itself, this unit prints sixteen
 
 Panel = Any  # the SDK's panel builders share their methods but no base class
 Limits = Mapping[float, str]
@@ -42,6 +43,8 @@ def _panel(
     targets = [
         query.ref_id(chr(ord("A") + index)).datasource(DATASOURCE) for index, query in enumerate(queries)
     ]
+    if unit in _DECIMALS:
+        builder.decimals(_DECIMALS[unit])
     return builder.title(title).description(about).datasource(DATASOURCE).unit(unit).targets(targets)
 
 
@@ -191,12 +194,11 @@ def _properties(column: Column) -> list[model.DynamicConfigValue]:
     properties = {
         "noValue": "-",
         "unit": column.unit or ("none" if column.query else "string"),  # a run called 1e-3 is no number
+        "decimals": _DECIMALS.get(column.unit),
         "custom.width": column.width,
         "mappings": column.states and _mappings(column.states),
-        "thresholds": _thresholds(column.limits or {}, "text").build(),
+        "thresholds": column.limits and _thresholds(column.limits, "text").build(),
         "custom.cellOptions": (column.states or column.limits) and {"type": "color-text"},
         "links": column.link and [{"title": "Open", "url": column.link}],
     }
-    if not (column.states or column.limits):
-        del properties["thresholds"]
     return [model.DynamicConfigValue(name, value) for name, value in properties.items() if value]
