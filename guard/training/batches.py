@@ -73,7 +73,10 @@ class Feed:
                 drawn = self.position - self._starts[self._drawing][0]
                 mark.complete |= isinstance(self.loader, Sized) and drawn == len(self.loader)
             if _is_stateful(self.loader):
-                mark.loader = copy.deepcopy(self.loader.state_dict())
+                try:
+                    mark.loader = copy.deepcopy(self.loader.state_dict())
+                except Exception as error:  # such as a wrapper around a loader that has no state
+                    self._warn(f"the loader cannot be rewound ({type(error).__name__}: {error})")
                 mark.generators = [generator.get_state() for generator in _generators(self.loader)]
         return mark
 
@@ -93,12 +96,18 @@ class Feed:
         self._pending, self.position, self._boundary = mark, mark.position, None
         self.drawn = []
 
-    def take_back(self) -> None:
-        """Undo the draws of a step that never ended, as when a loop breaks off after drawing a batch."""
+    @contextlib.contextmanager
+    def taken_back(self) -> Iterator[None]:
+        """As before the draws of a step that never ended: a loop may break off after drawing a batch."""
+        now = randomness.full_state()
         if self._boundary is not None and self.drawn:
-            mark, rng = self._boundary
+            mark, then = self._boundary
             self.rewind(mark)
-            randomness.restore(rng)
+            randomness.restore(then)
+        try:
+            yield
+        finally:
+            randomness.restore(now)
 
     def leave_out(self, ranges: Iterable[tuple[int, int]]) -> None:
         self.left_out = merged([*self.left_out, *ranges])

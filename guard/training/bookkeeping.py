@@ -14,7 +14,19 @@ if TYPE_CHECKING:
 
 VERSION = 1
 _KEYS = frozenset(
-    ("world_size", "lineage", "progress", "engine", "probation", "lr", "baseline", "rotation", "sampled", "amax", "data")
+    (
+        "world_size",
+        "lineage",
+        "progress",
+        "engine",
+        "probation",
+        "lr",
+        "baseline",
+        "rotation",
+        "sampled",
+        "amax",
+        "data",
+    )
 )
 
 

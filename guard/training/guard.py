@@ -129,7 +129,7 @@ class Guard:
         self._by_hand.host.guard_sources()
 
     def rollback(self) -> None:
-        """Restore the last `snapshot()`, or else the newest trusted state. Uses no budget, never escalates."""
+        """Restore the last `snapshot()`, or else the newest trusted state. It spends no budget."""
         self._require_between_steps()
         parts = self._parts
         if self._by_hand is not None:

@@ -74,7 +74,9 @@ class Options:
             self._need(name, _is_a(value, numbers.Integral) and value >= 0, "a whole number of steps")
         keep, grace = self.keep_checkpoints, self.sigterm_grace
         self._need("keep_checkpoints", _is_a(keep, numbers.Integral) and keep >= 1, "a whole number from 1")
-        self._need("sigterm_grace", _is_a(grace, numbers.Real) and 0 <= grace <= 86400, "seconds, up to a day")
+        self._need(
+            "sigterm_grace", _is_a(grace, numbers.Real) and 0 <= grace <= 86400, "seconds, up to a day"
+        )
         self._need("port", _is_a(self.port, numbers.Integral) and 0 <= (self.port or 0) < 65536, "a TCP port")
         self._need("scaler", hasattr(self.scaler, "unscale_"), "a torch.amp.GradScaler")
         self._need("scheduler", all(hasattr(s, "step") for s in listed(self.scheduler)), "an LR scheduler")

@@ -97,7 +97,13 @@ class Parts:
 
     def _join(self, rules: RuleSet, undo: contextlib.ExitStack) -> None:
         """Meet the other ranks, and open the run directory."""
-        options, ranks, watch, state, announcer = self.options, self.ranks, self.watch, self.state, self.announcer
+        options, ranks, watch, state, announcer = (
+            self.options,
+            self.ranks,
+            self.watch,
+            self.state,
+            self.announcer,
+        )
         settings = {"rules": rules.digest, **{name: getattr(options, name) for name in _SHARED_OPTIONS}}
         proposed = options.run_dir or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{id(self) % 9973}"
         self.roster = roster = Roster(ranks, watch, settings, os.fspath(proposed), state.size())
@@ -115,7 +121,9 @@ class Parts:
         options, optimization, announcer = self.options, self.optimization, self.announcer
         ranks, roster, watch, state = self.ranks, self.roster, self.watch, self.state
         self.snapshots = snapshots = Snapshots(state, options.snapshot_every, slots=0)
-        self.checkpoints = checkpoints = Checkpoints(self.run_dir, options, state, snapshots, ranks, announcer)
+        self.checkpoints = checkpoints = Checkpoints(
+            self.run_dir, options, state, snapshots, ranks, announcer
+        )
         checkpoints.amend = lambda books: bookkeeping.amended(self, books)
         undo.callback(checkpoints.close)
         self.sigterm = Sigterm(options.sigterm_grace if checkpoints.every else 0, announcer.warn)

@@ -63,6 +63,8 @@ def decode(data: Any, live: Any = None) -> Any:
     """`live` is the same structure as the running process has it."""
     if type(data) in (list, tuple):
         return type(data)(decode(item, _child(live, index)) for index, item in enumerate(data))
+    if isinstance(data, torch.Tensor) and isinstance(live, torch.Tensor):
+        return data.to(live.device)
     if not isinstance(data, Mapping):
         return data
     if _TAG not in data:

@@ -133,7 +133,8 @@ class Planner:
             raise Unworkable("no FP8 layer matches")
         if not (layers := [layer for layer in matching if layer not in probation.stays]):
             return None
-        own = {layer: why for layer in layers if (why := self._watch.cannot_switch(layer))}
+        kinds = {self._roster.tensors[tensor][1] for tensor in wish.verdict.tensors}
+        own = {layer: why for layer in layers if (why := self._watch.cannot_switch(layer, kinds))}
         fixed = {layer: why for each in self._ranks.gather(own) for layer, why in each.items()}
         if not (layers := [layer for layer in layers if layer not in fixed]):
             raise Unworkable(next(iter(fixed.values())))

@@ -16,7 +16,9 @@ def resume(parts: Parts) -> int:
     checkpoints.saver.wait()
     if (found := checkpoints.shelf.open_newest()) is None:
         if parts.options.run_dir is None:
-            parts.announcer.warn("guard.resume() finds nothing in a new run directory. Pass run_dir to attach")
+            parts.announcer.warn(
+                "guard.resume() finds nothing in a new run directory. Pass run_dir to attach"
+            )
         return 0
     entry, fitted = found
     bookkeeping.check(fitted.books)
@@ -38,7 +40,9 @@ def resume(parts: Parts) -> int:
 
 def _report_gaps(parts: Parts, fitted: "Fitted") -> None:
     if fitted.unsaved:
-        parts.announcer.alert("resume-incomplete", f"the checkpoint holds no state for {some(fitted.unsaved)}")
+        parts.announcer.alert(
+            "resume-incomplete", f"the checkpoint holds no state for {some(fitted.unsaved)}"
+        )
     if fitted.resharded:
         lost = "RNG and loader state" if parts.feed.in_use else "RNG state"
         copied = f"; {some(fitted.borrowed)} differed by rank and now repeat" if fitted.borrowed else ""

@@ -1,5 +1,6 @@
 """Find the state that a rollback returns to, in memory or on disk, and go there."""
 
+import contextlib
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ import torch
 from fp8guard.rules import RollbackOptions
 from fp8guard.training import plain_data
 from fp8guard.training.batches import Feed, Mark, merged
+from fp8guard.training.checkpoints.folder import Misfit
 from fp8guard.training.checkpoints.keeper import Checkpoints
 from fp8guard.training.optimization import Optimization
 from fp8guard.training.ranks import Ranks
@@ -50,7 +52,9 @@ class Destination:
     def __str__(self) -> str:
         costs = [f"{self.losses['steps_lost']} updates lost"]
         if (dropped := self.losses["batches_dropped"]) is not None:
-            costs.append(f"data rewound, {dropped} left out" if self.rewinds else f"{dropped} batches dropped")
+            costs.append(
+                f"data rewound, {dropped} left out" if self.rewinds else f"{dropped} batches dropped"
+            )
         source = " from disk" if self.checkpoint else ""
         return f"rollback to step {self.saved.progress.step}{source} ({'; '.join(costs)})"
 
@@ -94,8 +98,9 @@ class Rollbacks:
         entries = [entry for entry in shelf.past if entry.origin < before]
         old_enough = [entry for entry in entries if entry.origin <= latest]
         for entry in (*reversed(old_enough), *entries[len(old_enough) :]):
-            if (fitted := shelf.open(entry)) is not None:
-                return Destination(fitted, options, entry.name, same_ranks=not fitted.resharded)
+            with contextlib.suppress(Misfit):  # the optimizer has gained a group since, say
+                if (fitted := shelf.open(entry)) is not None:
+                    return Destination(fitted, options, entry.name, same_ranks=not fitted.resharded)
         return None
 
     def count_cost(self, destination: Destination, *, by_rule: bool) -> None:
@@ -116,7 +121,9 @@ class Rollbacks:
             "restored_step": then.step,
             "steps_lost": max(now.updates - then.updates, 0),
             "tokens_lost": max(now.tokens - then.tokens, 0.0) if now.tokens else None,
-            "batches_dropped": max((counts[destination.rewinds] for _, counts in answers if counts), default=None),
+            "batches_dropped": max(
+                (counts[destination.rewinds] for _, counts in answers if counts), default=None
+            ),
             "data_rewound": destination.rewinds if answers else None,
             "checkpoint": destination.checkpoint,
         }

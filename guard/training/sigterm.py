@@ -17,6 +17,7 @@ class Sigterm:
         self._deadline: float | None = None
         self._timer: threading.Timer | None = None
         self._previous: Any = None
+        self._on_child: Any = None
         self._active = False
         if grace and threading.current_thread() is not threading.main_thread():
             warn("SIGTERM will not save a checkpoint, because attach was not called from the main thread")
@@ -38,6 +39,8 @@ class Sigterm:
             self.pass_on(frame)
         elif self._deadline is None:
             self._deadline = time.monotonic() + self._grace
+            # Sent to a process group it also ends the loader's workers, and torch would raise at that.
+            self._on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             self._timer = threading.Timer(self._grace, os.kill, (self._pid, number))
             self._timer.daemon = True
             self._timer.start()
@@ -54,6 +57,9 @@ class Sigterm:
     def pass_on(self, frame: FrameType | None = None) -> None:
         self.hold()
         self._deadline = None
+        if self._on_child is not None:
+            signal.signal(signal.SIGCHLD, self._on_child)
+            self._on_child = None
         if callable(self._previous):
             self._previous(signal.SIGTERM, frame)
         elif self.fatal:

@@ -15,12 +15,7 @@ from fp8guard.training.state import Progress, Snapshot, TrainingState
 TIME_SHARE = 0.005
 # One on trial, one trusted, and an older one for when that fails.
 MOST_SLOTS, FEWEST_SLOTS = 3, 2
-SHORTEST_TRIAL, _LONGEST_TRIAL = 3, 32
-
-
-def trial_steps(interval: int) -> int:
-    """Healthy steps in a row that must follow a state before it is trusted."""
-    return min(max(interval // 2, SHORTEST_TRIAL), _LONGEST_TRIAL)
+_SHORTEST_TRIAL, LONGEST_TRIAL = 2, 32
 
 
 class Snapshots:
@@ -59,7 +54,7 @@ class Snapshots:
         snapshot = reusable.pop(0) if reusable else Snapshot()
         self._bounds = Bounds(self._state.capture(snapshot, progress))
         interval = self._every or progress.step - (self._last_step or progress.step)
-        self._trial = trial_steps(interval)
+        self._trial = min(max(interval // 4, _SHORTEST_TRIAL), LONGEST_TRIAL)
         self._candidate, self._streak, self._last_step = snapshot, 0, progress.step
         now = time.monotonic()
         self._next_time = now + max(now - started, snapshot.host.copy_seconds()) / TIME_SHARE
@@ -112,7 +107,7 @@ class Snapshots:
             self._spare.append(self.trusted.pop())
         if on_trial:
             # A fault hidden in the snapshot shows again after about as long as it did before.
-            self._failed_until = step + 2 * (step - origin) + _LONGEST_TRIAL
+            self._failed_until = step + 2 * (step - origin) + LONGEST_TRIAL
 
     def clear(self) -> None:
         """The run has been loaded from elsewhere, so nothing in memory belongs to its past."""

@@ -191,7 +191,9 @@ class TrainingState:
             size += 2 * sum(part.nbytes for p in optimized for part in plain_parts(p).values())
         return size
 
-    def capture(self, into: Snapshot, progress: Progress, *, in_place: bool = False) -> dict[str, torch.Tensor]:
+    def capture(
+        self, into: Snapshot, progress: Progress, *, in_place: bool = False
+    ) -> dict[str, torch.Tensor]:
         """Fill a snapshot. Returns the live tensors that were copied."""
         tensors, into.values = self.live()
         parts = flat(tensors)

@@ -49,7 +49,11 @@ class Stepper:
         run, drawn = judgement.agreement.run, parts.feed.drawn
         cause = judgement.finding.cause if judgement.finding else None
         parts.rollbacks.suspects.note(
-            drawn, troubled=judgement.troubled, dropped=dropped, corrupt=bool(run["corrupt_state"]), cause=cause
+            drawn,
+            troubled=judgement.troubled,
+            dropped=dropped,
+            corrupt=bool(run["corrupt_state"]),
+            cause=cause,
         )
         for intervention in judgement.plan:
             fields = judgement.journal_fields(batch=drawn[0] if drawn else progress.data_steps)
@@ -126,7 +130,9 @@ class Stepper:
             self._calm = 0 if judgement.troubled else self._calm + 1
             if self._calm == _RECOVERED_AFTER:
                 self._calm = None
-                parts.announcer.note("recovered", f"{_RECOVERED_AFTER} healthy steps have followed", quiet=True)
+                parts.announcer.note(
+                    "recovered", f"{_RECOVERED_AFTER} healthy steps have followed", quiet=True
+                )
         if parts.recorder is not None:
             step, signals = parts.rollbacks.progress.step - 1, parts.roster.to_record(numerics.signals)
             parts.recorder.record(step, agreement.run, signals, incident=bool(plan), ranks=agreement.by_rank)
@@ -175,9 +181,9 @@ class Stepper:
             if parts.checkpoints.every:
                 parts.announcer.warn("the last steps are not saved: close the guard before the process group")
             return
-        parts.feed.take_back()
         try:
-            parts.checkpoints.save_last(parts.rollbacks.progress, "end of the run")
+            with parts.feed.taken_back():
+                parts.checkpoints.save_last(parts.rollbacks.progress, "end of the run")
         except RankLost:
             parts.announcer.warn("the last steps are not saved, because another rank has already gone")
 

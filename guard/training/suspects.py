@@ -31,7 +31,9 @@ class Suspects:
             self._bad_weights |= corrupt or cause == "weights"
             return
         if self._spell:
-            self._skipped.extend(at for step in self._spell if step.dropped and not step.excused for at in step.batches)
+            self._skipped.extend(
+                at for step in self._spell if step.dropped and not step.excused for at in step.batches
+            )
             self._spell.clear()
         self._bad_weights, self._before = False, tuple(batches)
 

@@ -27,6 +27,13 @@ def run(args: argparse.Namespace) -> int:
     weights = export.read_weights(stored, args.rank)
     export.write_weights(weights, args.output)
     step = stored.manifest["step"]
-    result = {"output": str(args.output), "checkpoint": str(stored.path), "step": step, "tensors": len(weights)}
-    print(json.dumps(result) if args.json else f"Wrote {len(weights)} tensors of step {step} to {args.output}")
+    result = {
+        "output": str(args.output),
+        "checkpoint": str(stored.path),
+        "step": step,
+        "tensors": len(weights),
+    }
+    print(
+        json.dumps(result) if args.json else f"Wrote {len(weights)} tensors of step {step} to {args.output}"
+    )
     return 0

@@ -82,7 +82,7 @@ def write_weights(weights: dict[str, torch.Tensor], output: Path) -> None:
 
 
 def export_live(state: TrainingState, ranks: Ranks, scratch: Path, output: Path) -> None:
-    """Collective. Shards and stages meet in a passing checkpoint, from which the lead rank writes the file."""
+    """Collective. Shards and stages meet in a temporary checkpoint, which the lead rank converts."""
     names = state.weight_names()
     everything = state.parameters() | state.buffers()
     live = {name: everything[name].detach() for name in names.values()}

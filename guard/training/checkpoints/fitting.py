@@ -9,14 +9,11 @@ import torch
 from fp8guard.errors import GuardError
 from fp8guard.training import plain_data
 from fp8guard.training.announcer import some
+from fp8guard.training.checkpoints.folder import Misfit
 from fp8guard.training.checkpoints.pieces import Place, shard_places
 from fp8guard.training.checkpoints.reader import Stored
 from fp8guard.training.ranks import Ranks
 from fp8guard.training.state import BUFFER, FP8, MODEL, OPTIMIZER, Progress, TrainingState, flat
-
-
-class Misfit(GuardError):
-    """The checkpoint belongs to another model, optimizer or layout."""
 
 
 class _OnDisk(Mapping[str, torch.Tensor]):

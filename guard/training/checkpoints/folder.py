@@ -4,6 +4,7 @@ A checkpoint is written as `step-40.<token>.draft`, and one rename makes it `000
 both complete and trusted. The serial number orders them, since a resume turns the step counter back.
 """
 
+import contextlib
 import hashlib
 import json
 import os
@@ -25,6 +26,10 @@ _PUBLISHED = re.compile(r"(\d+)-step-(\d+)")
 
 class Damaged(GuardError):
     """A checkpoint is not as it was written."""
+
+
+class Misfit(GuardError):
+    """A checkpoint belongs to another model, optimizer or layout."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +130,7 @@ def remove(paths: Iterable[Path]) -> None:
 
 def remove_leftovers(folder: Path) -> None:
     """What a killed job had not finished, or not yet trusted."""
-    for suffix in (DRAFT, _REMOVED):
-        for path in folder.glob(f"*step-*{suffix}"):
-            shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        for path in list(folder.glob("*step-*")):
+            if path.suffix in (DRAFT, _REMOVED):
+                shutil.rmtree(path, ignore_errors=True)

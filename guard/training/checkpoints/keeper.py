@@ -10,11 +10,11 @@ from typing import Any
 from fp8guard.training import plain_data
 from fp8guard.training.announcer import Announcer
 from fp8guard.training.checkpoints.pieces import shard_places
-from fp8guard.training.checkpoints.saver import Save, Saver
+from fp8guard.training.checkpoints.saver import SHORTEST_TRIAL, Save, Saver
 from fp8guard.training.checkpoints.shelf import Shelf
 from fp8guard.training.options import Options
 from fp8guard.training.ranks import Ranks
-from fp8guard.training.snapshots import SHORTEST_TRIAL, Snapshots, trial_steps
+from fp8guard.training.snapshots import LONGEST_TRIAL, Snapshots
 from fp8guard.training.state import Progress, Snapshot, TrainingState
 
 _PATIENCE = 64  # steps
@@ -37,10 +37,11 @@ class Checkpoints:
         self.shelf = Shelf(run_dir, options.keep_checkpoints, state, ranks, announcer)
         self.saver = Saver(self.shelf, ranks, announcer)
         self.buffered = True  # whether host memory has room for a copy to write from
-        self.amend: Callable[[dict[str, Any]], dict[str, Any]] = dict  # brings an older state's books up to date
+        self.amend: Callable[[dict[str, Any]], dict[str, Any]] = (
+            dict  # brings an older state's books up to date
+        )
         self._buffer = Snapshot()
         self._last_step = 0
-        self._calm = SHORTEST_TRIAL  # healthy steps in a row
         self._restored: int | None = None  # the origin of a trusted state that this step went back to
         self._asked = False
         self._first = True
@@ -48,13 +49,9 @@ class Checkpoints:
         if self.every:
             importlib.import_module("fp8guard.training.checkpoints.writer")  # now, not in a step
 
-    @property
-    def _healthy(self) -> bool:
-        return self._calm >= SHORTEST_TRIAL
-
     def objection(self) -> str | None:
         """Why the `checkpoint` action would have nothing to save."""
-        if self._snapshots.trusted or (self._healthy and not self._snapshots.slots):
+        if self._snapshots.trusted or (self.saver.healthy and not self._snapshots.slots):
             return None
         return "no snapshot is trusted yet" if self._snapshots.slots else "the last steps were not healthy"
 
@@ -63,7 +60,6 @@ class Checkpoints:
 
     def follow(self, *, healthy: bool, corrupt: bool, all_ready: bool) -> None:
         """Count one step, before its remedies."""
-        self._calm = self._calm + 1 if healthy else 0
         if corrupt:
             self.saver.distrust()
         self.saver.follow(healthy=healthy, all_ready=all_ready)
@@ -83,39 +79,43 @@ class Checkpoints:
     def continue_from(self, lineage: str, step: int) -> None:
         self.saver.drain()
         self.shelf.adopt(lineage, step)
-        self._last_step, self._calm, self._restored = step, SHORTEST_TRIAL, None
+        self._last_step, self.saver.calm, self._restored = step, SHORTEST_TRIAL, None
 
     def end_step(self, progress: Progress) -> None:
         """Start the save that is due, once the step's remedies have been applied."""
         restored, asked, self._restored, self._asked = self._restored, self._asked, None, False
         if asked and self._snapshots.trusted:
             self._save_trusted("asked for")
-        elif asked and self._calm and restored is None:
-            return self._save_present(progress, "asked for", SHORTEST_TRIAL)
+        elif asked and self.saver.calm and restored is None:
+            self._save_present(progress, "asked for", SHORTEST_TRIAL)
         if not self.every:
-            return None
+            return
         if restored is not None:
             # A restart must not forget the batches left out or the budgets spent, nor load what was undone.
             self._save_present(progress, "after a rollback", 0, restored)
         elif progress.step // self.every > self._last_step // self.every:
-            if self._calm:
+            if self.saver.calm:
                 self._last_step = progress.step
-                self._save_present(progress, "periodic", trial_steps(self.every))
+                trial = min(max(self.every // 2, SHORTEST_TRIAL), LONGEST_TRIAL)
+                self._save_present(progress, "periodic", trial)
             elif progress.step - self._last_step == self.every + _PATIENCE:
                 message = f"warning: no checkpoint since step {self._last_step}, as no step has been healthy"
                 self._announcer.note("warning", message)
-        return None
 
     def save_last(self, progress: Progress, why: str) -> None:
         """The run may end here: save as much as can be trusted, and wait for it."""
         self.saver.wait()
-        if self._healthy:
+        if self.saver.healthy:
             self.saver.trust_all()
             if self.every and progress.step > (self.shelf.past[-1].step if self.shelf.past else 0):
                 self._last_step = progress.step
                 self._save_present(progress, why, 0)
                 self.saver.wait()
-        if self.every and self._snapshots.trusted and self._snapshots.trusted[-1].progress.step > self.saver.origin:
+        if (
+            self.every
+            and self._snapshots.trusted
+            and self._snapshots.trusted[-1].progress.step > self.saver.origin
+        ):
             self._save_trusted(why)
             self.saver.wait()
 
@@ -135,7 +135,7 @@ class Checkpoints:
         self._buffer.host.guard_sources()
         own = self._snapshots.inspect(live)
         if corruption := next(filter(None, self._ranks.gather(own)), None):
-            self._calm = 0
+            self.saver.calm = 0
             self._announcer.note("warning", f"warning: no checkpoint of step {progress.step}: {corruption}")
             return
         save = Save(progress.step, progress.step if origin is None else origin, why, trial)
@@ -165,7 +165,7 @@ class Checkpoints:
         """Not collective. Other ranks may be gone, but a lone process can still finish what it began."""
         atexit.unregister(self._at_exit)
         if self._ranks.size == 1:
-            if self._healthy:
+            if self.saver.healthy:
                 self.saver.trust_all()
             self.saver.drain()
         self.saver.close()

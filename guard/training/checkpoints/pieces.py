@@ -57,7 +57,7 @@ def shard_places(tensors: Mapping[str, torch.Tensor]) -> dict[str, Place]:
 def describe(tensor: torch.Tensor, place: Place | None, *, compared: bool) -> Piece:
     digest = b""
     if compared and tensor.numel():
-        content = torch.empty(0, dtype=tensor.dtype).set_(tensor.cpu().contiguous().view(-1))
+        content = tensor.cpu().contiguous().as_strided([tensor.numel()], [1])
         digest = hashlib.sha256(content.view(torch.uint8).numpy().data).digest()[:16]
     return Piece(place or Place.entire(tensor.shape), tensor.dtype, digest)
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 from torch.distributed.checkpoint.planner import LoadPlan
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
@@ -64,7 +65,9 @@ class Stored:
         return [] if 0 in place.sizes else create_read_items_for_chunk_list(key, self._index[key], [chunk])
 
     def covers(self, key: str, place: Place) -> bool:
-        return bool(sum(r.lengths.numel() for r in self._reads(key, place)) == torch.Size(place.sizes).numel())
+        return bool(
+            sum(r.lengths.numel() for r in self._reads(key, place)) == torch.Size(place.sizes).numel()
+        )
 
     def read(self, key: str, place: Place | None = None) -> torch.Tensor:
         place = place or Place.entire(self.shape(key))

@@ -16,15 +16,19 @@ from fp8guard.training.state import Snapshot
 if TYPE_CHECKING:
     from fp8guard.training.checkpoints.writer import Contents
 
+SHORTEST_TRIAL = 3  # steps
+# More than a healthy run ever has, even with a checkpoint at every step.
+_MOST_ON_TRIAL = SHORTEST_TRIAL + 1
+
 
 @dataclass(eq=False)
 class Save:
     step: int
     origin: int
     why: str
-    trial: int  # healthy steps in a row that must follow before it is trusted
+    trial: int  # healthy steps that must follow before it is trusted
     source: Snapshot | None = None  # which must not be refilled meanwhile
-    streak: int = 0
+    passed: int = 0
     entry: Entry | None = None  # given when it is trusted
     draft: Path = Path()
 
@@ -38,7 +42,12 @@ class Saver:
         self._running: tuple[Save, Job] | None = None
         self._on_trial: list[Save] = []  # written
         self._count = 0
-        self._failing = False
+        self._failed_at: int | None = None  # the step of the last failure, until a later save succeeds
+        self.calm = SHORTEST_TRIAL  # healthy steps in a row
+
+    @property
+    def healthy(self) -> bool:
+        return self.calm >= SHORTEST_TRIAL
 
     @property
     def ready(self) -> bool:
@@ -70,8 +79,9 @@ class Saver:
 
     def follow(self, *, healthy: bool, all_ready: bool) -> None:
         """Count one step."""
+        self.calm = self.calm + 1 if healthy else 0
         for save in (*self._on_trial, *(self._running[:1] if self._running else ())):
-            save.streak = save.streak + 1 if healthy else 0
+            save.passed += healthy
         if self._running is not None and (all_ready or (self._ranks.size == 1 and self.ready)):
             self._running[1].advance()
         self._review()
@@ -85,13 +95,13 @@ class Saver:
         """The run is ending in good health, which is all the proof that there will be."""
         self.wait()
         for save in self._on_trial:
-            save.streak = save.trial
+            save.passed = save.trial
         self._review()
 
     def distrust(self, after: int = -1) -> None:
         """Give up those on trial whose weights are newer than step `after`."""
         if self._running is not None and self._running[0].origin > after:
-            self._running[0].streak = 0
+            self._running[0].passed = 0
             self.wait()
         self._remove([save.draft for save in self._on_trial if save.origin > after])
         self._on_trial = [save for save in self._on_trial if save.origin <= after]
@@ -107,8 +117,10 @@ class Saver:
                 self._published(save, save.entry)
             else:
                 self._on_trial.append(save)
-        while self._on_trial and self._on_trial[0].streak >= self._on_trial[0].trial:
+        while self.healthy and self._on_trial and self._on_trial[0].passed >= self._on_trial[0].trial:
             self._promote(self._on_trial.pop(0))
+        if len(self._on_trial) > _MOST_ON_TRIAL:
+            self._failed(self._on_trial.pop(0), f"no {SHORTEST_TRIAL} steps in a row have been healthy since")
 
     def _promote(self, save: Save) -> None:
         if save.origin <= self.origin:
@@ -125,14 +137,16 @@ class Saver:
 
     def _published(self, save: Save, entry: Entry) -> None:
         self._remove(self._shelf.add(entry))
+        recovered = self._failed_at is not None and save.step > self._failed_at
         self._announcer.note(
             "checkpoint",
             f"saved checkpoint {entry.name} ({save.why})",
-            quiet=save.trial > 0 and not self._failing,
+            quiet=save.trial > 0 and not recovered,
             checkpoint_step=entry.step,
             checkpoint=f"{folder.FOLDER}/{entry.name}",
         )
-        self._failing = False
+        if recovered:
+            self._failed_at = None
         if self._announcer.recorder is not None:
             self._announcer.recorder.update(checkpoint_step=self._shelf.past[-1].step)
 
@@ -140,9 +154,9 @@ class Saver:
         self._remove([save.draft])
         past = self._shelf.past
         kept = f"Checkpoint {past[-1].name} is kept" if past else "This run has none yet"
-        message = f"warning: cannot write the checkpoint of step {save.step}: {failure}. {kept}"
-        self._announcer.note("warning", message, quiet=self._failing)
-        self._failing = True
+        message = f"warning: cannot keep the checkpoint of step {save.step}: {failure}. {kept}"
+        self._announcer.note("warning", message, quiet=self._failed_at is not None)
+        self._failed_at = save.step
 
     def _remove(self, paths: list[Path]) -> None:
         if paths and self._ranks.lead:

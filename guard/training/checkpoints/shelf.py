@@ -20,11 +20,15 @@ if TYPE_CHECKING:
 
 
 class Shelf:
-    def __init__(self, run_dir: Path, keep: int, state: TrainingState, ranks: Ranks, announcer: Announcer) -> None:
+    def __init__(
+        self, run_dir: Path, keep: int, state: TrainingState, ranks: Ranks, announcer: Announcer
+    ) -> None:
         self.path = run_dir / folder.FOLDER
         self._keep, self._state, self._ranks, self._announcer = keep, state, ranks, announcer
         self.past: list[Entry] = []  # oldest first
         self._abandoned: list[Entry] = []  # removed once something newer is safe on disk
+        if ranks.lead:
+            folder.remove_leftovers(self.path)
         found = ranks.gather((self._survey(), uuid.uuid4().hex) if ranks.lead else None)[0]
         assert found is not None
         (self._serial, self._earlier), self.lineage = found
@@ -32,7 +36,6 @@ class Shelf:
     def _survey(self) -> tuple[int, list[tuple[Path, Entry | GuardError]]]:
         """What earlier jobs have left, newest first."""
         try:
-            folder.remove_leftovers(self.path)
             paths = folder.published(self.path)
         except OSError as error:
             return 0, [(self.path, GuardError(f"Cannot list {self.path}: {error.strerror}."))]
@@ -95,7 +98,9 @@ class Shelf:
         return next(filter(None, self._ranks.gather(problem)), None)
 
     def _report(self, name: str, problem: str) -> None:
-        self._announcer.alert("checkpoint-damaged", f"checkpoint {name} is damaged and passed over: {problem}")
+        self._announcer.alert(
+            "checkpoint-damaged", f"checkpoint {name} is damaged and passed over: {problem}"
+        )
 
     def adopt(self, lineage: str, step: int) -> None:
         """The run continues that lineage from `step`."""

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter
-from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner, create_default_global_save_plan
+from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
@@ -89,7 +89,9 @@ def write(draft: Path, contents: Contents, rank: int, size: int) -> Generator[by
         before = [SavePlan([])] * (index * size + rank)  # the writer names files by their plan's position
         plan = storage.prepare_global_plan([*before, SavePlan([item for item, _ in batch])])[-1]
         results += storage.write_data(plan, _Planner(batch)).wait()
-    files = {name: folder.fingerprint(draft / name) for name in {r.storage_data.relative_path for r in results}}
+    files = {
+        name: folder.fingerprint(draft / name) for name in {r.storage_data.relative_path for r in results}
+    }
     reports = yield pickle.dumps((SavePlan([item for item, _ in items]), results, files))
 
     if rank == 0:
