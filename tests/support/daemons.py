@@ -108,6 +108,16 @@ def script(code, *arguments, **options):
 
 
 @contextlib.contextmanager
+def local_server(handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+@contextlib.contextmanager
 def webhook():
     """A Slack-like receiver. It answers with its `status`, and keeps the texts it accepted in `messages`."""
 
@@ -124,11 +134,7 @@ def webhook():
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with local_server(Handler) as server:
         server.status, server.messages = 200, []
         server.url = f"http://127.0.0.1:{server.server_port}/services/SECRET"
-        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+        yield server

@@ -9,9 +9,10 @@ drops before the reply.
 
 import contextlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qs, urlsplit
+
+from tests.support.daemons import local_server
 
 TOKEN = "glsa_madeUpForTheseTests_0123"
 
@@ -128,10 +129,6 @@ def fake_grafana(prefix=""):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with local_server(Handler) as server:
         grafana.url = f"http://127.0.0.1:{server.server_port}{prefix}"
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield grafana
-        finally:
-            server.shutdown()
+        yield grafana
