@@ -1,0 +1,145 @@
+"""Guard Hugging Face's Trainer."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerCallback
+
+from fp8guard.errors import GuardError
+from fp8guard.trainers import accelerator, settings
+from fp8guard.trainers.patches import Patches
+from fp8guard.trainers.trainer_guard import STATE_FILE, TrainerGuard
+from fp8guard.trainers.window import Window, count_tokens, fresh
+from fp8guard.training.options import OptionError
+
+
+def attach(trainer: Any, *, replay: bool = True, **options: Any) -> "Attachment":
+    """Guard every `trainer.train()` from now on. The options are those of `fp8guard.attach`.
+
+    `replay=False` keeps the guard from calling `training_step` again to find an incident's cause.
+    """
+    if not isinstance(trainer, Trainer):
+        raise OptionError(f"attach takes a transformers.Trainer, not a {type(trainer).__name__}.")
+    if not isinstance(replay, bool):
+        raise OptionError(f"replay must be True or False, not {replay!r}.")
+    if any(isinstance(callback, Attachment) for callback in trainer.callback_handler.callbacks):
+        raise GuardError("This trainer is guarded already. Call close() on what attach returned first.")
+    accelerator.require_supported(trainer.accelerator)
+    options = settings.checked(options)
+    settings.clipped_once(options, trainer.args.max_grad_norm, "max_grad_norm")
+    # Trainers that generate their own batches do it there, and count the calls.
+    repeatable = type(trainer)._prepare_inputs is Trainer._prepare_inputs
+    return Attachment(trainer, options, replay=replay and repeatable)
+
+
+class Attachment(TrainerCallback):  # type: ignore[misc]
+    """The optimizer exists only during `train()`, so each call gets a guard of its own."""
+
+    def __init__(self, trainer: Any, options: dict[str, Any], *, replay: bool) -> None:
+        self._trainer, self._options, self._replay = trainer, options, replay
+        self._window = Window(summed=True)
+        self._guard: TrainerGuard | None = None
+        self._running = False
+        self._call: dict[str, Any] = {}
+        self._patches = Patches()
+        self._patches.wrap(trainer, "_inner_training_loop", self._train)
+        trainer.add_callback(self)
+
+    @property
+    def guard(self) -> TrainerGuard:
+        """The guard of the `train()` under way, or of the last one."""
+        if self._guard is None:
+            raise GuardError("The guard starts with trainer.train().")
+        return self._guard
+
+    def close(self) -> None:
+        """Leave the trainer as it was before `attach`. Safe to repeat."""
+        self._stop()
+        self._patches.undo()
+        # A new list, since the trainer may be in the middle of this one.
+        handler = self._trainer.callback_handler
+        handler.callbacks = [callback for callback in handler.callbacks if callback is not self]
+
+    def _train(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._call = kwargs
+        try:
+            return original(*args, **kwargs)
+        except BaseException as error:
+            if self._running:
+                self.guard.fail(error)
+            raise
+        finally:
+            self._stop()
+
+    def _stop(self) -> None:
+        running, self._running = self._running, False
+        self._window.clear()
+        if running:
+            self.guard.close()
+
+    def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
+        trainer = self._trainer
+        options = {
+            "run_dir": settings.run_dir_under(trainer._get_output_dir(self._call.get("trial"))),
+            "scheduler": trainer.lr_scheduler,
+            **settings.clipped_once(self._options, args.max_grad_norm, "max_grad_norm"),
+        }
+        guard = accelerator.start(trainer.accelerator, trainer.model_wrapped, [trainer.optimizer], options)
+        self._guard, self._running = guard, True
+        guard.patches.wrap(trainer, "training_step", self._training_step)
+        guard.patches.wrap(trainer.optimizer, "step", self._optimizer_step)
+        guard.patches.wrap(trainer, "log", self._log)
+        guard.patches.wrap(trainer, "_save_rng_state", self._save)
+        guard.patches.wrap(trainer, "_load_best_model", self._load_best_model)
+        if hasattr(trainer, "_get_grad_norm"):  # with expert parallelism it clips without the accelerator
+            guard.patches.wrap(trainer, "_get_grad_norm", self._get_grad_norm)
+        if checkpoint := self._call.get("resume_from_checkpoint"):
+            guard.load_from(checkpoint)
+
+    def _training_step(
+        self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kw: Any
+    ) -> Any:
+        kept, tokens = fresh(inputs), count_tokens(inputs)
+        if tokens is not None and (
+            parallel := getattr(self._trainer.accelerator, "parallelism_config", None)
+        ):
+            tokens = tokens / parallel.non_data_parallel_size  # those ranks are given the same batch
+        self._window.begin(
+            tokens, (lambda: original(model, fresh(kept), *args, **kw)) if self._replay else None
+        )
+        loss = original(model, inputs, *args, **kw)
+        self._window.add(loss)  # before the trainer's logging filter hides a NaN
+        return loss
+
+    def _get_grad_norm(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.guard.unclipped_norm = original(*args, **kwargs)
+        return self.guard.unclipped_norm
+
+    def _optimizer_step(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        window = self._window
+        allowed = self.guard.judge(window.loss, window.tokens, window.replay)
+        window.clear()
+        original(*args, **kwargs) if allowed else accelerator.drop_update(self._trainer.optimizer)
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if self._running:
+            self.guard.settle()
+
+    def on_evaluate(self, *_: Any, metrics: dict[str, float] | None = None, **__: Any) -> None:
+        if self._running and metrics and "eval_loss" in metrics:
+            self.guard.log(val_loss=metrics["eval_loss"])
+
+    def _log(self, original: Callable[..., None], logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        original(logs | self.guard.figures() if "loss" in logs else logs, *args, **kwargs)
+
+    def _save(self, original: Callable[[str], None], output_dir: str) -> None:
+        """With the state that a resume needs, and before the checkpoint is complete or pushed."""
+        original(output_dir)
+        if self._trainer.args.should_save:
+            torch.save(self.guard.state_dict(), os.path.join(output_dir, STATE_FILE))
+
+    def _load_best_model(self, original: Callable[[], None]) -> None:
+        self._stop()  # or the guard's last checkpoint would pair those weights with this optimizer
+        original()

@@ -1,0 +1,204 @@
+"""Guard a Lightning Trainer."""
+
+import contextlib
+import copy
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from fp8guard.errors import GuardError
+from fp8guard.trainers import settings
+from fp8guard.trainers.patches import silenced
+from fp8guard.trainers.trainer_guard import TrainerGuard, UpdateDropped
+from fp8guard.trainers.window import Window, count_tokens, fresh
+from fp8guard.training.options import OptionError
+
+_VALIDATION_LOSSES = ("val_loss", "val/loss", "valid_loss", "validation_loss")
+
+
+def _bases() -> list[type]:
+    """Lightning comes under two names, and each one's Trainer takes only its own callbacks."""
+    names = [name for name in ("lightning.pytorch", "pytorch_lightning") if name in sys.modules]
+    only_old = not importlib.util.find_spec("lightning") and importlib.util.find_spec("pytorch_lightning")
+    names = names or ["pytorch_lightning" if only_old else "lightning.pytorch"]
+    return [importlib.import_module(name).Callback for name in names]
+
+
+def _output_dir(trainer: Any) -> str:
+    """The folder of this version of the experiment, as ModelCheckpoint chooses it."""
+    folder = trainer.default_root_dir
+    if (logger := trainer.logger) is not None and trainer.is_global_zero:
+        version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+        folder = os.path.join(logger.save_dir or folder, str(logger.name), version)
+    return str(trainer.strategy.broadcast(folder))
+
+
+@contextlib.contextmanager
+def _unlogged(module: Any) -> Iterator[None]:
+    """Keep a rerun out of the module's logs and running metrics."""
+    from torchmetrics import Metric
+
+    metrics = [(m, copy.deepcopy(m.metric_state)) for m in module.modules() if isinstance(m, Metric)]
+    try:
+        with silenced(module, "log"):
+            yield
+    finally:
+        for metric, state in metrics:
+            for name, value in state.items():
+                setattr(metric, name, value)
+
+
+class GuardCallback(*_bases()):  # type: ignore[misc]
+    """Guards every `trainer.fit`. The options are those of `fp8guard.attach`.
+
+    `replay=False` keeps the guard from calling `training_step` again to find an incident's cause.
+    """
+
+    def __init__(self, *, replay: bool = True, **options: Any) -> None:
+        if not isinstance(replay, bool):
+            raise OptionError(f"replay must be True or False, not {replay!r}.")
+        self._options, self._replay = settings.checked(options), replay
+        self._guard: TrainerGuard | None = None
+        self._fit: _Fit | None = None
+        self._state: dict[str, Any] = {}  # from a checkpoint before a fit, and for one after it
+
+    @property
+    def guard(self) -> TrainerGuard:
+        """The guard of the `fit` under way, or of the last one."""
+        if self._guard is None:
+            raise GuardError("The guard starts with trainer.fit.")
+        return self._guard
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage != "fit":
+            return
+        if "deepspeed" in type(trainer.strategy).__name__.lower():
+            raise GuardError(
+                "The guard cannot stop an update under DeepSpeed, which keeps the gradients to itself. "
+                "Use the DDP or model-parallel strategy."
+            )
+        self._state = {}
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        options = {
+            "run_dir": settings.run_dir_under(_output_dir(trainer)),
+            "scheduler": [config.scheduler for config in trainer.lr_scheduler_configs],
+            "scaler": getattr(trainer.precision_plugin, "scaler", None),
+            **settings.clipped_once(self._options, trainer.gradient_clip_val, "gradient_clip_val"),
+        }
+        self._guard = TrainerGuard(pl_module, list(trainer.optimizers), options)
+        self._fit = _Fit(self._guard, trainer, options["scaler"], replay=self._replay)
+        if self._state:
+            self._guard.load_state_dict(self._state)
+        elif trainer.ckpt_path:
+            self._guard.warn(f"{trainer.ckpt_path} holds no state of the guard, which starts afresh")
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if self._fit is not None and self._fit.to_judge:
+            self.guard.measure()
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        if self._fit is None:
+            return
+        self.guard.settle()
+        if trainer._logger_connector.should_update_logs:
+            pl_module.log_dict(self.guard.figures(), on_step=True, on_epoch=False, batch_size=1)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        metrics = trainer.callback_metrics if self._fit is not None else {}
+        if name := next((name for name in _VALIDATION_LOSSES if name in metrics), None):
+            self.guard.log(val_loss=metrics[name])
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit is not None:
+            self._state, self._fit = self.state_dict(), None
+            self.guard.close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._fit is not None:
+            self._fit = None
+            with contextlib.suppress(GuardError):  # it came in the middle of a step, or from the guard
+                self._state = self.guard.state_dict()
+            self.guard.fail(exception)
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._fit is None:
+            return self._state
+        self.guard.settle()  # a callback ahead of this one may be saving at the end of the batch
+        return self.guard.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._state = state_dict
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_guard": None, "_fit": None}  # spawning strategies pickle the trainer
+
+
+class _Fit:
+    """What callbacks cannot do: see the unscaled loss, rerun a batch and keep an optimizer from stepping."""
+
+    def __init__(self, guard: TrainerGuard, trainer: Any, scaler: Any, *, replay: bool) -> None:
+        self._guard, self._trainer, self._scaler = guard, trainer, scaler
+        self._automatic = trainer.lightning_module.automatic_optimization
+        self._replay = replay and self._automatic  # a manual step would update the weights again
+        self._window = Window(summed=False)
+        self._ran_backward = False
+        guard.patches.wrap(trainer.strategy, "training_step", self._training_step)
+        guard.patches.wrap(trainer.strategy, "backward", self._backward)
+        guard.patches.wrap(trainer.strategy, "optimizer_step", self._optimizer_step)
+        guard.patches.wrap(trainer.precision_plugin, "_after_closure", self._after_clipping)
+
+    @property
+    def to_judge(self) -> bool:
+        """With a loss scaler, Lightning leaves out the update if the last `training_step` returned None."""
+        left_out = self._scaler is not None and self._automatic and not self._ran_backward
+        return self._guard.pending is None and bool(self._window.losses) and not left_out
+
+    def _training_step(self, original: Callable[..., Any], batch: Any, *args: Any) -> Any:
+        if self._guard.pending is None:  # or it is a line search, as in L-BFGS
+            kept, self._ran_backward = fresh(batch), False
+            repeatable = self._replay and not isinstance(batch, Iterator)
+            rerun = (lambda: self._rerun(original, fresh(kept), *args)) if repeatable else None
+            self._window.begin(count_tokens(batch), rerun)
+        return original(batch, *args)
+
+    def _rerun(self, training_step: Callable[..., Any], *args: Any) -> torch.Tensor | None:
+        module = self._trainer.lightning_module
+        with _unlogged(module):
+            output = training_step(*args)
+        loss: torch.Tensor | None = output["loss"] if isinstance(output, Mapping) else output
+        if loss is not None:
+            share = loss / self._trainer.accumulate_grad_batches
+            module.backward(share if self._scaler is None else self._scaler.scale(share))
+        return loss
+
+    def _backward(self, original: Callable[..., Any], loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not self._automatic:
+            self._guard.require_one_loss()
+        if self._guard.pending is None:
+            self._window.add(loss.detach() * self._trainer.accumulate_grad_batches)
+            self._ran_backward = True
+        return original(loss, *args, **kwargs)
+
+    def _after_clipping(self, original: Callable[..., None], *args: Any) -> None:
+        original(*args)
+        window = self._window
+        judged = self.to_judge or self._guard.pending is not None
+        allowed = not judged or self._guard.judge(window.loss, window.tokens, window.replay)
+        window.clear()
+        # This runs inside optimizer.step(closure). Fused optimizers count a step even without gradients.
+        if not allowed:
+            raise UpdateDropped
+
+    def _optimizer_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except UpdateDropped:
+            if self._scaler is not None:
+                self._scaler.update()
+            return None

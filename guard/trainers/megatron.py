@@ -1,0 +1,180 @@
+"""Guard a Megatron Core training loop."""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.distributed.data_parallel_base import _BaseDataParallel
+from megatron.core.optimizer import MegatronOptimizer
+from megatron.core.pipeline_parallel import schedules
+from megatron.core.transformer.module import Float16Module
+
+from fp8guard.errors import GuardError
+from fp8guard.trainers import settings
+from fp8guard.trainers.trainer_guard import TrainerGuard
+from fp8guard.training.options import OptionError, listed
+
+
+def attach(model: Any, optimizer: Any, *, scheduler: Any = None, **options: Any) -> TrainerGuard:
+    """Guard every `optimizer.step()`, on every rank. It reports failure for a step that the guard drops.
+
+    `model` is the chunk or the list of chunks that the optimizer was made for, and `scheduler` the
+    `OptimizerParamScheduler`. The options are those of `fp8guard.attach`.
+    """
+    if not isinstance(optimizer, MegatronOptimizer):
+        raise OptionError(
+            f"attach takes what get_megatron_optimizer returns, not a {type(optimizer).__name__}. "
+            "For a torch optimizer, use fp8guard.attach."
+        )
+    options = settings.checked(options, supplied=("scaler",))
+    wrappers = list(_wrappers(optimizer))
+    if not wrappers:
+        raise GuardError("This rank's optimizer holds no parameters. Every rank must train some.")
+    schedule = None if scheduler is None else _Schedule(scheduler)
+    scalers = [each.grad_scaler for each in wrappers if getattr(each, "grad_scaler", None)]
+    options = settings.clipped_once(options, optimizer.config.clip_grad, "clip_grad")
+    options |= {"scheduler": schedule, "scaler": _Scalers(scalers) if scalers else None}
+    # The inner optimizers hold the FP32 masters, so a rollback restores those with the model's weights.
+    guard = TrainerGuard(_named_stages(listed(model)), [each.optimizer for each in wrappers], options)
+    _Steps(guard, optimizer, schedule)
+    if hasattr(schedules, "forward_step_calc_loss"):
+        _observe_losses(guard)
+    if any(getattr(getattr(c, "ddp_config", None), "check_for_nan_in_grad", False) for c in listed(model)):
+        guard.warn(
+            "check_for_nan_in_grad ends the job before the guard can drop a NaN step. Turn it off "
+            "(in Megatron-LM: --no-check-for-nan-in-loss-and-grad)"
+        )
+    return guard
+
+
+def _wrappers(optimizer: Any) -> Iterator[Any]:
+    if hasattr(optimizer, "chained_optimizers"):
+        for each in optimizer.chained_optimizers:
+            yield from _wrappers(each)
+    elif optimizer.optimizer is not None:  # or it is a stub
+        yield optimizer
+
+
+def _named_stages(chunks: list[Any]) -> Any:
+    """Every pipeline stage numbers its layers from 0, and the guard takes equal names for replicas."""
+
+    def bare(module: Any) -> Any:
+        return bare(module.module) if isinstance(module, _BaseDataParallel | Float16Module) else module
+
+    rank = parallel_state.get_pipeline_model_parallel_rank()
+    size = parallel_state.get_pipeline_model_parallel_world_size()
+    if size * len(chunks) <= 1 or not all(isinstance(chunk, torch.nn.Module) for chunk in chunks):
+        return [bare(chunk) for chunk in chunks]
+    return torch.nn.ModuleDict({f"stage{i * size + rank}": bare(chunk) for i, chunk in enumerate(chunks)})
+
+
+def _observe_losses(guard: TrainerGuard) -> None:
+    """The schedules call the loss function on the last stage only. The vote takes it to the others."""
+    signature = inspect.signature(schedules.forward_step_calc_loss)
+    copies = parallel_state.get_tensor_model_parallel_world_size()
+
+    def calc_loss(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        loss_func, given = call.arguments["loss_func"], call.arguments
+        training = torch.is_grad_enabled() and given["model"].training
+
+        def observed(output: Any) -> Any:
+            outputs = loss_func(output)
+            if len(outputs) == 3:  # a sum over tokens, and their number
+                guard.observe(outputs[0].detach() / outputs[1].clamp(min=1), outputs[1] / copies)
+            else:
+                guard.observe(outputs[0])
+            return outputs
+
+        if training and loss_func is not None and not given["collect_non_loss_data"]:
+            given["loss_func"] = observed
+        return original(*call.args, **call.kwargs)
+
+    guard.patches.wrap(schedules, "forward_step_calc_loss", calc_loss)
+
+
+class _Steps:
+    """`step` copies `main_grad` to the masters, unscales, clips and then calls `step_with_ready_grads`."""
+
+    def __init__(self, guard: TrainerGuard, optimizer: Any, schedule: "_Schedule | None") -> None:
+        self._guard, self._optimizer, self._schedule = guard, optimizer, schedule
+        self._allowed = True
+        for name in ("get_grad_norm", "clip_grad_norm"):
+            guard.patches.wrap(optimizer, name, self._note_norm)
+        guard.patches.wrap(optimizer, "step_with_ready_grads", self._update)
+        guard.patches.wrap(optimizer, "step", self._step)
+        if schedule is not None:
+            guard.patches.wrap(schedule.scheduler, "step", schedule.note_increment)
+
+    def _note_norm(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._guard.unclipped_norm = original(*args, **kwargs)
+        return self._guard.unclipped_norm
+
+    def _update(self, original: Callable[[], bool]) -> bool:
+        if self._guard.unclipped_norm is None:  # clipping is off
+            self._optimizer.get_grad_norm()
+        self._allowed = self._guard.judge()
+        return self._allowed and original()
+
+    def _step(self, original: Callable[[], Any]) -> Any:
+        guard = self._guard
+        guard.unclipped_norm = None
+        result = original()
+        if guard.pending is None:  # the loss scaler found an overflow
+            guard.unclipped_norm = math.inf
+            self._allowed = guard.judge()
+        guard.settle()
+        if not self._allowed and self._schedule is not None:
+            self._schedule.step()
+        return result
+
+
+class _Schedule:
+    """Megatron holds its schedule on a failed step. The guard's follows the data."""
+
+    def __init__(self, scheduler: Any) -> None:
+        if not hasattr(scheduler, "num_steps"):
+            raise OptionError(
+                f"scheduler must be an OptimizerParamScheduler, not a {type(scheduler).__name__}."
+            )
+        self.scheduler, self._increment = scheduler, 0
+
+    def note_increment(self, original: Callable[[int], None], increment: int) -> None:
+        self._increment = increment
+        original(increment)
+
+    def step(self) -> None:
+        self.scheduler.step(self._increment)
+
+    def state_dict(self) -> dict[str, int]:
+        return {"num_steps": self.scheduler.num_steps}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.scheduler.num_steps = state["num_steps"]  # its own load adds to the count
+
+
+class _Scalers:
+    """Megatron's loss scalers as the guard knows torch's. They have unscaled and agreed by the time it looks."""
+
+    def __init__(self, scalers: list[Any]) -> None:
+        self._scalers = scalers
+
+    def is_enabled(self) -> bool:
+        return True
+
+    def unscale_(self, _optimizer: Any) -> None:
+        return None
+
+    def _found_inf_per_device(self, _optimizer: Any) -> dict[Any, torch.Tensor]:
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scalers": copy.deepcopy([scaler.state_dict() for scaler in self._scalers])}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for scaler, saved in zip(self._scalers, state["scalers"], strict=False):
+            scaler.load_state_dict(copy.deepcopy(saved))

@@ -1,0 +1,161 @@
+"""Guard torchtitan's Trainer, or the `Optim` of a loop of your own."""
+
+import io
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import FileSystemReader
+from torchtitan.components.optim import Optim
+
+from fp8guard.errors import GuardError
+from fp8guard.trainers import settings
+from fp8guard.trainers.trainer_guard import TrainerGuard, UpdateDropped
+from fp8guard.training.options import OptionError
+from fp8guard.training.reruns import Replay
+
+
+def attach(trainer: Any, *, replay: bool = True, **options: Any) -> TrainerGuard:
+    """Guard a built Trainer, or an `Optim`, on every rank. The options are those of `fp8guard.attach`.
+
+    `replay=False` keeps the guard from running a step's passes again to find an incident's cause.
+    """
+    engine = getattr(trainer, "engine", None)
+    optim = getattr(engine, "optim", trainer)
+    if not isinstance(optim, Optim):
+        raise OptionError(
+            f"attach takes a torchtitan Trainer or Optim, not a {type(trainer).__name__}. For an "
+            "OptimizersContainer alone, use fp8guard.attach(model_parts, optimizers)."
+        )
+    if not isinstance(replay, bool):
+        raise OptionError(f"replay must be True or False, not {replay!r}.")
+    captured = optim.config.enable_cuda_graph and optim._run_update != optim._update
+    if captured or getattr(engine, "_forward_backward_cuda_graph_enabled", False):
+        raise GuardError(
+            "A replayed CUDA graph runs no Python, so the guard could neither watch a layer nor drop an "
+            "update. Set training.disable_cuda_graphs=True and optim.enable_cuda_graph=False."
+        )
+    options = settings.clipped_once(settings.checked(options), optim.config.max_norm, "max_norm")
+    options.setdefault("run_dir", settings.run_dir_under(getattr(engine, "output_dir", None)))
+    options["scheduler"] = optim.lr_schedulers
+    if optim.ema is not None:
+        options["state"] = {"ema": optim.ema, **options.get("state", {})}
+    guard = TrainerGuard(list(optim.optimizers.model_parts), optim.optimizers, options)
+    steps = _Steps(guard, optim)
+    if engine is not None:
+        steps.follow(engine, replay=replay)
+        _follow_trainer(guard, trainer)
+        if hasattr(getattr(engine, "checkpointer", None), "_load_checkpoint"):
+            _Saved(guard, engine)
+    return guard
+
+
+class _Steps:
+    """`Optim` clips, asserts that all is finite, and updates. The verdict has to come before the assert."""
+
+    def __init__(self, guard: TrainerGuard, optim: Any) -> None:
+        self._guard, self._optim = guard, optim
+        mesh = optim.parallelism_context.get_optional_mesh("loss")
+        self._shares = 1 if mesh is None else mesh.size()
+        self._loss: torch.Tensor | None = None
+        self._tokens: float | None = None
+        self._replay: Replay | None = None
+        guard.patches.wrap(optim, "step", self._step)
+        guard.patches.wrap(optim, "_run_update", self._update)
+        guard.patches.wrap(optim.gradient_clipper, "clip_grad_norm_", self._clip)
+
+    def _own(self, loss: torch.Tensor) -> torch.Tensor | None:
+        """The ranks' losses add up to the step's, and the guard takes their mean. Other stages hold -1."""
+        return loss.detach() * self._shares if self._optim.pp_has_last_stage else None
+
+    def follow(self, engine: Any, *, replay: bool) -> None:
+        context = engine.parallelism_context
+        # Preprocessing counts tokens, and would do so again.
+        replay = replay and not engine.config.training.preprocess_microbatch_groups_lazily
+
+        def count(original: Callable[..., Any], **kwargs: Any) -> Any:
+            before = engine.ntokens_seen
+            result = original(**kwargs)
+            self._tokens = (engine.ntokens_seen - before) / (context.tp * context.pp)
+            return result
+
+        def keep(original: Callable[..., Any], *args: Any) -> Any:
+            self._replay = lambda: self._own(original(*args).loss)
+            return original(*args)
+
+        self._guard.patches.wrap(engine, "forward_backward", count)
+        if replay:
+            self._guard.patches.wrap(engine, "_run_forward_backward", keep)
+
+    def _step(self, original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+        norm = original(*args, **kwargs)
+        self._guard.settle()
+        return norm
+
+    def _update(self, original: Callable[..., Any], loss: torch.Tensor) -> Any:
+        self._loss = self._own(loss)
+        try:
+            return original(loss)
+        except UpdateDropped as dropped:
+            return dropped.args[0]
+        finally:
+            self._replay = None
+
+    def _clip(self, original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+        norm = self._guard.unclipped_norm = original(*args, **kwargs)
+        if not self._guard.judge(self._loss, self._tokens, self._replay):
+            raise UpdateDropped(norm)
+        return norm
+
+
+def _follow_trainer(guard: TrainerGuard, trainer: Any) -> None:
+    def train(original: Callable[[], None]) -> None:
+        try:
+            original()
+        except BaseException as error:
+            guard.fail(error)
+            raise
+
+    def close(original: Callable[[], None]) -> None:
+        guard.close()
+        original()
+
+    def log(original: Callable[..., None], *args: Any, extra_metrics: Any = None, **kwargs: Any) -> None:
+        original(*args, extra_metrics={**(extra_metrics or {}), **guard.figures()}, **kwargs)
+
+    def log_validation(original: Callable[..., None], loss: float, *args: Any, **kwargs: Any) -> None:
+        if trainer.engine.pp_has_last_stage:
+            guard.log(val_loss=loss)
+        original(loss, *args, **kwargs)
+
+    guard.patches.wrap(trainer, "train", train)
+    guard.patches.wrap(trainer, "close", close)
+    guard.patches.wrap(trainer.metrics_processor, "log", log)
+    guard.patches.wrap(trainer.metrics_processor, "log_validation", log_validation)
+
+
+class _Saved:
+    """The guard's state as one opaque value, because DCP loads only the keys that it is shown."""
+
+    def __init__(self, guard: TrainerGuard, engine: Any) -> None:
+        self._guard = guard
+        mesh = engine.parallelism_context.get_optional_mesh("pp")
+        self._key = f"stage{0 if mesh is None else mesh.get_local_rank()}"  # DCP keeps one rank's value a key
+        engine.checkpointer.states["fp8guard"] = self
+        guard.patches.wrap(engine.checkpointer, "_load_checkpoint", self._load)
+        guard.patches.on_undo(lambda: engine.checkpointer.states.pop("fp8guard"))
+
+    def _load(self, original: Callable[..., None], states: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if "fp8guard" in states:
+            folder = args[0] if args else kwargs["checkpoint_id"]
+            if f"fp8guard.{self._key}" not in FileSystemReader(folder).read_metadata().state_dict_metadata:
+                self._guard.warn(f"{folder} holds no state of the guard, which starts afresh")
+                states = {name: state for name, state in states.items() if name != "fp8guard"}
+        original(states, *args, **kwargs)
+
+    def state_dict(self) -> dict[str, bytes]:
+        torch.save(self._guard.state_dict(), buffer := io.BytesIO())
+        return {self._key: buffer.getvalue()}
+
+    def load_state_dict(self, state: dict[str, bytes]) -> None:
+        self._guard.load_state_dict(torch.load(io.BytesIO(state[self._key]), weights_only=True))

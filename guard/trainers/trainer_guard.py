@@ -1,0 +1,155 @@
+"""A guard whose `decide` and `finish` are called from inside a trainer."""
+
+import atexit
+import pickle
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import torch
+
+from fp8guard.errors import GuardError
+from fp8guard.trainers.patches import Patches
+from fp8guard.training.decision import Decision
+from fp8guard.training.guard import Guard
+from fp8guard.training.options import Options, listed
+from fp8guard.training.parts import Parts
+from fp8guard.training.planner import DROPPING
+from fp8guard.training.reruns import Replay
+
+STATE_FILE = "fp8guard.pt"
+_COUNTS = ("flagged_steps", "skipped_steps", "rollbacks", "nonfinite_steps", "overflow_steps")
+
+
+class UpdateDropped(Exception):
+    """Leaves a trainer's update at the point of decision. The integration that raises it catches it."""
+
+
+class TrainerGuard(Guard):
+    def __init__(self, model: Any, optimizer: Any, options: Mapping[str, Any]) -> None:
+        parsed = Options.parse(options)
+        scaled = isinstance(parsed.scaler, torch.amp.GradScaler) and parsed.scaler.is_enabled()
+        if scaled and len(listed(optimizer)) > 1:
+            raise GuardError(
+                "The guard cannot follow FP16 loss scaling over several optimizers, since the trainer "
+                "updates the scale between their steps. Use BF16, or one optimizer."
+            )
+        super().__init__(Parts(model, optimizer, parsed))
+        self.patches = Patches()
+        self.pending: Decision | None = None
+        """The decision on the step under way, from `judge` until `settle`."""
+        self.unclipped_norm: Any = None
+        """The trainer's own figure, or `measure`'s. Without one, nothing has clipped the gradients."""
+        self._counts = dict.fromkeys(_COUNTS, 0)
+        self._fp8_layers = 0.0
+        atexit.register(self._at_exit)
+
+    def figures(self) -> dict[str, float]:
+        """The headline figures, for a logger."""
+        now = {"fp8_layers": self._fp8_layers, "bf16_layers": len(self.bf16_layers)}
+        return {f"fp8guard/{name}": float(value) for name, value in (self._counts | now).items()}
+
+    def warn(self, message: str) -> None:
+        self._parts.announcer.note("warning", f"warning: {message}")
+
+    @torch.no_grad()
+    def measure(self) -> None:
+        """Take the norm now, before clipping that will not report it."""
+        if self.unclipped_norm is not None:
+            return
+        optimization = self._parts.optimization
+        optimization.unscale()
+        by_mesh: dict[Any, list[torch.Tensor]] = {}
+        for parameter in optimization.parameters:
+            if (grad := parameter.grad) is not None:
+                dense = grad.coalesce().values() if grad.is_sparse else grad
+                by_mesh.setdefault(getattr(grad, "device_mesh", None), []).append(dense)
+        norms = [torch.nn.utils.get_total_norm(grads) for grads in by_mesh.values()]
+        if whole := [norm.full_tensor() if hasattr(norm, "full_tensor") else norm for norm in norms]:
+            self.unclipped_norm = torch.nn.utils.get_total_norm(whole)
+
+    def judge(self, loss: Any = None, tokens: Any = None, replay: Replay | None = None) -> bool:
+        """Whether the trainer's update may run. One verdict serves all the optimizers of a step.
+
+        An update that only a loss scaler would skip does run, so that the trainer handles it as ever.
+        """
+        if self.pending is None:
+            if tokens is not None:
+                self.log(tokens=tokens)  # not `observe`: the trainer has weighted the ranks' losses
+            norm, self.unclipped_norm = self.unclipped_norm, None
+            self.pending = self.decide(loss, norm, replay=replay)
+        if DROPPING.isdisjoint(self.pending.actions):
+            return True
+        for optimizer in self._parts.optimization.optimizers:
+            optimizer._opt_called = True  # or the scheduler warns of a wrong order after a first skip
+        return False
+
+    def require_one_loss(self) -> None:
+        """Call before each backward pass."""
+        if self.pending is not None:
+            raise GuardError(
+                "A backward pass ran between the optimizer steps of one batch, as in a GAN. This integration "
+                "judges one loss a step. Give each model a guard of its own with fp8guard.attach."
+            )
+
+    def settle(self) -> None:
+        """Finish the judged step, if there is one. May raise `TrainingStopped`."""
+        decision, self.pending = self.pending, None
+        if decision is None:
+            return
+        counts, signals = self._counts, decision.signals
+        counts["skipped_steps"] += not DROPPING.isdisjoint(decision.actions)
+        counts["nonfinite_steps"] += bool(signals.get("nonfinite"))
+        counts["overflow_steps"] += bool(signals.get("overflow"))
+        self._fp8_layers = signals.get("fp8_layers", 0.0)
+        try:
+            decision = self.finish(decision)
+        except BaseException as error:
+            self.fail(error)
+            raise
+        counts["flagged_steps"] += bool(decision.proposed)
+        counts["rollbacks"] += "rollback" in decision.actions
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "counts": dict(self._counts)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._counts = {name: state.get("counts", {}).get(name, 0) for name in _COUNTS}
+
+    def load_from(self, checkpoint: str | Path) -> None:
+        """The trainer has resumed from this folder. The run goes on even without the guard's part."""
+        path = Path(checkpoint, STATE_FILE)
+        try:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+        except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
+            problem = f"cannot be read ({type(error).__name__})" if path.exists() else "is missing"
+            self.warn(f"{path} {problem}, so the guard's budgets, baselines and BF16 layers start afresh")
+        else:
+            self.load_state_dict(state)
+
+    def fail(self, error: BaseException) -> None:
+        self.__exit__(type(error), error, error.__traceback__)
+
+    def close(self) -> None:
+        self._release()
+        super().close()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._release()
+        super().__exit__(kind, error, trace)
+
+    def _release(self) -> None:
+        atexit.unregister(self._at_exit)
+        self.patches.undo()
+
+    def _at_exit(self) -> None:
+        """The loop is the user's, and ended without closing. Other ranks may be gone by now."""
+        if (error := getattr(sys, "last_value", None)) is not None:
+            self.fail(error)
+        elif self._parts.ranks.size == 1:
+            self.close()

@@ -1,0 +1,69 @@
+"""The micro-batches of one optimizer step, kept so that the guard can run them again."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from fp8guard.training import randomness
+
+
+def fresh(batch: Any) -> Any:
+    """A container of its own, since training steps pop labels out of theirs."""
+    return copy.copy(batch) if isinstance(batch, Mapping | list) else batch
+
+
+def count_tokens(batch: Any) -> int | torch.Tensor | None:
+    """The tokens in a batch laid out as Hugging Face's are, without its padding."""
+    if not isinstance(batch, Mapping) or not isinstance(ids := batch.get("input_ids"), torch.Tensor):
+        return None
+    mask = batch.get("attention_mask")
+    return mask.count_nonzero() if isinstance(mask, torch.Tensor) and mask.shape == ids.shape else ids.numel()
+
+
+class Window:
+    def __init__(self, *, summed: bool) -> None:
+        """`summed`: the trainer has already divided each loss by its share of the step."""
+        self._summed = summed
+        self.losses: list[torch.Tensor] = []
+        self._tokens: list[Any] = []
+        self._passes: list[tuple[dict[str, Any], Callable[[], Any]]] = []
+
+    def begin(self, tokens: Any, rerun: Callable[[], Any] | None) -> None:
+        """Before a micro-batch's forward pass. `rerun` repeats both its passes and returns its loss."""
+        self._tokens.append(tokens)
+        if rerun is not None:
+            self._passes.append((randomness.torch_state(), rerun))
+
+    def add(self, loss: torch.Tensor) -> None:
+        self.losses.append(loss.detach().to(torch.float32, copy=True).mean())
+
+    @property
+    def loss(self) -> torch.Tensor | None:
+        return self._combine(self.losses)
+
+    @property
+    def tokens(self) -> Any:
+        known = self._tokens and all(count is not None for count in self._tokens)
+        return sum(self._tokens) if known else None
+
+    @property
+    def replay(self) -> Callable[[], Any] | None:
+        return self._replay if self._passes else None
+
+    def _replay(self) -> torch.Tensor | None:
+        losses = []
+        for generators, rerun in self._passes:
+            randomness.restore(generators)
+            if (loss := rerun()) is not None:
+                losses.append(loss.detach().float().mean())
+        return self._combine(losses)
+
+    def _combine(self, losses: list[torch.Tensor]) -> torch.Tensor | None:
+        if not losses:
+            return None
+        return torch.stack(losses).sum() if self._summed else torch.stack(losses).mean()
+
+    def clear(self) -> None:
+        self.losses, self._tokens, self._passes = [], [], []

@@ -1,0 +1,52 @@
+import pytest
+
+from tests.support.trainers.torchtitan import build, on_cpu
+
+# isort: split
+from torchtitan.components.optim import EMA
+
+import fp8guard
+from tests.support.processes import run_ranks
+from tests.support.trainers.task import batch
+
+
+@pytest.fixture
+def trainer():
+    return "torchtitan"
+
+
+def test_a_rollback_takes_ruined_weights_out_of_the_ema(runs):
+    rules = "rules:\n  - {name: back, when: step == 7, action: rollback}\n"
+    run = runs.train(8, rules, faults={6: "ruin"}, how={"ema": EMA.Config(decays=[0.5])})
+    (average,) = [tensor for name, tensor in run.state.items() if "head.weight.ema" in name]
+
+    assert run.weights[7].abs().max() > 4 and (average - run.state["task.head.weight"]).abs().max() < 0.02
+
+
+def test_its_assert_still_ends_an_observed_run(runs):
+    with pytest.raises(pytest.fail.Exception, match="not finite"):
+        runs.train(2, guard={"mode": "observe"}, faults={1: "nan"})
+
+    assert runs.status() == "failed" and runs.causes()
+
+
+def test_the_container_alone_and_cuda_graphs(runs):
+    job = runs.job(2, faults={0: "nan"})
+
+    def train(_):
+        with on_cpu():
+            built = build(job)
+        optim, (model,) = built.engine.optim, built.engine.model_parts
+        built.engine._forward_backward_cuda_graph_enabled = True
+        with pytest.raises(fp8guard.GuardError, match="disable_cuda_graphs"):
+            fp8guard.trainers.torchtitan.attach(built)
+        updated = []
+        with fp8guard.attach(
+            [model], optim.optimizers, run_dir=runs.run_dir, scheduler=optim.lr_schedulers
+        ) as guard:
+            for index in range(2):
+                (loss := model(batch(index))).backward()
+                updated.append(guard.step(loss).updated)
+        return updated, optim.lr_schedulers.state_dict()["last_epoch"]
+
+    assert run_ranks(1, train) == [([False, True], 2)]
