@@ -1,11 +1,13 @@
 """Each kind of parallelism on two real ranks: no harm when healthy, and recovery from one rank's fault."""
 
 import math
+import pickle
 
 import pytest
 import torch
 from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
 
+from fp8guard.training.tracer import Tracer
 from tests.support.parallel import LAYOUTS, Collectives, DataParallel, ExpertParallel, FullySharded, on_host
 from tests.support.processes import run_ranks
 from tests.support.toys import differing, interventions, journal
@@ -111,6 +113,17 @@ def test_a_tensor_of_nans_names_its_layer_at_once(tmp_path):
     assert (event["rank"], event["first_bad_layer"]) == (1, "experts.1.up")
 
 
+def test_the_probes_survive_compiling_and_copying():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4))
+    tracer = Tracer(model, [("0", "input", "")], stage=0, always=True)
+    nans = torch.full((4,), math.nan)
+    torch.compile(model, fullgraph=True, backend="eager")(nans)
+    pickle.loads(pickle.dumps(model))(nans)
+    assert tracer.sighting(1.0, {}) is None
+    model(nans)
+    assert tracer.sighting(1.0, {}).place == "the input of 0"
+
+
 def test_a_nan_in_one_ranks_backward_pass_is_traced_through_the_all_reduce(tmp_path):
     def spoil(_module, _args, output):
         output.register_hook(lambda grad: grad.index_fill(0, torch.tensor([3]), math.nan))
@@ -131,7 +144,7 @@ def test_a_nan_in_one_ranks_backward_pass_is_traced_through_the_all_reduce(tmp_p
     assert shared["first_bad_layer"] == "head" and "on 2 ranks at once" in shared["message"]
 
 
-@pytest.mark.parametrize("layout", [DataParallel, FullySharded])
+@each_layout
 def test_all_ranks_rerun_the_batch_together(layout, tmp_path):
     def train(rank):
         trainer = layout(rank)
@@ -139,7 +152,9 @@ def test_all_ranks_rerun_the_batch_together(layout, tmp_path):
             trainer.guarded(guard, 8, replay=True)
             with trainer.fault("nan"):
                 loss = trainer.backward()
-            found = [guard.step(loss, replay=lambda: trainer.loss(trainer.step - 1))]
+            # Where a forward pass is all it takes, leave the backward pass to the guard.
+            again = trainer.loss if layout in (DataParallel, FullySharded) else trainer.run
+            found = [guard.step(loss, replay=lambda: again(trainer.step - 1))]
             for kind in ("nan", "bit"):
                 found += trainer.guarded(guard, 2, replay=True)
                 with trainer.fault(kind):
@@ -151,7 +166,8 @@ def test_all_ranks_rerun_the_batch_together(layout, tmp_path):
     well = [(None, True)] * 2
     assert found == others == [("transient", False), *well, ("data", False), *well, ("weights", False), *well]
     assert differing(replicas, other_replicas) == []
-    assert "rank 1 on" in next(e["evidence"] for e in journal(tmp_path) if e.get("cause") == "transient")
+    evidence = next(e["evidence"] for e in journal(tmp_path) if e.get("cause") == "transient")
+    assert f"rank {layout.bad_rank} on" in evidence
 
 
 def test_fsdp2_rolls_back_exactly_from_its_own_shards(tmp_path):
