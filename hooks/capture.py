@@ -8,7 +8,7 @@ CAPTURED = "it runs from a CUDA graph, which keeps the precision that it was cap
 
 
 def capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 class GraphedModules:

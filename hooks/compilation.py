@@ -32,7 +32,7 @@ class Tracing:
             self.happened = True
             return True
 
-        self.note: Callable[[], bool] = torch.compiler.assume_constant_result(note)  # type: ignore[no-untyped-call]
+        self.note: Callable[[], bool] = torch.compiler.assume_constant_result(note)
 
 
 def untraced(function: Callable[..., None], tracing: Tracing) -> Callable[..., None]:

@@ -10,7 +10,9 @@ def plain_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     if hasattr(tensor, "to_local"):
         with torch.no_grad():
             return plain_parts(tensor.to_local())
-    if "_precomputed_scale" in vars(tensor):  # torchao's; the scale follows from the weight, and comes and goes
+    if "_precomputed_scale" in vars(
+        tensor
+    ):  # torchao's; the scale follows from the weight, and comes and goes
         return plain_parts(vars(tensor)["_tensor"])
     if hasattr(tensor, "dequantize") and type(tensor).dequantize is not torch.Tensor.dequantize:
         names = [name for name, value in vars(tensor).items() if isinstance(value, torch.Tensor)]

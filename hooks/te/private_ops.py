@@ -1,8 +1,10 @@
 """The private interface of TE's operations API, shaped so that `private` can treat an op as a module."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Iterator
+import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -81,7 +83,8 @@ class Op:
         if len(linears(self.unit)) > 1:
             return "it shares a fused operation with another linear"
         if self.caller is self.unit:
-            return None
+            replaced = "forward" in vars(self.unit) and _OUTSIDE not in vars(self.unit)
+            return "it has a forward of its own in place of TE's" if replaced else None
         others = [op for ops in self.chain() for op in ops if is_fusible(op)]
         wired = any(any(getattr(op, "_extra_input_channels", ())) for op in (self.op, *others))
         # TE 2.5, which has no `reset_recipe_state`, passes extra tensors to a single fuser only.
@@ -103,13 +106,21 @@ def _outside(op: Any) -> Iterator[None]:
         op._fp8_metas, op._quantizers = state
 
 
-def _wrapped(op: Any, call: Callable[..., Any]) -> Callable[..., Any]:
-    def outside(*args: Any, **kwargs: Any) -> Any:
-        with _outside(op):
-            return call(*args, **kwargs)
+@torch.compiler.disable
+def _forward_outside(unit: Any, *args: Any, **kwargs: Any) -> Any:
+    with _outside(linears(unit)[0]):
+        return type(unit).forward(unit, *args, **kwargs)
 
-    wrapped: Callable[..., Any] = torch.compiler.disable(outside)
-    return wrapped
+
+@functools.cache
+def _fuser_outside(kind: type) -> type:
+    """A subclass, because a Sequential tells its fusers by their class."""
+
+    def call(fuser: Any, *args: Any, **kwargs: Any) -> Any:
+        with _outside(next(op for op in fuser._basic_ops if linears(op))):
+            return kind.__call__(fuser, *args, **kwargs)
+
+    return type(kind.__name__, (kind,), {"__call__": torch.compiler.disable(call)})
 
 
 def _regroup(sequential: Any) -> None:
@@ -121,9 +132,7 @@ def _regroup(sequential: Any) -> None:
             continue
         for unit in units:
             (fuser,) = sequential._make_module_groups([unit])
-            kind = type(fuser)  # a Sequential tells its fusers by their class
-            call = _wrapped(linears(unit)[0], kind.__call__)
-            fuser.__class__ = type(kind.__name__, (kind,), {"__call__": call})
+            fuser.__class__ = _fuser_outside(type(fuser))
             groups.append(fuser)
     sequential._module_groups = groups
 
@@ -135,17 +144,14 @@ class OpOutsideFp8:
         self._op = op
         vars(op.unit)[_OUTSIDE] = True
         if op.caller is op.unit:
-            self._own_forward = vars(op.unit).get("forward")
-            op.unit.forward = _wrapped(op.op, op.unit.forward)
+            op.unit.forward = types.MethodType(_forward_outside, op.unit)
         else:
             _regroup(op.caller)
 
     def remove(self) -> None:
         op = self._op
         del vars(op.unit)[_OUTSIDE]
-        if op.caller is not op.unit:
-            _regroup(op.caller)
-        elif self._own_forward is None:
+        if op.caller is op.unit:
             del op.unit.forward
         else:
-            op.unit.forward = self._own_forward
+            _regroup(op.caller)

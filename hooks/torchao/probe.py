@@ -92,7 +92,9 @@ class Patch:
         def forward(self: Any, input: torch.Tensor) -> torch.Tensor:
             probe: Probe | None = self._fp8guard
             output: torch.Tensor
-            output = _outside_fp8(self, input) if probe is not None and probe.switched else in_fp8(self, input)
+            output = (
+                _outside_fp8(self, input) if probe is not None and probe.switched else in_fp8(self, input)
+            )
             if torch.compiler.is_compiling():
                 note()
                 if probe is not None and torch.is_grad_enabled():

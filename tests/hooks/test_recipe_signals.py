@@ -10,7 +10,16 @@ from torchao.float8.float8_scaling_utils import get_maybe_axiswise_dim, hp_tenso
 
 from fp8guard.hooks import samples
 from fp8guard.hooks.protocol import KINDS
-from tests.support.recipes import DYNAMIC, TE_DYNAMIC, TE_RECIPES, TORCHAO, Seen, converted, layer_of, te_recipe
+from tests.support.recipes import (
+    DYNAMIC,
+    TE_DYNAMIC,
+    TE_RECIPES,
+    TORCHAO,
+    Seen,
+    converted,
+    layer_of,
+    te_recipe,
+)
 from tests.support.toys import autocast
 
 pytestmark = pytest.mark.te
@@ -197,7 +206,9 @@ def test_every_kind_of_te_module_is_read(watching, name):
         y = model[1](model[0](torch.randn(32, 2, 32, requires_grad=True)).view(64, 32), [32, 0, 32])
     y.square().sum().backward()
     seen = Seen(watch)
-    missing = [tensor for tensor, x in zip(watch.tensors, seen.signals["kurtosis"], strict=True) if np.isnan(x)]
+    missing = [
+        tensor for tensor, x in zip(watch.tensors, seen.signals["kurtosis"], strict=True) if np.isnan(x)
+    ]
     assert missing == [("1", "input", "1"), ("1", "grad_output", "1")]
     assert (seen.numerics.fp8_layers, seen.numerics.recipe) == (4, TE_RECIPES[name])
 

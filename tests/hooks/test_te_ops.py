@@ -1,5 +1,7 @@
 """TE's operations API."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -36,12 +38,15 @@ def train(model, recipe, *extra):
 @pytest.mark.parametrize("name", TE_RECIPES)
 def test_each_linear_is_a_layer_whose_hidden_values_match_tes_own_amax(watching, name):
     model = mlp()
-    watch, recipe = watching(model), recipe_for(name)
+    twin = copy.deepcopy(model)
+    watch, tapped, recipe = watching(model), watching(twin), recipe_for(name)
     assert watch.layers == ["1", "3"]
     for _ in range(3):
-        train(model, te_recipe("delayed"))
-        recorded = Seen(watch).signals["amax"]
-    train(model, recipe)
+        train(twin, te_recipe("delayed"))
+        recorded = Seen(tapped).signals["amax"]
+    for _ in range(3):
+        Seen(watch)
+        train(model, recipe)
     seen = Seen(watch)
     assert seen.signals["amax"] == pytest.approx(recorded, rel=0.15)
     assert (seen.signals["quantization_error"] < 0.2).all() and seen.numerics.fp8_layers == 2
@@ -72,7 +77,10 @@ def test_one_op_leaves_fp8_without_its_neighbour_and_comes_back(watching, name):
 def exact(model):
     with torch.no_grad():
         x = torch.randn(32, 32, generator=torch.Generator().manual_seed(1))
-        return torch.nn.functional.linear(x, model[0].weight, model[0].bias).relu() @ model[2].weight.T + model[2].bias
+        return (
+            torch.nn.functional.linear(x, model[0].weight, model[0].bias).relu() @ model[2].weight.T
+            + model[2].bias
+        )
 
 
 def test_an_op_outside_any_sequential_is_read_and_switched(watching):

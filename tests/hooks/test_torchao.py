@@ -47,10 +47,15 @@ def test_copies_stay_in_fp8_and_the_last_close_leaves_nothing(watching):
 
 
 def test_layers_that_never_cast_are_not_watched(watching):
-    off = {f"cast_config_{kind}": CastConfig(ScalingType.DISABLED) for kind in ("input", "weight", "grad_output")}
+    off = {
+        f"cast_config_{kind}": CastConfig(ScalingType.DISABLED) for kind in ("input", "weight", "grad_output")
+    }
     disabled = Float8Linear(32, 32, config=type(converted(Block()).up.config)(**off))
     attention = converted(torch.nn.MultiheadAttention(32, 2))
-    assert watching(torch.nn.ModuleList([disabled, attention, converted(Block())])).layers == ["2.up", "2.down"]
+    assert watching(torch.nn.ModuleList([disabled, attention, converted(Block())])).layers == [
+        "2.up",
+        "2.down",
+    ]
 
 
 def test_a_layer_with_a_forward_of_its_own_is_not_switched(watching):
@@ -92,7 +97,9 @@ def test_under_fsdp_a_rollback_is_exact_and_a_switch_works_or_escalates(tmp_path
     def rank(_):
         gather_fp8_as_bytes()
         toy = Toy(model=sharded, lr=0.05)
-        guard = fp8guard.attach(toy.model, toy.optimizer, rules=tmp_path / "rules.yaml", run_dir=tmp_path / "run")
+        guard = fp8guard.attach(
+            toy.model, toy.optimizer, rules=tmp_path / "rules.yaml", run_dir=tmp_path / "run"
+        )
 
         def train(batches):
             for index in batches:

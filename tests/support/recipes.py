@@ -35,7 +35,9 @@ def torchao_config(name, emulate=True, **options):
         e4m3, e5m2 = (CastConfig(target_dtype=t) for t in (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz))
         options |= {"cast_config_input": e4m3, "cast_config_weight": e4m3, "cast_config_grad_output": e5m2}
         return Float8LinearConfig(emulate=emulate, **options)
-    return Float8LinearConfig(**vars(Float8LinearConfig.from_recipe_name(name)) | {"emulate": emulate, **options})
+    return Float8LinearConfig(
+        **vars(Float8LinearConfig.from_recipe_name(name)) | {"emulate": emulate, **options}
+    )
 
 
 def converted(model, name="tensorwise", **options):
@@ -86,7 +88,8 @@ def plant_outlier(layer, size, rows=slice(None)):
     """From now on an input channel, which the layer's weight ignores, holds `size`."""
 
     def plant(module, args):
-        module.weight.data[:, 0] = 0
+        with torch.no_grad():
+            module.weight[:, 0] = 0
         x = args[0].clone()
         x[rows, 0] = size
         return (x,)

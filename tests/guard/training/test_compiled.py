@@ -31,6 +31,17 @@ def test_a_compiled_model_is_one_graph_and_bit_identical(attach, run_dir):
     assert differing(*states) == [] and interventions(run_dir) == []
 
 
+@pytest.mark.parametrize("wrapper_given", [True, False])
+def test_the_search_for_a_cause_compiles_nothing(attach, wrapper_given):
+    toy, counter = toy_of("tensorwise", depth=1), CompileCounterWithBackend("eager")
+    plant_outlier(toy.model.blocks[0].up, 1e9)
+    compiled = torch.compile(toy.model, backend=counter, fullgraph=True)
+    toy.model = compiled if wrapper_given else toy.model
+    guard = attach(toy, "rules: [{name: mine, when: underflow_fraction > 0.9 and step == 2, action: skip}]")
+    toy.model = compiled
+    assert toy.guarded(guard, 3, replay=True)[-1].cause == "precision" and counter.frame_count == 1
+
+
 def test_ten_compiled_blocks_share_one_graph_and_a_switch_adds_one(attach, run_dir):
     toy, counter = toy_of("tensorwise", depth=10), CompileCounterWithBackend("eager")
     toy.model.blocks.register_forward_pre_hook(lambda _, args: (args[0].requires_grad_(),))
@@ -56,7 +67,9 @@ def test_a_graph_reads_what_eager_mode_reads_under_checkpointing_and_changing_sh
     torch.manual_seed(0)
     layer, counter = converted(torch.nn.Linear(32, 32), name), CompileCounterWithBackend("aot_eager")
     watch = LayerWatch(layer, pytest.fail)
-    batches = [torch.randn(rows, 32) * torch.randn(rows, 32).mul(spread).exp() for rows, spread in [(64, 4), (16, 0)]]
+    batches = [
+        torch.randn(rows, 32) * torch.randn(rows, 32).mul(spread).exp() for rows, spread in [(64, 4), (16, 0)]
+    ]
 
     def recomputed(x):
         return checkpoint(layer, x, use_reentrant=False)
@@ -151,7 +164,9 @@ def test_a_graphed_module_is_named_at_attach_and_its_switch_escalates(attach, ru
     take_over(toy.model.blocks[0])
     rule = "{name: mine, when: step == 1, action: bf16, escalate: {after: 9, within: 99, to: skip}}"
     guard = attach(toy, f"rules: [{rule}]")
-    assert "cannot switch 2 of 4 layers, and will escalate: it runs from a CUDA graph" in capsys.readouterr().err
+    assert (
+        "cannot switch 2 of 4 layers, and will escalate: it runs from a CUDA graph" in capsys.readouterr().err
+    )
     take_over(toy.model.blocks[1])
     toy.guarded(guard, 2)
     assert interventions(run_dir) == [(1, "mine", "skip")]

@@ -167,6 +167,14 @@ def test_fp8_only_weights_roll_back_exactly_and_switch_in_part(attach, run_dir, 
     assert torch.allclose(y, x @ layer.weight.dequantize().T + layer.bias, atol=1e-5)
 
 
+def test_a_rule_on_an_fp8_only_weight_reports_no_switch(attach, run_dir):
+    with fp8_weights(te_recipe("current")):
+        toy = toy_of("current", depth=1)
+    toy.optimizer = torch.optim.AdamW(toy.model.parameters())
+    toy.guarded(attach(toy, rule(when="amax > 0", tensors="[weight]", action="bf16")), 1)
+    assert interventions(run_dir) == [(0, "mine", "alert")]
+
+
 class Mixed(Stack):
     def __init__(self):
         super().__init__(te.Linear, 1)
