@@ -5,14 +5,14 @@ import os
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from fp8guard.logs import Log, Point
 from fp8guard.record import Recorder
 from fp8guard.record.jsonfiles import Json
-from fp8guard.rules import Engine, Frame, RuleSet, Verdict
+from fp8guard.rules import RUN_SIGNALS, TENSOR_SIGNALS, Engine, Frame, RuleSet, Verdict
 
 _FLUSH_EVERY = 4096  # a replay outruns the recorder's thread, which would drop what it cannot queue
 
@@ -48,10 +48,16 @@ class Replay:
 class _Judging:
     def __init__(self, log: Log, rules: RuleSet) -> None:
         self._log, self._rules = log, rules
+        self._signals = {"step", "nonfinite", *log.columns}
         self.result = Replay()
 
+    def _usable_rules(self) -> RuleSet:
+        """A rule that has none of its signals cannot hold, so a long log need not pay for it."""
+        usable = [rule for rule in self._rules.rules if not rule.signals or rule.signals & self._signals]
+        return replace(self._rules, rules=tuple(usable))
+
     def __iter__(self) -> Iterator[tuple[Point, Sequence[Verdict]]]:
-        result, engine, seen = self.result, Engine(self._rules, self._log.tensors), {"step"}
+        result, engine = self.result, Engine(self._usable_rules(), self._log.tensors)
         for point in self._log:
             step, run, restart, tensors = point
             if restart:
@@ -65,16 +71,21 @@ class _Judging:
                     for action in verdict.actions
                 )
             result.points += "loss" in run
-            seen.update(run, tensors)
             yield point, verdicts
+        idle_patterns = Engine(self._rules, self._log.tensors).idle() if self._log.tensors else []
         fired = {event.rule for event in result.events}
         result.idle_rules = [
             rule.name
             for rule in self._rules.rules
-            if rule.name not in fired and (rule.scope == "cause" or not rule.signals <= seen)
+            if rule.name not in fired and (rule.scope == "cause" or not rule.signals <= self._signals)
         ]
-        result.notes += [*self._log.notes, *map(str, self._rules.warnings), *(engine.idle() if engine.tensors else ())]
-        result.notes += [note.replace("has not been given to guard.log", "the log lacks") for note in engine.unseen()]
+        result.notes += [*self._log.notes, *map(str, self._rules.warnings), *idle_patterns]
+        result.notes += [
+            f"rule `{rule.name}` reads `{name}`, which the log lacks."
+            for rule in self._rules.rules
+            for name in sorted(rule.signals - self._signals)
+            if name not in RUN_SIGNALS and name not in TENSOR_SIGNALS
+        ]
         if len(result.restarts) > max(2, result.points / 4):
             result.notes.append("The step counter keeps going back. Sort the log by step, oldest first.")
 

@@ -59,6 +59,9 @@ def compile_quantity(node: tree.Quantity, windows: Windows) -> Callable[[Frame],
         case tree.Apply("*", (tree.Number(factor), other) | (other, tree.Number(factor))):
             scaled = compile_quantity(other, windows)
             return lambda frame: factor * scaled(frame)
+        case tree.Apply("+", (other, tree.Number(offset))):
+            shifted = compile_quantity(other, windows)
+            return lambda frame: shifted(frame) + offset
     assert isinstance(node, tree.Apply)
     function = FUNCTIONS[node.function]
     parts = [compile_quantity(part, windows) for part in node.parts]
@@ -74,7 +77,7 @@ def compile_quantity(node: tree.Quantity, windows: Windows) -> Callable[[Frame],
 def compile_condition(node: tree.Condition, windows: Windows) -> Callable[[Frame], bool]:
     match node:
         case tree.Compare(">", _, threshold) if floor := _floor(threshold):
-            near = _comparison(replace(node, right=floor), windows)
+            near = compile_condition(replace(node, right=floor), windows)
             exact = _comparison(node, windows)
             return lambda frame: near(frame) and exact(frame)
         case tree.Compare():
@@ -95,8 +98,8 @@ def compile_condition(node: tree.Condition, windows: Windows) -> Callable[[Frame
 def _floor(threshold: tree.Quantity) -> tree.Quantity | None:
     """A quantity that is never above `threshold`, and spares a healthy step the cost of a spread."""
     match threshold:
-        case tree.Apply("+", (base, tree.Apply("greater", (margin, _)))):
-            return tree.Apply("+", (base, margin))
+        case tree.Apply("+", (base, tree.Apply("greater", (first, second)))):
+            return tree.Apply("+", (base, second if isinstance(second, tree.Number) else first))
         case tree.Apply(
             "+", (base, tree.Apply("*", (tree.Number(k), tree.Statistic("std" | "mad" | "noise"))))
         ):

@@ -123,7 +123,9 @@ def _validation(a: Curves, b: Curves) -> Validation | None:
     loss_a, loss_b = float(pair.a[-1]), float(pair.b[-1])
     perplexities = np.exp([loss_a, loss_b]).tolist()
     gap = loss_b - loss_a
-    return Validation(int(pair.steps[-1]), loss_a, loss_b, gap, perplexities[0], perplexities[1], float(np.expm1(gap)))
+    return Validation(
+        int(pair.steps[-1]), loss_a, loss_b, gap, perplexities[0], perplexities[1], float(np.expm1(gap))
+    )
 
 
 def _figure(signal: str, a: Curves, b: Curves) -> Figure:
@@ -152,13 +154,18 @@ def _verdict(pair: Pair, final: Gap) -> str:
 def compare(a: Curves, b: Curves) -> Comparison:
     losses = a.signals["loss"], b.signals["loss"]
     pair = paired(*losses)
-    spans = [f"{run.name} has steps {c.steps[0]} to {c.steps[-1]}" for run, c in zip((a, b), losses, strict=True)]
+    spans = [
+        f"{run.name} has steps {c.steps[0]} to {c.steps[-1]}" for run, c in zip((a, b), losses, strict=True)
+    ]
     if not len(pair.steps):
         raise GuardError(f"the runs share no steps: {', and '.join(spans)}. Give logs of the same stretch.")
     notes = [*a.notes, *b.notes]
     if pair.interpolated:
         notes.append("The runs logged different steps, so one was interpolated.")
-    if len(pair.steps) < 0.9 * max(len(curve.steps) for curve in losses) and losses[0].steps[-1] != losses[1].steps[-1]:
+    if (
+        len(pair.steps) < 0.9 * max(len(curve.steps) for curve in losses)
+        and losses[0].steps[-1] != losses[1].steps[-1]
+    ):
         notes.append(f"Only the shared steps are compared: {', and '.join(spans)}.")
     start = max(0, len(pair.steps) - max(2 * LEAST_POINTS, round(FINAL_SHARE * len(pair.steps))))
     final = _gap(pair, start, losses)
@@ -168,7 +175,9 @@ def compare(a: Curves, b: Curves) -> Comparison:
         verdict=_verdict(pair, final),
         loss=final,
         overall_loss=_gap(pair, 0, losses),
-        nonfinite={side: int((~np.isfinite(curve.values)).sum()) for side, curve in zip("ab", losses, strict=True)},
+        nonfinite={
+            side: int((~np.isfinite(curve.values)).sum()) for side, curve in zip("ab", losses, strict=True)
+        },
         validation=_validation(a, b),
         tokens_per_second=_figure("tokens_per_second", a, b),
         step_seconds=_figure("step_seconds", a, b),

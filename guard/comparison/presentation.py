@@ -40,7 +40,9 @@ def _rows(result: Comparison) -> list[tuple[str, str, str, str]]:
     for signal, (title, unit, style) in _FIGURES.items():
         figure: Figure = getattr(result, signal)
         if figure.a or figure.b:
-            a, b = ("unknown" if value is None else f"{value / unit:{style}}" for value in (figure.a, figure.b))
+            a, b = (
+                "unknown" if value is None else f"{value / unit:{style}}" for value in (figure.a, figure.b)
+            )
             rows.append((title, a, b, "" if figure.ratio is None else f"x{figure.ratio:.3f}"))
     return rows
 
@@ -81,8 +83,14 @@ def plot_page(a: Curves, b: Curves, result: Comparison) -> str:
         Plot("Training loss", both("loss")),
         Plot("Loss gap", gap),
         Plot("Validation perplexity", [Line(one.name, one.x, np.exp(one.y)) for one in both("val_loss")]),
-        *(Plot(title.removeprefix("peak "), both(signal, unit)) for signal, (title, unit, _) in _FIGURES.items()),
+        *(
+            Plot(title.removeprefix("peak "), both(signal, unit))
+            for signal, (title, unit, _) in _FIGURES.items()
+        ),
     ]
-    figures = [f"{title}: A {of_a}, B {of_b}" + (f"; {gap}" if gap else "") for title, of_a, of_b, gap in _rows(result)]
+    figures = [
+        f"{title}: A {of_a}, B {of_b}" + (f"; {gap}" if gap else "")
+        for title, of_a, of_b, gap in _rows(result)
+    ]
     notes = [f"A: {result.a}", f"B: {result.b}", *_findings(result), *figures]
     return plots_page("B against A", [plot for plot in plots if plot.lines], notes)

@@ -4,11 +4,11 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 from fp8guard.logs.names import Vocabulary
 from fp8guard.logs.numbers import decimal_mark, parse_number
-from fp8guard.logs.rows import Row, Shape, record_row
+from fp8guard.logs.rows import Records, Row, Shape
 from fp8guard.logs.templates import NUMBER, Reading, study
 
 _HEAD_LINES = 2000
@@ -17,6 +17,7 @@ _LONGEST_LINE = 20_000
 _LOSS = re.compile(r"loss\W{1,8}(\d+[.,]\d+)", re.IGNORECASE)
 _RANK = re.compile(r"^\s*(\d+): |(?:\brank|\[default)[ _:=]{0,2}(\d+)", re.IGNORECASE)
 _BAR = re.compile(r"\| *\d+/\d+ \[[\d:]+<[^\]]*\]")
+_decode = json.JSONDecoder().raw_decode
 _WORD = re.compile(r"[A-Za-z]")
 
 
@@ -39,18 +40,21 @@ def _without_stale_bar(line: str) -> str:
     return line[bars[-1].end() :] if bars and _WORD.search(line, bars[-1].end()) else line
 
 
-def _json_row(line: str, vocabulary: Vocabulary) -> Row | None:
+def _json_row(line: str, records: Records) -> Row | None:
     try:
-        record = json.loads(line.rstrip().removesuffix(","))
+        record, _ = _decode(line.replace(",}", "}").lstrip())
     except (ValueError, RecursionError):
         return None
-    return record_row(record, vocabulary) or (Shape(()), ())
+    return records.row(record)
 
 
-def _numbers(parts: list[str], positions: Iterable[int], decimal: str) -> list[float] | None:
-    texts = [parts[2 * position + 1] for position in positions]
-    values = [value for text in texts if (value := parse_number(text, decimal)) is not None]
-    return values if len(values) == len(texts) else None
+def _numbers(parts: list[str], positions: Sequence[int], decimal: str) -> list[float] | None:
+    try:
+        return [float(parts[2 * position + 1]) for position in positions]
+    except ValueError:
+        parsed = [parse_number(parts[2 * position + 1], decimal) for position in positions]
+    values = [value for value in parsed if value is not None]
+    return values if len(values) == len(parsed) else None
 
 
 def read_console(lines: Iterator[str], vocabulary: Vocabulary) -> Iterator[Row]:
@@ -61,12 +65,12 @@ def read_console(lines: Iterator[str], vocabulary: Vocabulary) -> Iterator[Row]:
     def studied(texts: tuple[str, ...]) -> tuple[Reading | None, bool]:
         return study(texts, vocabulary), _RANK.search("0".join(texts)) is not None
 
-    block, is_json_lines = _Block(), False
+    block, records, is_json_lines = _Block(), Records(vocabulary), False
     for number, line in enumerate(itertools.chain(head, lines)):
         if line.lstrip().startswith(('{"', '{ "')):
-            row = _json_row(line, vocabulary)
+            row = _json_row(line, records)
             is_json_lines = is_json_lines or row is not None
-            if row and row[1]:
+            if row:
                 yield row
             if row or (is_json_lines and "}" not in line):  # half written
                 continue

@@ -1,6 +1,7 @@
 """Rows from a JSON document: lists of records and series of numbers, at any depth."""
 
 import heapq
+import io
 import itertools
 import json
 import math
@@ -11,18 +12,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TextIO
 
+import numpy as np
+
 from fp8guard.logs.names import TRAINING, VALIDATION, Vocabulary, words
-from fp8guard.logs.rows import Row, Shape, as_number, record_row
+from fp8guard.logs.rows import Records, Row, Shape, as_number
 
 _CHUNK = 1 << 20
 _DEPTH = 16
 _TOKEN = re.compile(r"[^\s,:]")
-_START = re.compile(r'\s*(\{\s*"|\[\s*(\{\s*"|\[|-?\d[\d.eE+-]*\s*,\s))')
+_REMARK = re.compile(r"(\s*(//|#|```).*\n?)*")  # comments, and the fence of a pasted block
+_START = re.compile(r'\s*(\{\s*"|\[\s*(\{\s*"|\[|-?\d[\d.eE+-]*\s*,))')
 _CONTAINERS = ("values", "data", "y")  # keys that say nothing about what they hold
 
 
 def is_document(start: str) -> bool:
-    return _START.match(start) is not None or re.match(r"\[-?\d+\.\d+,", start) is not None
+    return _START.match(_REMARK.sub("", start, count=1)) is not None
 
 
 class _Scanner:
@@ -39,11 +43,16 @@ class _Scanner:
 
     def peek(self) -> str:
         """The next character that is not a separator; empty at the end."""
-        while not (found := _TOKEN.search(self._text, self._at)):
-            if not self._refill():
-                return ""
-        self._at = found.start()
-        return found[0]
+        while True:
+            found = _TOKEN.search(self._text, self._at)
+            if found is None:
+                if not self._refill():
+                    return ""
+            elif found[0] in "/#`" and (remark := _REMARK.match(self._text, found.start())) and remark[0]:
+                self._at = remark.end()
+            else:
+                self._at = found.start()
+                return found[0]
 
     def members(self, closing: str) -> Iterator[None]:
         """Enter a container, and yield before each of its members."""
@@ -53,7 +62,7 @@ class _Scanner:
         self._at += 1
 
     def value(self) -> Any:
-        self.peek()
+        """The value that `peek` has found."""
         if len(self._text) - self._at < 1024:  # a number must not be cut in two
             self._refill()
         while True:
@@ -73,6 +82,7 @@ class _Series:
     values: "array[float]" = field(default_factory=lambda: array("d"))
     absent: set[int] = field(default_factory=set)
     spelt_nan: set[int] = field(default_factory=set)
+    keyed: bool = False  # by step, in an object, whose keys may come in any order
 
     def add(self, item: Any, step: float | None = None) -> None:
         value = as_number(item)
@@ -89,17 +99,19 @@ class _Document:
         self._series: dict[tuple[str, ...], _Series] = {}
         self._settings: dict[tuple[str, ...], dict[str, Any]] = {}
         self._headings: list[str] = []
+        self._records = Records(vocabulary)
 
     def _at(self, path: tuple[str, ...]) -> _Series:
         return self._series.get(path) or self._series.setdefault(path, _Series(path))
 
-    def _record(self, record: dict[str, Any], path: tuple[str, ...]) -> Iterator[Row]:
-        if path and "value" in record and self._vocabulary.role(path[-1]):
-            record = {"name": path[-1], **record}
-        if any(not VALIDATION.isdisjoint(words(key)) and TRAINING.isdisjoint(words(key)) for key in path[-1:]):
-            record = {**record, "": "val"}
-        if row := record_row(record, self._vocabulary):
-            yield row
+    def _record_reader(self, path: tuple[str, ...]) -> Callable[[dict[str, Any]], Row]:
+        """The key that records are listed under may name their metric, or their split."""
+        key, row = path[-1] if path else "", self._records.row
+        if self._vocabulary.role(key):
+            return lambda record: row({"name": key, **record})
+        if VALIDATION.intersection(words(key)) and TRAINING.isdisjoint(words(key)):
+            return lambda record: row({**record, "": "val"})
+        return row
 
     def walk(self, path: tuple[str, ...] = ()) -> Iterator[Row]:
         opening = self.scanner.peek()
@@ -109,35 +121,56 @@ class _Document:
             yield from self._object(path) if opening == "{" else self._array(path)
 
     def _object(self, path: tuple[str, ...]) -> Iterator[Row]:
-        scanner, scalars = self.scanner, {}
+        scanner, read = self.scanner, self._record_reader(path)
+        scalars: dict[str, Any] = {}
         self._settings[path] = scalars
         for _ in scanner.members("}"):
             key = str(scanner.value())
-            if key.isdecimal() and scanner.peek() != "[":  # keyed by step
+            opening = scanner.peek()
+            if key.isdecimal() and opening != "[":  # keyed by step
                 if isinstance(item := scanner.value(), dict):
-                    yield from self._record({"step": key, **item}, path)
+                    yield read({"step": key, **item})
                 else:
                     self._at(path).add(item, float(key))
+                    self._at(path).keyed = True
             elif key == "columns":
-                self._headings = [str(name) for name in item] if isinstance(item := scanner.value(), list) else []
-            elif scanner.peek() in ("{", "["):
+                self._headings = (
+                    [str(name) for name in item] if isinstance(item := scanner.value(), list) else []
+                )
+            elif opening in ("{", "["):
                 yield from self.walk((*path, key))
             else:
                 scalars[key] = scanner.value()
         if not path and any(map(self._vocabulary.is_loss, scalars)):  # one of many indented records
-            yield from self._record(scalars, path)
+            yield read(scalars)
 
     def _array(self, path: tuple[str, ...]) -> Iterator[Row]:
+        read = self._record_reader(path)
+        of_runs = None
         for _ in self.scanner.members("]"):
             item = self.scanner.value()
             if isinstance(item, dict):
-                yield from self._record(item, path)
+                of_runs = self._is_run(item) if of_runs is None else of_runs
+                if of_runs:
+                    run = _Document(io.StringIO(json.dumps(item)), self._vocabulary)
+                    yield from itertools.chain(run.walk(), run.series_rows())
+                else:
+                    yield read(item)
             elif not isinstance(item, list):
                 self._at(path).add(item)
             elif self._headings:
-                yield from self._record(dict(zip(self._headings, item, strict=False)), ())
+                yield read(dict(zip(self._headings, item, strict=False)))
             elif len(item) in (2, 3) and (step := as_number(item[-2])) is not None:  # [time,] step, value
                 self._at(path).add(item[-1], step)
+
+    def _is_run(self, item: dict[str, Any]) -> bool:
+        """Whether an element holds a whole curve, not one step."""
+        if any(self._vocabulary.signal(key) == "counter" and not isinstance(item[key], list) for key in item):
+            return False
+        lists = {key: value for key, value in item.items() if isinstance(value, list) and len(value) > 1}
+        return any(
+            self._vocabulary.is_loss(key) or isinstance(value[0], dict) for key, value in lists.items()
+        )
 
     def _name(self, series: _Series) -> str:
         path = [key for key in series.path if key not in _CONTAINERS]
@@ -163,7 +196,11 @@ class _Document:
 
     def series_rows(self) -> Iterator[Row]:
         """The series side by side: by step, or by position where they have no steps."""
-        useful = [s for s in self._series.values() if self._vocabulary.role(self._name(s)) and not self._is_counter(s)]
+        useful = [
+            s
+            for s in self._series.values()
+            if self._vocabulary.role(self._name(s)) and not self._is_counter(s)
+        ]
         steps = [self._steps(series) for series in useful]
         longest = max((len(series.values) for series in useful), default=0)
         stepped = any(steps)
@@ -183,13 +220,15 @@ class _Document:
             yield Shape(tuple(fields)), list(fields.values())
 
 
-def _cells(name: str, series: _Series, steps: "array[float] | None") -> Iterator[tuple[tuple[int, float], str, float]]:
+def _cells(
+    name: str, series: _Series, steps: "array[float] | None"
+) -> Iterator[tuple[tuple[int, float], str, float]]:
     restarts, previous = 0, -math.inf
-    for index, value in enumerate(series.values):
+    for index in np.argsort(series.steps, kind="stable") if series.keyed else range(len(series.values)):
         step = steps[index] if steps else index
         restarts, previous = restarts + (step < previous), step
         if index not in series.absent:
-            yield (restarts, step), name, value
+            yield (restarts, step), name, series.values[index]
 
 
 class NotJson(Exception):

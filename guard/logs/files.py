@@ -20,7 +20,9 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_TERMINAL_CODES = re.compile(r"(?:\x1b|\\x1b|\\033|\\u001b|#033|\^\[)\[[0-9;?]*[A-Za-z]|[\0\x08\x1a\ufeff\u200b]")
+_TERMINAL_CODES = re.compile(
+    r"(?:\x1b|\\x1b|\\033|\\u001b|#033|\^\[)\[[0-9;?]*[A-Za-z]|[\0\x08\x1a\ufeff\u200b]"
+)
 
 
 def open_bytes(path: Path) -> BinaryIO:

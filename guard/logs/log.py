@@ -17,6 +17,7 @@ from fp8guard.logs import files
 from fp8guard.logs.choice import Choice, NoLoss
 from fp8guard.logs.console import read_console
 from fp8guard.logs.documents import NotJson, is_document, read_document
+from fp8guard.logs.layouts import lay_out
 from fp8guard.logs.names import Vocabulary
 from fp8guard.logs.points import Point, assemble
 from fp8guard.logs.rows import Row, Spool
@@ -27,8 +28,14 @@ from fp8guard.record.table import TensorName
 
 _TITLE_LINES = 50
 _LISTED = 10
-_FOREIGN = {b"PK\x03\x04": "a zip archive or a workbook", b"PAR1": "a Parquet file", b":W&B": "W&B's own format"}
-_FORMATS = "A log is a run directory, TensorBoard events, CSV, JSON, or text with a step and a loss on a line."
+_FOREIGN = {
+    b"PK\x03\x04": "a zip archive or a workbook",
+    b"PAR1": "a Parquet file",
+    b":W&B": "W&B's own format",
+}
+_FORMATS = (
+    "A log is a run directory, TensorBoard events, CSV, JSON, or text with a step and a loss on a line."
+)
 
 Note = Callable[[str], None]
 
@@ -86,6 +93,7 @@ def _run_log(path: Path, loss_column: str | None) -> Log:
         if loss_column not in columns:
             raise GuardError(f"{path} has no signal {loss_column!r}. Choose one of: {', '.join(columns)}.")
         columns["loss"] = loss_column
+    columns |= {name: name for name in reader.tensor_signal_names()}
     tensors, notes = reader.tensors(), reader.problems()
 
     def points() -> Iterator[Point]:
@@ -103,7 +111,9 @@ def _run_log(path: Path, loss_column: str | None) -> Log:
 
 
 def _event_files(folder: Path) -> list[Path]:
-    found = [path for pattern in ("*", "*/*", "*/*/*") for path in sorted(folder.glob(pattern)) if path.is_file()]
+    found = [
+        path for pattern in ("*", "*/*", "*/*/*") for path in sorted(folder.glob(pattern)) if path.is_file()
+    ]
     events = []
     for path in found:
         with contextlib.suppress(OSError), path.open("rb") as file:
@@ -165,12 +175,13 @@ def _file_log(path: Path, vocabulary: Vocabulary, stack: contextlib.ExitStack) -
 
 
 def _chosen_log(format_: str, spool: Spool, choice: Choice, notes: list[str]) -> Log:
-    layouts, best = choice.layouts(), choice.streams[0]
+    layouts, best = lay_out(choice, spool), choice.streams[0]
     columns = {"loss": ", ".join(dict.fromkeys(stream.name for stream in choice.streams))}
     if best.counter:
         columns["step"] = best.counter
     else:
         notes.append("The log has no step counter, so steps count its points from 0.")
-    used = {signal for layout in layouts for signal, _, _ in layout.signals}
-    columns |= {signal: name for signal, name in choice.columns.items() if signal in used}
+    for layout, shape in zip(layouts, spool.shapes, strict=True):
+        for signal, position, _ in layout.signals:
+            columns.setdefault(signal, shape.names[position])
     return Log(format_, columns, lambda: assemble((layouts[index], row) for index, row in spool), notes)

@@ -38,8 +38,12 @@ _FILLER = TRAINING | _set("metrics metric stats value current cur global optim o
 _PLAIN = _FILLER | _set("loss step batch iter reduced raw scalar")
 _MAIN = _PLAIN | _set("lm total ce cross entropy crossentropy nll xent main language")
 _DERIVED = _set("avg average mean smooth smoothed ema running moving epoch final last median")
-_AUXILIARY = _set("z aux auxiliary balancing balance lb router moe mtp kl reg min max best std var delta diff")
-_NOT_A_LOSS = _set("scale scaler scaling weight coef coeff coefficient factor ppl perplexity time vs count fn")
+_AUXILIARY = _set(
+    "z aux auxiliary balancing balance lb router moe mtp kl reg min max best std var delta diff"
+)
+_NOT_A_LOSS = _set(
+    "scale scaler scaling weight coef coeff coefficient factor ppl perplexity time vs count fn"
+)
 _SHORTHAND = {"trl": "train loss", "tel": "val loss", "vloss": "val loss", "losses": "loss"}
 
 # Each in order of preference, as words without filler.
@@ -130,7 +134,9 @@ def _metric(name: str) -> Role | None:
             return Role(signal, order - 100 * ("global" in parts) + 100 * name.startswith("_"))
     if re.match(r"(lr|learning rate) (adam|sgd|decoupled|muon|group|pg|\d)", spelling):
         return Role("lr", len(_ORDER["lr"]))
-    return None if spelling == "time ms" and TRAINING.intersection(parts) else _measure(core)  # a running total
+    return (
+        None if spelling == "time ms" and TRAINING.intersection(parts) else _measure(core)
+    )  # a running total
 
 
 class Vocabulary:

@@ -1,9 +1,12 @@
 """Numbers as programs, people and spreadsheets write them."""
 
 import re
+import unicodedata
 
 _BLANKS = frozenset({"", "-", "--", "–", "—", "n/a", "na", "#n/a", "none", "null", "no log"})  # noqa: RUF001
-_TIDY = str.maketrans({"\u2212": "-", "\u2013": "-", "\u221e": "inf"} | dict.fromkeys(" \xa0\u202f\u2009'\u2019\"=", ""))
+_TIDY = str.maketrans(
+    {"\u2212": "-", "\u2013": "-", "\u221e": "inf"} | dict.fromkeys(" \xa0\u202f\u2009'\u2019\"=", "")
+)
 _WRAPPED = re.compile(r"(?:tensor\(|np\.float\d+\(|\[)+([^,\])]+).*")
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{2,3}})*\{mark}\d{{3}}") for mark in ",."}
 
@@ -19,7 +22,7 @@ def parse_number(text: str, decimal: str = ".") -> float | None:
             return float(text)
         except ValueError:
             pass
-    text = text.strip().translate(_TIDY)
+    text = unicodedata.normalize("NFKC", text).strip().translate(_TIDY)
     if wrapped := _WRAPPED.fullmatch(text):
         text, decimal = wrapped[1], "."
     if text.startswith("(") and text.endswith(")"):  # accountants' minus

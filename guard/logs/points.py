@@ -5,13 +5,14 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from fp8guard.logs.choice import Layout
+from fp8guard.logs.layouts import Layout
 from fp8guard.record.table import Array
 
 _LARGEST_STEP = 2**53
 _LAG = 4  # points by which one rank's lines may trail another's
 
 Entry = tuple[Layout, Sequence[float]]
+Stepped = tuple[Layout, Sequence[float], float | None]
 
 
 class Point(NamedTuple):
@@ -22,20 +23,16 @@ class Point(NamedTuple):
     tensors: Mapping[str, Array] = {}
 
 
-def _step(layout: Layout, values: Sequence[float]) -> float | None:
-    return None if layout.step is None else values[layout.step[0]] * layout.step[1]
-
-
-def _without_strays(entries: Iterable[Entry]) -> Iterator[Entry]:
+def _without_strays(entries: Iterable[Entry]) -> Iterator[Stepped]:
     """A doubtful row counts only if the run goes on from it."""
-    held: Entry | None = None
-    for entry in entries:
-        layout, values = entry
-        step = _step(layout, values)
+    held: Stepped | None = None
+    for layout, values in entries:
+        step = None if layout.step is None else values[layout.step[0]] * layout.step[1]
+        entry = layout, values, step
         if step is not None and not abs(step) < _LARGEST_STEP:
             continue
         if layout.loss is not None:
-            if held and (step is None or (_step(*held) or 0) < step):
+            if held and (step is None or (held[2] or 0) < step):
                 yield held
             held = entry if layout.doubtful else None
             if held:
@@ -127,17 +124,26 @@ class _Assembler:
             self._early_step = step
         self._early = signals | self._early
 
-    def add(self, layout: Layout, values: Sequence[float], step: float | None, run: dict[str, float]) -> Point | None:
+    def _is_echo(
+        self, layout: Layout, values: Sequence[float], step: float, loss: float, rank: float | None
+    ) -> bool:
+        if layout.repeats:
+            return self._echoes.is_echo(step, [values[position] for position in layout.counters], rank)
+        same_step = step == self._clock.logged and layout.form != "record"
+        return same_step and self.point is not None and loss == self.point.run["loss"]
+
+    def add(
+        self, layout: Layout, values: Sequence[float], step: float | None, run: dict[str, float]
+    ) -> Point | None:
         """Take a row with a training loss. Returns the point that this completes."""
         loss, rank = run["loss"], None if layout.rank is None else values[layout.rank]
         if rank is not None and loss < 0 and loss.is_integer():  # a pipeline stage that has no loss prints -1
             return None
-        if step is not None and (layout.form != "record" or rank is not None):
-            if self._echoes.is_echo(step, [values[position] for position in layout.counters], rank):
-                if self.point and step == self._clock.logged:
-                    newer = layout.form == "bar" or not math.isfinite(loss)
-                    self.point.run.update(run if newer else run | self.point.run)
-                return None
+        if step is not None and self._is_echo(layout, values, step, loss, rank):
+            if self.point and step == self._clock.logged:
+                newer = layout.form == "bar" or not math.isfinite(loss)
+                self.point.run.update(run if newer else run | self.point.run)
+            return None
         if "val_loss" in run:
             # Some trainers repeat the last validation loss on every line.
             repeated, self._val_loss = run["val_loss"] == self._val_loss, run["val_loss"]
@@ -147,7 +153,9 @@ class _Assembler:
             elif math.isnan(loss) and len(run) == 2 and not repeated and math.isfinite(run["val_loss"]):
                 self.aside(step, {"val_loss": run["val_loss"]})  # an evaluation row, padded with NaN
                 return None
-        number, restart = self._clock.advance(step, math.nan if layout.epoch is None else values[layout.epoch])
+        number, restart = self._clock.advance(
+            step, math.nan if layout.epoch is None else values[layout.epoch]
+        )
         if self._early:
             if step == self._early_step:
                 run = self._early | run
@@ -165,13 +173,13 @@ class _Assembler:
 
 def assemble(entries: Iterable[Entry]) -> Iterator[Point]:
     assembler = _Assembler()
-    for layout, values in _without_strays(entries):
+    for layout, values, step in _without_strays(entries):
         signals = {signal: values[position] * scale for signal, position, scale in layout.signals}
         if layout.loss is not None:
             signals["loss"] = values[layout.loss]
-            if point := assembler.add(layout, values, _step(layout, values), signals):
+            if point := assembler.add(layout, values, step, signals):
                 yield _finished(point)
         elif signals:
-            assembler.aside(_step(layout, values), signals)
+            assembler.aside(step, signals)
     if point := assembler.end():
         yield _finished(point)

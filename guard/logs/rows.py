@@ -1,7 +1,9 @@
 """Rows of named numbers: what every format is reduced to, and where they wait for the second pass."""
 
+import functools
 import itertools
 import math
+import operator
 import tempfile
 from array import array
 from collections import Counter
@@ -19,6 +21,7 @@ METRIC_KEYS = frozenset({"tag", "metric", "metric_name", "name", "key", "variabl
 _CHUNK = 1 << 16
 _SAMPLES = 64
 _DEPTH = 4
+_NUMBERS = frozenset({int, float})
 
 
 class Shape(NamedTuple):
@@ -50,21 +53,35 @@ def _flatten(record: Mapping[str, Any], prefix: str, depth: int) -> Iterator[tup
             yield from _flatten(value, f"{prefix}{key}/", depth - 1)
 
 
-def record_row(record: Mapping[str, Any], vocabulary: Vocabulary) -> Row | None:
-    """The row for a JSON object, which may be nested, or name one metric and give its value."""
-    if "value" in record:
-        key = next((key for key in record if key in METRIC_KEYS and isinstance(record[key], str)), None)
-        if key is not None:
-            record = {record[key] if name == "value" else name: item for name, item in record.items()}
-    fields, held_out = {}, False
-    for name, value in _flatten(record, "", _DEPTH):
-        if vocabulary.role(name) is None:
-            held_out = held_out or (isinstance(value, str) and value.lower() in VALIDATION)
-        elif (number := value if type(value) is float else as_number(value)) is not None:
-            fields[name] = number
-    if not fields:
-        return None
-    return Shape(tuple(map(vocabulary.held_out, fields) if held_out else fields)), list(fields.values())
+class Records:
+    """Turns JSON objects into rows. An object may be nested, or name one metric and give its value."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._shape = functools.lru_cache(maxsize=1024)(self._useful)
+
+    def _useful(self, keys: tuple[str, ...]) -> Shape:
+        return Shape(tuple(key for key in keys if self._vocabulary.role(key)))
+
+    def row(self, record: Mapping[str, Any]) -> Row:
+        if _NUMBERS.issuperset(map(type, record.values())):  # the usual case, in a third of the time
+            shape = self._shape(tuple(record))
+            try:
+                return shape, [float(record[name]) for name in shape.names]
+            except OverflowError:
+                pass
+        if "value" in record:
+            key = next((key for key in record if key in METRIC_KEYS and isinstance(record[key], str)), None)
+            if key is not None:
+                record = {record[key] if name == "value" else name: item for name, item in record.items()}
+        fields, held_out = {}, False
+        for name, value in _flatten(record, "", _DEPTH):
+            if self._vocabulary.role(name) is None:
+                held_out = held_out or (isinstance(value, str) and value.lower() in VALIDATION)
+            elif (number := value if type(value) is float else as_number(value)) is not None:
+                fields[name] = number
+        names = map(self._vocabulary.held_out, fields) if held_out else fields
+        return Shape(tuple(names)), list(fields.values())
 
 
 class Spool:
@@ -85,7 +102,7 @@ class Spool:
 
     def _fill(self, rows: Iterable[Row]) -> None:
         known: dict[Shape, int] = {}
-        rows = iter(rows)
+        rows = filter(operator.itemgetter(1), rows)
         while True:
             chunk, before = array("d"), len(self.order)
             for shape, values in itertools.islice(rows, _CHUNK):

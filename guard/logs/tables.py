@@ -13,7 +13,8 @@ from fp8guard.logs.rows import METRIC_KEYS, Row, Shape
 _DELIMITERS = (",", ";", "\t", "|", "  ", " ")
 _SINGLE = "\x1f"  # a delimiter that no file has, for a table of one column
 _LOOKAHEAD = 200
-_LABELLED_NUMBER = re.compile(r"[:=]\s*[-+]?\d|^\S+\s+[-+]?\d[\d.,/]*$")
+_SHARE = re.compile(r"\s*(\d+) ?/ ?\d+\s*")
+_LABELLED_NUMBER = re.compile(r"[{}]|[:=]\s*[-+]?\d|^\S+\s+[-+]?\d[\d.,/]*$")
 
 
 def _split(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
@@ -40,7 +41,9 @@ class Table:
 
 
 def _header(line: str, delimiter: str) -> list[str]:
-    return [" ".join(cell.strip("#'\" \t\n").split()) for cell in next(_split([line], delimiter), [])]
+    return [
+        " ".join(cell.strip("#'\" \t\n").split()) for cell in next(_split([line.lstrip("#")], delimiter), [])
+    ]
 
 
 def _losses(header: list[str], rows: list[list[str]], vocabulary: Vocabulary) -> list[str]:
@@ -49,7 +52,9 @@ def _losses(header: list[str], rows: list[list[str]], vocabulary: Vocabulary) ->
         return []
     columns = [column for column, name in enumerate(header) if vocabulary.is_loss(name)]
     filled = [row for row in rows if any(cell.strip() for cell in row)]
-    if not any(len(row) >= len(header) - 1 and parse_number(cell) is not None for row in filled[:4] for cell in row):
+    if not any(
+        len(row) >= len(header) - 1 and parse_number(cell) is not None for row in filled[:4] for cell in row
+    ):
         return []
     fitting = [row for row in filled if len(header) > 1 or len(row) == 1]
     cells = [row[column] for row in fitting for column in columns if column < len(row)]
@@ -71,7 +76,9 @@ def find_table(lines: Iterator[str], vocabulary: Vocabulary, within: int | None)
             continue
         ahead = list(itertools.islice(lines, _LOOKAHEAD))
         lines = _rewound(ahead, lines)
-        for delimiter in sorted(headers, key=lambda mark: 0 if mark.isspace() and mark != "\t" else -len(headers[mark])):
+        for delimiter in sorted(
+            headers, key=lambda mark: 0 if mark.isspace() and mark != "\t" else -len(headers[mark])
+        ):
             if losses := _losses(headers[delimiter], list(_split(ahead, delimiter)), vocabulary):
                 return Table(headers[delimiter], delimiter, number, lines, decimal_mark(losses))
     return None
@@ -117,14 +124,15 @@ class _Columns:
             if not (cell := cells[column]):
                 continue
             if self._key is not None and name.lower() == "value":
-                if not vocabulary.role(name := cells[self._key].strip()):
+                name = cells[self._key].strip()
+                if not vocabulary.role(name):
                     continue
             if (value := parse_number(cell, decimal)) is not None:
                 fields[name] = value
+            elif vocabulary.signal(name) == "counter" and (share := _SHARE.fullmatch(cell)):
+                fields[name] = float(share[1])
             elif not is_blank(cell) and vocabulary.signal(name) in ("loss", "counter"):
-                if vocabulary.signal(name) == "loss" or not (done := re.fullmatch(r"\s*(\d+) ?/ ?\d+\s*", cell)):
-                    raise ValueError(f"{cell[:40]!r} under {name!r}")
-                fields[name] = float(done[1])
+                raise ValueError(f"{cell[:40]!r} under {name!r}")
         if not fields:
             return None
         held_out = any(cells[column].strip().lower() in VALIDATION for column in self._others)

@@ -17,16 +17,20 @@ NUMBER = re.compile(
 )
 _LONGEST_LABEL = 120
 _CODE = re.compile(
-    r"^\s*(#|//|>>>|(assert|def|if|for|return)\s.*[(=<>]|(?!.*loss)[\w.]+ = 0$)|\b(print\w*|logg\w+\.\w+)\("
+    r"^\s*(#|//|>>>|(assert|def|if|for|return)\s.*[(=<>]|(?!.*loss)[\w.]+ = 0$)"
+    r"|\b(print\w*|logg\w+\.(?!py)\w+)\("
 )
-_SEPARATOR = re.compile(r"""(["']?\s*(?:[:=\uff1a]|->|\s-\s)?[\s"'\[#]*(?:(?:tensor|np\.float\d+|Array)\(\[?)?)$""")
+_SEPARATOR = re.compile(
+    r"""(["']?\s*(?:[:=\uff1a]|->|\s-\s)?[\s"'\[#]*(?:(?:tensor|np\.float\d+|Array)\(\[?)?)$"""
+)
 _LABEL = re.compile(r"(?:[\w/.%@-]+ )*[\w/.%@-]+(?: ?\([\w/% ]+\))?$")
 _NOISE = re.compile(r"^(?:.*(?:\b(?:info|debug|warning)| -) |(?:ms|s|sec|-) )", re.IGNORECASE)
 _UNIT = re.compile(r" ?(%|[A-Za-z]+\b)(?![:=/])")
 _TRAILING_LABEL = re.compile(r" ?([A-Za-z%][\w/% ]*?) *(?:[|,;)]|$)")
+_BAR_TAIL = re.compile(r"\[|\[[=>.]+\].*|\u2501.*")  # tqdm's timer, or the bar of Keras
 _MARKER = re.compile(r"(?<![\w./-])[A-Za-z]+(?![\w./-]|: *(?i:n/a|none))")
 _QUOTED_VALUE = re.compile(r"""[:=]\s*["']([A-Za-z]+)["']|\b(?:split|mode|phase|stage)[:=] ?([A-Za-z]+)""")
-_NOT_COUNTING = {"per", "skipped", "nan", "total", "max", "warmup", "of", "every", "num", "save", "log", "best"}
+_NOT_COUNTING = re.compile("per|skipped|nan|total|max|warmup|of|every|num|save|log|best")
 _PREPOSITIONS = {"at", "from", "after", "to", "on", "for", "until", "since", "in"}
 
 
@@ -66,9 +70,14 @@ class _Line:
         self.form: Form = "line"
 
     def fields(self) -> Iterator[Field]:
+        if len(self.labels) == 2 and not self._texts[0] and self.labels[1].lower() in TRAINING | VALIDATION:
+            yield from (Field(0, "step"), Field(1, f"{self.labels[1].lower()} loss"))  # 10 train 2.3
+            return
         held_out = False
         marked = any(
-            "".join(found).lower() in VALIDATION for text in self._texts for found in _QUOTED_VALUE.findall(text)
+            "".join(found).lower() in VALIDATION
+            for text in self._texts
+            for found in _QUOTED_VALUE.findall(text)
         )
         for position, label in enumerate(self.labels):
             counter = self._counter(position, label)
@@ -87,7 +96,11 @@ class _Line:
         *before, last = label.lower().split() or [""]
         previous = before[-1] if before else ""
         signal = self._vocabulary.signal(last)
-        if signal not in ("counter", "epoch") or previous in _NOT_COUNTING or (last == "s" and before):
+        if (
+            signal not in ("counter", "epoch")
+            or _NOT_COUNTING.fullmatch(previous)
+            or (last == "s" and before)
+        ):
             return None
         if re.match(r" ?ms\b|s\b", self._texts[position + 1]):  # the time that a step took
             return None
@@ -105,7 +118,9 @@ class _Line:
                 return about[1].lower() if about else None
             trailing = _TRAILING_LABEL.match(after)  # 1200 tok/s
             signal = vocabulary.signal(trailing[1]) if trailing else None
-            return trailing[1] if trailing and signal in ("tokens_per_second", "mfu", "step_seconds") else None
+            return (
+                trailing[1] if trailing and signal in ("tokens_per_second", "mfu", "step_seconds") else None
+            )
         if label.lower() in TRAINING | VALIDATION and "loss" in "".join(before).lower():
             return f"{label.lower()} loss"  # loss train: 2.3, val: 2.5
         if role := vocabulary.role(label):
@@ -118,17 +133,21 @@ class _Line:
             return with_unit
         return label if role and role.signal != "counter" else None
 
-    def progress(self, before: int) -> Field | None:
-        """The place in a bar, or in a bare `[10/500]`. Dates have three parts."""
-        texts = [text.strip() for text in self._texts]
+    def progress(self, loss: int, counted: bool) -> Field | None:
+        """The place in a bar, or in a bare `[10/500]`, for a line that is not `counted` otherwise."""
+        texts = [*(text.strip() for text in self._texts), ""]
         for position, label in enumerate(self.labels[:-1]):
-            if texts[position + 1] != "/" or "/" in (texts[position], texts[position + 2]):
+            before, slash, after, next_after = texts[position : position + 4]
+            is_date = "/" in (before, after) or (after, next_after) == ("", ":")
+            if slash != "/" or is_date:
                 continue
-            if re.fullmatch(r"\[|\[[=>.]+\].*|\u2501.*", texts[position + 2]) and "|" in f"{texts[position] or '|'}":
+            if _BAR_TAIL.fullmatch(after) and (not before or "|" in before):
+                if loss < position and (counted or "}" in "".join(texts[: position + 1])):
+                    return None  # the bar was drawn after a finished print
                 self.form = "bar"
-                return Field(position, "progress")
-            if position < before and not self._vocabulary.role(label) and "epoch" not in label.lower():
-                return Field(position, "progress")
+            elif position > loss or self._vocabulary.role(label) or "epoch" in label.lower():
+                continue
+            return None if counted else Field(position, "progress")
         return None
 
 
@@ -162,9 +181,11 @@ def study(texts: Sequence[str], vocabulary: Vocabulary) -> Reading | None:
     first = _template(groups[0], line.form, vocabulary)
     if first.has_loss:
         loss = next(position for position, name in groups[0] if vocabulary.is_loss(name))
-        if (progress := line.progress(loss)) and not first.has_counter:
+        if progress := line.progress(loss, first.has_counter):
             groups[0].insert(0, progress)
     indented = texts[0][:1].isspace() or re.search(r"[:\]](\s{3,}|\s*\t)", "".join(texts[:2])) is not None
     templates = tuple(_template(group, line.form, vocabulary) for group in groups)
     alone = len(groups[0]) == 1 and len(texts) <= 3
-    return Reading(templates, len(groups) == 1 and (alone or (indented and not templates[0].has_counter)), indented)
+    return Reading(
+        templates, len(groups) == 1 and (alone or (indented and not templates[0].has_counter)), indented
+    )

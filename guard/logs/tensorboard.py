@@ -14,6 +14,7 @@ from fp8guard.logs.names import Vocabulary
 from fp8guard.logs.rows import Row, Shape
 
 _HEADER = 12  # a record's length, and the checksum of that length
+_KNOWN_TAGS = 100_000
 _FLOAT = struct.Struct("<f")
 # TensorProto's dtypes, as struct formats. bfloat16 is the upper half of a float.
 _BFLOAT16, _HALF = 14, 19
@@ -32,7 +33,9 @@ def record_length(header: bytes) -> int | None:
             crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
     crc ^= 0xFFFFFFFF
     length, expected = struct.unpack("<QI", header)
-    return length if ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF == expected and length < 2**31 else None
+    return (
+        length if ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF == expected and length < 2**31 else None
+    )
 
 
 def is_events(start: bytes) -> bool:
@@ -105,25 +108,52 @@ def _records(path: Path, note: Callable[[str], None]) -> Iterator[bytes]:
             yield data[:length]
 
 
+class _Events:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._tags: dict[bytes, list[str]] = {}  # by the bytes between an event's step and its one float
+
+    def scalars(self, record: bytes) -> tuple[int, list[tuple[str, float]]]:
+        # Nearly every event is a time, a step and one float, and is known by its middle without parsing.
+        middle = None
+        if record[0] == 0x09 and record[9:10] == b"\x10" and record[-5] == 0x15:
+            step, at = _varint(record, 10)
+            middle = record[at:-4]
+            if (tags := self._tags.get(middle)) is not None:
+                return step, [(tag, _FLOAT.unpack(record[-4:])[0]) for tag in tags]
+        event = dict(_fields(record))
+        stated, summary = event.get(2, 0), event.get(5)
+        if not isinstance(stated, int) or not isinstance(summary, bytes):
+            return 0, []
+        found = list(_scalars(summary, self._vocabulary))
+        if middle is not None and len(self._tags) < _KNOWN_TAGS and _is_one_float(summary, record):
+            self._tags[middle] = [tag for tag, _ in found]
+        return stated, found
+
+
+def _is_one_float(summary: bytes, record: bytes) -> bool:
+    (_, entry), *others = _fields(summary)
+    alone = not others and isinstance(entry, bytes) and [number for number, _ in _fields(entry)] == [1, 2]
+    return alone and record.endswith(summary)
+
+
 def read_events(paths: Iterable[Path], vocabulary: Vocabulary, note: Callable[[str], None]) -> Iterator[Row]:
     """Scalars that follow one another at the same step make one row."""
     row: dict[str, float] = {}
-    damaged = 0
+    events, damaged = _Events(vocabulary), 0
     for record in (record for path in paths for record in _records(path, note)):
         try:
-            event = dict(_fields(record))
-            step, summary = event.get(2, 0), event.get(5)
-            if not isinstance(step, int) or not isinstance(summary, bytes):
-                continue
-            step -= step >> 63 << 64
-            for name, value in _scalars(summary, vocabulary):
-                if row and (row["step"] != step or name in row):
-                    yield Shape(tuple(row)), list(row.values())
-                    row = {}
-                row["step"] = step
-                row[name] = value
+            step, scalars = events.scalars(record)
         except (IndexError, ValueError, struct.error):
             damaged += 1
+            continue
+        step -= step >> 63 << 64
+        for name, value in scalars:
+            if row and (row["step"] != step or name in row):
+                yield Shape(tuple(row)), list(row.values())
+                row = {}
+            row["step"] = step
+            row[name] = value
     if row:
         yield Shape(tuple(row)), list(row.values())
     if damaged:

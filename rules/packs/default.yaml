@@ -93,7 +93,7 @@ rules:
   - name: loss-spike
     when: >-
       loss > median(loss, 16) + greater(greater(0.15 * abs(median(loss, 16)), 0.05), 15 * noise(loss, 64))
-      or loss > 4 * greater(abs(max(loss, 64, 4)), 0.25)
+      or (loss > 4 * median(loss, 16, 4) and loss > 4 * greater(abs(max(loss, 64, 4)), 0.25))
     action: skip
 
   # Hard batches come alone, so a second step lowers the bar, once 32 steps have measured the noise.

@@ -1,0 +1,76 @@
+"""Where the rows of each shape keep their step, loss and other signals."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from fp8guard.logs.choice import POSITIONS, Choice, Stream
+from fp8guard.logs.rows import Form, Spool
+
+
+class Layout(NamedTuple):
+    """Each whole number is a position in the row."""
+
+    loss: int | None
+    step: tuple[int, float] | None  # with its scale
+    epoch: int | None
+    rank: int | None
+    counters: tuple[int, ...]  # rows in which all of these agree are of the same step
+    signals: tuple[tuple[str, int, float], ...]
+    form: Form
+    repeats: bool  # this log prints its steps several times over
+    doubtful: bool  # a rare row that lacks fields: cut off, or a stray remark
+
+
+class _Habits(NamedTuple):
+    """What holds for most of a stream's rows."""
+
+    names: frozenset[str] = frozenset()
+    rows: int = 0  # with just these names
+    ranked: bool = False
+    repeats: bool = False
+
+
+def _habits(stream: Stream, choice: Choice, spool: Spool) -> _Habits:
+    usual = max(stream.shapes, key=spool.counts.__getitem__)
+    ranked = any(role.signal == "rank" for role in choice.roles[usual].values())
+    steps = choice.sample(stream.counter, stream.shapes) if stream.counter else []
+    repeats = stream.form == "bar" or (stream.form != "record" and len(set(steps)) < 0.75 * len(steps))
+    return _Habits(frozenset(choice.roles[usual]) - {"rank"}, spool.counts[usual], ranked, ranked or repeats)
+
+
+def _layout(index: int, stream: Stream | None, habits: _Habits, choice: Choice, spool: Spool) -> Layout:
+    (names, form), roles = spool.shapes[index], choice.roles[index]
+    printed = form != "record"
+    by_signal: dict[str, list[str]] = defaultdict(list)
+    for name in sorted(roles, key=lambda name: roles[name].order):
+        by_signal[roles[name].signal].append(name)
+    wanted = [stream.counter] if stream else [choice.streams[0].counter, *by_signal["counter"]]
+    counter = next((name for name in wanted if name in roles), None)
+    columns = {signal: name for signal, name in choice.columns.items() if name in roles}
+    if printed and stream:  # each phase of a log has its own wording
+        own = {s: found[0] for s, found in by_signal.items() if found and s not in ("loss", *POSITIONS)}
+        columns = own | columns
+    elif printed and counter is None:  # a setting, such as `lr: 3e-4`, is no measurement
+        columns = {signal: name for signal, name in columns.items() if signal == "val_loss"}
+    rare = spool.counts[index] <= max(1, habits.rows // 100) < habits.rows
+    return Layout(
+        loss=names.index(stream.shapes[index]) if stream else None,
+        step=None if counter is None else (names.index(counter), roles[counter].scale),
+        epoch=next(map(names.index, by_signal["epoch"]), None),
+        rank=next(map(names.index, by_signal["rank"]), None) if habits.ranked else None,
+        counters=tuple(map(names.index, by_signal["counter"] + by_signal["epoch"])),
+        signals=tuple((signal, names.index(name), roles[name].scale) for signal, name in columns.items()),
+        form=form,
+        repeats=habits.repeats,
+        doubtful=printed and rare and set(names) - {"rank"} < habits.names,
+    )
+
+
+def lay_out(choice: Choice, spool: Spool) -> list[Layout]:
+    owners: dict[int, tuple[Stream | None, _Habits]] = {}
+    for stream in choice.streams:
+        owners |= dict.fromkeys(stream.shapes, (stream, _habits(stream, choice, spool)))
+    return [
+        _layout(index, *owners.get(index, (None, _Habits())), choice, spool)
+        for index in range(len(spool.shapes))
+    ]

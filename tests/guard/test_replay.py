@@ -1,0 +1,99 @@
+"""`fp8guard replay`."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from fp8guard.cli.main import main
+from fp8guard.record import Recorder
+from tests.support.logs import command_json, saved
+
+
+def log_of(folder, *runs):
+    lines = [f"step {10 * step} | loss {loss}\n" for losses in runs for step, loss in enumerate(losses)]
+    return saved(folder, "".join(lines))
+
+
+def quiet(level, count):
+    return (level + np.random.default_rng(0).normal(0, 0.02, count)).tolist()
+
+
+def fired(result):
+    return [(event["index"], event["step"], event["rule"], event["action"]) for event in result["events"]]
+
+
+def test_a_spike_is_listed_by_index_and_step(tmp_path, capsys):
+    result = command_json(capsys, "replay", log_of(tmp_path, [*quiet(3, 40), 6, *quiet(3, 9)]))
+    assert (result["points"], fired(result)) == (50, [(40, 400, "loss-spike", "skip")])
+    assert "overflow" in result["idle_rules"] and "loss-spike" not in result["idle_rules"]
+
+
+def test_it_starts_afresh_where_the_step_goes_back(tmp_path, capsys):
+    result = command_json(capsys, "replay", log_of(tmp_path, quiet(2, 40), [*quiet(9, 40), "nan"]))
+    assert (result["restarts"], fired(result)) == ([40], [(80, 400, "nonfinite", "skip")])
+
+
+def test_it_goes_on_after_a_stop_and_lists_each_action(tmp_path, capsys):
+    rules = saved(tmp_path, "rules: [{name: high, when: loss > 5, action: [alert, stop]}]", "rules.yaml")
+    result = command_json(capsys, "replay", log_of(tmp_path, [1, 6, 1, 7, 1]), "--rules", rules)
+    assert result["points"] == 5
+    assert [(index, action) for index, _, _, action in fired(result)] == [
+        (index, action) for index in (1, 3) for action in ("alert", "stop")
+    ]
+
+
+def test_rules_read_the_logs_own_signals_and_a_missing_one_is_named(tmp_path, capsys):
+    text = "signals: [z_loss, drift]\nrules:\n- {name: z, when: z_loss > 1, action: alert}\n"
+    rules = saved(tmp_path, text + "- {name: d, when: drift > 1, action: alert}", "rules.yaml")
+    log = saved(tmp_path, "step,loss,train/z_loss\n1,2,0.5\n2,2,1.5\n")
+    result = command_json(capsys, "replay", log, "--rules", rules)
+    assert (fired(result), result["idle_rules"]) == ([(1, 2, "z", "alert")], ["d"])
+    assert result["notes"] == ["rule `d` reads `drift`, which the log lacks."]
+
+
+def test_the_text_folds_repeats(tmp_path, capsys):
+    assert main(["replay", str(log_of(tmp_path, [3, "nan", "nan", "nan", 3]))]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0] == "Read 5 points (console log)."
+    assert lines[2:4] == ["  steps 10-30 [nonfinite] nonfinite -> skip x3", "Would have fired: skip x3."]
+
+
+def test_a_run_directory_replays_its_tensor_signals(tmp_path, capsys):
+    recorder = Recorder(
+        tmp_path, info={}, tensors=[("up", "input", ""), ("down", "input", "")], warn=pytest.fail
+    )
+    for step in range(20):
+        ratios = np.array([1, 500 if step == 12 else 1], np.float32)
+        recorder.record(step, {"loss": 2.0}, {"overflow_ratio": ratios}, incident=False)
+    recorder.close("finished")
+    result = command_json(capsys, "replay", tmp_path, "--report", tmp_path / "replay.html")
+    assert (result["points"], fired(result)) == (20, [(12, 12, "overflow", "skip")])
+    assert result["events"][0]["layers"] == ["down"]
+    assert "overflow in down" in (tmp_path / "replay.html").read_text()
+
+
+def test_the_report_shows_every_run_of_a_log(tmp_path, capsys):
+    log = log_of(tmp_path, [*quiet(3, 40), 6.5], [*quiet(3, 40), 7.5])
+    assert command_json(capsys, "replay", log, "-o", tmp_path / "out" / "r.html") == command_json(
+        capsys, "replay", log
+    )
+    page = (tmp_path / "out" / "r.html").read_text()
+    assert "loss 6.5" in page and "loss 7.5" in page and "observing only" in page
+
+
+def test_the_report_never_replaces_the_log(tmp_path, capsys):
+    log = log_of(tmp_path, [3, 2, 1])
+    before = log.read_text()
+    assert main(["replay", str(log), "-o", str(log)]) == 2
+    assert "would destroy" in capsys.readouterr().err
+    assert log.read_text() == before
+
+
+def test_it_reads_a_pipe_without_torch():
+    script = "import sys; sys.modules['torch'] = None; from fp8guard.cli.main import main; sys.exit(main())"
+    command = [sys.executable, "-c", script, "replay", "-", "--json"]
+    done = subprocess.run(command, input=b"step,loss\n1,2\n2,1\n", capture_output=True, check=True)
+    assert json.loads(done.stdout)["points"] == 2

@@ -1,0 +1,43 @@
+"""The default pack on noisy healthy curves, and on young runs whose weights are ruined."""
+
+import numpy as np
+import pytest
+
+from fp8guard.rules import Engine, Frame, load_rules
+
+STEPS = np.arange(150)
+CURVES = {
+    "flat": np.full(len(STEPS), 2.0),
+    "to zero": 3 * np.exp(-STEPS / 12),
+    "to a floor": 0.5 + 2 * np.exp(-STEPS / 15),
+    "through zero": 1 - STEPS / 40,
+}
+
+
+@pytest.fixture(scope="module")
+def rules():
+    return load_rules(None)
+
+
+def actions(rules, losses):
+    engine = Engine(rules)
+    verdicts = [engine.step(Frame(step, {"loss": loss})) for step, loss in enumerate(losses.tolist())]
+    return [(step, action) for step, found in enumerate(verdicts) for one in found for action in one.actions]
+
+
+@pytest.mark.parametrize("name", CURVES)
+@pytest.mark.parametrize("noise", [0.1, 0.2])
+def test_noisy_healthy_runs_are_left_alone(rules, name, noise):
+    for seed in range(8):
+        draws = np.random.default_rng(seed).normal(0, noise, len(STEPS))
+        losses = CURVES[name] + draws if name == "through zero" else CURVES[name] * np.exp(draws)
+        assert actions(rules, losses) == [], seed
+
+
+@pytest.mark.parametrize("age", [10, 20, 30])
+@pytest.mark.parametrize("ruined", [5.6, 8, 30])
+def test_a_young_run_with_ruined_weights_is_rolled_back(rules, age, ruined):
+    losses = np.where(age > STEPS, 2.5 + 3 * np.exp(-STEPS / 10), ruined)[: age + 6]
+    found = actions(rules, losses + np.random.default_rng(age).normal(0, 0.04, len(losses)))
+    assert found[0] == (age, "skip")
+    assert [action for _, action in found].count("rollback") == 1
