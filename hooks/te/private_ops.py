@@ -106,7 +106,7 @@ def _outside(op: Any) -> Iterator[None]:
         op._fp8_metas, op._quantizers = state
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _forward_outside(unit: Any, *args: Any, **kwargs: Any) -> Any:
     with _outside(linears(unit)[0]):
         return type(unit).forward(unit, *args, **kwargs)
@@ -132,7 +132,7 @@ def _regroup(sequential: Any) -> None:
             continue
         for unit in units:
             (fuser,) = sequential._make_module_groups([unit])
-            fuser.__class__ = _fuser_outside(type(fuser))
+            fuser.__class__ = _fuser_outside(fuser.__class__)
             groups.append(fuser)
     sequential._module_groups = groups
 

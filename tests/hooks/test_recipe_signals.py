@@ -10,12 +10,12 @@ from torchao.float8.float8_scaling_utils import get_maybe_axiswise_dim, hp_tenso
 
 from fp8guard.hooks import samples
 from fp8guard.hooks.protocol import KINDS
+from tests.support.readings import Seen
 from tests.support.recipes import (
     DYNAMIC,
     TE_DYNAMIC,
     TE_RECIPES,
     TORCHAO,
-    Seen,
     converted,
     layer_of,
     te_recipe,

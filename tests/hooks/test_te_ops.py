@@ -9,7 +9,8 @@ import transformer_engine.pytorch as te
 from transformer_engine.pytorch import ops
 
 from fp8guard.hooks.te import private
-from tests.support.recipes import TE_RECIPES, Seen, te_recipe
+from tests.support.readings import Seen
+from tests.support.recipes import TE_RECIPES, te_recipe
 from tests.support.toys import autocast
 
 pytestmark = pytest.mark.te

@@ -11,27 +11,13 @@ from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
 
 from fp8guard.hooks.formats import E4M3, E5M2
 from fp8guard.hooks.protocol import AdapterError
-from fp8guard.hooks.transfer import Transfer
 from fp8guard.hooks.watch import LayerWatch
+from tests.support.readings import Seen
 from tests.support.toys import autocast
 
 pytestmark = pytest.mark.te
 RECIPE = DelayedScaling(amax_history_len=16)
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-@pytest.fixture
-def watching():
-    watches = []
-
-    def start(model):
-        watches.append(LayerWatch(model, warn=pytest.fail))
-        return watches[-1]
-
-    torch.manual_seed(0)
-    yield start
-    for watch in watches:
-        watch.close()
 
 
 def data(peak=1.0, rows=16):
@@ -44,18 +30,6 @@ def train(model, x, grad=1.0, recipe=RECIPE, **kwargs):
     with autocast(recipe):
         y = model(x, **kwargs)
     y.backward(torch.full_like(y, grad))
-
-
-class Seen:
-    def __init__(self, watch):
-        transfer = Transfer()
-        watch.collect(transfer)
-        transfer.run()
-        self.numerics, self.tensors = watch.decode(transfer), watch.tensors
-
-    def __call__(self, signal, kind, layer="model", part=""):
-        values = self.numerics.signals.get(signal)
-        return np.nan if values is None else float(values[self.tensors.index((layer, kind, part))])
 
 
 @pytest.mark.gpu

@@ -18,7 +18,8 @@ import fp8guard
 from fp8guard.hooks.protocol import AdapterError
 from fp8guard.hooks.watch import LayerWatch
 from tests.support.processes import run_ranks
-from tests.support.recipes import Block, Seen, Stack, converted
+from tests.support.readings import Seen
+from tests.support.recipes import Block, Stack, converted
 from tests.support.toys import Toy, interventions
 
 

@@ -2,14 +2,12 @@
 
 import contextlib
 
-import numpy as np
 import pytest
 import torch
 import transformer_engine.pytorch as te
 from torchao.float8 import CastConfig, Float8LinearConfig, convert_to_float8_training
 from transformer_engine.common import recipe as te_recipes
 
-from fp8guard.hooks.transfer import Transfer
 from tests.support.toys import WIDTH, Toy, autocast
 
 TE_RECIPES = {
@@ -95,18 +93,3 @@ def plant_outlier(layer, size, rows=slice(None)):
         return (x,)
 
     return layer.register_forward_pre_hook(plant)
-
-
-class Seen:
-    """What a watch has seen since it was last asked."""
-
-    def __init__(self, watch):
-        transfer = Transfer()
-        watch.collect(transfer)
-        transfer.run()
-        self.numerics, self.tensors = watch.decode(transfer), watch.tensors
-        self.signals = self.numerics.signals
-
-    def __call__(self, signal, kind, layer="model", part=""):
-        values = self.signals.get(signal)
-        return np.nan if values is None else float(values[self.tensors.index((layer, kind, part))])

@@ -9,7 +9,8 @@ from torch.utils.checkpoint import checkpoint
 from torchao.float8.float8_linear import Float8Linear
 
 from fp8guard.hooks.watch import LayerWatch
-from tests.support.recipes import Seen, Stack, converted, plant_outlier, te_recipe, toy_of
+from tests.support.readings import Seen
+from tests.support.recipes import Stack, converted, plant_outlier, te_recipe, toy_of
 from tests.support.toys import Toy, differing, interventions, journal
 
 SWITCH_ALL = "rules:\n  - {name: mine, when: step == 3, action: bf16}\n"
