@@ -2,13 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
+from fp8guard import trainers
 from fp8guard.errors import GuardError, TrainingStopped
 
 if TYPE_CHECKING:
     from fp8guard.training.guard import Guard
 
 __version__ = "0.1.0"
-__all__ = ["GuardError", "TrainingStopped", "__version__", "attach"]
+__all__ = ["GuardError", "TrainingStopped", "__version__", "attach", "trainers"]
 
 
 def attach(model: Any, optimizer: Any, rules: Any = None, run_dir: Any = None, **options: Any) -> "Guard":

@@ -14,6 +14,7 @@ from fp8guard.training.meter import Reading
 from fp8guard.training.parts import Parts
 from fp8guard.training.planner import DROPPING, Intervention
 from fp8guard.training.reruns import Replay
+from fp8guard.training.sanity import corrupt_layer
 
 # By then a signal that is only logged after each evaluation should have been seen.
 _UNSEEN_AT = (200, 10_000)
@@ -28,8 +29,9 @@ class Judgement:
     troubled: bool
 
     def journal_fields(self, batch: int) -> dict[str, Any]:
-        origin = self.agreement.origin
-        fields: dict[str, Any] = {"first_bad_layer": origin and origin.layer}
+        origin, corruption = self.agreement.origin, self.agreement.corruption
+        layer = (corruption and corrupt_layer(corruption)) or (origin and origin.layer)
+        fields: dict[str, Any] = {"first_bad_layer": layer}
         if (finding := self.finding) is not None:
             fields |= {"cause": finding.cause, "evidence": finding.evidence}
             fields |= {"cause_layers": list(finding.layers) or None}
@@ -65,6 +67,8 @@ class Judge:
             agreement.flags["troubled"] or run["nonfinite"] or run["corrupt_state"]
         )
         verdicts = agreement.verdicts + [self._attribute(verdict, agreement) for verdict in on_the_run]
+        if corruption := agreement.corruption:  # the rest are its symptoms, so the journal names it first
+            verdicts.sort(key=lambda verdict: corruption not in verdict.reason)
         finding = None
         if replay is not None and verdicts:
             finding, remedies = inquire(parts, replay, run, reading.numerics.signals, verdicts)

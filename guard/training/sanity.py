@@ -40,6 +40,11 @@ class Bounds:
         return dict(zip(self.names, zip(ends[::2], ends[1::2], strict=True), strict=True))
 
 
+def corrupt_layer(complaint: str) -> str | None:
+    """The module that holds the tensor which `Sanity` has named."""
+    return complaint.split("/")[1].split(" ")[0].rpartition(".")[0] or None
+
+
 class Sanity:
     def __init__(self) -> None:
         self._peaks: dict[str, float] = {}

@@ -152,6 +152,16 @@ def test_damage_that_the_loss_hides_is_found_in_the_snapshot(attach, run_dir, da
     assert [restored for _, restored in rollbacks(run_dir)][-1] == 10
 
 
+def test_a_corrupt_weight_is_named_before_its_symptoms(attach, run_dir):
+    toy = Toy()
+    guard = attach(toy)
+    toy.guarded(guard, 12)
+    toy.model.head.weight.data[0, 0] = float("inf")
+    toy.guarded(guard, 1)
+    first = next(event for event in journal(run_dir) if event["action"])
+    assert (first["rule"], first["action"], first["first_bad_layer"]) == ("corrupt-state", "rollback", "head")
+
+
 def test_a_failed_rollback_goes_further_back(attach, run_dir):
     toy = Toy()
     guard = attach(toy, "rules: [{name: r, when: step == 19 or step == 21, action: rollback}]")
