@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fp8guard.hooks.inert import InertInCopies
 from fp8guard.hooks.protocol import Numerics
 from fp8guard.hooks.watch import LayerWatch
 
@@ -36,7 +37,7 @@ class StandingChecks:
         self._handle: Any = None
 
     def watch_loads(self, model: torch.nn.Module) -> None:
-        self._handle = model.register_load_state_dict_pre_hook(self._on_load)
+        self._handle = model.register_load_state_dict_pre_hook(InertInCopies(self._on_load))
 
     def _on_load(self, _: Any, state: Mapping[str, Any], *__: Any) -> None:
         # TE leaves a module's extra state empty if its last pass was outside FP8, and then loads nothing.

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fp8guard.hooks.inert import InertInCopies
 from fp8guard.hooks.protocol import Array
 from fp8guard.hooks.transfer import Transfer
 from fp8guard.hooks.watch import LayerWatch
@@ -60,7 +61,7 @@ class StepRandomness:
         self._start, self._calls = randomness.torch_state(), []
         # The data loader may draw numbers before the model does. A hook would break a compiled graph.
         if reruns_used and self._handle is None and self._model._compiled_call_impl is None:
-            self._handle = self._model.register_forward_pre_hook(self._on_call, prepend=True)
+            self._handle = self._model.register_forward_pre_hook(InertInCopies(self._on_call), prepend=True)
 
     def _on_call(self, *_: Any) -> None:
         if self._replaying:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from fp8guard.hooks.inert import InertInCopies
 from fp8guard.hooks.names import clean, named_modules, unwrapped
 from fp8guard.hooks.protocol import Array, TensorId
 from fp8guard.hooks.storage import plain_parts
@@ -90,11 +91,11 @@ class Tracer:
         for layer in self._handles.keys() - layers:
             self._handles.pop(layer).remove()
         for layer in layers - self._handles.keys():
-            hook = functools.partial(_on_forward, _Uncopied(self), layer)
+            hook = InertInCopies(functools.partial(self._see_call, layer))
             self._handles[layer] = self._modules[layer].register_forward_hook(hook)
 
-    def see_call(self, layer: str, module: torch.nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        if module is not self._modules[layer] or not (module.training or torch.is_grad_enabled()):
+    def _see_call(self, layer: str, module: torch.nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        if torch.compiler.is_compiling() or not (module.training or torch.is_grad_enabled()):
             return
         result = output[0] if isinstance(output, tuple) else output
         self._see(layer, "input", args[0] if args else None)
@@ -158,18 +159,3 @@ class Tracer:
 
     def close(self) -> None:
         self._watch(set())
-
-
-class _Uncopied:
-    """A copy of the model carries its hooks. They must not drag the tracer, and so the model, along."""
-
-    def __init__(self, tracer: Tracer | None = None) -> None:
-        self.tracer = tracer
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Uncopied, ()
-
-
-def _on_forward(link: _Uncopied, layer: str, module: Any, args: tuple[Any, ...], output: Any) -> None:
-    if not torch.compiler.is_compiling() and link.tracer is not None:
-        link.tracer.see_call(layer, module, args, output)
