@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch._dynamo
 
+from fp8guard.hooks.inert import InertInCopies
+
 _LIMITS = ("cache_size_limit", "accumulated_cache_size_limit")
 _MOST_GRAPHS = 1024
 _MOST_CONFIGURATIONS = 32
@@ -45,8 +47,9 @@ def untraced(function: Callable[..., None], tracing: Tracing) -> Callable[..., N
         else:
             eager(*args)
 
-    torch._dynamo.eval_frame.skip_code(hook.__code__)  # or each call between graphs would be compiled
-    return hook
+    for frame in (hook, InertInCopies.__call__):  # or each call between graphs would be compiled
+        torch._dynamo.eval_frame.skip_code(frame.__code__)
+    return InertInCopies(hook)
 
 
 class Recompiles:

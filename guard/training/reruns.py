@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
-from fp8guard.hooks.inert import InertInCopies
+from fp8guard.hooks.compilation import Tracing, untraced
 from fp8guard.hooks.protocol import Array
 from fp8guard.hooks.transfer import Transfer
 from fp8guard.hooks.watch import LayerWatch
@@ -37,8 +38,10 @@ class Outcome:
 
 def is_strained(signals: Mapping[str, Array], tensors: Sequence[int] | slice) -> bool:
     """Well beyond what healthy casts show, and well short of what the default rules act on."""
-    lost = signals.get("underflow_fraction")
-    return is_misscaled(signals, tensors) or bool(lost is not None and (lost[tensors] > 0.1).any())
+    if "underflow_fraction" not in signals:
+        return is_misscaled(signals, tensors)
+    limit = np.where(signals["format_bits"][tensors] == 4, 0.9, 0.1)  # NVFP4 loses half when healthy
+    return is_misscaled(signals, tensors) or bool((signals["underflow_fraction"][tensors] > limit).any())
 
 
 def is_misscaled(signals: Mapping[str, Array], tensors: Sequence[int] | slice) -> bool:
@@ -61,7 +64,9 @@ class StepRandomness:
         self._start, self._calls = randomness.torch_state(), []
         # The data loader may draw numbers before the model does. A hook would break a compiled graph.
         if reruns_used and self._handle is None and self._model._compiled_call_impl is None:
-            self._handle = self._model.register_forward_pre_hook(InertInCopies(self._on_call), prepend=True)
+            self._handle = self._model.register_forward_pre_hook(
+                untraced(self._on_call, Tracing()), prepend=True
+            )
 
     def _on_call(self, *_: Any) -> None:
         if self._replaying:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from fp8guard.hooks.inert import InertInCopies
 from fp8guard.hooks.te import private
 
 
@@ -18,8 +19,8 @@ class HighPrecision:
     def __init__(self, module: Any) -> None:
         self._entered: list[tuple[AbstractContextManager[Any], bool]] = []
         self._handles = [
-            module.register_forward_pre_hook(self._enter),
-            module.register_forward_hook(self._leave, always_call=True),
+            module.register_forward_pre_hook(InertInCopies(self._enter)),
+            module.register_forward_hook(InertInCopies(self._leave), always_call=True),
         ]
 
     def _enter(self, module: Any, args: tuple[Any, ...]) -> None:

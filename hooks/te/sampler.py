@@ -69,7 +69,7 @@ class Sampler:
         self._handles, self._wanted = {}, {}
 
     def _on_forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        if self._heard is not None and module in self._callers:  # a deep copy of the model carries our hooks
+        if self._heard is not None:
             self._heard.add(module)
         if module not in self._wanted or not is_training_pass(module):
             return

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from fp8guard.hooks.inert import InertInCopies
 from fp8guard.hooks.te import private
 from fp8guard.hooks.te.layers import Layer
 
@@ -72,7 +73,7 @@ class ScaleState:
                 _write(self._live(name, module), saved)
                 self._waiting.pop(name)[1].remove()
 
-        self._waiting[name] = saved, module.register_forward_pre_hook(load, prepend=True)
+        self._waiting[name] = saved, module.register_forward_pre_hook(InertInCopies(load), prepend=True)
 
     def close(self) -> None:
         for _, handle in self._waiting.values():

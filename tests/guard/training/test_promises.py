@@ -1,9 +1,11 @@
 """The promises in docs/architecture.md, one section each."""
 
 import builtins
+import copy
 import errno
 import inspect
 import os
+import pickle
 import shutil
 import time
 
@@ -81,6 +83,20 @@ def test_close_removes_every_hook_and_patch(attach):
     guard.close()
     guard.close()
     assert traces() == before
+
+
+def test_a_guarded_model_can_be_copied_and_pickled(attach, run_dir):
+    toy = Toy()
+    guard = attach(toy, "{extends: default, rules: [{name: r, when: step == 1, action: bf16, layers: mlp}]}")
+    toy.guarded(guard, 3, replay=True)
+    twin = copy.deepcopy(toy.model)
+    with autocast(toy.recipe):
+        twin(toy.batch(0)[0])
+    assert twin.mlp.fp8 and not toy.model.mlp.fp8
+    hooks = [(m._forward_hooks, m._forward_pre_hooks) for m in toy.model.modules()]
+    assert len(pickle.dumps([[list(each.values()) for each in kinds] for kinds in hooks])) < 1000
+    toy.guarded(guard, 3)
+    assert interventions(run_dir) == [(1, "r", "bf16")]
 
 
 # 2. Exact
