@@ -158,7 +158,7 @@ class _Schedule:
 
 
 class _Scalers:
-    """Megatron's loss scalers as the guard knows torch's. They have unscaled and agreed by the time it looks."""
+    """Megatron's loss scalers in the shape of torch's. They have unscaled and agreed already."""
 
     def __init__(self, scalers: list[Any]) -> None:
         self._scalers = scalers

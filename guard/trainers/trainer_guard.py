@@ -1,7 +1,6 @@
 """A guard whose `decide` and `finish` are called from inside a trainer."""
 
 import atexit
-import pickle
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,7 +19,7 @@ from fp8guard.training.planner import DROPPING
 from fp8guard.training.reruns import Replay
 
 STATE_FILE = "fp8guard.pt"
-_COUNTS = ("flagged_steps", "skipped_steps", "rollbacks", "nonfinite_steps", "overflow_steps")
+_COUNTS = ("flagged_steps", "skipped_steps", "rollbacks", "nonfinite_steps")
 
 
 class UpdateDropped(Exception):
@@ -102,7 +101,6 @@ class TrainerGuard(Guard):
         counts, signals = self._counts, decision.signals
         counts["skipped_steps"] += not DROPPING.isdisjoint(decision.actions)
         counts["nonfinite_steps"] += bool(signals.get("nonfinite"))
-        counts["overflow_steps"] += bool(signals.get("overflow"))
         self._fp8_layers = signals.get("fp8_layers", 0.0)
         try:
             decision = self.finish(decision)
@@ -124,7 +122,7 @@ class TrainerGuard(Guard):
         path = Path(checkpoint, STATE_FILE)
         try:
             state = torch.load(path, map_location="cpu", weights_only=True)
-        except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
+        except Exception as error:  # a damaged file can make torch.load raise anything
             problem = f"cannot be read ({type(error).__name__})" if path.exists() else "is missing"
             self.warn(f"{path} {problem}, so the guard's budgets, baselines and BF16 layers start afresh")
         else:

@@ -1,3 +1,4 @@
+import atexit
 import subprocess
 import sys
 
@@ -45,6 +46,16 @@ def test_a_damaged_state_file_costs_a_warning(runs, capfd):
         accelerator.load_state(runs.folder / "saved")
 
     assert "fp8guard.pt cannot be read" in capfd.readouterr().err
+
+
+def test_a_loop_that_raises_outside_a_with_block_is_closed_at_exit(runs, monkeypatch):
+    handlers = []
+    monkeypatch.setattr(atexit, "register", handlers.append)
+    attach(build(runs.job(1))[0])
+    monkeypatch.setattr(sys, "last_value", OSError(), raising=False)
+    handlers[-1]()
+
+    assert runs.status() == "failed"
 
 
 def test_what_cannot_be_guarded_is_refused(runs):

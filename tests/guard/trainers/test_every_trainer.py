@@ -96,9 +96,10 @@ def test_a_loss_scalers_overflow_is_left_to_it_and_a_nan_loss_is_not(runs):
 
 
 @every
-def test_lr_rescale_bf16_fp8_and_checkpoint_take_effect(runs):
+def test_alert_lr_rescale_bf16_fp8_and_checkpoint_take_effect(runs):
     rules = "rules:\n" + "".join(
         (
+            rule("amax > 0 and step == 1", "alert"),
             rule("step == 2", "lr", ", lr: {factor: 1.0e-9, steps: 1, ramp: 0}"),
             rule("step == 4", "rescale"),
             rule("step == 6", "bf16", ", layers: ['*first']"),
@@ -109,7 +110,7 @@ def test_lr_rescale_bf16_fp8_and_checkpoint_take_effect(runs):
     run = runs.train(12, rules)
     done = [action for _, _, action in interventions(runs.run_dir)]
 
-    assert done == ["lr", "rescale", "bf16", "fp8", "checkpoint"]
+    assert done == ["alert", "lr", "rescale", "bf16", "fp8", "checkpoint"]
     moved = [(run.weights[step + 1] - run.weights[step]).abs().max() for step in (2, 3)]
     assert moved[0] < 1e-8 and moved[1] > 1e-3
     assert runs.series("fp8_layers")[5:] == [3, 3, 2, 2, 3, 3, 3]

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.trainers.torchtitan import build, on_cpu
+from tests.support.trainers.torchtitan import build, on_cpu, train_here
 
 # isort: split
 from torchtitan.components.optim import EMA
@@ -20,7 +20,15 @@ def test_a_rollback_takes_ruined_weights_out_of_the_ema(runs):
     run = runs.train(8, rules, faults={6: "ruin"}, how={"ema": EMA.Config(decays=[0.5])})
     (average,) = [tensor for name, tensor in run.state.items() if "head.weight.ema" in name]
 
-    assert run.weights[7].abs().max() > 4 and (average - run.state["task.head.weight"]).abs().max() < 0.02
+    assert run.weights[7].abs().max() > 4 and (average - run.state["head.weight"]).abs().max() < 0.02
+
+
+def test_under_fsdp_the_ranks_losses_add_up_and_one_ranks_nan_is_dropped(runs):
+    job = runs.job(3, faults={3: "glitch"})
+    first, second = run_ranks(2, lambda _: train_here(job).losses)
+
+    assert runs.series("loss")[::2] == pytest.approx([(first[i] + second[i + 1]) / 2 for i in (0, 4)])
+    assert runs.series("tokens") == [128] * 3 and runs.causes() == {1: "transient"}
 
 
 def test_its_assert_still_ends_an_observed_run(runs):
@@ -28,6 +36,21 @@ def test_its_assert_still_ends_an_observed_run(runs):
         runs.train(2, guard={"mode": "observe"}, faults={1: "nan"})
 
     assert runs.status() == "failed" and runs.causes()
+
+
+def test_the_validation_loss_reaches_the_rules(runs):
+    job = runs.job(1)
+
+    def train(_):
+        with on_cpu():
+            built = build(job)
+            with fp8guard.trainers.torchtitan.attach(built):
+                built.metrics_processor.reset()
+                built.metrics_processor.log_validation(loss=1.5, step=0)
+                built.train_step(built.microbatch_generator(built.dataloader))
+
+    run_ranks(1, train)
+    assert runs.series("val_loss") == [1.5]
 
 
 def test_the_container_alone_and_cuda_graphs(runs):

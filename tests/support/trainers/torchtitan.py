@@ -4,6 +4,8 @@ import dataclasses
 from unittest import mock
 
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 from examples.without_gpu.for_torchtitan import on_cpu
 
@@ -37,6 +39,8 @@ class Model(BaseModel):
 
     def init_weights(self, **_):
         self.task = Task(self.faults)
+        if (ranks := torch.distributed.get_world_size()) > 1:
+            fully_shard(self.task, mesh=init_device_mesh("cpu", (ranks,)))
 
     def parallelize(self, **_):
         return self
