@@ -55,4 +55,6 @@ def dynamic_statistics(
         scales = scaling.scales(top if peaks is None else peaks, amax)
         found = statistics(values, scales, scaling.format, stochastic=scaling.stochastic)
         broken = scaling.breaks(amax if peaks is None else float(ends[0]), amax)
+    # A NaN amax reads as missing. Beside the next micro-batch's finite one, its scale would blame the layer.
+    broken = broken and not math.isnan(amax)
     return {**found, "amax": amax, "nonfinite_scale": broken, "block_size": block_size}

@@ -134,6 +134,14 @@ def test_nonfinite_scale_shows_where_the_cast_of_an_inf_is_not_finite(watching, 
     assert seen("nonfinite_scale", "input") == own_cast(layer, name, "input", x).isnan().any()
 
 
+def test_a_nan_micro_batch_beside_a_finite_one_is_not_the_scales_fault(watching):
+    layer, context = layer_of("rowwise", 32)
+    watch = watching(layer)
+    for x in (torch.full((32, 32), torch.nan), torch.randn(32, 32)):
+        train(layer, context, x)
+    assert not Seen(watch).signals["nonfinite_scale"].any()
+
+
 def test_a_zero_row_without_torchaos_floor_is_a_nonfinite_scale(watching, monkeypatch):
     monkeypatch.setattr(float8_utils, "EPS", 0.0)
     layer, context = layer_of("rowwise", 32)
