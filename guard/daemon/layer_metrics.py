@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -58,12 +59,11 @@ class LayerMetrics:
         for index, layer in zip(chosen, labels, strict=True):
             samples.add("layer_fp8", layer, not bf16[index])
             samples.add("layer_incidents_total", layer, incidents[layers[index]])
+        tensors = [(*layer, kind) for layer in labels for kind in KINDS]
         for signal, table in values.items():
-            rows, kinds = np.nonzero(~np.isnan(table[chosen]))
-            for row, kind, value in zip(
-                rows.tolist(), kinds.tolist(), table[chosen][rows, kinds].tolist(), strict=True
-            ):
-                samples.add(signal, (*labels[row], KINDS[kind]), value)
+            flat = table[chosen].ravel()
+            pairs = zip(tensors, flat.tolist(), strict=True)
+            samples.add_all(signal, dict(compress(pairs, (~np.isnan(flat)).tolist())))
         return len(chosen)
 
 

@@ -1,11 +1,12 @@
 """Gather samples into the catalogue's metric families."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 
 from prometheus_client.metrics_core import Metric
 from prometheus_client.samples import Sample
 
 from fp8guard.daemon.catalogue import METRICS
+from fp8guard.daemon.exposition import shared_labels
 
 _LONGEST_LABEL = 200
 
@@ -19,12 +20,16 @@ def label(text: object) -> str:
 
 class Samples:
     def __init__(self) -> None:
-        self._values: dict[str, dict[Sequence[str], float]] = {}
+        self._values: dict[str, dict[tuple[str, ...], float]] = {}
 
     def add(self, name: str, labels: tuple[str, ...], value: float | None) -> None:
         """`name` is without the prefix, and `labels` are values in the catalogue's order. None is absent."""
         if value is not None:
             self._values.setdefault(name, {})[labels] = float(value)
+
+    def add_all(self, name: str, values: Mapping[tuple[str, ...], float]) -> None:
+        if values:
+            self._values.setdefault(name, {}).update(values)
 
     def families(self) -> Iterable[Metric]:
         for name, values in self._values.items():
@@ -33,7 +38,7 @@ class Samples:
                 entry.name.removesuffix("_total"), entry.help, "counter" if entry.is_counter else "gauge"
             )
             family.samples = [
-                Sample(entry.name, dict(zip(entry.labels, labels, strict=True)), value)
+                Sample(entry.name, shared_labels(entry.labels, labels), value)
                 for labels, value in values.items()
             ]
             yield family

@@ -150,6 +150,16 @@ def test_user_text_stays_text(tmp_path):
     assert not scrape.find("fake")
 
 
+def test_numbers_are_written_as_prometheus_client_writes_them(tmp_path):
+    values = [0.0, -0.0, 1e-9, 999999.5, 1e6, -1e6, 1234567.0, 1e22, math.inf, -math.inf, math.nan]
+    with SyntheticRun(tmp_path) as run:
+        run.advance(1, **{f"mine_{index}": value for index, value in enumerate(values)})
+    with serving(tmp_path) as daemon:
+        text = daemon.scrape().text
+        assert text == generate_latest(daemon.collector).decode()
+    assert text.count('signal="mine_') == len(values)
+
+
 def test_a_restarted_daemon_counts_what_happened_while_it_was_dead(tmp_path):
     with SyntheticRun(tmp_path) as run:
         with serve_process(tmp_path) as daemon:
