@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from fp8guard.dashboards.page import plain, thinned
-from fp8guard.explanation.story import outcome_word
 from fp8guard.record import Incident, RunReader, RunSeries, TensorSeries
 from fp8guard.record.jsonfiles import Json
 from fp8guard.record.table import Array
@@ -113,9 +112,9 @@ def _marks(incidents: Sequence[tuple[int, Incident]], width: int) -> list[Json]:
         groups.setdefault(incident.first_step // width, []).append((number, incident))
     marks = []
     for group in groups.values():
-        number, one = max(group, key=lambda pair: _URGENCY.index(outcome_word(pair[1])))
+        number, one = max(group, key=lambda pair: _URGENCY.index(pair[1].outcome))
         mark = {"number": number, "step": one.first_step, "rule": one.rule, "actions": list(one.actions)}
-        marks.append({**mark, "outcome": outcome_word(one), "others": len(group) - 1})
+        marks.append({**mark, "outcome": one.outcome, "others": len(group) - 1})
     return marks
 
 

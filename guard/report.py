@@ -10,7 +10,6 @@ from fp8guard.dashboards.page import run_page
 from fp8guard.errors import GuardError
 from fp8guard.explanation import Explanation, explain_run
 from fp8guard.explanation.deeds import tensors_of
-from fp8guard.explanation.story import outcome_word
 from fp8guard.explanation.verdict import key_figures, verdict
 from fp8guard.explanation.words import counted
 from fp8guard.record import Incident, RunReader
@@ -89,7 +88,7 @@ def _card(number: int, explanation: Explanation, steps: range) -> Json:
         "number": number,
         "title": explanation.title,
         "lines": list(explanation.lines.items()),
-        "outcome": outcome_word(incident),
+        "outcome": incident.outcome,
         "time": incident.start_time,
         "around": _around(incident, steps),
     }

@@ -25,7 +25,7 @@ _WARM_UP = re.compile(
 )  # says when a rule applies, and nothing about the incident
 _FIELDS = (
     *("id", "first_step", "last_step", "start_time", "rule", "rules", "reason", "layers", "actions"),
-    *("applied", "cause", "rank", "host", "steps_lost", "tokens_lost"),
+    *("applied", "cause", "rank", "host", "steps_lost", "tokens_lost", "outcome", "recovered_step"),
 )
 
 
@@ -45,8 +45,6 @@ class Explanation:
     def to_json(self) -> Json:
         facts = {name: getattr(self.incident, name) for name in _FIELDS}
         lines = {label.lower(): text for label, text in self.lines.items()}
-        facts["outcome"] = outcome = outcome_word(self.incident)
-        facts["recovered_step"] = self.incident.recovered_step if outcome == "recovered" else None
         data: Json = jsonable({**facts, "title": self.title, "explanation": lines})
         return data
 
@@ -152,12 +150,6 @@ def _exact(series: RunSeries, start: int, stop: int) -> slice:
     return slice(low, high if exact else low)
 
 
-def outcome_word(incident: Incident) -> str:
-    """The outcome, but "quiet" where the rules fell silent with nothing done: that proves no recovery."""
-    acted = incident.applied and set(incident.actions) != {"alert"}
-    return "quiet" if incident.outcome == "recovered" and not acted else incident.outcome
-
-
 def _outcome(incident: Incident) -> str:
     return {
         "recovered": f"Recovered by step {incident.recovered_step or 0:,}.",
@@ -165,7 +157,7 @@ def _outcome(incident: Incident) -> str:
         "ongoing": "Still going on: too few healthy steps have followed.",
         "stopped": "Not recovered: the guard stopped the run.",
         "unresolved": "Not known: the run ended before enough healthy steps had followed.",
-    }[outcome_word(incident)]
+    }[incident.outcome]
 
 
 def _loss_around(incident: Incident, loss: RunSeries) -> str:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from fp8guard.explanation import deeds
-from fp8guard.explanation.story import Explanation, outcome_word
+from fp8guard.explanation.story import Explanation
 from fp8guard.explanation.words import counted
 from fp8guard.record import Health, Incident
 from fp8guard.record.incidents import was_applied
@@ -28,7 +28,7 @@ def verdict(health: Health, incidents: Sequence[Incident], latest: Explanation |
         standing.append(_STANDING["nonfinite"])
     if health.status == "incident":
         message = f"The run is at step {health.step:,}." if health.step is not None else ""
-    elif tone == "good" and (standing or any(outcome_word(one) == "unresolved" for one in incidents[-1:])):
+    elif tone == "good" and (standing or any(one.outcome == "unresolved" for one in incidents[-1:])):
         tone, title = "warn", "Needs a look" if health.status == "healthy" else "Finished, needs a look"
         message = message.replace("Training normally", "Training")
     elif tone == "good" and any(not one.applied for one in incidents):
@@ -45,7 +45,7 @@ def verdict(health: Health, incidents: Sequence[Incident], latest: Explanation |
 def _tally(incidents: Sequence[Incident]) -> str:
     if not incidents:
         return "No incidents."
-    words = [outcome_word(incident) for incident in incidents]
+    words = [incident.outcome for incident in incidents]
     text, recovered = counted(len(words), "incident"), words.count("recovered")
     if recovered == len(words):
         return f"{text}, {'all ' if recovered > 1 else ''}recovered."

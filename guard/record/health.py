@@ -89,6 +89,8 @@ def judge(
     """The status, and a sentence that says why."""
     step, ended = state.get("step"), state.get("status")
     at = "before its first step" if step is None else f"at step {step}"
+    if not state:  # its file is damaged or gone
+        at = "at an unknown step"
     if ended == "finished":
         return "finished", f"The run finished {at}."
     if ended == "stopped":

@@ -37,7 +37,8 @@ class Incident:
     """Steps undone by rollbacks. Skipped updates are in `actions`."""
     tokens_lost: int
     outcome: str
-    """"ongoing", "recovered", "stopped" (by the guard), or "unresolved" (the process ended first)."""
+    """One of "ongoing", "recovered", "quiet" (the rules fell silent with nothing done, which proves no
+    recovery), "stopped" (by the guard) and "unresolved" (the process ended first)."""
     recovered_step: int | None
     events: tuple[Json, ...]
 
@@ -132,6 +133,8 @@ def _build(events: list[Json], outcome: str, recovered_step: int | None) -> Inci
     acts = [event for event in events if event["action"]]
     applied = [event for event in acts if was_applied(event)]
     intervened = any(event["action"] != "alert" for event in applied) or len(applied) == len(acts)
+    if outcome == "recovered" and all(event["action"] == "alert" for event in applied):
+        outcome, recovered_step = "quiet", None
     start = number(first.get("first_time"), first["time"])
     causes = [str(event["cause"]) for event in events if event.get("cause")]
     located = next((event for event in acts if isinstance(event.get("rank"), int)), {})

@@ -6,7 +6,13 @@ from scripts.dashboards.frame import board
 from scripts.dashboards.panels import Column, Panel, lines, rates, stat, table
 from scripts.dashboards.promql import incidents, of_incidents, or_zero, per_minute, run
 
-_OUTCOMES = {"ongoing": "orange", "recovered": "green", "stopped": "red", "unresolved": "red"}
+_OUTCOMES = {
+    "ongoing": "orange",
+    "recovered": "green",
+    "quiet": "text",
+    "stopped": "red",
+    "unresolved": "red",
+}
 _CAUSES = {"transient": "blue", "precision": "purple", "weights": "red", "data": "yellow", "unknown": "text"}
 _CAUSE = Column("Cause", "cause", states={name: (name, color) for name, color in _CAUSES.items()})
 _NONE = "No incident in this time range"

@@ -89,6 +89,22 @@ def test_an_incident_ends_with_its_process(tmp_path):
     assert [one.outcome for one in RunReader(tmp_path).incidents()] == ["unresolved", "recovered"]
 
 
+@pytest.mark.parametrize(("mode", "action"), [("observe", "skip"), ("enforce", "alert")])
+def test_an_incident_that_nothing_mended_is_not_called_recovered(tmp_path, mode, action):
+    with SyntheticRun(tmp_path, mode=mode) as run:
+        run.act("fp8-inactive", [action])
+        run.advance(60)
+    incident = RunReader(tmp_path).health().last_incident
+    assert (incident.outcome, incident.recovered_step) == ("quiet", None)
+    assert incident.summary.endswith("; quiet")
+
+
+def test_a_lost_state_is_not_taken_for_a_run_without_steps(tmp_path):
+    build_run(tmp_path, steps=5)
+    (tmp_path / "state.json").write_text("{")
+    assert "at an unknown step" in RunReader(tmp_path).health().message
+
+
 def test_observed_actions_are_not_counted_as_taken(tmp_path):
     health = RunReader(build_run(tmp_path, mode="observe")).health()
     assert (health.actions, health.steps_lost, health.last_incident.applied) == ({}, 0, False)
