@@ -19,7 +19,7 @@ import torch
 
 import fp8guard
 from fp8guard import demo
-from fp8guard.hooks.rotation import IN_TURN
+from fp8guard.hooks.rotation import IN_TURN_WITH_AMAX
 from fp8guard.training import snapshots
 
 torch.set_num_threads(1)
@@ -66,7 +66,7 @@ def start_te_logging(every, scratch):
 
 
 def training_step(kind, variant, scratch):
-    every = {"te-log": 1, "te-log-sampled": LAYERS // IN_TURN}.get(variant)
+    every = {"te-log": 1, "te-log-sampled": LAYERS // IN_TURN_WITH_AMAX}.get(variant)
     after = start_te_logging(every, scratch) if every else lambda: None
     torch.manual_seed(0)
     model = Model(torch.nn.Linear if kind == "torchao" else te.Linear)

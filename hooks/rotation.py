@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-IN_TURN = 2
+# One is enough where every amax is read on every step, since a jump then points at its layer.
+IN_TURN, IN_TURN_WITH_AMAX = 2, 1
 SUSPECTS = 8
 
 
@@ -11,7 +12,7 @@ class Rotation:
 
     def __init__(self, layers: Sequence[str]) -> None:
         self._layers = layers
-        self.position = 0
+        self.position, self.in_turn = 0, IN_TURN
 
     def next(self, suspects: Iterable[str] = ()) -> set[str]:
         chosen: set[str] = set()
@@ -19,7 +20,7 @@ class Rotation:
             if len(chosen) == SUSPECTS:
                 break
             chosen.add(layer)
-        for _ in range(min(IN_TURN, len(self._layers))):
+        for _ in range(min(self.in_turn, len(self._layers))):
             self.position %= len(self._layers)
             chosen.add(self._layers[self.position])
             self.position += 1

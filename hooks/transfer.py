@@ -14,7 +14,9 @@ class Transfer:
         self._host: npt.NDArray[np.float32] = np.empty(0, np.float32)
 
     def add(self, tensor: torch.Tensor) -> int:
-        self._parts.append(tensor.detach().reshape(-1).float())
+        tensor = tensor.detach() if tensor.requires_grad else tensor
+        tensor = tensor if tensor.dim() == 1 else tensor.reshape(-1)
+        self._parts.append(tensor if tensor.dtype is torch.float32 else tensor.float())
         self._ends.append(self._ends[-1] + tensor.numel())
         return len(self._parts) - 1
 

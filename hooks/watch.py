@@ -12,7 +12,7 @@ import torch
 
 from fp8guard.hooks.capture import CAPTURED, GraphedModules
 from fp8guard.hooks.protocol import Adapter, Array, Numerics, TensorId
-from fp8guard.hooks.rotation import SUSPECTS, Rotation
+from fp8guard.hooks.rotation import IN_TURN, IN_TURN_WITH_AMAX, SUSPECTS, Rotation
 from fp8guard.hooks.transfer import Transfer
 
 # The library's module, and ours for it, which has `adapter(model, warn)`.
@@ -98,6 +98,8 @@ class LayerWatch:
 
     def remember(self, numerics: Numerics) -> None:
         """Keep each tensor's latest usable amax, and note the sharpest rises."""
+        every_amax = "scale" in numerics.signals and len(self._adapters) == 1
+        self.rotation.in_turn = IN_TURN_WITH_AMAX if every_amax else IN_TURN
         self._jumped = []
         self._silent_steps = 0 if numerics.hooks_fired else self._silent_steps + 1
         if (amax := numerics.signals.get("amax")) is not None:

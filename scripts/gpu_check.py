@@ -1,9 +1,9 @@
-"""Run the tests marked `gpu` and print a short table.
+"""Run the tests marked `gpu` and print a short table, then time a 1B model and run the fault benchmark.
 
 The GPU machine needs torch, numpy and PyYAML, and no installation of fp8guard. If it has no network or
 lacks other packages, run `--prepare` in a development checkout first and copy the bundle along.
 
-Exit code: 0 if tests ran and none failed, 1 if not, 2 without a GPU.
+Exit code: 0 if tests ran and nothing failed, 1 if not, 2 without a GPU.
 """
 
 import argparse
@@ -24,6 +24,7 @@ PURE_WHEELS = (
     *("transformer-engine", "einops", "packaging", "torchao", "nvidia-ml-py", "prometheus-client", "tqdm"),
     *("pytest", "pluggy", "iniconfig", "pygments"),
 )
+BENCHMARKS = (["gpu.py"], ["faults.py", "--only-guarded", "--no-healthy", "--seeds", "0"])
 KERNELS = """
 from fp8guard.hooks import reference
 print("on the reference kernels, so its own kernels are not tested" if reference.install() else "compiled")
@@ -143,7 +144,7 @@ def print_table(report):
     return totals
 
 
-def run_tests(files, bundle):
+def run_tests(files, bundle, benchmarks=()):
     with tempfile.TemporaryDirectory() as scratch:
         view, report = Path(scratch, "view"), Path(scratch, "report.xml")
         print(f"Rules: {link_package(view, bundle)}")
@@ -162,9 +163,14 @@ def run_tests(files, bundle):
             return 1
         print()
         totals = print_table(report)
+        for script, *arguments in benchmarks:
+            print(f"\nbenchmarks/{script}", flush=True)
+            command = [sys.executable, ROOT / "benchmarks" / script, *arguments]
+            totals["missed"] += bool(subprocess.run(command, cwd=ROOT, env=environment).returncode)
     if totals["FAILED"]:
         print(result.stdout, file=sys.stderr)
-    return 0 if totals["passed"] and not totals["FAILED"] and result.returncode in (0, 1) else 1
+    failed = totals["FAILED"] or totals["missed"] or result.returncode not in (0, 1)
+    return 0 if totals["passed"] and not failed else 1
 
 
 def describe_machine():
@@ -191,6 +197,7 @@ def main():
         "--bundle", type=Path, default=ROOT / "build/gpu-check", help="default: build/gpu-check"
     )
     parser.add_argument("--prepare", action="store_true", help="fill the bundle; needs a network and no GPU")
+    parser.add_argument("--tests-only", action="store_true", help="skip the two benchmarks")
     args = parser.parse_args()
     bundle = args.bundle.resolve()
     if args.prepare:
@@ -204,7 +211,7 @@ def main():
     files = [
         path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text("utf-8")
     ]
-    return run_tests(files, bundle)
+    return run_tests(files, bundle, () if args.tests_only else BENCHMARKS)
 
 
 if __name__ == "__main__":

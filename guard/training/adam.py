@@ -6,13 +6,16 @@ from fp8guard.hooks.samples import pick
 from fp8guard.hooks.storage import plain_parts
 from fp8guard.training.optimization import Optimization
 
+# The lag builds up over many steps, and one look costs as much as all the rules together.
+_EVERY = 4
+
 
 class AdamLag:
-    """Looks at a sample of one parameter a step, in turn."""
+    """Looks at a sample of one parameter on every fourth step, in turn."""
 
     def __init__(self, optimization: Optimization) -> None:
         self._optimization = optimization
-        self._turn = 0
+        self._steps = 0
         self._slots = [
             (optimizer, index, parameter)
             for optimizer in optimization.optimizers
@@ -23,10 +26,11 @@ class AdamLag:
 
     def sample(self) -> torch.Tensor | None:
         """sqrt(mean(g^2 / v)) as the coming update would have it: near 1 when v keeps up."""
-        if not self._slots:
+        self._steps += 1
+        turn, waiting = divmod(self._steps, _EVERY)
+        if waiting or not self._slots:
             return None
-        self._turn += 1
-        optimizer, index, parameter = self._slots[self._turn % len(self._slots)]
+        optimizer, index, parameter = self._slots[turn % len(self._slots)]
         state = optimizer.state.get(parameter, {})
         if parameter.grad is None or parameter.grad.is_sparse or "exp_avg_sq" not in state:
             return None

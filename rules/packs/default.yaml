@@ -207,7 +207,7 @@ rules:
     action: alert
     cooldown: 1000
 
-  # Near 1 while Adam's second moment keeps up. It is sampled one parameter a step, hence the four.
+  # Near 1 while Adam's second moment keeps up. Each sample is of another parameter, hence the four.
   - name: adam-lag
     when: adam_rms > 3
     for: 4

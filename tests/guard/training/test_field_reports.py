@@ -212,7 +212,7 @@ def test_fp8_that_was_never_enabled_is_not_called_healthy(attach, run_dir):
 def test_a_second_moment_that_falls_behind_only_alerts(attach, run_dir):
     toy = Toy()
     guard = attach(toy, clip_grad_norm=None)
-    for _ in range(150):
+    for _ in range(160):
         loss = toy.loss()
         (loss * (1 if toy.step < 140 else 1.5 ** (toy.step - 135))).backward()
         toy.step += 1
