@@ -27,9 +27,9 @@ import fp8guard.rules.loader  # noqa: E402
 import fp8guard.training.checkpoints.fitting  # noqa: E402
 import fp8guard.training.guard  # noqa: E402
 from fp8guard.hooks.storage import plain_parts  # noqa: E402
-from tests.support.toys import WIDTH, Toy, autocast  # noqa: E402
+from tests.support.toys import WIDTH, Net, Toy, autocast  # noqa: E402
 
-EPOCHS, BATCHES, ROWS = 3, 7, 32
+EPOCHS, BATCHES, ROWS = 3, 6, 16
 STEPS = EPOCHS * BATCHES
 RULES = """
 rules:
@@ -39,11 +39,18 @@ rules:
 """
 
 
+def light_net():
+    """For the tests that start many processes: one layer that stays in FP8, and one that leaves it."""
+    net = Net()
+    net.normed, net.mlp = type(net.first)(WIDTH, WIDTH, bias=False), torch.nn.Linear(WIDTH, WIDTH, bias=False)
+    return net
+
+
 class Script(Toy):
     def __init__(self, folder, layout=None, seed=0):
-        super().__init__(seed)
+        super().__init__(seed, model=light_net if layout else Net)
         self.folder, self.run_dir = folder, folder / "run"
-        self.rank, size = (dist.get_rank(), dist.get_world_size()) if layout else (0, 1)
+        self.rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.net = self.model
         if layout == "ddp":
             self.model = torch.nn.parallel.DistributedDataParallel(self.net)

@@ -14,6 +14,7 @@ import torch
 from fp8guard.hooks.storage import plain_parts
 
 _VARIANT = re.compile(r"@rank\d+$")
+_RECORD_BYTES = 1500  # that torch.save adds to each tensor
 
 
 class Place(NamedTuple):
@@ -86,7 +87,7 @@ def divide(inventories: Sequence[Mapping[str, Piece]]) -> list[Share]:
                 if 0 not in sizes or 0 in whole:  # an empty shard would hide its neighbour's offset
                     writer = min(candidates, key=loads.__getitem__)
                     shares[writer].writes.append(name)
-                    loads[writer] += torch.Size(sizes).numel() * pieces[writer].dtype.itemsize
+                    loads[writer] += _RECORD_BYTES + torch.Size(sizes).numel() * pieces[writer].dtype.itemsize
     return shares
 
 

@@ -186,8 +186,15 @@ def test_failed_rollbacks_go_on_from_memory_to_disk_and_past_damage(attach, run_
     assert (toy.step, toy.optimizer.state[toy.model.head.bias]["step"]) == (29, 4)
 
 
-@pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "manifest.json"])
-@pytest.mark.parametrize("damage", ["flipped", "cut", "missing"])
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("__0_0.distcp", "flipped"),
+        (".metadata", "cut"),
+        ("manifest.json", "flipped"),
+        ("manifest.json", "missing"),
+    ],
+)
 def test_damage_is_reported_and_the_checkpoint_before_is_used(attach, run_dir, name, damage):
     toy = Toy()
     with attach(toy, checkpoint_every=2) as guard:

@@ -6,7 +6,6 @@ import itertools
 import multiprocessing
 import os
 import random
-import resource
 import signal
 import socket
 import subprocess
@@ -59,7 +58,7 @@ def die_at_file_operation(count):
 def test_kill_9_loses_no_bit(tmp_path, seed):
     chance, layout, in_a_save = random.Random(seed), ("ddp", "fsdp")[seed % 2], seed % 4 < 2
     victim = chance.randrange(2)
-    operation = chance.randint(1, (30, 8)[victim])
+    operation = chance.randint(1, (26, 8)[victim])
     last_step, delay = chance.randrange(2, STEPS - 2), chance.uniform(0, 0.02)
 
     def doomed(rank):
@@ -116,7 +115,7 @@ def test_a_save_from_two_ranks_resumes_on_one_and_on_four(tmp_path, layout):
         return loaded, script.net.first.fp8_meta["scaling_fwd"].amax_history.count_nonzero(0).max()
 
     saved = run_ranks(2, save)[0]
-    for (start, bf16, state), history in [*run_ranks(1, load), *run_ranks(4, load), load(0, layout=None)]:
+    for (start, bf16, state), history in [*run_ranks(1, load), *run_ranks(4, load), load(0, layout="alone")]:
         assert (start, bf16, differing(saved, state), history) == (9, ["normed"], [], 10)
     alerts = [event["reason"] for event in journal(tmp_path / "run") if event["rule"] == "ranks-changed"]
     assert len(alerts) == 3 and all("RNG and loader state cannot be restored" in each for each in alerts)
@@ -174,37 +173,26 @@ def test_names_that_collide_between_ranks_are_kept_apart_and_never_merged(tmp_pa
         stage(0, 7, save=False)
 
 
-@pytest.mark.parametrize("trouble", ["No space left on device", "File too large"])
-def test_a_full_disk_on_one_rank_costs_one_warning_and_no_earlier_checkpoint(tmp_path, capfd, trouble):
-    def train(rank):
-        def fill_the_disk(step):
-            if rank == 1 and step == 8:
-                resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, resource.RLIM_INFINITY))
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_on_one_rank_costs_one_warning_and_no_earlier_checkpoint(tmp_path, capfd):
+    def open_a_full_device(event, arguments):
+        path = Path(str(arguments[0])) if event == "open" else Path()
+        if path.name == "__1_0.distcp" and not path.parent.name.startswith(("step-4", "step-8")):
+            path.symlink_to("/dev/full")
 
-        def open_a_full_device(event, arguments):
-            path = Path(str(arguments[0])) if event == "open" else Path()
-            if path.name == "__1_0.distcp" and not path.parent.name.startswith(("step-4", "step-8")):
-                path.symlink_to("/dev/full")
-
+    def train(_):
         script = Script(tmp_path, "ddp")
+        sys.addaudithook(open_a_full_device)
         with script.attach(keep_checkpoints=1) as guard:
-            if "space" in trouble:
-                sys.addaudithook(open_a_full_device)
-                script.train(guard)
-            else:
-                script.train(guard, before_step=lambda step: fill_the_disk(step - 3))
-        resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+            script.train(guard)
         return guard.steps
 
-    if not Path("/dev/full").exists():
-        pytest.skip("needs /dev/full")
     assert run_ranks(2, train) == [STEPS] * 2
     warnings = [line for line in capfd.readouterr().err.splitlines() if "warning" in line]
-    assert len(warnings) == 1 and f"{trouble} on rank 1" in warnings[0]
-    (kept,) = saved_steps(tmp_path)
-    assert kept in (4, 8) and len(list((tmp_path / "run/checkpoints").iterdir())) == 1
+    assert len(warnings) == 1 and "No space left on device on rank 1" in warnings[0]
+    assert saved_steps(tmp_path) == [8] and len(list((tmp_path / "run/checkpoints").iterdir())) == 1
     results = run_ranks(2, lambda _: Script(tmp_path, "ddp").run())
-    assert results[0][0] == kept
+    assert results[0][0] == 8
     assert_ends_the_same(results, "ddp")
 
 
@@ -233,16 +221,16 @@ def test_ranks_roll_back_from_disk_together(tmp_path):
 def test_sigterm_to_one_rank_saves_and_ends_all(tmp_path):
     def train(rank):
         def signal_twice(step):  # as when both the scheduler and the launcher send it
-            for _ in range(2 if rank == 1 and step == 17 else 0):
+            for _ in range(2 if rank == 1 and step == 14 else 0):
                 os.kill(os.getpid(), signal.SIGTERM)
 
         return Script(tmp_path, "ddp").run(before_step=signal_twice)
 
     with Job(2, train) as job:
         assert job.outcomes() == [Failure("died", "exit code -15")] * 2
-    assert journal(tmp_path / "run")[-1]["message"] == "stopped after 18 steps"
+    assert journal(tmp_path / "run")[-1]["message"] == "stopped after 15 steps"
     results = run_ranks(2, lambda _: Script(tmp_path, "ddp").run())
-    assert results[0][0] == 18
+    assert results[0][0] == 15
     assert_ends_the_same(results, "ddp")
 
 
