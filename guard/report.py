@@ -31,14 +31,20 @@ def page_html(reader: RunReader, live: bool) -> str:
 
 
 def write_report(run_dir: str | os.PathLike[str], path: str | os.PathLike[str]) -> None:
-    """Write the run's page as one file. An earlier file stays as it was unless this succeeds."""
-    page, path = page_html(RunReader(run_dir), live=False).encode(), Path(path)
+    """Write the run's page as one file."""
+    page, path = page_html(RunReader(run_dir), live=False), Path(path)
     if (
         path.is_file()
         and path.suffix not in (".html", ".htm")
         and Path(run_dir).resolve() in path.resolve().parents
     ):
         raise GuardError(f"cannot write the report to {path}: it is part of the run. Name another file.")
+    write_page(page, path)
+
+
+def write_page(html: str, path: Path) -> None:
+    """An earlier file stays as it was unless this succeeds."""
+    page = html.encode()
     try:
         if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
             path.write_bytes(page)

@@ -23,11 +23,12 @@ from fp8guard.logs.points import Point, assemble
 from fp8guard.logs.rows import Row, Spool
 from fp8guard.logs.tables import find_table, read_table
 from fp8guard.logs.tensorboard import is_events, read_events
-from fp8guard.record import RunReader, is_run
+from fp8guard.record import RunReader, directory, is_run
 from fp8guard.record.table import TensorName
 
 _TITLE_LINES = 50
 _LISTED = 10
+_RECORDS = (directory.JOURNAL, directory.STATE, directory.SESSION, directory.MANIFEST, directory.PRECISION)
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive or a workbook",
     b"PAR1": "a Parquet file",
@@ -70,6 +71,8 @@ def open_log(
         if is_run(path):
             yield _run_log(path, loss_column)
             return
+        if path.name in _RECORDS and is_run(path.parent):  # a journal's `value` would pass for a loss
+            raise GuardError(f"{path} is only a part of a run's record. Give its directory: {path.parent}")
         if source != "-" and not path.exists():
             raise GuardError(f"{path} does not exist. {_FORMATS}")
         if source == "-" or not (path.is_file() or path.is_dir()):  # a pipe can be read only once

@@ -106,3 +106,9 @@ def test_the_text_and_the_plot(tmp_path, capsys, baseline):
     assert "tokens/s 1,000 1,500 x1.500" in text and "MFU (%) 40.0 unknown" in text
     assert "within the step-to-step noise" in text and "within the step-to-step noise" in page
     assert "Loss gap" in page and str(other) not in page
+
+
+def test_a_plot_that_cannot_be_written_names_the_remedy(tmp_path, baseline, capsys):
+    (tmp_path / "folder").mkdir()
+    assert main(["compare", str(baseline), str(baseline), "-o", str(tmp_path / "folder")]) == 2
+    assert "Is a directory. Name another file." in capsys.readouterr().err

@@ -10,6 +10,7 @@ import pytest
 from fp8guard.cli.main import main
 from fp8guard.record import Recorder
 from tests.support.logs import command_json, saved
+from tests.support.runs import build_run
 
 
 def log_of(folder, *runs):
@@ -90,6 +91,13 @@ def test_the_report_never_replaces_the_log(tmp_path, capsys):
     assert main(["replay", str(log), "-o", str(log)]) == 2
     assert "would destroy" in capsys.readouterr().err
     assert log.read_text() == before
+
+
+def test_a_runs_journal_is_not_taken_for_a_log(tmp_path, capsys):
+    run = build_run(tmp_path / "run")
+    assert main(["replay", str(run / "events.jsonl")]) == 2
+    assert f"Give its directory: {run}" in capsys.readouterr().err
+    assert main(["replay", str(log_of(run, [3, 2, 1]))]) == 0
 
 
 def test_it_reads_a_pipe_without_torch():

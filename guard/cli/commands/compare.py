@@ -29,6 +29,7 @@ def run(args: argparse.Namespace) -> int:
     from fp8guard.logs import refuse_to_overwrite
     from fp8guard.record import jsonable
     from fp8guard.record.summary import printable
+    from fp8guard.report import write_page
 
     columns = args.loss_column or [None]
     if len(columns) > 2:
@@ -38,8 +39,7 @@ def run(args: argparse.Namespace) -> int:
     a, b = read_curves(args.a, columns[0]), read_curves(args.b, columns[-1])
     result = compare(a, b)
     if args.plot:
-        args.plot.parent.mkdir(parents=True, exist_ok=True)
-        args.plot.write_text(plot_page(a, b, result), encoding="utf-8")
+        write_page(plot_page(a, b, result), args.plot)
     if args.json:
         print(json.dumps(jsonable(result)))
     else:
