@@ -39,9 +39,16 @@ tests:
   - name: an overflow is skipped, and one that lasts leaves FP8
     input:
       overflow_ratio: {up/input: 1x4 100x5, down/input: 1x4 15x5}
+      amax: {up/input: 1x4 100x5}
     expect:
       - {step: 4..7, rule: overflow, action: skip, layers: up}
       - {step: 8, rule: overflow, action: [skip, bf16], layers: up}
+
+  - name: a tiny gradient may leap while the run begins, but not later
+    input:
+      overflow_ratio: {up/grad_output: 1x5 1e4 1x26 1e4}
+      amax: {up/grad_output: 1e-6x33}
+    expect: {step: 32, rule: overflow, action: skip, layers: up}
 
   - name: a jump is damage in a weight, but not in an input
     input:

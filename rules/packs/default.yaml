@@ -20,9 +20,10 @@ rules:
 
   # Every record amax clips a little: healthy gradients reach 9 times the range under `most_recent`.
   # Scales start at 1 and take a few steps to settle, so those are left alone. TE's casts turn an Inf
-  # into a finite number under any recipe, so the loss need not show it.
+  # into a finite number under any recipe, so the loss need not show it. Behind zero-initialised layers
+  # tensors grow from nothing by any factor, so for 32 steps those that are still tiny are spared too.
   - name: overflow
-    when: (overflow_ratio > 16 and step > 2) or isinf(amax)
+    when: (overflow_ratio > 16 and (step > 31 or (step > 2 and amax > 0.001))) or isinf(amax)
     tensors: [input, grad_output]
     action: skip
     escalate: {after: 4, within: 8, to: [skip, bf16]}
