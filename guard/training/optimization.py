@@ -116,6 +116,13 @@ class Optimization:
         for optimizer in self._outer:
             optimizer.zero_grad()
 
+    def drop_stray_gradients(self) -> None:
+        """No `zero_grad` reaches a parameter outside the optimizers, so a NaN would stay there for ever."""
+        optimized = {id(parameter) for group in self.groups for parameter in group["params"]}
+        for parameter in self._own:
+            if id(parameter) not in optimized:
+                parameter.grad = None
+
     def schedule_state(self) -> dict[str, Any]:
         return copy.deepcopy(
             {

@@ -73,6 +73,8 @@ class Stepper:
         decision, judgement = current.decision, current.judgement
         step, agreement, plan = decision.step, judgement.agreement, judgement.plan
         self._count(current)
+        if current.dropped:
+            parts.optimization.drop_stray_gradients()
         parts.remedies.after_update(plan, step)
         parts.remedies.end_stays(step, applied=parts.enforcing)
         if commanded := follow_news(parts, agreement.news, step) if agreement.news else []:
