@@ -39,6 +39,8 @@ class Numerics:
     idle_amax: dict[int, float] = field(default_factory=dict)
     fp8_layers: int = 0
     hooks_fired: bool = False
+    layers_bypassed: bool = False  # some run in FP8 without their hooks
+    recomputed_outside_fp8: bool = False
     scales_frozen: bool = False
     recipe: str = ""
     shared_scales: dict[ScaleGroup, Array] = field(default_factory=dict)  # for the next casts

@@ -51,6 +51,8 @@ class LayerWatch:
         self._switched: set[str] = set()
         self._returned: list[str] = []
         self._silent_steps = 0
+        self.ran_in_fp8 = False  # on the last step
+        self.restores = 0
         self._graphed = GraphedModules(model)
         self.plan()
         for why, count in collections.Counter(map(self.cannot_switch, self.layers)).items():
@@ -85,6 +87,8 @@ class LayerWatch:
         joined = Numerics(
             fp8_layers=sum(part.fp8_layers for part in found),
             hooks_fired=any(part.hooks_fired for part in found),
+            layers_bypassed=any(part.layers_bypassed for part in found),
+            recomputed_outside_fp8=any(part.recomputed_outside_fp8 for part in found),
             scales_frozen=any(part.scales_frozen for part in found),
             recipe=", ".join(part.recipe for part in found if part.recipe),
         )
@@ -101,6 +105,7 @@ class LayerWatch:
         every_amax = "scale" in numerics.signals and len(self._adapters) == 1
         self.rotation.in_turn = IN_TURN_WITH_AMAX if every_amax else IN_TURN
         self._jumped = []
+        self.ran_in_fp8 = bool(numerics.fp8_layers)
         self._silent_steps = 0 if numerics.hooks_fired else self._silent_steps + 1
         if (amax := numerics.signals.get("amax")) is not None:
             with np.errstate(all="ignore"):
@@ -163,6 +168,7 @@ class LayerWatch:
     def restore(self, state: Mapping[str, torch.Tensor]) -> None:
         for adapter in self._adapters:
             adapter.restore(state)
+        self.restores += 1
         self.collect(Transfer())  # what was seen so far describes a state that is gone
 
     @contextlib.contextmanager

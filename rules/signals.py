@@ -21,6 +21,7 @@ RUN_SIGNALS: dict[str, str] = {
     "snapshot_age": "Steps since the newest trusted snapshot.",
     "fp8_inactive": "1 if FP8 is expected but no layer runs in it, else 0.",
     "hooks_silent": "1 if the guard's hooks have stopped firing, else 0.",
+    "recomputed_outside_fp8": "1 if a layer runs in FP8 but is recomputed outside it, else 0.",
     "scales_reset": "1 if the FP8 scales went back to their initial values, else 0.",
     "scales_stale": "1 if weights were just loaded without the FP8 scales that belong to them, else 0.",
     "scales_frozen": "1 if FP8 layers ran but their scales were not updated, else 0.",

@@ -14,7 +14,7 @@ _TONES = {"healthy": "good", "finished": "good", "incident": "warn", "stalled": 
 # An alert fires once and cools down. These say whether its matter still stands.
 _STANDING = {
     "fp8_inactive": "No layer ran in FP8 at the latest step.",
-    "hooks_silent": "The guard's hooks saw no training pass at the latest step.",
+    "hooks_silent": "The guard's hooks missed some or all layers at the latest step.",
     "scales_frozen": "The FP8 scales are not being updated.",
     "nonfinite": "The latest loss or gradient is not finite.",
 }

@@ -14,7 +14,7 @@ Columns = dict[str, npt.NDArray[np.float64]]
 # Of these the greatest counts, and of the user's signals the mean.
 _WORST = (
     *("step", "nonfinite", "corrupt_state", "grad_norm", "lr", "step_seconds", "memory_bytes", "adam_rms"),
-    *("overflow", "fp8_layers", "fp8_inactive", "hooks_silent"),
+    *("overflow", "fp8_layers", "fp8_inactive", "hooks_silent", "recomputed_outside_fp8"),
     *("scales_frozen", "scales_reset", "scales_stale"),
 )
 _ALWAYS = ("loss", "tokens", *_WORST)

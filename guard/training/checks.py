@@ -13,10 +13,12 @@ from fp8guard.hooks.watch import LayerWatch
 # The guard raises these itself when no rule reads the signal, so that it is never blind in silence.
 BLINDNESS = {
     "fp8_inactive": "no layer ran in FP8. Run the model inside the FP8 autocast, or pass expect_fp8=False",
-    "hooks_silent": "the hooks saw no training pass. Call modules rather than their forward(), and attach "
-    "to the model that trains, before compiling or capturing it",
+    "hooks_silent": "the hooks saw no training pass of some or all layers. Call modules rather than their "
+    "forward(), and attach to the model that trains, before compiling or capturing it",
+    "recomputed_outside_fp8": "layers that ran in FP8 are recomputed outside it, so their gradients belong "
+    "to another forward pass. Use te.checkpoint in place of torch.utils.checkpoint",
     "scales_frozen": "FP8 layers ran but their scales were not updated. Look for an enabled autocast inside "
-    "a disabled one, or for a deep copy of a module that had already run",
+    "a disabled one, a deep copy of a module that had already run, or a change of recipe or history length",
 }
 _LOST_STATE = "Save guard.state_dict() with the checkpoint and load it too"
 ADVICE = {
@@ -31,7 +33,7 @@ class StandingChecks:
     def __init__(self, watch: LayerWatch, *, expect_fp8: bool) -> None:
         self._watch, self._expect_fp8 = watch, expect_fp8
         self._blind_steps = 0
-        self._scaled = False
+        self._scaled, self._restores = False, 0
         self._streaks = dict.fromkeys(BLINDNESS, 0)
         self._stale = False
         self._handle: Any = None
@@ -64,13 +66,17 @@ class StandingChecks:
         inactive = not silent and not numerics.fp8_layers and self._expect_fp8 and not all_switched
         self._blind_steps = self._blind_steps + 1 if silent or inactive else 0
         sure = self._blind_steps > 1
-        found |= {"hooks_silent": float(sure and silent), "fp8_inactive": float(sure and inactive)}
+        found["hooks_silent"] = float((sure and silent) or numerics.layers_bypassed)
+        found["fp8_inactive"] = float(sure and inactive)
+        found["recomputed_outside_fp8"] = float(numerics.recomputed_outside_fp8)
         if (ratio := numerics.signals.get("overflow_ratio")) is not None:
             found["overflow"] = float((ratio > 1.000001).any())
         if (scale := numerics.signals.get("scale")) is not None and numerics.fp8_layers:
             # Scales start at 1. Seeing that after training has begun means a load has lost them.
             fresh = bool(np.fmin.reduce(scale) == 1 == np.fmax.reduce(scale))
-            begun = self._scaled or (optimizer_has_run and self._blind_steps == 0)
+            # A rollback of the guard's own may rightly return to the time before the first pass.
+            restored, self._restores = self._restores != self._watch.restores, self._watch.restores
+            begun = (self._scaled and not restored) or (optimizer_has_run and self._blind_steps == 0)
             found["scales_reset"] = float(fresh and begun and not numerics.scales_frozen)
             found["scales_stale"] = float(self._stale)
             self._scaled, self._stale = not fresh, False

@@ -1,6 +1,7 @@
 """The every-step signals of delayed scaling, for all layers at once."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,10 +50,10 @@ def _gathered(layer: Layer) -> list[int]:
 
 
 class DelayedScaling:
-    def __init__(self, layers: list[Layer], tensors: int) -> None:
+    def __init__(self, layers: list[Layer], tensors: int, warn: Callable[[str], None]) -> None:
         self._layers, self._size = layers, tensors
         self._firsts = np.array([layer.first for layer in layers], np.intp)
-        self.listener = Listener()
+        self.listener = Listener(warn)
         self.used: dict[str, Updates] = {}  # the updates of the step last collected
         self._shape: Any = None
         self._buffers: dict[str, private.Buffer] = {}
@@ -65,6 +66,7 @@ class DelayedScaling:
         self._largest: Array = np.ones(tensors, np.float32)
         self._smallest: Array = np.ones(tensors, np.float32)
         self._sent: dict[str, _Sent] = {}
+        self._garbled = False
         TAP.listen(self.listener)
 
     def verify(self, layer: Layer) -> None:
@@ -154,8 +156,7 @@ class DelayedScaling:
         if shape != self._shape:
             self._shape = shape
             self._map(buffers)
-        self.used, self.listener.updates = self.listener.updates, {}
-        self._sent = {}
+        self.used, self._sent, self._garbled = self.listener.take(), {}, False
         for key, buffer in self._buffers.items():
             updates = self.used.get(key)
             if updates is None:
@@ -163,6 +164,9 @@ class DelayedScaling:
                     continue
                 updates = Updates()  # TE skipped its update, so the amaxes still lie in row 0
                 updates.add(buffer)
+            if updates.garbled:
+                self._garbled = True
+                continue
             amax, scale = updates.extremes()
             tickets = (transfer.add(part) for part in (amax, scale, torch.cat(buffer.scales)))
             self._sent[key] = _Sent(next(tickets), next(tickets), next(tickets), len(amax), key in self.used)
@@ -170,6 +174,7 @@ class DelayedScaling:
         self._reduced_ticket = transfer.add(torch.cat(self._reduced)) if updated else None
 
     def decode(self, transfer: Transfer, into: Numerics) -> None:
+        into.scales_frozen |= self._garbled
         if not self._sent:
             return
         rows = max(sent.rows for sent in self._sent.values())

@@ -17,6 +17,8 @@ class HighPrecision:
     """
 
     def __init__(self, module: Any) -> None:
+        self._module, self._marks = module, private.fp8_marks(module)
+        private.set_fp8_marks(module, (False, self._marks[1]))  # if it comes back, the hooks were missed
         self._entered: list[tuple[AbstractContextManager[Any], bool]] = []
         self._handles = [
             module.register_forward_pre_hook(InertInCopies(self._enter)),
@@ -48,3 +50,4 @@ class HighPrecision:
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
+        private.set_fp8_marks(self._module, self._marks)

@@ -216,6 +216,15 @@ def ran_in_fp8(module: Any) -> bool:
     return bool(module.fp8)
 
 
+def fp8_marks(module: Any) -> tuple[bool, bool]:
+    """What a pass outside FP8 clears. Without them `state_dict` leaves the module's scales out."""
+    return module.fp8, module.fp8_meta.get("fp8_checkpoint", False)
+
+
+def set_fp8_marks(module: Any, marks: tuple[bool, bool]) -> None:
+    module.__dict__["fp8"], module.fp8_meta["fp8_checkpoint"] = marks
+
+
 def drop_cached_weights(module: Any) -> None:
     getattr(module, "_fp8_workspaces", {}).clear()
 

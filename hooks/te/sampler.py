@@ -22,6 +22,10 @@ def is_training_pass(module: torch.nn.Module) -> bool:
     return torch.is_grad_enabled() or (module.training and private.in_checkpoint())
 
 
+def _in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
 @dataclass
 class Findings:
     """What the hooks saw on one step."""
@@ -30,6 +34,9 @@ class Findings:
     called: bool = False
     fp8_layers: set[Layer] = field(default_factory=set)
     other_layers: set[Layer] = field(default_factory=set)
+    heard: set[Layer] = field(default_factory=set)  # in any kind of pass
+    cast_without_grad: set[Layer] = field(default_factory=set)
+    recomputed_outside_fp8: set[Layer] = field(default_factory=set)
 
 
 class Sampler:
@@ -71,7 +78,13 @@ class Sampler:
     def _on_forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         if self._heard is not None:
             self._heard.add(module)
-        if module not in self._wanted or not is_training_pass(module):
+        if module not in self._wanted:
+            return
+        self.findings.heard.update(self._wanted[module])
+        if not is_training_pass(module):
+            if module.training and private.fp8_enabled():
+                cast = (layer for layer in self._wanted[module] if private.ran_in_fp8(layer.module))
+                self.findings.cast_without_grad.update(cast)
             return
         if capturing():
             self.captured.add(module)
@@ -84,6 +97,8 @@ class Sampler:
         fp8 = private.ran_in_fp8(layer.module) and (not is_op or private.fp8_enabled())
         findings.called = True
         (findings.fp8_layers if fp8 else findings.other_layers).add(layer)
+        if not fp8 and layer in findings.cast_without_grad and _in_backward():
+            findings.recomputed_outside_fp8.add(layer)
         stored = private.delayed(layer.module, private.FORWARD) is not None
         if not fp8 and not stored:
             return

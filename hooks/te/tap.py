@@ -24,8 +24,13 @@ class Updates:
     amaxes: list[torch.Tensor] = field(default_factory=list)
     scales: list[torch.Tensor] = field(default_factory=list)
 
+    @property
+    def garbled(self) -> bool:
+        """A change of history length has put backward histories in the forward buffer."""
+        return self.amaxes[-1].shape != self.scales[-1].shape
+
     def add(self, buffer: private.Buffer) -> None:
-        if len(self.amaxes) >= _MOST_UPDATES:
+        if len(self.amaxes) >= _MOST_UPDATES and not self.garbled:
             self.amaxes, self.scales = (list(rows) for rows in self.extremes())
         self.amaxes.append(torch.cat(buffer.amaxes))
         self.scales.append(torch.cat(buffer.scales))
@@ -49,22 +54,43 @@ class Updates:
 class Listener:
     """One model's view of the updates."""
 
-    def __init__(self) -> None:
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
         self.updates: dict[str, Updates] = {}
-        self._trained = self._evaluated = False
+        self._trained = self._evaluated = self._in_train_mode = False
+        self._read_train_mode: bool | None = None  # the mode of the forward passes in `updates`
 
-    def note_pass(self, *, training: bool) -> None:
+    def note_pass(self, *, training: bool, train_mode: bool) -> None:
         self._trained |= training
         self._evaluated |= not training
+        self._in_train_mode |= training and train_mode
 
     def begin_pass(self) -> None:
-        self._trained = self._evaluated = False
+        self._trained = self._evaluated = self._in_train_mode = False
+
+    def take(self) -> dict[str, Updates]:
+        updates, self.updates, self._read_train_mode = self.updates, {}, None
+        return updates
 
     def read(self, buffers: dict[str, private.Buffer], *, forward: bool) -> None:
         if forward and self._evaluated and not self._trained:
             return  # `no_grad` inside the autocast: TE updates its scales, but this was no training pass
+        if forward and self._trained:
+            # A model may train in eval mode. Beside a pass in train mode, though, one in eval mode is an
+            # evaluation without `no_grad`.
+            if self._read_train_mode and not self._in_train_mode:
+                return
+            if self._read_train_mode is False and self._in_train_mode:
+                self.updates = {key: kept for key, kept in self.updates.items() if key not in buffers}
+            self._read_train_mode = self._in_train_mode
         for key, buffer in buffers.items():
-            self.updates.setdefault(key, Updates()).add(buffer)
+            updates = self.updates.setdefault(key, Updates())
+            updates.add(buffer)
+            if updates.garbled:
+                self._warn(
+                    "amax_history_len has changed, and Transformer Engine now pairs its scales with the "
+                    "wrong histories. Change it only when the model is built"
+                )
 
 
 class Tap:
