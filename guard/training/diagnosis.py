@@ -102,6 +102,8 @@ class Diagnosis:
         if not as_used and not incident.has_tensors:
             return Finding("unknown", f"the step shows no damage to reproduce ({incident.seen})")
         again = self._run(incident, as_used=as_used)
+        if healthy(again) and as_used and again.drew_others:
+            return Finding("unknown", f"a rerun gave {again}, but with other Python or NumPy random numbers")
         if healthy(again) and as_used:
             return Finding("transient", f"the same computation gave {incident.seen}, and now {again}")
         if healthy(again):

@@ -23,7 +23,7 @@ _MOST_CALLS = 256
 
 
 class RerunFailed(Exception):
-    """The user's closure raised, or returned no loss."""
+    """The user's closure raised, returned no loss, or did not repeat the step."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Outcome:
     loss: float
     grad_norm: float
     strained: bool  # a tensor under suspicion did not fit its FP8 range
+    drew_others: bool = False  # random numbers from Python or NumPy, which were not the step's
 
     def __str__(self) -> str:
         return f"loss {self.loss:.4g}" + (", cast out of range" if self.strained else "")
@@ -59,6 +60,7 @@ class StepRandomness:
         self._calls: list[dict[str, Any]] = []
         self._replaying: list[dict[str, Any]] | None = None
         self._start = randomness.torch_state()
+        self.drew_others = False  # in the last rerun
 
     def begin_step(self, *, reruns_used: bool) -> None:
         self._start, self._calls = randomness.torch_state(), []
@@ -82,7 +84,8 @@ class StepRandomness:
         try:
             yield
         finally:
-            self._replaying = None
+            self._replaying, after = None, randomness.full_state()
+            self.drew_others = any(after[source] != now[source] for source in ("python", "numpy"))
             randomness.restore(now)
 
     def close(self) -> None:
@@ -150,13 +153,15 @@ class Reruns:
         try:
             own = self._run_here(replay, outside, suspects, as_used)
         except Exception as error:
-            own, failure = (None, math.nan, False), f"{type(error).__name__}: {error}"
-        results = self._ranks.gather((*own, failure))
+            own = None, math.nan, False
+            failure = str(error) if isinstance(error, RerunFailed) else f"{type(error).__name__}: {error}"
+        results = self._ranks.gather((*own, failure, self.randomness.drew_others))
         losses = [loss for loss, *_ in results if loss is not None]
         if (failure := next((r[3] for r in results if r[3]), None)) or not losses:
             raise RerunFailed(failure or "it returned no loss")
         norm = self._optimization.gradients.whole_norm([result[1] for result in results])
-        return Outcome(sum(losses) / len(losses), norm, any(result[2] for result in results))
+        strained, drew_others = (any(result[column] for result in results) for column in (2, 4))
+        return Outcome(sum(losses) / len(losses), norm, strained, drew_others)
 
     def _run_here(
         self, replay: Replay, outside: Sequence[str], suspects: Sequence[int], as_used: bool
@@ -178,7 +183,10 @@ class Reruns:
             transfer = Transfer()
             watch.collect(transfer)
             transfer.run()
-            strained = is_strained(watch.decode(transfer).signals, list(suspects))
+            numerics = watch.decode(transfer)
+        if watch.ran_in_fp8 and not outside and numerics.hooks_fired and not numerics.fp8_layers:
+            raise RerunFailed("it ran no layer in FP8, unlike the step. Enter the FP8 autocast inside it")
+        strained = is_strained(numerics.signals, list(suspects))
         norm = self._optimization.gradient_norm()
         scale = 1.0 if scaler is None else scaler.get_scale()
         loss = loss.detach() if isinstance(loss, torch.Tensor) else loss
