@@ -36,7 +36,7 @@ _LOSS = "Compare the learning rate and the batches at this step with those befor
 # The first of these found in the reason decides, so the more telling ones come first.
 _BY_SIGNAL = {
     "fp8_inactive": "Run the forward pass inside the FP8 autocast, or pass expect_fp8=False.",
-    "hooks_silent": "Attach to the model that trains, before compiling or capturing it.",
+    "hooks_silent": "Attach to the model that trains, and call its modules. A CUDA graph runs no hooks.",
     "scales_reset": "Save and load the layers' _extra_state with the weights, or use guard.resume().",
     "scales_stale": "Load the layers' _extra_state together with the weights, or use guard.resume().",
     "bf16_age": "The model has come to rely on FP8's clipping. Leave these layers out of the bf16 rules.",

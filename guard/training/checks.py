@@ -7,14 +7,14 @@ import numpy as np
 import torch
 
 from fp8guard.hooks.inert import InertInCopies
-from fp8guard.hooks.protocol import Numerics
+from fp8guard.hooks.protocol import Array, Numerics
 from fp8guard.hooks.watch import LayerWatch
 
 # The guard raises these itself when no rule reads the signal, so that it is never blind in silence.
 BLINDNESS = {
     "fp8_inactive": "no layer ran in FP8. Run the model inside the FP8 autocast, or pass expect_fp8=False",
     "hooks_silent": "the hooks saw no training pass of some or all layers. Call modules rather than their "
-    "forward(), and attach to the model that trains, before compiling or capturing it",
+    "forward(), and attach to the model that trains. A CUDA graph runs no hooks",
     "recomputed_outside_fp8": "layers that ran in FP8 are recomputed outside it, so their gradients belong "
     "to another forward pass. Use te.checkpoint in place of torch.utils.checkpoint",
     "scales_frozen": "FP8 layers ran but their scales were not updated. Look for an enabled autocast inside "
@@ -23,7 +23,7 @@ BLINDNESS = {
 _LOST_STATE = "Save guard.state_dict() with the checkpoint and load it too"
 ADVICE = {
     **BLINDNESS,
-    "scales_reset": f"the FP8 scales are back at 1 although training has begun. {_LOST_STATE}",
+    "scales_reset": f"FP8 scales are back at 1 although training has begun. {_LOST_STATE}",
     "scales_stale": f"weights were loaded without their FP8 scales. {_LOST_STATE}",
 }
 _PATIENCE = 3
@@ -77,10 +77,16 @@ class StandingChecks:
             # A rollback of the guard's own may rightly return to the time before the first pass.
             restored, self._restores = self._restores != self._watch.restores, self._watch.restores
             begun = (self._scaled and not restored) or (optimizer_has_run and self._blind_steps == 0)
-            found["scales_reset"] = float(fresh and begun and not numerics.scales_frozen)
+            lost = fresh or (optimizer_has_run and self._a_weight_is_unscaled(scale))
+            found["scales_reset"] = float(lost and begun and not numerics.scales_frozen)
             found["scales_stale"] = float(self._stale)
             self._scaled, self._stale = not fresh, False
         return found
+
+    def _a_weight_is_unscaled(self, scale: Array) -> bool:
+        """A checkpoint may lack only some layers' state: those whose last pass was outside FP8."""
+        kinds = (kind for _, kind, _ in self._watch.tensors)
+        return any(kind == "weight" and value == 1 for kind, value in zip(kinds, scale, strict=True))
 
     def unanswered(self, run: dict[str, float], read_by_rules: frozenset[str]) -> list[str]:
         """The blindness signals that have just lasted long enough to report, once a spell."""

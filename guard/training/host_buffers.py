@@ -33,9 +33,10 @@ class HostBuffers:
         for name, source in sources.items():
             buffer = old.pop(name, None)
             if buffer is None or buffer.shape != source.shape or buffer.dtype != source.dtype:
-                buffer = torch.empty(
-                    source.shape, dtype=source.dtype, pin_memory=source.is_cuda, device="cpu"
-                )
+                with torch.inference_mode(False):  # or it could not be refilled outside that mode
+                    buffer = torch.empty(
+                        source.shape, dtype=source.dtype, pin_memory=source.is_cuda, device="cpu"
+                    )
             self._tensors[name] = buffer
             if source.is_cuda:
                 pairs = later.setdefault(source.device, [])

@@ -73,7 +73,7 @@ class Optimization:
                     raise
 
     def share_overflow(self) -> None:
-        """Have the scaler skip and back off, because another rank's does."""
+        """Have the scaler skip and back off, for an overflow that it has not seen itself."""
         if self.scaler is not None:
             for optimizer in self._outer:
                 for found in self.scaler._found_inf_per_device(optimizer).values():

@@ -63,6 +63,9 @@ class Stepper:
             run["lr_factor"] = cut
         if not dropped:
             parts.optimization.clip()
+            if parts.enforcing and judgement.reading.scaler_skips and parts.options.clip_grad_norm:
+                # The scaler looked only at its optimizers' gradients, and clipping has spread the NaN.
+                parts.optimization.share_overflow()
         updated = not dropped and not judgement.reading.scaler_skips
         decision = Decision(step, updated, actions, proposed, cause, run)
         self.open = OpenStep(decision, judgement, dropped, time.perf_counter() - started - parts.meter.waited)
@@ -73,7 +76,7 @@ class Stepper:
         decision, judgement = current.decision, current.judgement
         step, agreement, plan = decision.step, judgement.agreement, judgement.plan
         self._count(current)
-        if current.dropped:
+        if current.dropped or (parts.enforcing and judgement.reading.scaler_skips):
             parts.optimization.drop_stray_gradients()
         parts.remedies.after_update(plan, step)
         parts.remedies.end_stays(step, applied=parts.enforcing)

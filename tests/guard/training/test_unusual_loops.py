@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformer_engine.common.recipe import DelayedScaling, Float8CurrentScaling
 from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
 
-from tests.support.toys import WIDTH, Toy, autocast, interventions, journal
+from tests.support.toys import WIDTH, Toy, autocast, differing, interventions, journal
 
 pytestmark = pytest.mark.te
 RECIPES = pytest.mark.parametrize("recipe", [DelayedScaling, Float8CurrentScaling])
@@ -187,3 +187,39 @@ def test_a_rerun_with_other_python_random_numbers_is_not_called_transient(attach
     toy.model.gain = 0.5
     random.seed(1)  # draws 0.13, then 0.85
     assert toy.guarded(guard, 1, replay=True)[0].cause == "unknown"
+
+
+def test_an_overflow_that_the_loss_scaler_cannot_see_reaches_no_weight(attach, run_dir):
+    toy, scaler = wired(), torch.amp.GradScaler("cpu", init_scale=8.0)
+    toy.optimizer = torch.optim.AdamW(toy.model.b.parameters())
+    guard = attach(toy, scaler=scaler)
+    updated = []
+    for step in range(4):
+        scaler.scale(loss := toy.loss(step)).backward()
+        if step == 1:
+            toy.model.head.bias.grad.fill_(math.nan)
+        updated.append(guard.step(loss).updated)
+    assert updated == [True, False, True, True]
+    assert toy.model.b.weight.isfinite().all()
+    assert actions(run_dir) == []
+
+
+def test_a_snapshot_taken_during_an_evaluation_can_be_taken_again(attach):
+    toy = wired()
+    guard = attach(toy)
+    with torch.inference_mode():
+        guard.snapshot()
+    toy.guarded(guard, 1)
+    guard.snapshot()
+    before = toy.state()
+    toy.guarded(guard, 1)
+    guard.rollback()
+    assert differing(toy.state(), before) == []
+
+
+def test_scales_that_only_one_layer_lost_on_a_resume_are_reported(attach, run_dir):
+    toy = wired()
+    toy.plain(3)
+    toy.model.b.fp8_meta["scaling_fwd"].scale.fill_(1)
+    toy.guarded(attach(toy), 3)
+    assert actions(run_dir) == [("scales-reset", "alert")]
