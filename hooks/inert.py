@@ -5,7 +5,7 @@ from typing import Any
 
 
 class InertInCopies:
-    """A deep copy or a pickle of a model carries its hooks. There this one does nothing, and holds nothing."""
+    """A deep copy or a pickle of a model carries its hooks. There this one does and holds nothing."""
 
     def __init__(self, hook: Callable[..., None] | None = None) -> None:
         self._hook = hook

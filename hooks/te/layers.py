@@ -9,9 +9,8 @@ import transformer_engine.pytorch as te
 
 from fp8guard.hooks.names import named_modules
 from fp8guard.hooks.protocol import KINDS, TensorId
-from fp8guard.hooks.te import private_ops
-from fp8guard.hooks.te.private import BACKWARD, FORWARD
-from fp8guard.hooks.te.private_ops import Op
+from fp8guard.hooks.te import private
+from fp8guard.hooks.te.private import BACKWARD, FORWARD, Op
 
 INPUT, WEIGHT, GRAD_OUTPUT = range(3)
 
@@ -60,7 +59,7 @@ def _candidates(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
     containers = {unit: m for _, m in named if isinstance(m, te.ops.Sequential) for unit in m}
     taken: set[Any] = set()
     for name, module in named:
-        ops = [op for op in private_ops.linears(module) if op not in taken]
+        ops = [op for op in private.linears(module) if op not in taken]
         taken.update(ops)
         for op in ops:
             yield name if len(ops) == 1 else names[op], Op(op, module, containers.get(module, module))

@@ -15,7 +15,7 @@ from fp8guard.hooks.te import private
 from fp8guard.hooks.te.layers import WEIGHT, Layer
 from fp8guard.hooks.te.op_operands import OpPass
 from fp8guard.hooks.te.operands import Operand, Pass, weights
-from fp8guard.hooks.te.private_ops import Op
+from fp8guard.hooks.te.private import Op
 
 
 def is_training_pass(module: torch.nn.Module) -> bool:
