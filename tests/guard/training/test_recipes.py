@@ -42,7 +42,7 @@ def test_a_healthy_run_is_left_alone_and_bit_identical(attach, run_dir, name):
     assert differing(toy.state(), expected) == [] and interventions(run_dir) == []
 
 
-@pytest.mark.parametrize("name", DYNAMIC)
+@pytest.mark.parametrize("name", [*DYNAMIC, "fnuz"])
 def test_a_nan_batch_is_skipped_and_a_rollback_is_exact(attach, run_dir, name):
     toy = toy_of(name)
     guard = attach(toy)
@@ -62,7 +62,7 @@ def test_a_nan_batch_is_skipped_and_a_rollback_is_exact(attach, run_dir, name):
     assert runs[0] == runs[1]
 
 
-@pytest.mark.parametrize("name", DYNAMIC)
+@pytest.mark.parametrize("name", [*DYNAMIC, "fnuz"])
 def test_layers_leave_fp8_and_return(attach, run_dir, name):
     toy, reference = toy_of(name), Stack()
     guard = attach(toy, rule(when="step == 0", action="bf16", bf16="{steps: 3}"))
@@ -196,10 +196,13 @@ def test_a_model_without_fp8_gets_the_loss_and_gradient_rules(attach, run_dir, d
     toy = Toy(model=Stack)
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20, enabled=dtype is torch.float16)
     guard = attach(toy, expect_fp8=False, scaler=scaler if scaler.is_enabled() else None)
-    for step in range(24):
+    for step in range(30):
+        if step == 26:
+            toy.model.head.weight.data[0, 0] = torch.nan
         with torch.autocast("cpu", dtype):
             loss = toy.loss(step) * (30 if step == 20 else 1)
         scaler.scale(loss).backward()
         guard.step(loss)
-    assert interventions(run_dir) == [(20, "loss-spike", "skip")]
+    assert interventions(run_dir)[0] == (20, "loss-spike", "skip")
+    assert (26, "corrupt-state", "rollback") in interventions(run_dir) and loss.isfinite()
     assert not any(event.get("kind") == "warning" for event in journal(run_dir))
