@@ -72,7 +72,9 @@ class Explainer:
                     frame, tensor
                 )
             case tree.AllOf():
-                reasons = [part.explain(frame, tensor) for part in self._parts]
+                # A test of the step alone says when a rule applies, not why it fired.
+                parts = [part for part in self._parts if tree.all_signals(part._node) != {"step"}]
+                reasons = [part.explain(frame, tensor) for part in parts or self._parts]
                 main = max(reasons, key=lambda reason: (reason.value is not None, reason.relevance))
                 subjects = [reason.subject for reason in reasons]
                 text = " and ".join(
