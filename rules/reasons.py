@@ -18,6 +18,7 @@ class Reason:
     threshold: float | None = None
     relevance: int = 0  # the most relevant comparison gives a verdict its value and threshold
     subject: str | None = None  # what is compared, where the text leaves out the threshold's formula
+    step_only: bool = False  # says when a rule applies, not why it fired
 
 
 def _numbers(value: float, threshold: float) -> tuple[str, str]:
@@ -72,9 +73,8 @@ class Explainer:
                     frame, tensor
                 )
             case tree.AllOf():
-                # A test of the step alone says when a rule applies, not why it fired.
-                parts = [part for part in self._parts if tree.all_signals(part._node) != {"step"}]
-                reasons = [part.explain(frame, tensor) for part in parts or self._parts]
+                reasons = [part.explain(frame, tensor) for part in self._parts]
+                reasons = [reason for reason in reasons if not reason.step_only] or reasons
                 main = max(reasons, key=lambda reason: (reason.value is not None, reason.relevance))
                 subjects = [reason.subject for reason in reasons]
                 text = " and ".join(
@@ -82,7 +82,7 @@ class Explainer:
                     for index, reason in enumerate(reasons)
                     if reason.subject is None or reason.subject not in subjects[:index]
                 )
-                return Reason(text, main.value, main.threshold, main.relevance)
+                return Reason(text, main.value, main.threshold, main.relevance, step_only=main.step_only)
         value, threshold = (float(np.asarray(side(frame, tensor)).item()) for side in self._sides)
         if node.right_text is None:
             return Reason(node.left_text, value, None, self._relevance - 2)
@@ -91,4 +91,5 @@ class Explainer:
         if len(node.right_text) > _LONGEST_FORMULA:
             return Reason(text, value, threshold, self._relevance, node.left_text)
         source = "" if isinstance(node.right, tree.Number) else f" ({node.right_text})"
-        return Reason(text + source, value, threshold, self._relevance)
+        step_only = tree.all_signals(node) == {"step"}
+        return Reason(text + source, value, threshold, self._relevance, step_only=step_only)

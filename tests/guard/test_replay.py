@@ -68,7 +68,7 @@ def test_a_run_directory_replays_its_tensor_signals(tmp_path, capsys):
     )
     for step in range(20):
         ratios = np.array([1, 500 if step == 12 else 1], np.float32)
-        recorder.record(step, {"loss": 2.0}, {"overflow_ratio": ratios}, incident=False)
+        recorder.record(step, {"loss": 2.0}, {"overflow_ratio": ratios, "amax": ratios}, incident=False)
     recorder.close("finished")
     result = command_json(capsys, "replay", tmp_path, "--report", tmp_path / "replay.html")
     assert (result["points"], fired(result)) == (20, [(12, 12, "overflow", "skip")])

@@ -110,7 +110,9 @@ def test_cause(when, steps):
     ("when", "reason", "value", "threshold"),
     [
         ("16 < overflow_ratio", "overflow_ratio 3.1e+05 > 16", 3.1e5, 16),
-        ("step > 2 and overflow_ratio > 16", "step 5 > 2 and overflow_ratio 3.1e+05 > 16", 3.1e5, 16),
+        ("step > 2 and overflow_ratio > 16", "overflow_ratio 3.1e+05 > 16", 3.1e5, 16),
+        ("overflow_ratio > 16 and (step > 2 or loss > 9)", "overflow_ratio 3.1e+05 > 16", 3.1e5, 16),
+        ("step > 2 and step < 9", "step 5 > 2 and step 5 < 9", 5, 2),
         ("loss > 9 or loss > 2 * lr", "loss 2.0001 > 2 (2 * lr)", 2.0001, 2),
         (f"loss > 2 * lr{' + 0' * 9} and loss < 3 * lr{' + 0' * 9}", "loss 2.0001 > 2", 2.0001, 2),
         ("overflow_ratio < 50", "overflow_ratio 1 < 50", 1, 50),
