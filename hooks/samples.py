@@ -49,8 +49,10 @@ def unnoticed(layer: torch.nn.Module, warn: Callable[[str], None]) -> Iterator[N
     Dispatch modes are left too: selective checkpointing replays saved results by their order, so an
     operation of ours in the first pass alone would hand the recompute a wrong tensor.
     """
+    # Leaving the modes costs as much as a sample, even when there are none.
+    modeless = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
     try:
-        with torch.no_grad(), _disable_current_modes():
+        with torch.no_grad(), modeless:
             yield
     except Exception as error:  # a sample is never worth the run
         warn(f"cannot sample {type(layer).__name__} layers ({type(error).__name__}: {error})")

@@ -14,6 +14,7 @@ import torch
 from fp8guard.training.layout import Layout
 
 _EPSILON = 1e-6  # as in clip_grad_norm_
+_CLEAR_OF_LIMIT = 0.98  # leaves room for the rounding of a BF16 norm
 
 
 def _local(grad: Any) -> torch.Tensor:
@@ -157,9 +158,12 @@ class Gradients:
         return (self._max_norm / (norm + _EPSILON)).clamp(max=1.0)
 
     @torch.no_grad()
-    def clip(self) -> None:
+    def clip(self, on_host: float | None = None) -> None:
+        """`on_host` is the whole norm, if it has been read already."""
         if self._max_norm is None or (self._norm is None and self._share is None):
             return
+        if on_host is not None and on_host + _EPSILON < _CLEAR_OF_LIMIT * self._max_norm:
+            return  # clip_grad_norm_ would multiply every gradient by one
         norm = self._agreed
         if norm is None and self._norm is not None:
             if len(self._meshes_in_use()) == 1:

@@ -91,8 +91,8 @@ class Optimization:
     def clip_factor(self) -> float | torch.Tensor:
         return self.gradients.clip_factor()
 
-    def clip(self) -> None:
-        self.gradients.clip()
+    def clip(self, on_host: float | None = None) -> None:
+        self.gradients.clip(on_host)
 
     def update(self) -> None:
         for optimizer in self._outer:

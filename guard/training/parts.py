@@ -1,6 +1,8 @@
 """Build the pieces of one attached guard, and take them apart again."""
 
 import contextlib
+import functools
+import gc
 import importlib.metadata
 import os
 import time
@@ -54,6 +56,13 @@ def _as_module(model: Any) -> torch.nn.Module:
     return whole
 
 
+@functools.cache
+def _collect_once() -> None:
+    """Imports leave a full garbage collection due, and an early snapshot would set it off within a step."""
+    if gc.isenabled():
+        gc.collect()
+
+
 def _versions() -> dict[str, str]:
     found = {"fp8guard": fp8guard.__version__, "torch": str(torch.__version__)}
     for name in ("transformer_engine", "torchao"):
@@ -81,6 +90,7 @@ class Parts:
             self._build(rules, undo)
             self._introduce()
             self._undo = undo.pop_all()
+        _collect_once()
 
     def _look_at(self, model: Any, optimizer: Any, undo: contextlib.ExitStack) -> None:
         """What each rank does alone."""

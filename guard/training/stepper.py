@@ -62,7 +62,7 @@ class Stepper:
         if parts.enforcing and not dropped and (cut := parts.rate.lower(step, run.get("lr", 0.0))) != 1:
             run["lr_factor"] = cut
         if not dropped:
-            parts.optimization.clip()
+            parts.optimization.clip(run.get("grad_norm"))
             if parts.enforcing and judgement.reading.scaler_skips and parts.options.clip_grad_norm:
                 # The scaler looked only at its optimizers' gradients, and clipping has spread the NaN.
                 parts.optimization.share_overflow()

@@ -188,8 +188,8 @@ class DelayedScaling:
                 known = columns < amaxes.shape[1]
                 tensors, columns = tensors[known], columns[known]
             for row in range(rows):
-                amax[row, tensors] = amaxes[row % sent.rows][columns]
-                scale[row, tensors] = scales[row % sent.rows][columns]
+                amax[row][tensors] = amaxes[row % sent.rows][columns]
+                scale[row][tensors] = scales[row % sent.rows][columns]
             into.scales_frozen |= not sent.updated and bool(amax[0, tensors].any())
         unused = amax[0] == 0
         into.fp8_layers = int(np.count_nonzero(np.logical_or.reduceat(~unused, self._firsts)))
@@ -199,8 +199,9 @@ class DelayedScaling:
         with np.errstate(all="ignore"):
             coming = amax[last] * next_scale
             # A shared scale has to fit the greatest amax of any rank, and no rescale would change that.
-            widest = coming.copy()
+            widest = coming
             if self._reduced_ticket is not None:
+                widest = coming.copy()
                 tensors, columns = self._reduced_places
                 reduced = transfer[self._reduced_ticket][columns] * next_scale[tensors]
                 widest[tensors] = np.maximum(coming[tensors], reduced)

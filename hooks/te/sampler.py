@@ -130,7 +130,7 @@ class Sampler:
         format = private.cast_format(layer.module, direction)
         queue.add(Sample(operand.tensor, pick(operand.values), state.scale[slot].clone(), format))
         if len(state.history) > 1:
-            queue.add_value("history_max", operand.tensor, state.history[1:, slot].max())
+            queue.add_value("history_max", operand.tensor, state.history[1:, slot].amax())
 
     def _queue_dynamic(self, layer: Layer, operand: Operand, quantizer: Any) -> None:
         queue, tensor = self.findings.queue, operand.tensor

@@ -51,6 +51,18 @@ def test_training_is_bit_identical(attach, run_dir, options):
     assert not any(event.get("applied") for event in journal(run_dir))
 
 
+@pytest.mark.parametrize("share_of_norm", [0.5, 0.99, 1.0, 1.01, 1.03, 2.0])
+def test_clipping_is_bit_identical_on_either_side_of_the_limit(attach, share_of_norm):
+    probe = Toy()
+    probe.backward()
+    limit = share_of_norm * float(torch.nn.utils.get_total_norm([p.grad for p in probe.model.parameters()]))
+    plain = Toy()
+    plain.plain(3, clip=limit)
+    toy = Toy()
+    toy.guarded(attach(toy, clip_grad_norm=limit), 3)
+    assert differing(plain.learned(), toy.learned()) == []
+
+
 @pytest.mark.gpu
 def test_no_harm_and_exact_rollback_on_cuda(attach):
     plain = Toy()
