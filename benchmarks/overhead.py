@@ -7,6 +7,7 @@ shows the noise. CPU time includes the guard's background threads.
 
 import argparse
 import contextlib
+import ctypes
 import io
 import multiprocessing
 import random
@@ -53,6 +54,13 @@ class Model(torch.nn.Module):
         for layer in self.layers:
             x = x + layer(x.relu()) / LAYERS
         return x
+
+
+def keep_freed_memory():
+    """As CUDA's allocator does. Else the heap's chance layout decides how many pages a step faults in."""
+    mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+    mallopt(trim_threshold, 2**31 - 1)
+    mallopt(mmap_threshold, 2**25)
 
 
 def start_te_logging(every, scratch):
@@ -133,7 +141,10 @@ def main():
     parser.add_argument("--steps", type=int, default=320)
     parser.add_argument("--recipes", nargs="+", choices=list(RECIPES), default=list(RECIPES))
     parser.add_argument("--no-te-logging", action="store_true")
+    parser.add_argument("--default-malloc", action="store_true", help="let glibc return freed memory")
     args = parser.parse_args()
+    if not args.default_malloc:
+        keep_freed_memory()
     print(f"{LAYERS} FP8 layers of width {WIDTH}, {TOKENS} tokens, {args.steps} steps, on the {KERNELS}\n")
     print(f"{'recipe':<9}{'variant':<16}{'ms a step':>10}{'wall / plain':>14}{'CPU / plain':>13}")
     for kind in args.recipes:

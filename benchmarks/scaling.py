@@ -12,6 +12,8 @@ import torch
 from faults import KERNELS, in_child
 
 import fp8guard
+from fp8guard.training.sanity import Bounds
+from fp8guard.training.state import MODEL
 
 # isort: split
 import transformer_engine.pytorch as te
@@ -87,8 +89,11 @@ def snapshots(repeats=7):
     def memcpy():
         target[:] = source
 
+    moments = [each for state in optimizer.state.values() for each in state.values()]
+    state = {f"{MODEL}{index}": tensor for index, tensor in enumerate([*model.parameters(), *moments])}
     with attached(model, optimizer) as guard:
         calls = {"memcpy": memcpy, "snapshot": guard.snapshot, "restore": guard.rollback}
+        calls["check"] = lambda: Bounds(state)  # what an automatic snapshot adds
         rounds = [{name: timed(call) for name, call in calls.items()} for _ in range(repeats + 1)]
     return size // 3, {name: sum(each[name] for each in rounds[1:]) / repeats for name in calls}
 
