@@ -89,10 +89,15 @@ def snapshots(repeats=7):
     def memcpy():
         target[:] = source
 
+    def memcpy_by_tensor():
+        for start in range(0, size, 2**20):
+            target[start : start + 2**20] = source[start : start + 2**20]
+
     moments = [each for state in optimizer.state.values() for each in state.values()]
     state = {f"{MODEL}{index}": tensor for index, tensor in enumerate([*model.parameters(), *moments])}
     with attached(model, optimizer) as guard:
-        calls = {"memcpy": memcpy, "snapshot": guard.snapshot, "restore": guard.rollback}
+        calls = {"memcpy": memcpy, "memcpy by tensor": memcpy_by_tensor}
+        calls |= {"snapshot": guard.snapshot, "restore": guard.rollback}
         calls["check"] = lambda: Bounds(state)  # what an automatic snapshot adds
         rounds = [{name: timed(call) for name, call in calls.items()} for _ in range(repeats + 1)]
     return size // 3, {name: sum(each[name] for each in rounds[1:]) / repeats for name in calls}
@@ -117,7 +122,7 @@ def main():
     parameters, times = in_child(snapshots)
     print(f"\n{parameters / 1e6:.0f}M parameters with AdamW")
     for name, seconds in times.items():
-        print(f"  {name:<9}{1e3 * seconds:7.1f} ms, {seconds / times['memcpy']:.2f}x memcpy")
+        print(f"  {name:<17}{1e3 * seconds:7.1f} ms, {seconds / times['memcpy']:.2f}x memcpy")
 
 
 if __name__ == "__main__":
