@@ -1,6 +1,9 @@
 """`fp8guard rules`, and the test files that it runs."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -132,3 +135,13 @@ def test_series():
     for text in ("(1 2", "1)", "1x", "1+1", "1x999999999", "((1x1000)x1000)x1000"):
         with pytest.raises(SeriesError):
             expand(text)
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path):
+    (rules := tmp_path / "rules.yaml").write_text(
+        "rules: [{name: Zoë, when: loss > 5, action: skip}]", encoding="utf-8"
+    )
+    (log := tmp_path / "log.csv").write_text("step,loss\n0,1.0\n1,9.0\n2,1.0\n")
+    command = [sys.executable, "-m", "fp8guard", "replay", log, "--rules", rules]
+    done = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True)
+    assert done.stderr == b"" and rb"step 1 [Zo\xeb]" in done.stdout
