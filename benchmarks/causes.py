@@ -1,8 +1,7 @@
 """How often does the guard name an injected incident's cause correctly?
 
 Each seed trains the demo model for a while; each incident then strikes its own copy of that run. The
-cause of the first intervention counts. The exit code is 1 if fewer than 95% are right. An incident that
-goes unnoticed is wrong, unless it is of the kind that the default rules mean to let pass.
+cause of the first intervention counts. The exit code is 1 if fewer than 95% are right.
 """
 
 import argparse
@@ -23,7 +22,6 @@ from fp8guard.demo.training import CLIP, Run
 
 CAUSES = ("transient", "precision", "weights", "data")
 PATIENCE = 12  # steps in which an incident must be noticed
-MAY_PASS = "shuffled text"  # one step's loss rises by half, as on the hard batches of healthy runs
 
 
 def magnitude(rng, low, high):
@@ -146,11 +144,9 @@ def main():
     wrong = [row for row in rows if row[0] != row[3]]
     for cause, kind, seed, named in wrong:
         print(f"missed: {kind} ({cause}), seed {seed}: {named}")
-    right = len(rows) - len(wrong)
-    judged = len(rows) - sum((kind, named) == (MAY_PASS, "unnoticed") for _, kind, _, named in wrong)
-    print(f"\n{right} of all {len(rows)} correct ({right / len(rows):.1%}).")
-    print(f"{right} of {judged} ({right / judged:.1%}) without the {MAY_PASS} that no rule acted on.")
-    return int(right / judged < 0.95)
+    share = 1 - len(wrong) / len(rows)
+    print(f"\n{len(rows) - len(wrong)} of {len(rows)} correct ({share:.1%}).")
+    return int(share < 0.95)
 
 
 if __name__ == "__main__":

@@ -203,6 +203,10 @@ def test_a_model_without_fp8_gets_the_loss_and_gradient_rules(attach, run_dir, d
             loss = toy.loss(step) * (30 if step == 20 else 1)
         scaler.scale(loss).backward()
         guard.step(loss)
-    assert interventions(run_dir)[0] == (20, "loss-spike", "skip")
-    assert (26, "corrupt-state", "rollback") in interventions(run_dir) and loss.isfinite()
+    assert interventions(run_dir) == [
+        (20, "loss-spike", "skip"),
+        (26, "corrupt-state", "rollback"),
+        (26, "nonfinite", "skip"),
+    ]
+    assert loss.isfinite()
     assert not any(event.get("kind") == "warning" for event in journal(run_dir))
