@@ -9,8 +9,8 @@ from fp8guard.charts import BINS, Charts
 from fp8guard.dashboards.page import run_page
 from fp8guard.errors import GuardError
 from fp8guard.explanation import Explanation, explain_run
-from fp8guard.explanation.deeds import tensors_of
-from fp8guard.explanation.verdict import key_figures, verdict
+from fp8guard.explanation.actions import tensors_of
+from fp8guard.explanation.banner import key_figures, verdict
 from fp8guard.explanation.words import counted
 from fp8guard.record import Incident, RunReader
 from fp8guard.record.jsonfiles import Json, publish
@@ -102,7 +102,7 @@ def _card(number: int, explanation: Explanation, steps: range) -> Json:
 
 def _blames_gradients(incidents: Sequence[Incident]) -> bool:
     events = (event for one in reversed(incidents) for event in one.events)
-    latest = next((event for event in events if "underflow_fraction" in str(event.get("reason"))), {})
+    latest = next((event for event in events if "underflow_fraction" in event["signals"]), {})
     return any(name.endswith("/grad_output") for name in tensors_of(latest)[:1])
 
 

@@ -5,10 +5,7 @@ Compiling: `syntax` > `tree` > `scalars` for run signals, `vectors` for tensor s
 Running: `engine` > one `evaluator` a rule, with its windows and `trigger` > `budgets` > `verdict`.
 """
 
-from fp8guard.rules.engine import Engine
-from fp8guard.rules.problems import Problem, RuleError
-from fp8guard.rules.ruleset import Budget, Rule, RuleSet, Stage, matches_layer
-from fp8guard.rules.signals import (
+from fp8guard.rules.catalog import (
     ACTIONS,
     CAUSES,
     RUN_SIGNALS,
@@ -16,6 +13,9 @@ from fp8guard.rules.signals import (
     TENSOR_KINDS,
     TENSOR_SIGNALS,
 )
+from fp8guard.rules.engine import Engine
+from fp8guard.rules.problems import Problem, RuleError
+from fp8guard.rules.ruleset import Budget, Rule, RuleSet, Stage, matches_layer
 from fp8guard.rules.sources import load_rules, pack_names, parse_rules
 from fp8guard.rules.verdict import Bf16Options, Frame, LrOptions, RollbackOptions, Verdict
 from fp8guard.rules.watcher import RuleWatcher

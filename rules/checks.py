@@ -5,11 +5,11 @@ from collections.abc import Collection
 from typing import Any
 
 from fp8guard.rules import tree
+from fp8guard.rules.catalog import RUN_SIGNALS, TENSOR_SIGNALS, is_built_in
 from fp8guard.rules.document import Document, Location
 from fp8guard.rules.problems import Problem
 from fp8guard.rules.ruleset import Rule, Stage
 from fp8guard.rules.schema import RuleSection
-from fp8guard.rules.signals import RUN_SIGNALS, TENSOR_SIGNALS, is_built_in
 from fp8guard.rules.spelling import did_you_mean, misspelt_signal
 from fp8guard.rules.syntax import Parsed, parse_condition, parse_quantity
 from fp8guard.rules.validation import validate

@@ -7,21 +7,19 @@ from typing import Any
 import numpy as np
 
 from fp8guard.rules.budgets import Ledger
-from fp8guard.rules.evaluator import DROPPING, THE_RUN, Evaluator
+from fp8guard.rules.catalog import ACTION_SPECS, DROPPING, PASSIVE, SAMPLED_SIGNALS, SIGNALS, is_built_in
+from fp8guard.rules.evaluator import THE_RUN, Evaluator
 from fp8guard.rules.ruleset import RuleSet, matches_layer
 from fp8guard.rules.run_windows import RunWindow, RunWindows
-from fp8guard.rules.signals import RUN_SIGNALS, SAMPLED_SIGNALS, TENSOR_SIGNALS, is_built_in
 from fp8guard.rules.spelling import did_you_mean
 from fp8guard.rules.vectors import NOTHING
 from fp8guard.rules.verdict import Frame, Indices, TensorName, Verdict
 
-_SCOPES = {"tensor": 0, "run": 1, "cause": 2}
-_GUESSES = frozenset({"bf16", "rollback"})  # what a diagnosis overrules
-_PASSIVE = frozenset({"alert", "checkpoint"})
+_SCOPES = ("tensor", "run", "cause")
 
 
 class Engine:
-    """Each step: `match` for "tensor", "run" and, if diagnosed, "cause"; then `charge`; then `commit`.
+    """Each step: `begin_step`, `match_tensors`, `match_run`, `match_cause` if diagnosed, `charge`, `commit`.
 
     Run rules and budgets depend only on their inputs, so ranks that feed the same ones agree.
     """
@@ -35,7 +33,6 @@ class Engine:
     def restart(self) -> None:
         """Forget everything, as for a fresh run."""
         rules = self.rules.rules
-        self.troubled = False  # a rule that would drop the update held on this step, fired or not
         self._windows = RunWindows()
         self._ledger = Ledger(self.rules.budgets)
         usable = [rule for rule in rules if self.tensors or rule.scope != "tensor"]
@@ -44,28 +41,48 @@ class Engine:
         self._windowed = [evaluator for evaluator in self._evaluators if evaluator.tensor_windows]
         self._diagnoses = {rule.name for rule in rules if rule.scope == "cause"}
         self._awaited = {name for name in self.rules.signals if not is_built_in(name)} - self._seen
-        self._position = len(_SCOPES)
+        self.begin_step()
+
+    def begin_step(self) -> None:
+        """Discard a step that was matched but never committed."""
+        self.troubled = False  # a rule that would drop the update held on this step, fired or not
+        self._position = -1
         self._frames: list[Frame] = []
         self._tensor_frame: Frame | None = None
         self._held: dict[Evaluator, Indices] = {}
 
+    def match_tensors(self, frame: Frame) -> list[Verdict]:
+        """The verdicts of the rules that read tensor signals, before budgets."""
+        self._frames.append(frame)
+        self._tensor_frame = frame
+        verdicts: list[Verdict] = []
+        with np.errstate(all="ignore"):
+            for evaluator in self._scoped["tensor"]:
+                held = evaluator.holding(frame, evaluator.selection)
+                if held.size or evaluator.trigger.running:
+                    verdicts += self._judge(evaluator, frame, held)
+        return verdicts
+
+    def match_run(self, frame: Frame) -> list[Verdict]:
+        """Those of the rules that read run signals alone."""
+        return self._match_scalars(frame, self._scoped["run"])
+
+    def match_cause(self, frame: Frame) -> list[Verdict]:
+        """Those of the rules that read `cause`."""
+        return self._match_scalars(frame, self._scoped["cause"])
+
     def match(self, frame: Frame, scope: str) -> list[Verdict]:
-        """The verdicts of one scope's rules, before budgets."""
-        position = _SCOPES[scope]
-        if position <= self._position:  # a new step
-            self.troubled, self._frames, self._tensor_frame, self._held = False, [], None, {}
+        """One of the three above, by the scope's name. A scope out of their order begins a new step."""
+        position = _SCOPES.index(scope)
+        if position <= self._position or not self._frames:
+            self.begin_step()
         self._position = position
+        return {"tensor": self.match_tensors, "run": self.match_run, "cause": self.match_cause}[scope](frame)
+
+    def _match_scalars(self, frame: Frame, evaluators: Sequence[Evaluator]) -> list[Verdict]:
         self._frames.append(frame)
         verdicts: list[Verdict] = []
-        if scope == "tensor":
-            self._tensor_frame = frame
-            with np.errstate(all="ignore"):
-                for evaluator in self._scoped[scope]:
-                    held = evaluator.holding(frame, evaluator.selection)
-                    if held.size or evaluator.trigger.running:
-                        verdicts += self._judge(evaluator, frame, held)
-            return verdicts
-        for evaluator in self._scoped[scope]:
+        for evaluator in evaluators:
             if evaluator.holds(frame):
                 verdicts += self._judge(evaluator, frame, THE_RUN)
             elif evaluator.trigger.running:
@@ -81,13 +98,14 @@ class Engine:
     def charge(self, step: int, verdicts: Iterable[Verdict]) -> list[Verdict]:
         """Let a diagnosed remedy overrule the other rules' guesses, then apply the budgets."""
         verdicts = list(verdicts)
-        if any(v.rule in self._diagnoses and not _PASSIVE.issuperset(v.actions) for v in verdicts):
+        if any(v.rule in self._diagnoses and not PASSIVE.issuperset(v.actions) for v in verdicts):
             verdicts = [v if v.rule in self._diagnoses else _overruled(v) for v in verdicts]
         return [self._ledger.charge(step, verdict) for verdict in verdicts]
 
     def commit(self, dropped: bool) -> None:
         """End the step: offer its values to the windows. `dropped` says that its update did not land."""
-        frames, self._frames, self._position = self._frames, [], len(_SCOPES)
+        frames, tensor_frame, held = self._frames, self._tensor_frame, self._held
+        self._frames, self._tensor_frame, self._held = [], None, {}
         if not frames:
             return
         run = frames[0].run
@@ -98,17 +116,17 @@ class Engine:
             self._seen.update(run)
             self._awaited -= self._seen
         held_windows: list[RunWindow] = []
-        for evaluator in self._held:
+        for evaluator in held:
             held_windows += evaluator.run_windows.values()
             if evaluator.rebased.size:
                 self._rebase(evaluator)
         self._windows.feed(run, held_windows, dropped)
-        if self._tensor_frame is not None:
-            signals = self._tensor_frame.tensors
+        if tensor_frame is not None:
+            signals = tensor_frame.tensors
             for evaluator in self._windowed:
                 for (signal, _), window in evaluator.tensor_windows.items():
                     if signal in signals:
-                        window.feed(signals[signal], self._held.get(evaluator, NOTHING), dropped)
+                        window.feed(signals[signal], held.get(evaluator, NOTHING), dropped)
 
     def _rebase(self, source: Evaluator) -> None:
         if not source.per_tensor:  # a tensor rule fires on one rank only, and run windows must agree
@@ -121,13 +139,10 @@ class Engine:
 
     def step(self, frame: Frame) -> list[Verdict]:
         """A whole step in one process, on the assumption that every action is taken."""
-        verdicts = (
-            self.match(frame, "tensor") + self.match(frame, "run")
-            if self.tensors
-            else self.match(frame, "run")
-        )
+        self.begin_step()
+        verdicts = (self.match_tensors(frame) if self.tensors else []) + self.match_run(frame)
         if frame.cause is not None:
-            verdicts += self.match(frame, "cause")
+            verdicts += self.match_cause(frame)
         if not verdicts:
             self.commit(False)
             return verdicts
@@ -182,7 +197,7 @@ class Engine:
 
     def unseen(self) -> list[str]:
         """One message for each user signal that a rule reads but no frame has carried yet."""
-        known = sorted({*self._seen, *RUN_SIGNALS, *TENSOR_SIGNALS})
+        known = sorted({*self._seen, *SIGNALS})
         return [
             f"rule `{rule.name}` reads `{name}`, which has not been given to guard.log."
             + did_you_mean(name, known)
@@ -210,5 +225,5 @@ class Engine:
 
 
 def _overruled(verdict: Verdict) -> Verdict:
-    actions = tuple(action for action in verdict.actions if action not in _GUESSES)
+    actions = tuple(action for action in verdict.actions if not ACTION_SPECS[action].guess)
     return replace(verdict, actions=actions or ("skip",))

@@ -9,17 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fp8guard.rules import scalars, tree
+from fp8guard.rules.catalog import DROPPING, TENSOR_SIGNALS
 from fp8guard.rules.reasons import Explainer
 from fp8guard.rules.ruleset import Rule, matches_layer
 from fp8guard.rules.run_windows import RunWindow, RunWindows, WindowPlan
-from fp8guard.rules.signals import TENSOR_SIGNALS
 from fp8guard.rules.tensor_windows import EVERY, TensorWindow, Where
 from fp8guard.rules.trigger import Trigger
 from fp8guard.rules.vectors import NOTHING, VectorCompiler
 from fp8guard.rules.verdict import Frame, Indices, LrOptions, TensorName, Verdict
 
 THE_RUN: Indices = np.zeros(1, np.intp)  # a run rule's one "tensor"
-DROPPING = frozenset({"skip", "rollback", "stop"})  # the actions under which no update lands
 
 
 def plan_windows(rule: Rule) -> list[WindowPlan]:
@@ -112,6 +111,7 @@ class Evaluator:
             tensors=indices,
             layers=tuple(dict.fromkeys(self._names[index][0] for index in indices)),
             reason=reason.text,
+            signals=reason.signals,
             value=reason.value,
             threshold=reason.threshold,
             escalated=level > 0,

@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fp8guard.rules.catalog import is_built_in
 from fp8guard.rules.checks import RuleEntry
 from fp8guard.rules.document import Document, read_bytes
 from fp8guard.rules.problems import Problem, RuleError
 from fp8guard.rules.ruleset import DEFAULT_BUDGETS, Rule, RuleSet
 from fp8guard.rules.schema import MAX_RULES, FileSection
-from fp8guard.rules.signals import is_built_in
 from fp8guard.rules.sources import PACKS, pack_names
 from fp8guard.rules.spelling import did_you_mean
 from fp8guard.rules.validation import listed, validate

@@ -1,6 +1,6 @@
 """Say why a condition held: which tensor was worst, and which comparisons decided."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,6 +19,7 @@ class Reason:
     relevance: int = 0  # the most relevant comparison gives a verdict its value and threshold
     subject: str | None = None  # what is compared, where the text leaves out the threshold's formula
     step_only: bool = False  # says when a rule applies, not why it fired
+    signals: tuple[str, ...] = ()
 
 
 def _numbers(value: float, threshold: float) -> tuple[str, str]:
@@ -65,9 +66,9 @@ class Explainer:
         node = self._node
         match node:
             case tree.IsNan(signal):
-                return Reason(f"{signal} is NaN")
+                return Reason(f"{signal} is NaN", signals=(signal,))
             case tree.CauseIn():
-                return Reason(f"cause is {frame.cause}")
+                return Reason(f"cause is {frame.cause}", signals=("cause",))
             case tree.AnyOf():
                 return next(part for part in self._parts if part._holds(frame, tensor).size).explain(
                     frame, tensor
@@ -82,7 +83,12 @@ class Explainer:
                     for index, reason in enumerate(reasons)
                     if reason.subject is None or reason.subject not in subjects[:index]
                 )
-                return Reason(text, main.value, main.threshold, main.relevance, step_only=main.step_only)
+                signals = tuple(dict.fromkeys(name for reason in reasons for name in reason.signals))
+                return replace(main, text=text, subject=None, signals=signals)
+        read = (*sorted(tree.all_signals(node.left)), *sorted(tree.all_signals(node.right)))
+        return replace(self._compare(node, frame, tensor), signals=tuple(dict.fromkeys(read)))
+
+    def _compare(self, node: tree.Compare, frame: Frame, tensor: Indices) -> Reason:
         value, threshold = (float(np.asarray(side(frame, tensor)).item()) for side in self._sides)
         if node.right_text is None:
             return Reason(node.left_text, value, None, self._relevance - 2)

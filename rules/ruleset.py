@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import yaml
 
 from fp8guard.rules import tree
+from fp8guard.rules.catalog import ACTION_SPECS
 from fp8guard.rules.problems import Problem, RuleError
 from fp8guard.rules.syntax import Parsed, parse_condition, parse_quantity
 from fp8guard.rules.verdict import Bf16Options, LrOptions, RollbackOptions
@@ -46,16 +47,7 @@ class Budget:
     then: str
 
 
-DEFAULT_BUDGETS = (
-    Budget("skip", 50, 100, "rollback"),
-    Budget("rescale", 50, 200, "bf16"),
-    Budget("rollback", 5, 500, "stop"),
-    # A healthy run may use these on a schedule, so running out of them only alerts.
-    Budget("bf16", 100, 200, "alert"),
-    Budget("fp8", 50, 200, "alert"),
-    Budget("lr", 50, 200, "alert"),
-    Budget("checkpoint", 20, 100, "alert"),
-)
+DEFAULT_BUDGETS = tuple(Budget(name, *spec.budget) for name, spec in ACTION_SPECS.items() if spec.budget)
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
-from fp8guard.rules.signals import ACTIONS, TENSOR_KINDS
+from fp8guard.rules.catalog import ACTION_SPECS, ACTIONS, TENSOR_KINDS
 from fp8guard.rules.validation import Count, Positive, Section, Text, listed, one_of, or_one, refusal
 from fp8guard.rules.verdict import Bf16Options, LrOptions
 
 MAX_RULES = 500
-BUDGETED = tuple(action for action in ACTIONS if action not in ("alert", "stop"))
+BUDGETED = tuple(name for name, spec in ACTION_SPECS.items() if spec.budget)
 
 
 def _words(choices: tuple[str, ...]) -> WithJsonSchema:

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
-from fp8guard.rules.signals import RUN_SIGNALS, TENSOR_SIGNALS
+from fp8guard.rules.catalog import RUN_SIGNALS, TENSOR_SIGNALS
 
 # One letter from `val_loss`, but Hugging Face's own name for it.
 _COMMON_USER_SIGNALS = frozenset({"eval_loss"})

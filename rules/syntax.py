@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from fp8guard.rules import tree
-from fp8guard.rules.signals import CAUSES, TENSOR_SIGNALS
+from fp8guard.rules.catalog import CAUSES, TENSOR_SIGNALS
 from fp8guard.rules.spelling import suggest
 
 MAX_CHARACTERS = 1000

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fp8guard.rules.signals import TENSOR_SIGNALS
+from fp8guard.rules.catalog import TENSOR_SIGNALS
 
 
 @dataclass(frozen=True)

@@ -62,3 +62,4 @@ class Verdict:
     rollback: RollbackOptions = field(default_factory=RollbackOptions)
     next_actions: tuple[str, ...] = ()  # the rule's next escalation stage
     rank: int = 0
+    signals: tuple[str, ...] = ()  # those in the comparisons that decided, as the rule orders them

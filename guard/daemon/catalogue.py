@@ -7,7 +7,6 @@ user. "Peak" is the worst over the last `PEAK_SECONDS` of steps, so that one bad
 from dataclasses import dataclass
 
 PEAK_SECONDS = 60.0
-ACTIONS = ("alert", "skip", "rescale", "bf16", "fp8", "rollback", "lr", "checkpoint", "stop")
 THROTTLE_REASONS = ("power_cap", "hardware_slowdown", "thermal", "power_brake")
 
 RUN = ("run",)

@@ -8,9 +8,9 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 import fp8guard
-from fp8guard.daemon.complaints import Complaint
 from fp8guard.daemon.gpu_watch import GpuWatch
 from fp8guard.daemon.layer_metrics import LayerMetrics
+from fp8guard.daemon.log_once import Complaint
 from fp8guard.daemon.notifier import Notifier
 from fp8guard.daemon.run_metrics import add_run
 from fp8guard.daemon.samples import Samples, label

@@ -11,7 +11,7 @@ import threading
 import time
 from pathlib import Path
 
-from fp8guard.daemon.complaints import log
+from fp8guard.daemon.log_once import log
 from fp8guard.daemon.process import LINGERING, WARNING, port_request
 from fp8guard.daemon.service import Service, stop_on_signals
 from fp8guard.daemon.settings import GRAFANA_VARIABLE, WEBHOOK_VARIABLE, Settings

@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import Iterable
 
-from fp8guard.daemon.complaints import Complaint
+from fp8guard.daemon.log_once import Complaint
 from fp8guard.daemon.nvml import Gpu, NoDriver, Nvml
 from fp8guard.daemon.run_metrics import ranks_of
 from fp8guard.daemon.samples import Samples, label

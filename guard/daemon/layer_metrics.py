@@ -13,8 +13,8 @@ from fp8guard.daemon.samples import Samples, label
 from fp8guard.daemon.watch import Look
 from fp8guard.record.health import severity
 from fp8guard.record.table import Array, Table, worst
+from fp8guard.rules import TENSOR_KINDS
 
-KINDS = ("input", "weight", "grad_output")
 _SAMPLED = ("overflow_fraction", "underflow_fraction", "quantization_error", "kurtosis")
 _SIGNALS = ("amax", "scale", "overflow_ratio", *_SAMPLED)
 
@@ -59,7 +59,7 @@ class LayerMetrics:
         for index, layer in zip(chosen, labels, strict=True):
             samples.add("layer_fp8", layer, not bf16[index])
             samples.add("layer_incidents_total", layer, incidents[layers[index]])
-        tensors = [(*layer, kind) for layer in labels for kind in KINDS]
+        tensors = [(*layer, kind) for layer in labels for kind in TENSOR_KINDS]
         for signal, table in values.items():
             flat = table[chosen].ravel()
             pairs = zip(tensors, flat.tolist(), strict=True)
@@ -81,14 +81,16 @@ def _current(shards: Iterable[Window], started: float) -> list[_Readings]:
 
 
 def _gather(layers: list[str], readings: list[_Readings], bf16: Array) -> dict[str, Array]:
-    """For each signal, layers x KINDS: the worst over parts and ranks."""
+    """For each signal, layers x TENSOR_KINDS: the worst over parts and ranks."""
     position = {layer: index for index, layer in enumerate(layers)}
-    values = {signal: np.full((len(layers), len(KINDS)), np.nan, np.float32) for signal in _SIGNALS}
+    values = {signal: np.full((len(layers), len(TENSOR_KINDS)), np.nan, np.float32) for signal in _SIGNALS}
     for shard in readings:
         schema = shard.peak.schema
-        known = np.array([kind in KINDS for _, kind, _ in schema.members], bool)
+        known = np.array([kind in TENSOR_KINDS for _, kind, _ in schema.members], bool)
         rows = np.array([position[layer] for layer, _, _ in schema.members], np.intp)[known]
-        kinds = np.array([KINDS.index(kind) for _, kind, _ in schema.members if kind in KINDS], np.intp)
+        kinds = np.array(
+            [TENSOR_KINDS.index(kind) for _, kind, _ in schema.members if kind in TENSOR_KINDS], np.intp
+        )
         for index, signal in enumerate(schema.signals):
             if signal not in values:
                 continue

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from fp8guard.daemon.complaints import Complaint
+from fp8guard.daemon.log_once import Complaint
 from fp8guard.daemon.notices import Notice, notices
 from fp8guard.daemon.watch import Look, Runs, Watch
 from fp8guard.record import directory

@@ -5,13 +5,13 @@ from collections import Counter
 
 import numpy as np
 
-from fp8guard.daemon.catalogue import ACTIONS
 from fp8guard.daemon.samples import Samples, label
 from fp8guard.daemon.watch import Look
 from fp8guard.record import incidents, totals
 from fp8guard.record.health import STATUSES
 from fp8guard.record.jsonfiles import Json, number
 from fp8guard.record.table import SUMMARY, Array, Table
+from fp8guard.rules import ACTIONS
 
 MAX_INCIDENTS = 20
 MAX_RANKS = 16

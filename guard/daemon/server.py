@@ -9,7 +9,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
-from fp8guard.daemon.complaints import Complaint
+from fp8guard.daemon.log_once import Complaint
 from fp8guard.daemon.routes import Response, Routes, failure
 
 

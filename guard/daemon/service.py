@@ -8,8 +8,8 @@ from collections.abc import Callable
 from functools import partial
 
 from fp8guard.daemon.collector import GuardCollector
-from fp8guard.daemon.complaints import Complaint, log
 from fp8guard.daemon.gpu_watch import GpuWatch
+from fp8guard.daemon.log_once import Complaint, log
 from fp8guard.daemon.notifier import Notifier, Sink
 from fp8guard.daemon.routes import Routes
 from fp8guard.daemon.server import Server

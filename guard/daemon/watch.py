@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from fp8guard.daemon.complaints import Complaint
+from fp8guard.daemon.log_once import Complaint
 from fp8guard.daemon.peaks import Window
 from fp8guard.daemon.settings import Settings
 from fp8guard.errors import GuardError

@@ -1,11 +1,10 @@
 """One incident in a few plain lines."""
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
 
-from fp8guard.explanation import deeds
+from fp8guard.explanation import actions
 from fp8guard.explanation.advice import advise
 from fp8guard.explanation.words import counted, listed, named, sentence
 from fp8guard.record import Incident, RunReader, RunSeries, jsonable
@@ -20,9 +19,6 @@ _CAUSES = {
     "unknown": "Unknown",
 }
 _LOSSES_COMPARED = 8
-_WARM_UP = re.compile(
-    r" and step [\d.e+]+ >=? [\d.e+]+"
-)  # says when a rule applies, and nothing about the incident
 _FIELDS = (
     *("id", "first_step", "last_step", "start_time", "rule", "rules", "reason", "layers", "actions"),
     *("applied", "cause", "rank", "host", "steps_lost", "tokens_lost", "outcome", "recovered_step"),
@@ -70,7 +66,7 @@ def explain(
     lines = {
         "Signal": _signal(incident.events[0], distributed),
         "Then": " ".join(f"At step {first_step(e):,}, {_signal(e, distributed)}" for e in turns),
-        "Action": sentence(deeds.describe(incident)),
+        "Action": sentence(actions.describe(incident)),
         **_cause(incident),
         "Lost": _lost(incident, tokens),
         "Outcome": _outcome(incident) + (_loss_around(incident, loss) if loss else ""),
@@ -99,8 +95,8 @@ def _layers(event: Json) -> list[str]:
 
 def _signal(event: Json, distributed: bool) -> str:
     reason = str(event.get("reason") or event.get("message") or f"rule {event['rule']} fired")
-    text = _WARM_UP.sub("", reason).removesuffix(".")
-    if places := deeds.tensors_of(event) or event["layers"]:
+    text = reason.removesuffix(".")
+    if places := actions.tensors_of(event) or event["layers"]:
         text += f" in {named(places, 2)}"
     if distributed and event.get("rank") is not None:
         text += f", on rank {event['rank']}" + (f" ({event['host']})" if event.get("host") else "")
@@ -110,7 +106,7 @@ def _signal(event: Json, distributed: bool) -> str:
 def _turns(incident: Incident) -> list[Json]:
     """The later lines that changed the incident's course: the decisive one, and one that stopped the run."""
     stops = [event for event in incident.events if event["action"] == "stop"]
-    by_rule = {event["rule"]: event for event in [*stops[:1], deeds.decisive(incident)]}
+    by_rule = {event["rule"]: event for event in [*stops[:1], actions.decisive(incident)]}
     return sorted((e for rule, e in by_rule.items() if rule != incident.events[0]["rule"]), key=first_step)
 
 
@@ -128,7 +124,7 @@ def _cause(incident: Incident) -> dict[str, str]:
 def _lost(incident: Incident, tokens: RunSeries | None) -> str:
     if not incident.applied or set(incident.actions) == {"alert"}:
         return ""
-    skipped = deeds.skipped_steps([event for event in incident.events if was_applied(event)])
+    skipped = actions.skipped_steps([event for event in incident.events if was_applied(event)])
     parts = []
     if skipped:
         each = [tokens.values[_exact(tokens, s.start, s.stop)] for s in skipped] if tokens else []

@@ -17,8 +17,9 @@ from pathlib import Path
 
 from fp8guard.record import directory
 from fp8guard.record.jsonfiles import Json, number, read_json, write_json
+from fp8guard.rules import catalog
 
-COMMANDS = ("arm", "disarm", "rescale", "bf16", "fp8", "rollback", "checkpoint", "stop")
+COMMANDS = tuple(catalog.COMMANDS)
 LISTENER = "listener.json"
 COMMAND, REPLY, READINGS = ".command", ".reply", ".gpu"
 FRESH_SECONDS = 15.0

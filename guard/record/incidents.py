@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from fp8guard.record.jsonfiles import Json, number
+from fp8guard.rules.catalog import ACTION_SPECS
 
 QUIET_STEPS = 50
 """An incident is over when the guard says so, or after this many steps without a further action."""
-_OPENING = ("alert", "skip", "rescale", "bf16", "rollback", "lr", "stop")
+_OPENING = frozenset(name for name, spec in ACTION_SPECS.items() if spec.opens_incident)
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ def _in_session(events: list[Json], reached: int, running: bool) -> list[Inciden
         if event["action"] in _OPENING and (members or not by_hand):
             last = max(last, event["step"]) if members else event["step"]
             members.append(event)
-        elif members and (event["action"] or event.get("kind") in ("probe", "recovered")):
+        elif members and (event["action"] or event.get("kind") == "recovered"):
             members.append(event)
             if event.get("kind") == "recovered" and first_step(event) >= last:
                 incidents.append(_build(members, "recovered", first_step(event)))

@@ -6,6 +6,7 @@ Meanwhile the open fold is in the live state, so that readers count it and a res
 """
 
 import os
+import re
 import threading
 import uuid
 from collections import deque
@@ -14,13 +15,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fp8guard.record.jsonfiles import Json, append_lines, encode, jsonable, number
+from fp8guard.rules.catalog import ACTION_SPECS, SIGNALS
 
 INTERVENTION_BYTES = 2**20
 NOTICE_BYTES = 2**17
 BYTES_PER_STEP = 4
 _MAX_UNWRITTEN = 10_000
-_REPEATING_ACTIONS = ("alert", "skip", "rescale", "lr")
-_REPEATING_KINDS = ("warning", "probe", "recovered", "checkpoint")
+_REPEATING_ACTIONS = frozenset(name for name, spec in ACTION_SPECS.items() if spec.folds)
+_REPEATING_KINDS = ("warning", "recovered", "checkpoint")
 _SUMMED = ("steps_lost", "tokens_lost")
 
 
@@ -146,6 +148,14 @@ def unwritten_folds(state: Json, events: Iterable[Json]) -> list[Json]:
     return [fold for fold in folds if isinstance(fold, dict) and str(fold.get("fold")) not in written]
 
 
+def _signals(line: Json) -> list[str]:
+    """The signals that decided. Release 0.1 wrote them only into the reason."""
+    if isinstance(given := line.get("signals"), list):
+        return [str(name) for name in given]
+    words = dict.fromkeys(re.findall(r"\w+", str(line.get("reason"))))
+    return [word for word in words if word in SIGNALS or word == "cause"]
+
+
 def checked(line: Json) -> Json | None:
     """A journal line with the fields that readers rely on, or None if it is no event."""
     if type(line.get("step")) is not int:
@@ -155,6 +165,7 @@ def checked(line: Json) -> Json | None:
         event[name] = None if line.get(name) is None else str(line[name])
     layers = line.get("layers")
     event["layers"] = [str(name) for name in layers] if isinstance(layers, list) else []
+    event["signals"] = _signals(line)
     time = number(line.get("time"))
     event["time"] = time if 0 <= time < 2**36 else 0.0
     for name in ("count", "first_step", *_SUMMED):

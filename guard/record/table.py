@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fp8guard.rules.catalog import SIGNALS
+
 Array = NDArray[Any]
 TensorName = tuple[str, str, str]
 
@@ -36,7 +38,7 @@ ABSENT: float = struct.unpack("<d", struct.pack("<Q", _ABSENT_BITS))[0]
 VALUE = ("value",)
 SUMMARY = ("low", "high", "sum", "finite", "nonfinite")
 _SUMMED = frozenset(SUMMARY[2:])
-LOW_IS_WORST = frozenset({"low", "scale", "range_bits", "next_range_bits"})
+LOW_IS_WORST = frozenset({"low", *(name for name, signal in SIGNALS.items() if signal.worst == "low")})
 
 
 def present(values: Array) -> Array:

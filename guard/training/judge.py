@@ -50,7 +50,8 @@ class Judge:
     def judge(self, step: int, loss: Any, grad_norm: Any, replay: Replay | None) -> Judgement:
         parts, engine = self._parts, self._parts.engine
         reading = self._measure(step, loss, grad_norm)
-        verdicts = engine.match(Frame(step, reading.run, reading.numerics.signals), "tensor")
+        engine.begin_step()
+        verdicts = engine.match_tensors(Frame(step, reading.run, reading.numerics.signals))
         flags = {
             "troubled": engine.troubled,
             **parts.votes(step),

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from fp8guard.rules.catalog import RUN_SIGNALS, TENSOR_KINDS, TENSOR_SIGNALS
 from fp8guard.rules.document import Document, Location, read_bytes
 from fp8guard.rules.loader import Loader
 from fp8guard.rules.problems import Problem, RuleError
 from fp8guard.rules.ruleset import RuleSet
 from fp8guard.rules.schema import Actions, Texts
-from fp8guard.rules.signals import RUN_SIGNALS, TENSOR_KINDS, TENSOR_SIGNALS
 from fp8guard.rules.sources import PACKS, pack_names
 from fp8guard.rules.spelling import did_you_mean
 from fp8guard.rules.testing.series import MAX_LENGTH, SeriesError, Value, expand

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from fp8guard.rules.signals import CAUSES
+from fp8guard.rules.catalog import CAUSES
 from fp8guard.rules.spelling import suggest
 
 MAX_LENGTH = 100_000

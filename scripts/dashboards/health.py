@@ -2,6 +2,7 @@
 
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
+from fp8guard.rules.catalog import BLINDNESS_SIGNALS
 from scripts.dashboards.frame import Line, board, link
 from scripts.dashboards.incidents import actions, incident_count, incident_table
 from scripts.dashboards.panels import Column, lines, rates, stat, table, timeline
@@ -22,7 +23,7 @@ def _worst(name: str) -> str:
 
 
 def _summary() -> list[Line]:
-    blind = run("signal", 'signal=~"fp8_inactive|hooks_silent|scales_frozen"')
+    blind = run("signal", f'signal=~"{"|".join(BLINDNESS_SIGNALS)}"')
     stats = [
         stat(
             "Status",

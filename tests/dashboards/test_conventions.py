@@ -10,7 +10,7 @@ import pytest
 from fp8guard.daemon.catalogue import METRICS
 from fp8guard.dashboards import bundle
 from fp8guard.record.health import STATUSES
-from fp8guard.rules.signals import CAUSES, RUN_SIGNALS
+from fp8guard.rules.catalog import CAUSES, RUN_SIGNALS
 from tests.support.monitoring import interpolate, panels, queries, require
 
 DASHBOARDS = {dashboard["uid"]: dashboard for dashboard in bundle.dashboards()}

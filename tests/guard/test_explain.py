@@ -28,7 +28,7 @@ def test_an_incident_in_full(tmp_path):
     lost = {"restored_step": 4, "steps_lost": 6, "tokens_lost": 24576, "host": "n1"}
     explanation = told(
         tmp_path,
-        ("overflow", ["skip", "rescale"], ["up"], "overflow_ratio 40 > 16 and step 10 > 2", found),
+        ("overflow", ["skip", "rescale"], ["up"], "overflow_ratio 40 > 16", found),
         ("loss-diverged", ["rollback"], [], "loss 9 > 6", lost),
         ranks=4,
     )
@@ -51,7 +51,7 @@ def test_an_incident_in_full(tmp_path):
     [
         ("next_range_bits 2 < 8", {}, "One extreme batch"),
         ("next_overflow_ratio 3 > 1.5", {}, "stopped following"),
-        ("isinf(amax)", {}, "An Inf reached"),
+        ("amax is infinite", {"value": float("inf")}, "An Inf reached"),
         ("amax 9e9 > 4", {"tensors": ["up/weight"]}, "writes to the weights"),
         ("underflow_fraction 0.9 > 0.6", {}, "block scales"),
         ("loss 9 > 6", {"cause": "precision"}, "block scales"),

@@ -115,7 +115,7 @@ groups:
     rules:
       - alert: Fp8guardBlind
         expr: |
-          fp8guard_signal{signal=~"fp8_inactive|hooks_silent|scales_frozen"} == 1
+          fp8guard_signal{signal=~"fp8_inactive|hooks_silent|recomputed_outside_fp8|scales_frozen"} == 1
           and on (job, instance, run) fp8guard_run_status{status=~"healthy|incident"} == 1
         for: 5m
         labels: {severity: warning}

@@ -8,25 +8,16 @@ import argparse
 import json
 
 from fp8guard.errors import GuardError
+from fp8guard.rules.catalog import ACTION_SPECS, COMMANDS
 
-_COMMANDS = {
-    "arm": "act on the rules (mode enforce)",
-    "disarm": "only record what the rules would do (mode observe)",
-    "rescale": "reset the scales of these layers, or of all",
-    "bf16": "run these layers, or all, outside FP8",
-    "fp8": "return these layers, or all, to FP8",
-    "rollback": "restore the newest trusted snapshot",
-    "checkpoint": "save the newest trusted state to disk",
-    "stop": "save the evidence and stop training",
-}
-_AIMED = ("rescale", "bf16", "fp8")
+_AIMED = tuple(name for name, spec in ACTION_SPECS.items() if spec.takes_layers)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.epilog = "commands:\n" + "\n".join(f"  {name:<12}{text}" for name, text in _COMMANDS.items())
+    parser.epilog = "commands:\n" + "\n".join(f"  {name:<12}{text}" for name, text in COMMANDS.items())
     parser.add_argument("run_dir", metavar="DIR", help="the run directory")
-    parser.add_argument("command", metavar="COMMAND", choices=_COMMANDS, help="one of the commands below")
+    parser.add_argument("command", metavar="COMMAND", choices=COMMANDS, help="one of the commands below")
     parser.add_argument("layers", metavar="LAYER", nargs="*", help="a layer's name, or a pattern: '*.mlp.*'")
     parser.add_argument(
         "--timeout", type=float, default=60.0, metavar="SECONDS", help="how long to wait (default: 60)"

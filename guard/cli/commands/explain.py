@@ -13,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from fp8guard.cli.terminal import paragraph
     from fp8guard.explanation import explain_run
-    from fp8guard.explanation.verdict import verdict
+    from fp8guard.explanation.banner import verdict
     from fp8guard.record import RunReader
     from fp8guard.record.summary import printable
 

@@ -10,7 +10,8 @@ import pytest
 from prometheus_client import generate_latest
 
 from fp8guard.daemon import watch
-from fp8guard.daemon.catalogue import ACTIONS, METRICS
+from fp8guard.daemon.catalogue import METRICS
+from fp8guard.rules import ACTIONS
 from tests.support.daemons import ROOT, eventually, serve_process, serving, webhook
 from tests.support.nvml import build_fake_nvml
 from tests.support.runs import SyntheticRun, build_run

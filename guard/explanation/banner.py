@@ -3,19 +3,18 @@
 import math
 from collections.abc import Sequence
 
-from fp8guard.explanation import deeds
+from fp8guard.explanation import actions
 from fp8guard.explanation.story import Explanation
 from fp8guard.explanation.words import counted
 from fp8guard.record import Health, Incident
 from fp8guard.record.incidents import was_applied
 from fp8guard.record.jsonfiles import Json
+from fp8guard.rules.catalog import BLINDNESS_SIGNALS, SIGNALS
 
 _TONES = {"healthy": "good", "finished": "good", "incident": "warn", "stalled": "bad"}
 # An alert fires once and cools down. These say whether its matter still stands.
 _STANDING = {
-    "fp8_inactive": "No layer ran in FP8 at the latest step.",
-    "hooks_silent": "The guard's hooks missed some or all layers at the latest step.",
-    "scales_frozen": "The FP8 scales are not being updated.",
+    **{name: SIGNALS[name].blindness for name in BLINDNESS_SIGNALS},
     "nonfinite": "The latest loss or gradient is not finite.",
 }
 
@@ -72,7 +71,7 @@ def key_figures(health: Health, incidents: Sequence[Incident]) -> list[Json]:
         add("Layers in FP8", f"{in_fp8:,} of {health.layers:,}", note)
     if health.step is not None and (health.mode == "enforce" or health.actions):
         lines = (filter(was_applied, incident.events) for incident in incidents)
-        skipped = sum(len(steps) for events in lines for steps in deeds.skipped_steps(list(events)))
+        skipped = sum(len(steps) for events in lines for steps in actions.skipped_steps(list(events)))
         note = f"{skipped:,} skipped, {health.steps_lost:,} rolled back"
         add("Steps lost", f"{skipped + health.steps_lost:,}", note)
     if signals.get("step_seconds", 0) > 0:

@@ -6,17 +6,7 @@ from fp8guard.explanation.words import counted, listed, named
 from fp8guard.record import Incident
 from fp8guard.record.incidents import was_applied
 from fp8guard.record.jsonfiles import Json
-
-_PHRASES = {
-    "alert": "raised an alert",
-    "rescale": "reset the scales of {layers}",
-    "bf16": "moved {layers} to BF16",
-    "fp8": "returned {layers} to FP8",
-    "lr": "lowered the learning rate",
-    "checkpoint": "saved a checkpoint",
-    "stop": "stopped the run",
-}
-_STRENGTH = {"skip": 1, "rescale": 2, "lr": 3, "bf16": 4, "rollback": 5}
+from fp8guard.rules.catalog import ACTION_SPECS
 
 
 def decisive(incident: Incident) -> Json:
@@ -26,9 +16,13 @@ def decisive(incident: Incident) -> Json:
         for event in incident.events
         if event["action"]
         and event.get("source") not in ("operator", "user")
-        and not str(event.get("reason")).startswith("cause ")  # such a rule only acts on another's signal
+        and "cause" not in event["signals"][:1]  # such a rule only acts on another's signal
     ]
-    return max(lines or incident.events[:1], key=lambda event: _STRENGTH.get(event["action"], 0))
+    return max(lines or incident.events[:1], key=_strength)
+
+
+def _strength(event: Json) -> int:
+    return ACTION_SPECS[event["action"]].strength if event["action"] in ACTION_SPECS else 0
 
 
 def tensors_of(event: Json) -> list[str]:
@@ -62,7 +56,7 @@ def describe(incident: Incident) -> str:
     withheld = _phrases([e for e in acts if not was_applied(e) and e["action"] != "alert"])
     if withheld:
         return "; ".join(filter(None, (done, f"only observing; would have {withheld}")))
-    return done or _PHRASES["alert"]
+    return done or ACTION_SPECS["alert"].done
 
 
 def _phrases(events: Sequence[Json]) -> str:
@@ -80,9 +74,9 @@ def _phrase(action: str, events: Sequence[Json]) -> str:
         text = "rolled back" if times == 1 else f"rolled back {times:,} times, last"
         restored = events[-1].get("restored_step")
         text = f"{text} to step {restored:,}" if isinstance(restored, int) else text.removesuffix(", last")
-    elif action in _PHRASES:
+    elif action in ACTION_SPECS:
         layers = list(dict.fromkeys(layer for event in events for layer in _targets(event)))
-        text = _PHRASES[action].format(layers=named(layers, 2) or "all layers")
+        text = ACTION_SPECS[action].done.format(layers=named(layers, 2) or "all layers")
     else:
         text = f"taken the action {action}"
     by_hand = all(event.get("source") in ("operator", "user") for event in events)

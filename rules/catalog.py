@@ -1,0 +1,243 @@
+"""Every built-in signal and action, one row each.
+
+The rules, the ranks, the record, the metrics, the advice and docs/signals.md take what they need from here.
+"""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Signal:
+    name: str
+    scope: Literal["run", "tensor"]
+    meaning: str
+    _: KW_ONLY
+    sampled: bool = False
+    """Measured on a few layers a step, in rotation, and missing on the others."""
+    per_rank: bool = False
+    """Each rank measures its own value, so every step's exchange between ranks has a column for it."""
+    across_ranks: Literal["max", "mean", "sum"] = "max"
+    spreads: bool = False
+    """Other ranks share the damage that it shows, so the rank with the worst value need not be its source."""
+    worst: Literal["high", "low"] = "high"
+    user_may_log: bool = False
+    """A value given to `guard.log` takes the place of the guard's own. Otherwise the name is refused."""
+    blindness: str = ""
+    """For a flag that means the guard cannot see: the banner's text. It alerts whatever the rules say."""
+    hint: str = ""
+    """For a flag: what the console adds while it is up."""
+    advice: str = ""
+    """What to change after an incident that this signal decided."""
+
+
+@dataclass(frozen=True)
+class Action:
+    name: str
+    done: str
+    """How an explanation says that it was taken."""
+    _: KW_ONLY
+    drops_update: bool = False
+    diagnosed: bool = False
+    """With `replay`, the guard looks for the cause of whatever asked for it."""
+    passive: bool = False
+    """It leaves training as it is."""
+    guess: bool = False
+    """It is costly enough that a rule which knows the cause overrules it."""
+    opens_incident: bool = True
+    folds: bool = False
+    """It may repeat without end, so the journal folds its lines."""
+    strength: int = 0
+    """An incident is explained by its strongest remedy."""
+    budget: tuple[int, int, str] | None = None
+    """At most this many, within this many steps, and then this action."""
+    command: str = ""
+    """What `fp8guard ctl` says of it, if an operator can ask for it."""
+    takes_layers: bool = False
+
+
+OUTLIER = (
+    "An outlier and the other values do not fit one scale. Keep the layer in BF16, or use a recipe with "
+    "block scales, such as MXFP8."
+)
+POISONED = (
+    "One extreme batch set the scale for the steps after it. Run evaluation and warm-up passes inside "
+    "guard.bf16(), shorten amax_history_len, or use current scaling."
+)
+STUCK = (
+    "The scale has stopped following the amax. Look for an Inf in the amax history, an enabled autocast "
+    "inside a disabled one, or a deep copy of a module that had already run."
+)
+DAMAGED = (
+    "Check the GPU for XID and ECC errors, and any code that writes to the weights or the optimizer state."
+)
+CLIPPED = (
+    "The values outgrew a scale set by earlier steps. If this repeats, raise the recipe's margin, use "
+    'amax_compute_algo="max" with a longer history, or use current scaling.'
+)
+_LOSS = "Compare the learning rate and the batches at this step with those before it."
+_LOST_STATE = "Save guard.state_dict() with the checkpoint and load it too"
+
+# fmt: off
+_SIGNALS = (
+    Signal("step", "run", "Steps judged so far, from 0. A rollback never turns it back.", per_rank=True),
+    Signal("loss", "run", "Training loss of this step.",
+           per_rank=True, across_ranks="mean", spreads=True, advice=_LOSS),
+    Signal("val_loss", "run", "Validation loss, on the steps where it is given to `guard.log`.",
+           across_ranks="mean", user_may_log=True),
+    Signal("grad_norm", "run", "Norm of all gradients, unscaled and before clipping.",
+           per_rank=True, spreads=True, advice=_LOSS),
+    Signal("lr", "run", "Learning rate that the schedule gives for this step.",
+           per_rank=True, user_may_log=True,
+           advice="Check the learning-rate schedule, and that a resume restored it."),
+    Signal("lr_factor", "run", "What the guard's cuts multiply `lr` by, while one stands."),
+    Signal("nonfinite", "run", "1 if the loss or a gradient is NaN or Inf, else 0.",
+           per_rank=True, spreads=True,
+           advice="Look for an empty or fully masked batch, and for a log, root or division near zero."),
+    Signal("corrupt_state", "run", "1 if weights or optimizer state hold impossible values, else 0.",
+           per_rank=True, spreads=True, advice=DAMAGED),
+    Signal("step_seconds", "run", "Wall time of this step.", per_rank=True),
+    Signal("tokens", "run", "Tokens, as counted through `guard.observe`.",
+           per_rank=True, across_ranks="sum", user_may_log=True),
+    Signal("tokens_per_second", "run", "Throughput of this step.", across_ranks="mean", user_may_log=True),
+    Signal("mfu", "run", "Model FLOPs utilisation, from 0 to 1.", across_ranks="mean", user_may_log=True),
+    Signal("memory_bytes", "run", "Peak device memory of torch's allocator, since that was last reset.",
+           per_rank=True, user_may_log=True),
+    Signal("guard_seconds", "run", "Wall time that the guard itself took. Rules see the previous step's.",
+           per_rank=True),
+    Signal("overflow", "run", "1 if any tensor's `overflow_ratio` is above 1, else 0.",
+           per_rank=True, spreads=True, user_may_log=True),
+    Signal("fp8_layers", "run", "Layers that ran in FP8 this step.", per_rank=True),
+    Signal("bf16_layers", "run", "Layers that the guard keeps out of FP8."),
+    Signal("bf16_age", "run", "Steps since the last switch to BF16, if the loss was healthy before it.",
+           advice="The model has come to rely on FP8's clipping. Leave these layers out of the bf16 rules."),
+    Signal("snapshot_age", "run", "Steps since the newest trusted snapshot."),
+    Signal("fp8_inactive", "run", "1 if FP8 is expected but no layer runs in it, else 0.", per_rank=True,
+           blindness="No layer ran in FP8 at the latest step.",
+           hint="no layer ran in FP8. Run the model inside the FP8 autocast, or pass expect_fp8=False",
+           advice="Run the forward pass inside the FP8 autocast, or pass expect_fp8=False."),
+    Signal("hooks_silent", "run", "1 if the guard's hooks have stopped firing, else 0.", per_rank=True,
+           blindness="The guard's hooks missed some or all layers at the latest step.",
+           hint="the hooks saw no training pass of some or all layers. Call modules rather than their "
+           "forward(), and attach to the model that trains. A CUDA graph runs no hooks",
+           advice="Attach to the model that trains, and call its modules. A CUDA graph runs no hooks."),
+    Signal("recomputed_outside_fp8", "run", "1 if a layer runs in FP8 but is recomputed outside it, else 0.",
+           per_rank=True,
+           blindness="Layers that ran in FP8 were recomputed outside it at the latest step.",
+           hint="layers that ran in FP8 are recomputed outside it, so their gradients belong to another "
+           "forward pass. Use te.checkpoint in place of torch.utils.checkpoint",
+           advice="Use te.checkpoint in place of torch.utils.checkpoint."),
+    Signal("scales_reset", "run", "1 if the FP8 scales went back to their initial values, else 0.",
+           per_rank=True,
+           hint=f"FP8 scales are back at 1 although training has begun. {_LOST_STATE}",
+           advice="Save and load the layers' _extra_state with the weights, or use guard.resume()."),
+    Signal("scales_stale", "run",
+           "1 if weights were just loaded without the FP8 scales that belong to them, else 0.", per_rank=True,
+           hint=f"weights were loaded without their FP8 scales. {_LOST_STATE}",
+           advice="Load the layers' _extra_state together with the weights, or use guard.resume()."),
+    Signal("scales_frozen", "run", "1 if FP8 layers ran but their scales were not updated, else 0.",
+           per_rank=True,
+           blindness="The FP8 scales are not being updated.",
+           hint="FP8 layers ran but their scales were not updated. Look for an enabled autocast inside a "
+           "disabled one, a deep copy of a module that had already run, or a change of recipe or history "
+           "length",
+           advice=STUCK),
+    Signal("stale_scale", "run",
+           "Given only with `cause`: 1 if a delayed scale did not fit its tensor, else 0."),
+    Signal("adam_rms", "run", "Root mean square of gradient over the root of Adam's second moment.",
+           per_rank=True, user_may_log=True,
+           advice="Adam's second moment lags the gradients. Lower beta2, or clip the updates."),
+    Signal("precision_gap", "run", "Difference between the FP8 and the BF16 loss on one batch.",
+           across_ranks="mean", user_may_log=True,
+           advice="Use fp8guard compare against a BF16 run to see whether the gap lasts."),
+    *(Signal(name, "run", meaning, user_may_log=True) for name, meaning in {
+        "gpu_temperature": "Highest core temperature of the run's GPUs, in degrees Celsius.",
+        "gpu_power_fraction": "Highest power draw, as a share of the limit.",
+        "gpu_memory_fraction": "Highest share of memory in use.",
+        "gpu_utilization": "Lowest share of time in which a kernel ran.",
+        "gpu_throttled": "1 under thermal throttling, hardware slowdown or the power brake, else 0.",
+        "gpu_ecc_errors": "Uncorrected memory errors since the daemon first saw this trainer process.",
+        "gpu_xid_errors": "XID errors since the daemon first saw this trainer process.",
+        "gpu_remap_pending": "1 if a memory row waits for a GPU reset, else 0.",
+        "gpu_remap_failed": "1 if a memory row could not be remapped, else 0.",
+        "gpu_lost": "1 if a GPU has fallen off the bus, else 0.",
+    }.items()),
+
+    Signal("amax", "tensor", "Largest absolute value.",
+           advice="Find what makes this tensor grow. Normalising the layer's input or more weight decay can "
+           "hold it."),
+    Signal("scale", "tensor", "The scale that the cast used.", worst="low"),
+    Signal("overflow_ratio", "tensor",
+           "amax x the scale used / the format's maximum. Above 1, the cast saturated.", advice=CLIPPED),
+    Signal("next_overflow_ratio", "tensor", "`overflow_ratio` with the scale that the next cast will use.",
+           advice=STUCK),
+    Signal("range_bits", "tensor", "log2(amax x the scale used / the format's smallest positive value).",
+           worst="low", advice=POISONED),
+    Signal("next_range_bits", "tensor", "`range_bits` with the scale that the next cast will use.",
+           worst="low", advice=POISONED),
+    Signal("overflow_fraction", "tensor", "Share of the elements that saturate.",
+           sampled=True, advice=CLIPPED),
+    Signal("underflow_fraction", "tensor", "Share of the non-zero elements that round to zero.",
+           sampled=True, advice=OUTLIER),
+    Signal("quantization_error", "tensor", "Relative error that the cast adds.",
+           sampled=True, advice=OUTLIER),
+    Signal("kurtosis", "tensor", "Kurtosis of the elements. Outliers raise it.", sampled=True,
+           advice="Outliers are growing in this layer. Consider block scales or BF16 for it before they "
+           "crowd out its other values."),
+    Signal("format_bits", "tensor", "Bits an element: 8, or 4 under NVFP4.", sampled=True),
+    Signal("block_size", "tensor", "Elements that share a scale; Inf if the whole tensor does.",
+           sampled=True),
+    Signal("history_max", "tensor", "Largest amax in the stored history; Inf if it holds one.",
+           sampled=True, advice=STUCK),
+    Signal("scale_mismatch", "tensor", "1 if the scale differs between ranks that must share it, else 0.",
+           advice="Give the autocast one amax reduction group for all ranks that share these layers, and "
+           "load the same FP8 state on each."),
+    Signal("nonfinite_scale", "tensor", "1 if the scale is NaN or Inf, else 0.", advice=STUCK),
+)
+
+# A healthy run may switch precision, cut the rate or save on a schedule, so running out of those only alerts.
+_ACTIONS = (
+    Action("alert", "raised an alert", passive=True, folds=True),
+    Action("skip", "skipped", drops_update=True, diagnosed=True, folds=True, strength=1,
+           budget=(50, 100, "rollback")),
+    Action("rescale", "reset the scales of {layers}", diagnosed=True, folds=True, strength=2,
+           budget=(50, 200, "bf16"), command="reset the scales of these layers, or of all",
+           takes_layers=True),
+    Action("bf16", "moved {layers} to BF16", diagnosed=True, guess=True, strength=4,
+           budget=(100, 200, "alert"), command="run these layers, or all, outside FP8", takes_layers=True),
+    Action("fp8", "returned {layers} to FP8", opens_incident=False,
+           budget=(50, 200, "alert"), command="return these layers, or all, to FP8", takes_layers=True),
+    Action("rollback", "rolled back", drops_update=True, diagnosed=True, guess=True, strength=5,
+           budget=(5, 500, "stop"), command="restore the newest trusted snapshot"),
+    Action("lr", "lowered the learning rate", folds=True, strength=3, budget=(50, 200, "alert")),
+    Action("checkpoint", "saved a checkpoint", passive=True, opens_incident=False,
+           budget=(20, 100, "alert"), command="save the newest trusted state to disk"),
+    Action("stop", "stopped the run", drops_update=True, command="save the evidence and stop training"),
+)
+# fmt: on
+
+SIGNALS = {signal.name: signal for signal in _SIGNALS}
+RUN_SIGNALS = {signal.name: signal.meaning for signal in _SIGNALS if signal.scope == "run"}
+TENSOR_SIGNALS = {signal.name: signal.meaning for signal in _SIGNALS if signal.scope == "tensor"}
+SAMPLED_SIGNALS = frozenset(signal.name for signal in _SIGNALS if signal.sampled)
+BLINDNESS_SIGNALS = tuple(signal.name for signal in _SIGNALS if signal.blindness)
+
+ACTION_SPECS = {action.name: action for action in _ACTIONS}
+ACTIONS = tuple(ACTION_SPECS)
+DROPPING = frozenset(action.name for action in _ACTIONS if action.drops_update)
+DIAGNOSED = frozenset(action.name for action in _ACTIONS if action.diagnosed)
+PASSIVE = frozenset(action.name for action in _ACTIONS if action.passive)
+
+# What `fp8guard ctl` can ask for.
+COMMANDS = {
+    "arm": "act on the rules (mode enforce)",
+    "disarm": "only record what the rules would do (mode observe)",
+    **{action.name: action.command for action in _ACTIONS if action.command},
+}
+
+CAUSES = ("transient", "precision", "weights", "data", "unknown")
+TENSOR_KINDS = ("input", "weight", "grad_output")
+
+
+def is_built_in(name: str) -> bool:
+    return name in SIGNALS
