@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint requirements/pin
 OLDEST_TE := 2.5.0
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo test test-oldest-te test-install lint bench faults causes dashboards gpu-check
+.PHONY: demo test test-oldest-te test-install view lint bench faults causes dashboards signals gpu-check
 
 demo: .venv/.demo
 	$(BIN)/fp8guard demo
@@ -18,12 +18,14 @@ test-oldest-te: .venv/.dev build/te-$(OLDEST_TE)
 test-install: .venv/.dev
 	scripts/check_install.sh
 
-# mypy and import-linter cannot follow the package-dir mapping, so they get a fresh view made of links.
-lint: .venv/.dev
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
+# Type checkers, editors and import-linter cannot follow the package-dir mapping, so they get a view of links.
+view:
 	rm -rf build/view && mkdir -p build/view/fp8guard
 	ln -s "$(CURDIR)"/guard/* "$(CURDIR)"/hooks "$(CURDIR)"/rules "$(CURDIR)"/dashboards build/view/fp8guard/
+
+lint: .venv/.dev view
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	PYTHONPATH=build/view $(BIN)/lint-imports --no-cache
 
@@ -34,6 +36,9 @@ bench: .venv/.dev
 
 dashboards: .venv/.dev
 	$(BIN)/python -m scripts.dashboards
+
+signals: .venv/.demo
+	$(BIN)/python scripts/signals_page.py
 
 faults: .venv/.demo
 	$(BIN)/python benchmarks/faults.py
@@ -49,6 +54,7 @@ gpu-check:
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(INSTALL) torch==2.13.0
 	$(INSTALL) --editable '.[demo]'
+	$(MAKE) --silent view
 	touch $@
 
 .venv/.dev: .venv/.demo requirements/dev.txt requirements/trainers.txt

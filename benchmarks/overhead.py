@@ -21,7 +21,7 @@ import torch
 import fp8guard
 from fp8guard import demo
 from fp8guard.hooks.rotation import IN_TURN_WITH_AMAX
-from fp8guard.training import snapshots
+from fp8guard.training.state import snapshots
 
 torch.set_num_threads(1)
 KERNELS = demo.prepare()

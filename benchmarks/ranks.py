@@ -21,7 +21,7 @@ from torch.distributed.fsdp import fully_shard
 
 import fp8guard
 from fp8guard.hooks import reference
-from fp8guard.training.ranks import Ranks
+from fp8guard.training.distributed.comm import Ranks
 
 BLOCKS, WARM_UP = 4, 5
 ROW = "{:>5}  {:<6}  {:>12}  {:>10}  {:>10}  {:>9}  {:>7}"
@@ -70,7 +70,7 @@ def measure(layout, steps, run_dir):
         with fp8guard.attach(run.model, run.optimizer, run_dir=run_dir, clip_grad_norm=1.0) as guard:
             guarded += block(guard.step)
     ranks = Ranks()
-    vote, _ = medians(timed(lambda: ranks.vote([0.0] * 80), steps))
+    vote, _ = medians(timed(lambda: ranks.all_gather([0.0] * 80), steps))
     (wall, cpu), (guarded_wall, guarded_cpu) = medians(plain), medians(guarded)
     times = (f"{1e3 * seconds:.1f}" for seconds in (wall, guarded_wall))
     ratios = (f"{guarded_wall / wall:.3f}", f"{guarded_cpu / cpu:.3f}")

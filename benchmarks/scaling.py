@@ -12,8 +12,8 @@ import torch
 from faults import KERNELS, in_child
 
 import fp8guard
-from fp8guard.training.sanity import Bounds
-from fp8guard.training.state import MODEL
+from fp8guard.training.state.corruption import Bounds
+from fp8guard.training.state.training_state import MODEL
 
 # isort: split
 import transformer_engine.pytorch as te

@@ -1,25 +1,65 @@
 """A monitor and stability guard for FP8 training."""
 
-from typing import TYPE_CHECKING, Any
+import importlib
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from fp8guard import trainers
 from fp8guard.errors import GuardError, TrainingStopped
 
 if TYPE_CHECKING:
+    from fp8guard.training.decision import Decision
     from fp8guard.training.guard import Guard
 
 __version__ = "0.1.0"
-__all__ = ["GuardError", "TrainingStopped", "__version__", "attach", "trainers"]
+__all__ = ["Decision", "Guard", "GuardError", "TrainingStopped", "__version__", "attach", "trainers"]
+
+# Imported on first use, so that `import fp8guard` loads no torch.
+_LAZY = {"Decision": "fp8guard.training.decision", "Guard": "fp8guard.training.guard"}
 
 
-def attach(model: Any, optimizer: Any, rules: Any = None, run_dir: Any = None, **options: Any) -> "Guard":
+def attach(
+    model: Any,
+    optimizer: Any,
+    rules: str | os.PathLike[str] | None = None,
+    run_dir: str | os.PathLike[str] | None = None,
+    *,
+    mode: str | None = "enforce",
+    clip_grad_norm: float | None = None,
+    scheduler: Any = None,
+    scaler: Any = None,
+    state: Mapping[str, Any] | None = None,
+    snapshot_every: int | None = None,
+    checkpoint_every: int | None = None,
+    keep_checkpoints: int | None = 3,
+    sigterm_grace: float | None = 25.0,
+    expect_fp8: bool | None = True,
+    port: int | None = None,
+    probe_every: int | None = None,
+    flops_per_token: float | None = None,
+    peak_flops: float | None = None,
+    process_group: Any = None,
+    **unknown: NoReturn,
+) -> "Guard":
     """Watch a model's training, and return the guard whose `step` replaces the optimizer's.
 
-    `fp8guard.training.options.Options` describes each option.
+    docs/attaching.md describes each option. None stands for an option's default. Any other keyword is
+    a type error, and at run time a `GuardError` that suggests the right name.
     """
-    # Imported here so that `import fp8guard` loads no torch.
+    given = dict(locals())
+    for name in ("model", "optimizer", "unknown"):
+        del given[name]
+    from fp8guard.training.builder import build
     from fp8guard.training.guard import Guard
     from fp8guard.training.options import Options
-    from fp8guard.training.parts import Parts
 
-    return Guard(Parts(model, optimizer, Options.parse({"rules": rules, "run_dir": run_dir, **options})))
+    return build(Guard, model, optimizer, Options.parse({**given, **unknown}))
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'fp8guard' has no attribute {name!r}")
+        return getattr(importlib.import_module(_LAZY[name]), name)

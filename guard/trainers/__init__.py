@@ -2,6 +2,14 @@
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fp8guard.trainers import accelerate as accelerate
+    from fp8guard.trainers import huggingface as huggingface
+    from fp8guard.trainers import lightning as lightning
+    from fp8guard.trainers import megatron as megatron
+    from fp8guard.trainers import torchtitan as torchtitan
 
 _MODULES = ("accelerate", "huggingface", "lightning", "megatron", "torchtitan")
 

@@ -4,14 +4,14 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from fp8guard.trainers import accelerator as steps
+from fp8guard.trainers import _accelerate_shared as steps
 from fp8guard.trainers import settings
 from fp8guard.trainers.trainer_guard import STATE_FILE, TrainerGuard
+from fp8guard.training.judgement.rerun import LossClosure
 from fp8guard.training.options import OptionError
-from fp8guard.training.reruns import Replay
 
 
-def attach(accelerator: Any, *, replay: Replay | None = None, **options: Any) -> TrainerGuard:
+def attach(accelerator: Any, *, replay: LossClosure | None = None, **options: Any) -> TrainerGuard:
     """Guard all that `accelerator.prepare` has been given. The loop stays as it is.
 
     `replay` recomputes the loss of the step under way. The options are those of `fp8guard.attach`.
@@ -46,7 +46,7 @@ def attach(accelerator: Any, *, replay: Replay | None = None, **options: Any) ->
 
 
 class _Loop:
-    def __init__(self, guard: TrainerGuard, accelerator: Any, replay: Replay | None) -> None:
+    def __init__(self, guard: TrainerGuard, accelerator: Any, replay: LossClosure | None) -> None:
         self._guard, self._accelerator, self._replay = guard, accelerator, replay
         self._optimizers = list(accelerator._optimizers)
         self._stepped: set[int] = set()

@@ -8,7 +8,8 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 from fp8guard.errors import GuardError
-from fp8guard.trainers import accelerator, settings
+from fp8guard.trainers import _accelerate_shared as shared
+from fp8guard.trainers import settings
 from fp8guard.trainers.patches import Patches
 from fp8guard.trainers.trainer_guard import STATE_FILE, TrainerGuard
 from fp8guard.trainers.window import Window, count_tokens, fresh
@@ -26,7 +27,7 @@ def attach(trainer: Any, *, replay: bool = True, **options: Any) -> "Attachment"
         raise OptionError(f"replay must be True or False, not {replay!r}.")
     if any(isinstance(callback, Attachment) for callback in trainer.callback_handler.callbacks):
         raise GuardError("This trainer is guarded already. Call close() on what attach returned first.")
-    accelerator.require_supported(trainer.accelerator)
+    shared.require_supported(trainer.accelerator)
     options = settings.checked(options)
     settings.clipped_once(options, trainer.args.max_grad_norm, "max_grad_norm")
     # Trainers that generate their own batches do it there, and count the calls.
@@ -86,7 +87,7 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
             "scheduler": trainer.lr_scheduler,
             **settings.clipped_once(self._options, args.max_grad_norm, "max_grad_norm"),
         }
-        guard = accelerator.start(trainer.accelerator, trainer.model_wrapped, [trainer.optimizer], options)
+        guard = shared.start(trainer.accelerator, trainer.model_wrapped, [trainer.optimizer], options)
         self._guard, self._running = guard, True
         guard.patches.wrap(trainer, "training_step", self._training_step)
         guard.patches.wrap(trainer.optimizer, "step", self._optimizer_step)
@@ -121,7 +122,7 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
         window = self._window
         allowed = self.guard.judge(window.loss, window.tokens, window.replay)
         window.clear()
-        original(*args, **kwargs) if allowed else accelerator.drop_update(self._trainer.optimizer)
+        original(*args, **kwargs) if allowed else shared.drop_update(self._trainer.optimizer)
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         if self._running:

@@ -14,7 +14,7 @@ import torch
 from fp8guard.errors import GuardError
 from fp8guard.trainers import settings
 from fp8guard.trainers.patches import silenced
-from fp8guard.trainers.trainer_guard import TrainerGuard, UpdateDropped
+from fp8guard.trainers.trainer_guard import TrainerGuard, UpdateDropped, attach_guard
 from fp8guard.trainers.window import Window, count_tokens, fresh
 from fp8guard.training.options import OptionError
 
@@ -91,7 +91,7 @@ class GuardCallback(*_bases()):  # type: ignore[misc]
             "scaler": getattr(trainer.precision_plugin, "scaler", None),
             **settings.clipped_once(self._options, trainer.gradient_clip_val, "gradient_clip_val"),
         }
-        self._guard = TrainerGuard(pl_module, list(trainer.optimizers), options)
+        self._guard = attach_guard(pl_module, list(trainer.optimizers), options)
         self._fit = _Fit(self._guard, trainer, options["scaler"], replay=self._replay)
         if self._state:
             self._guard.load_state_dict(self._state)

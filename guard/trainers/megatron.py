@@ -15,7 +15,7 @@ from megatron.core.transformer.module import Float16Module
 
 from fp8guard.errors import GuardError
 from fp8guard.trainers import settings
-from fp8guard.trainers.trainer_guard import TrainerGuard
+from fp8guard.trainers.trainer_guard import TrainerGuard, attach_guard
 from fp8guard.training.options import OptionError, listed
 
 
@@ -39,7 +39,7 @@ def attach(model: Any, optimizer: Any, *, scheduler: Any = None, **options: Any)
     options = settings.clipped_once(options, optimizer.config.clip_grad, "clip_grad")
     options |= {"scheduler": schedule, "scaler": _Scalers(scalers) if scalers else None}
     # The inner optimizers hold the FP32 masters, so a rollback restores those with the model's weights.
-    guard = TrainerGuard(_named_stages(listed(model)), [each.optimizer for each in wrappers], options)
+    guard = attach_guard(_named_stages(listed(model)), [each.optimizer for each in wrappers], options)
     _Steps(guard, optimizer, schedule)
     if hasattr(schedules, "forward_step_calc_loss"):
         _observe_losses(guard)

@@ -10,9 +10,9 @@ from torchtitan.components.optim import Optim
 
 from fp8guard.errors import GuardError
 from fp8guard.trainers import settings
-from fp8guard.trainers.trainer_guard import TrainerGuard, UpdateDropped
+from fp8guard.trainers.trainer_guard import TrainerGuard, UpdateDropped, attach_guard
+from fp8guard.training.judgement.rerun import LossClosure
 from fp8guard.training.options import OptionError
-from fp8guard.training.reruns import Replay
 
 
 def attach(trainer: Any, *, replay: bool = True, **options: Any) -> TrainerGuard:
@@ -40,7 +40,7 @@ def attach(trainer: Any, *, replay: bool = True, **options: Any) -> TrainerGuard
     options["scheduler"] = optim.lr_schedulers
     if optim.ema is not None:
         options["state"] = {"ema": optim.ema, **options.get("state", {})}
-    guard = TrainerGuard(list(optim.optimizers.model_parts), optim.optimizers, options)
+    guard = attach_guard(list(optim.optimizers.model_parts), optim.optimizers, options)
     steps = _Steps(guard, optim)
     if engine is not None:
         steps.follow(engine, replay=replay)
@@ -59,7 +59,7 @@ class _Steps:
         self._shares = 1 if mesh is None else mesh.size()
         self._loss: torch.Tensor | None = None
         self._tokens: float | None = None
-        self._replay: Replay | None = None
+        self._replay: LossClosure | None = None
         guard.patches.wrap(optim, "step", self._step)
         guard.patches.wrap(optim, "_run_update", self._update)
         guard.patches.wrap(optim.gradient_clipper, "clip_grad_norm_", self._clip)

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from fp8guard.errors import GuardError
+from fp8guard.rules.catalog import DROPPING
 from fp8guard.trainers.patches import Patches
+from fp8guard.training.builder import build
 from fp8guard.training.decision import Decision
 from fp8guard.training.guard import Guard
+from fp8guard.training.judgement.rerun import LossClosure
 from fp8guard.training.options import Options, listed
-from fp8guard.training.parts import Parts
-from fp8guard.training.planner import DROPPING
-from fp8guard.training.reruns import Replay
 
 STATE_FILE = "fp8guard.pt"
 _COUNTS = ("flagged_steps", "skipped_steps", "rollbacks", "nonfinite_steps")
@@ -26,16 +26,20 @@ class UpdateDropped(Exception):
     """Leaves a trainer's update at the point of decision. The integration that raises it catches it."""
 
 
+def attach_guard(model: Any, optimizer: Any, options: Mapping[str, Any]) -> "TrainerGuard":
+    parsed = Options.parse(options)
+    scaled = isinstance(parsed.scaler, torch.amp.GradScaler) and parsed.scaler.is_enabled()
+    if scaled and len(listed(optimizer)) > 1:
+        raise GuardError(
+            "The guard cannot follow FP16 loss scaling over several optimizers, since the trainer "
+            "updates the scale between their steps. Use BF16, or one optimizer."
+        )
+    return build(TrainerGuard, model, optimizer, parsed)
+
+
 class TrainerGuard(Guard):
-    def __init__(self, model: Any, optimizer: Any, options: Mapping[str, Any]) -> None:
-        parsed = Options.parse(options)
-        scaled = isinstance(parsed.scaler, torch.amp.GradScaler) and parsed.scaler.is_enabled()
-        if scaled and len(listed(optimizer)) > 1:
-            raise GuardError(
-                "The guard cannot follow FP16 loss scaling over several optimizers, since the trainer "
-                "updates the scale between their steps. Use BF16, or one optimizer."
-            )
-        super().__init__(Parts(model, optimizer, parsed))
+    def __init__(self, **collaborators: Any) -> None:
+        super().__init__(**collaborators)
         self.patches = Patches()
         self.pending: Decision | None = None
         """The decision on the step under way, from `judge` until `settle`."""
@@ -51,14 +55,14 @@ class TrainerGuard(Guard):
         return {f"fp8guard/{name}": float(value) for name, value in (self._counts | now).items()}
 
     def warn(self, message: str) -> None:
-        self._parts.announcer.note("warning", f"warning: {message}")
+        self._events.note("warning", f"warning: {message}")
 
     @torch.no_grad()
     def measure(self) -> None:
         """Take the norm now, before clipping that will not report it."""
         if self.unclipped_norm is not None:
             return
-        optimization = self._parts.optimization
+        optimization = self._optimization
         optimization.unscale()
         by_mesh: dict[Any, list[torch.Tensor]] = {}
         for parameter in optimization.parameters:
@@ -69,7 +73,7 @@ class TrainerGuard(Guard):
         if whole := [norm.full_tensor() if hasattr(norm, "full_tensor") else norm for norm in norms]:
             self.unclipped_norm = torch.nn.utils.get_total_norm(whole)
 
-    def judge(self, loss: Any = None, tokens: Any = None, replay: Replay | None = None) -> bool:
+    def judge(self, loss: Any = None, tokens: Any = None, replay: LossClosure | None = None) -> bool:
         """Whether the trainer's update may run. One verdict serves all the optimizers of a step.
 
         An update that only a loss scaler would skip does run, so that the trainer handles it as ever.
@@ -81,7 +85,7 @@ class TrainerGuard(Guard):
             self.pending = self.decide(loss, norm, replay=replay)
         if DROPPING.isdisjoint(self.pending.actions):
             return True
-        for optimizer in self._parts.optimization.optimizers:
+        for optimizer in self._optimization.optimizers:
             optimizer._opt_called = True  # or the scheduler warns of a wrong order after a first skip
         return False
 
@@ -149,5 +153,5 @@ class TrainerGuard(Guard):
         """The loop is the user's, and ended without closing. Other ranks may be gone by now."""
         if (error := getattr(sys, "last_value", None)) is not None:
             self.fail(error)
-        elif self._parts.ranks.size == 1:
+        elif self._ranks.size == 1:
             self.close()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fp8guard.training import randomness
+from fp8guard.training.state import rng
 
 
 def fresh(batch: Any) -> Any:
@@ -34,7 +34,7 @@ class Window:
         """Before a micro-batch's forward pass. `rerun` repeats both its passes and returns its loss."""
         self._tokens.append(tokens)
         if rerun is not None:
-            self._passes.append((randomness.torch_state(), rerun))
+            self._passes.append((rng.torch_state(), rerun))
 
     def add(self, loss: torch.Tensor) -> None:
         self.losses.append(loss.detach().to(torch.float32, copy=True).mean())
@@ -55,7 +55,7 @@ class Window:
     def _replay(self) -> torch.Tensor | None:
         losses = []
         for generators, rerun in self._passes:
-            randomness.restore(generators)
+            rng.restore(generators)
             if (loss := rerun()) is not None:
                 losses.append(loss.detach().float().mean())
         return self._combine(losses)

@@ -1,1 +1,4 @@
-"""The part of fp8guard that runs inside the trainer. Importing it loads torch."""
+"""The step loop. `step.py` drives: metrics > consensus > judgement > actions > recording.
+
+`builder.py` constructs every object, and `guard.py` is the public face. All else here is private.
+"""

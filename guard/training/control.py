@@ -1,6 +1,6 @@
 """What reaches a run from outside: rule edits, operator commands and GPU readings.
 
-Threads on the lead rank poll the files. The step only picks up what they have found.
+Threads on the first rank poll the files. The step only picks up what they have found.
 """
 
 from collections.abc import Callable
@@ -12,25 +12,25 @@ from fp8guard.rules import RuleError, RuleSet, RuleWatcher
 
 
 @dataclass(frozen=True)
-class News:
+class ControlMessages:
     commands: tuple[Command, ...]
-    rules: str | None  # self-contained YAML, since other ranks may not see the file
+    rules: RuleSet | None  # sent whole, since other ranks may not see the file
     rules_error: str | None
 
 
 class Control:
-    def __init__(self, run_dir: Path, rules: RuleSet, warn: Callable[[str], None], *, lead: bool) -> None:
-        self._inbox = Inbox(run_dir, warn) if lead else None
-        self._watcher = RuleWatcher(rules) if lead and rules.paths else None
+    def __init__(self, run_dir: Path, rules: RuleSet, warn: Callable[[str], None], *, is_rank0: bool) -> None:
+        self._inbox = Inbox(run_dir, warn) if is_rank0 else None
+        self._watcher = RuleWatcher(rules) if is_rank0 and rules.paths else None
 
-    def news(self) -> News | None:
+    def messages(self) -> ControlMessages | None:
         commands = tuple(self._inbox.take()) if self._inbox else ()
         edit = self._watcher.take() if self._watcher else None
         if edit is None:
-            return News(commands, None, None) if commands else None
+            return ControlMessages(commands, None, None) if commands else None
         if isinstance(edit, RuleError):
-            return News(commands, None, str(edit))
-        return News(commands, edit.dump(), None)
+            return ControlMessages(commands, None, str(edit))
+        return ControlMessages(commands, edit, None)
 
     def readings(self) -> dict[str, float]:
         return dict(self._inbox.readings()) if self._inbox else {}

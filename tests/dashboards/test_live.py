@@ -52,7 +52,7 @@ def add_outlier(toy):
 def train(rank, run_dir, gate):
     toy = Toy()
     options = {"snapshot_every": 5, "checkpoint_every": 50, "probe_every": 25, "clip_grad_norm": 1.0}
-    with mock.patch("fp8guard.training.roster._gpu_uuid", return_value=f"GPU-fake-{rank}"):
+    with mock.patch("fp8guard.training.distributed.topology._gpu_uuid", return_value=f"GPU-fake-{rank}"):
         guard = fp8guard.attach(
             toy.model, toy.optimizer, run_dir=run_dir, flops_per_token=1e5, peak_flops=1e10, **options
         )

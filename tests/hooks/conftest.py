@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fp8guard.hooks.watch import LayerWatch
+from fp8guard.hooks.layers import Fp8Layers
 
 
 @pytest.fixture
@@ -10,7 +10,7 @@ def watching():
     watches = []
 
     def start(model, warn=pytest.fail):
-        watches.append(LayerWatch(model, warn))
+        watches.append(Fp8Layers(model, warn))
         return watches[-1]
 
     torch.manual_seed(0)

@@ -10,8 +10,8 @@ from transformer_engine.common.recipe import DelayedScaling, Format
 from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
 
 from fp8guard.hooks.formats import E4M3, E5M2
+from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.protocol import AdapterError
-from fp8guard.hooks.watch import LayerWatch
 from tests.support.readings import Seen
 from tests.support.toys import autocast
 
@@ -234,4 +234,4 @@ def test_attach_names_what_no_longer_fits(monkeypatch):
     model = te.Linear(32, 32)
     monkeypatch.delattr(FP8GlobalStateManager, "reduce_and_update_fp8_tensors")
     with pytest.raises(AdapterError, match=r"lacks reduce_and_update_fp8_tensors.*2\.5 to 2\.21"):
-        LayerWatch(model, warn=print)
+        Fp8Layers(model, warn=print)

@@ -15,8 +15,8 @@ from torchao.float8.float8_linear import Float8Linear
 from torchao.float8.float8_tensor_parallel import Float8ColwiseParallel
 
 import fp8guard
+from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.protocol import AdapterError
-from fp8guard.hooks.watch import LayerWatch
 from tests.support.processes import run_ranks
 from tests.support.readings import Seen
 from tests.support.recipes import Block, Stack, converted
@@ -71,7 +71,7 @@ def test_attach_names_what_no_longer_fits(monkeypatch):
     model = converted(Block())
     monkeypatch.delattr(float8_utils, "EPS")
     with pytest.raises(AdapterError, match="lacks EPS"):
-        LayerWatch(model, print)
+        Fp8Layers(model, print)
 
 
 def gather_fp8_as_bytes():
@@ -126,7 +126,7 @@ def test_tensor_parallel_layers_are_read_by_shard_and_switched_unless_fed_fp8():
         plan = {"0": ColwiseParallel(), "1": Float8ColwiseParallel()}
         parallelize_module(model, init_device_mesh("cpu", (1,)), plan)
         warnings, x, amaxes = [], torch.full((16, 32), 3.0), []
-        watch = LayerWatch(model, warnings.append)
+        watch = Fp8Layers(model, warnings.append)
         for first in (model[0], torch.compile(model[0], backend="aot_eager", fullgraph=True)):
             (first(x) + model[1](x)).sum().backward()
             amaxes.append(Seen(watch).signals["amax"])

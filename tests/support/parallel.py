@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformer_engine.common.recipe import DelayedScaling
 
 import fp8guard.hooks.te.adapter  # here once, rather than in every rank
-import fp8guard.training.guard
+import fp8guard.training.builder
 from fp8guard.hooks.storage import plain_parts
 
 WIDTH, ROWS, CLASSES = 32, 64, 8

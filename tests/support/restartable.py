@@ -24,8 +24,8 @@ reference.install()
 
 import fp8guard.hooks.te.adapter  # noqa: E402  here once, rather than in every rank
 import fp8guard.rules.loader  # noqa: E402
-import fp8guard.training.checkpoints.fitting  # noqa: E402
-import fp8guard.training.guard  # noqa: E402
+import fp8guard.training.builder  # noqa: E402
+import fp8guard.training.checkpoint.loading  # noqa: E402
 from fp8guard.hooks.storage import plain_parts  # noqa: E402
 from tests.support.toys import WIDTH, Net, Toy, autocast  # noqa: E402
 

@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if importlib.util.find_spec("torch") is None:
         raise GuardError("Reading a checkpoint needs torch. Install it; a CPU build is enough.")
-    from fp8guard.training.checkpoints import export
+    from fp8guard.training.checkpoint import export
 
     stored = export.newest_checkpoint(args.source, lambda text: print(f"warning: {text}", file=sys.stderr))
     weights = export.read_weights(stored, args.rank)

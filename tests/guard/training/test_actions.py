@@ -188,7 +188,7 @@ def test_a_loss_scalers_search_is_no_incident_and_changes_no_bit(attach, run_dir
 
 
 def test_snapshots_that_cannot_fit_are_an_alert(attach, run_dir, monkeypatch):
-    monkeypatch.setattr("fp8guard.training.host_memory.available", lambda: 1000)
+    monkeypatch.setattr("fp8guard.training.distributed.host_memory.available", lambda: 1000)
     attach(Toy())
     assert interventions(run_dir) == [(0, "snapshots-do-not-fit", "alert")]
 
@@ -199,7 +199,7 @@ def test_snapshots_reuse_their_buffers(attach):
     addresses = set()
     for _ in range(8):
         toy.guarded(guard, 3)
-        addresses |= {s.host.tensors["model/first.weight"].data_ptr() for s in guard._parts.snapshots.trusted}
+        addresses |= {s.host.tensors["model/first.weight"].data_ptr() for s in guard._snapshots.trusted}
     assert len(addresses) == 3
 
 

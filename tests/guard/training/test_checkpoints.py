@@ -18,8 +18,9 @@ import torch
 import fp8guard
 from fp8guard.cli.main import main
 from fp8guard.record import RunReader
-from fp8guard.training import host_memory, plain_data
-from fp8guard.training.checkpoints import folder, writer
+from fp8guard.training.checkpoint import folder, writer
+from fp8guard.training.distributed import host_memory
+from fp8guard.training.state import serialization
 from tests.fixtures.checkpoint_format_1 import train as train_the_fixture
 from tests.support.restartable import Script
 from tests.support.toys import Net, Toy, differing, interventions, journal
@@ -326,9 +327,9 @@ def test_plain_data_survives_a_safe_load():
         "odd": [Colour.blue, Pair(1, 2), collections.OrderedDict(a=1)],
     }
     file = io.BytesIO()
-    torch.save(plain_data.encode(state, pytest.fail), file)
+    torch.save(serialization.encode(state, pytest.fail), file)
     file.seek(0)
-    back = plain_data.decode(torch.load(file, weights_only=True), {"odd": [Colour.red, Pair(0, 0)]})
+    back = serialization.decode(torch.load(file, weights_only=True), {"odd": [Colour.red, Pair(0, 0)]})
     assert back == state and repr(list(back.values())) == repr(list(state.values()))
 
 

@@ -8,7 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 from torchao.float8.float8_linear import Float8Linear
 
-from fp8guard.hooks.watch import LayerWatch
+from fp8guard.hooks.layers import Fp8Layers
 from tests.support.readings import Seen
 from tests.support.recipes import Stack, converted, plant_outlier, te_recipe, toy_of
 from tests.support.toys import Toy, differing, interventions, journal
@@ -67,7 +67,7 @@ def test_ten_compiled_blocks_share_one_graph_and_a_switch_adds_one(attach, run_d
 def test_a_graph_reads_what_eager_mode_reads_under_checkpointing_and_changing_shapes(name):
     torch.manual_seed(0)
     layer, counter = converted(torch.nn.Linear(32, 32), name), CompileCounterWithBackend("aot_eager")
-    watch = LayerWatch(layer, pytest.fail)
+    watch = Fp8Layers(layer, pytest.fail)
     batches = [
         torch.randn(rows, 32) * torch.randn(rows, 32).mul(spread).exp() for rows, spread in [(64, 4), (16, 0)]
     ]
@@ -95,7 +95,7 @@ def test_a_whole_model_survives_more_switches_than_the_compilers_limit():
     torch._dynamo.config.recompile_limit, limit = 2, torch._dynamo.config.recompile_limit
     try:
         in_fp8 = compiled(x)  # before attach
-        watch = LayerWatch(compiled, pytest.fail)
+        watch = Fp8Layers(compiled, pytest.fail)
         compiled(x).sum().backward()
         assert (Seen(watch).signals["amax"] > 0).all() and counter.frame_count == 2
         for layer in watch.layers:
@@ -217,5 +217,5 @@ def test_a_real_cuda_graph_is_recognised():
     model = converted(Stack().cuda())
     torch.cuda.make_graphed_callables(model.blocks[0], (torch.randn(64, 32, device="cuda"),))
     warnings = []
-    LayerWatch(model, warnings.append).close()
+    Fp8Layers(model, warnings.append).close()
     assert len(warnings) == 1 and "2 of 4 layers" in warnings[0]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
 
-from fp8guard.training.tracer import Tracer
+from fp8guard.training.consensus.nan_origin import NanTracer
 from tests.support.parallel import LAYOUTS, Collectives, DataParallel, ExpertParallel, FullySharded, on_host
 from tests.support.processes import run_ranks
 from tests.support.toys import differing, interventions, journal
@@ -115,7 +115,7 @@ def test_a_tensor_of_nans_names_its_layer_at_once(tmp_path):
 
 def test_the_probes_survive_compiling_and_copying():
     model = torch.nn.Sequential(torch.nn.Linear(4, 4))
-    tracer = Tracer(model, [("0", "input", "")], stage=0, always=True)
+    tracer = NanTracer(model, [("0", "input", "")], stage=0, always=True)
     nans = torch.full((4,), math.nan)
     torch.compile(model, fullgraph=True, backend="eager")(nans)
     pickle.loads(pickle.dumps(model))(nans)

@@ -1,0 +1,1 @@
+"""Act: plan interventions that will have an effect, and carry them out."""

@@ -1,0 +1,71 @@
+"""Announce interventions and carry them out."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from fp8guard.record.incidents import name_layers
+from fp8guard.training.actions.action import Action, Intervention
+from fp8guard.training.distributed.topology import Topology
+from fp8guard.training.events import EventLog
+
+_TENSORS_JOURNALLED = 64
+
+
+class Executor:
+    def __init__(self, actions: Mapping[str, Action], topology: Topology, events: EventLog) -> None:
+        self._actions, self._topology, self._events = actions, topology, events
+
+    def announce(self, planned: Intervention, **fields: Any) -> Intervention:
+        """Returns the intervention as it must be carried out."""
+        each = self._actions[planned.action].prepare(planned)
+        verdict = each.verdict
+        self._events.act(
+            verdict.rule,
+            each.action,
+            verdict.layers,
+            self.describe(each, fields.get("cause")),
+            reason=verdict.reason,
+            signals=list(verdict.signals),
+            value=verdict.value,
+            threshold=verdict.threshold,
+            tensors=self._tensor_names(each) or None,
+            targets=list(each.layers) or None,
+            applied=each.applied,
+            escalated=verdict.escalated or each.instead_of is not None,
+            rank=verdict.rank,
+            host=self._topology.ranks[verdict.rank].host,
+            source=each.source,
+            **(fields | dict(each.fields)),
+        )
+        return each
+
+    def _tensor_names(self, each: Intervention) -> list[str]:
+        named = (self._topology.tensors[index] for index in each.verdict.tensors[:_TENSORS_JOURNALLED])
+        return ["/".join(filter(None, (layer, part, kind))) for layer, kind, part in named]
+
+    def describe(self, each: Intervention, cause: str | None = None) -> str:
+        verdict, ranks = each.verdict, self._topology.ranks
+        text = verdict.reason
+        if verdict.layers:
+            text += f" in {name_layers(self._tensor_names(each) or verdict.layers, 3)}"
+        if len(ranks) > 1 and each.source == "rule":
+            text += f" on rank {verdict.rank} ({ranks[verdict.rank].host})"
+        for aside in (each.instead_of, cause and f"cause: {cause}"):
+            text += f"; {aside}" if aside else ""
+        deed = each.action
+        if each.layers and set(each.layers) != set(verdict.layers):
+            deed += f" for {name_layers(each.layers, 3)}"
+        return f"{text} -> {'' if each.applied else 'would '}{each.summary or deed}"
+
+    def before_update(self, plan: Sequence[Intervention]) -> None:
+        for action, its_own in self._by_action(plan):
+            action.before_update(its_own)
+
+    def after_update(self, plan: Sequence[Intervention]) -> None:
+        for action, its_own in self._by_action(plan):
+            action.after_update(its_own)
+
+    def _by_action(self, plan: Sequence[Intervention]) -> Iterator[tuple[Action, list[Intervention]]]:
+        """A rollback comes first, or it would undo the rest."""
+        for name in sorted(dict.fromkeys(each.action for each in plan), key=lambda name: name != "rollback"):
+            yield self._actions[name], [each for each in plan if each.action == name]

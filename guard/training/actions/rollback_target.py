@@ -1,0 +1,74 @@
+"""Find the state that a rollback returns to, in memory or on disk."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from fp8guard.training.checkpoint.folder import Incompatible
+from fp8guard.training.checkpoint.manager import CheckpointManager
+from fp8guard.training.progress import Position
+from fp8guard.training.state.snapshots import Snapshots
+
+
+class Saved(Protocol):
+    """A snapshot, or a checkpoint that has been fitted to this rank."""
+
+    position: Position
+    values: dict[str, Any]
+    guard_state: dict[str, Any]
+
+    @property
+    def tensors(self) -> Mapping[str, torch.Tensor]: ...
+
+
+@dataclass(frozen=True)
+class RollbackTarget:
+    saved: Saved
+    checkpoint: str | None = None
+    trusted: bool = True
+    same_ranks: bool = True
+
+
+class RollbackTargets:
+    """Every method is collective."""
+
+    def __init__(self, snapshots: Snapshots, checkpoints: CheckpointManager) -> None:
+        self._snapshots, self._checkpoints = snapshots, checkpoints
+        self._last = -1, -1  # the last rollback by a rule: its step, and the step that it restored
+
+    def find(self, step: int, min_steps_back: int, *, by_rule: bool) -> RollbackTarget | None:
+        """Only a rule goes further back when the last rollback has failed."""
+        last_step, last_origin = self._last
+        newest = next(reversed(self._snapshots.trusted), None)
+        snapshot = self._snapshots.choose(step, min_steps_back) if by_rule else newest
+        latest = step - min_steps_back  # no state newer than this is good enough
+        if by_rule and self._snapshots.failed(step) and self._checkpoints.store.origin <= last_step:
+            latest = min(latest, last_origin - 1)
+        if snapshot is None or snapshot.position.step > latest:
+            before = step + 1 if snapshot is None else snapshot.position.step
+            if found := self._find_on_disk(latest, before):
+                return found
+        return None if snapshot is None else RollbackTarget(snapshot)
+
+    def _find_on_disk(self, latest: int, before: int) -> RollbackTarget | None:
+        """The newest that is old enough, or failing that the oldest."""
+        self._checkpoints.saver.wait()
+        store = self._checkpoints.store
+        entries = [entry for entry in store.past if entry.origin < before]
+        old_enough = [entry for entry in entries if entry.origin <= latest]
+        for entry in (*reversed(old_enough), *entries[len(old_enough) :]):
+            with contextlib.suppress(Incompatible):  # the optimizer has gained a group since, say
+                if (loaded := store.open(entry)) is not None:
+                    return RollbackTarget(loaded, entry.name, same_ranks=not loaded.resharded)
+        return None
+
+    def returned_to(self, target: RollbackTarget, step: int, *, by_rule: bool) -> None:
+        """Forget every state that came after this one."""
+        origin = target.saved.position.step
+        self._checkpoints.returned_to(origin, trusted=target.trusted)
+        self._snapshots.returned_to(origin, step, by_rule=by_rule)
+        if by_rule:
+            self._last = step, origin

@@ -1,0 +1,192 @@
+"""When a checkpoint is written, and of which state."""
+
+import atexit
+import importlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from fp8guard.training.checkpoint.async_save import AsyncSaver, Save
+from fp8guard.training.checkpoint.sharding import shard_places
+from fp8guard.training.checkpoint.store import CheckpointStore
+from fp8guard.training.distributed.comm import Ranks
+from fp8guard.training.events import EventLog
+from fp8guard.training.options import Options
+from fp8guard.training.progress import Position
+from fp8guard.training.state import serialization
+from fp8guard.training.state.memory import MemoryPlan
+from fp8guard.training.state.snapshots import Snapshots
+from fp8guard.training.state.training_state import Snapshot, TrainingState
+from fp8guard.training.state.trust import SETTLED, Trust, checkpoint_probation
+
+_PATIENCE = 64  # steps
+
+
+class GuardStateSource(Protocol):
+    def save(self, position: Position) -> dict[str, Any]: ...
+
+    def amended(self, older: Mapping[str, Any]) -> dict[str, Any]: ...
+
+
+class CheckpointManager:
+    """Every method is collective, or changes the same facts on every rank."""
+
+    def __init__(
+        self,
+        options: Options,
+        store: CheckpointStore,
+        state: TrainingState,
+        guard_state: GuardStateSource,
+        snapshots: Snapshots,
+        memory: MemoryPlan,
+        trust: Trust,
+        ranks: Ranks,
+        events: EventLog,
+    ) -> None:
+        self._state, self._guard_state, self._snapshots = state, guard_state, snapshots
+        self._memory, self._trust, self._ranks, self._events = memory, trust, ranks, events
+        self.every = options.checkpoint_every or 0
+        self.store = store
+        self.saver = AsyncSaver(store, trust, ranks, events)
+        self._buffer = Snapshot()
+        self._last_step = 0
+        self._restored: int | None = None  # the origin of a trusted state that this step went back to
+        self._asked = False
+        self._first = True
+        self._pid = os.getpid()
+        if self.every:
+            importlib.import_module("fp8guard.training.checkpoint.writer")  # now, not in a step
+
+    def objection(self) -> str | None:
+        """Why the `checkpoint` action would have nothing to save."""
+        if self._snapshots.trusted or (self._trust.settled and not self._memory.slots):
+            return None
+        return "no snapshot is trusted yet" if self._memory.slots else "the last steps were not healthy"
+
+    def ask(self) -> None:
+        self._asked = True
+
+    def follow(self, *, corrupt: bool, all_ready: bool) -> None:
+        """Count one step, before its remedies."""
+        if corrupt:
+            self.saver.distrust()
+        self.saver.follow(all_ready=all_ready)
+        if self._first and self.every and (ignored := self.store.ignored):
+            self._events.note(
+                "warning",
+                f"warning: this run starts afresh, though {self.store.path} holds a checkpoint of step "
+                f"{ignored.step}. That is kept. Call guard.resume() before training to continue from it",
+            )
+        self._first = False
+
+    def returned_to(self, origin: int, *, trusted: bool) -> None:
+        self.saver.distrust(after=origin)
+        self.store.abandon_after(origin)
+        self._restored = origin if trusted else None
+
+    def continue_from(self, lineage: str, step: int) -> None:
+        self.saver.drain()
+        self.store.adopt(lineage, step)
+        self._trust.restart()
+        self._last_step, self._restored = step, None
+
+    def end_step(self, position: Position) -> None:
+        """Start the save that is due, once the step's remedies have been applied."""
+        restored, asked, self._restored, self._asked = self._restored, self._asked, None, False
+        if asked and self._snapshots.trusted:
+            self._save_trusted("asked for")
+        elif asked and self._trust.streak and restored is None:
+            self._save_present(position, "asked for", SETTLED)
+        if not self.every:
+            return
+        if restored is not None:
+            # A restart must not forget the batches left out or the budgets spent, nor load what was undone.
+            self._save_present(position, "after a rollback", 0, restored)
+        elif position.step // self.every > self._last_step // self.every:
+            if self._trust.streak:
+                self._last_step = position.step
+                probation = checkpoint_probation(self.every)
+                self._save_present(position, "periodic", probation)
+            elif position.step - self._last_step == self.every + _PATIENCE:
+                message = f"warning: no checkpoint since step {self._last_step}, as no step has been healthy"
+                self._events.note("warning", message)
+
+    def save_last(self, position: Position, why: str) -> None:
+        """The run may end here: save as much as can be trusted, and wait for it."""
+        self.saver.wait()
+        if self._trust.settled:
+            self.saver.trust_all()
+            if self.every and position.step > (self.store.past[-1].step if self.store.past else 0):
+                self._last_step = position.step
+                self._save_present(position, why, 0)
+                self.saver.wait()
+        if (
+            self.every
+            and self._snapshots.trusted
+            and self._snapshots.trusted[-1].position.step > self.saver.origin
+        ):
+            self._save_trusted(why)
+            self.saver.wait()
+
+    def _save_trusted(self, why: str) -> None:
+        self.saver.wait()
+        snapshot = self._snapshots.trusted[-1]
+        step = snapshot.position.step
+        if step > self.store.origin:
+            self._write(
+                Save(step, step, why, 0, snapshot), snapshot, self._guard_state.amended(snapshot.guard_state)
+            )
+        else:
+            name = self.store.past[-1].name
+            self._events.note("checkpoint", f"checkpoint {name} already holds the newest trusted state")
+
+    def _save_present(self, position: Position, why: str, probation: int, origin: int | None = None) -> None:
+        self.saver.wait()
+        live = self._state.capture(
+            self._buffer, position, self._guard_state.save(position), in_place=not self._memory.buffered
+        )
+        self._buffer.host.guard_sources()
+        own = self._snapshots.inspect(live)
+        if corruption := next(filter(None, self._ranks.all_gather_object(own)), None):
+            self._trust.follow(healthy=False)
+            message = f"warning: no checkpoint of step {position.step}: {corruption.text}"
+            self._events.note("warning", message)
+            return
+        save = Save(position.step, position.step if origin is None else origin, why, probation)
+        self._write(save, self._buffer, self._buffer.guard_state)
+        if not self._memory.buffered:
+            self.saver.wait()
+
+    def _write(self, save: Save, snapshot: Snapshot, guard_state: dict[str, Any]) -> None:
+        from fp8guard.training.checkpoint.writer import Contents
+
+        def left_out(what: str) -> None:
+            self._events.warn(f"checkpoints leave out {what}, since only pickle could hold it")
+
+        state = serialization.encode(snapshot.values, left_out)
+        values = {"state": state, "guard": guard_state, "weights": self._state.weight_names()}
+        places = shard_places(self._state.live()[0])
+        # Only now, or every guard that is dropped without `close` would stay in memory.
+        atexit.unregister(self._at_exit)
+        atexit.register(self._at_exit)
+        self.saver.start(save, Contents(snapshot.tensors, places, values, {}))
+
+    def export(self, output: Path) -> None:
+        from fp8guard.training.checkpoint.export import export_live
+
+        export_live(self._state, self._ranks, self.store.path, output)
+
+    def _at_exit(self) -> None:
+        if os.getpid() == self._pid:
+            self.close()
+
+    def close(self) -> None:
+        """Not collective. Other ranks may be gone, but a lone process can still finish what it began."""
+        atexit.unregister(self._at_exit)
+        if self._ranks.size == 1:
+            if self._trust.settled:
+                self.saver.trust_all()
+            self.saver.drain()
+        self.saver.close()
+        self._buffer = Snapshot()

@@ -1,0 +1,117 @@
+"""Obey operator commands and rule edits, at the step boundary that all ranks have agreed on."""
+
+from collections.abc import Callable
+
+from fp8guard.record import Command
+from fp8guard.rules import Bf16Options, Engine, RuleSet, Verdict, matches_layer
+from fp8guard.training.actions.action import Intervention, NotApplicable
+from fp8guard.training.actions.executor import Executor
+from fp8guard.training.actions.planner import Planner
+from fp8guard.training.consensus.reduce import Consensus
+from fp8guard.training.control import Control, ControlMessages
+from fp8guard.training.distributed.topology import Topology
+from fp8guard.training.events import EventLog
+from fp8guard.training.mode import Mode
+from fp8guard.training.progress import Progress
+from fp8guard.training.state.fallbacks import Bf16Fallbacks
+from fp8guard.training.state.memory import MemoryPlan
+
+
+class Commands:
+    def __init__(
+        self,
+        control: Control,
+        progress: Progress,
+        mode: Mode,
+        engine: Engine,
+        consensus: Consensus,
+        planner: Planner,
+        executor: Executor,
+        fallbacks: Bf16Fallbacks,
+        memory: MemoryPlan,
+        topology: Topology,
+        events: EventLog,
+    ) -> None:
+        self._control, self._progress, self._mode, self._engine = control, progress, mode, engine
+        self._consensus, self._planner, self._executor = consensus, planner, executor
+        self._fallbacks, self._memory, self._topology, self._events = fallbacks, memory, topology, events
+        # The commands that are no action. Each returns its answer.
+        self._settings: dict[str, Callable[[Command], str]] = {
+            "arm": self._set_mode,
+            "disarm": self._set_mode,
+        }
+
+    def apply(self, messages: ControlMessages) -> list[Intervention]:
+        """Returns the interventions that were carried out."""
+        if messages.rules_error is not None:
+            self._events.alert(
+                "rules-invalid", f"the edited rules are wrong, so the old ones stay: {messages.rules_error}"
+            )
+        if messages.rules is not None and messages.rules.digest != self._engine.rules.digest:
+            self._reload(messages.rules)
+        return [done for command in messages.commands if (done := self._obey(command))]
+
+    def _reload(self, rules: RuleSet) -> None:
+        self._engine.reload(rules)
+        self._consensus.carry(rules.signals)
+        message = f"step {self._progress.step}: reloaded the rules ({len(rules.rules)} in effect)"
+        self._events.note("rules", message, rules_digest=rules.digest, rules_text=rules.dump())
+        warn_of_idle_rules(rules, self._topology, self._events)
+
+    def _obey(self, command: Command) -> Intervention | None:
+        step, done = self._progress.step, None
+        try:
+            if command.name in self._settings:
+                answer = self._settings[command.name](command)
+            else:
+                # An operator's switch has no probation, and is obeyed even while the rules only observe.
+                verdict = Verdict(
+                    "operator",
+                    (command.name,),
+                    reason="commanded",
+                    layer_patterns=command.layers,
+                    bf16=Bf16Options(None),
+                )
+                done = self.carry_out(Intervention(verdict, command.name, "operator", applied=True))
+                answer = self._executor.describe(done)
+        except NotApplicable as why:
+            answer = f"cannot {command.name}: {why}"
+            self._events.note("warning", f"step {step} [operator] {answer}", source="operator")
+            self._control.acknowledge(command, step, ok=False, message=answer)
+            return None
+        self._control.acknowledge(command, step, ok=True, message=answer)
+        return done
+
+    def carry_out(self, wish: Intervention) -> Intervention:
+        """What a person has asked for. It spends no budget. Raises NotApplicable."""
+        done = self._executor.announce(self._planner.by_hand(wish))
+        self._executor.after_update([done])
+        return done
+
+    def _set_mode(self, command: Command) -> str:
+        wanted = Mode(enforcing=command.name == "arm")
+        what = "armed" if wanted.enforcing else "disarmed, so rules only record"
+        message = f"step {self._progress.step}: {what}"
+        self._events.note("mode", message, mode=wanted.name, source="operator")
+        if wanted != self._mode:
+            self._mode.enforcing = wanted.enforcing
+            # What was only observed must not count against the real budgets, nor the other way round.
+            self._engine.restart()
+            self._fallbacks.restart_dry_run()
+            self._events.publish(mode=wanted.name)
+            if wanted.enforcing:
+                self._memory.on_arm()
+        return message
+
+
+def warn_of_idle_rules(rules: RuleSet, topology: Topology, events: EventLog) -> None:
+    for warning in rules.warnings:
+        events.note("warning", f"warning: {warning}")
+    for rule in rules.rules:
+        for pattern in rule.layers:
+            if topology.layers and not any(matches_layer((pattern,), name) for name in topology.layers):
+                events.note(
+                    "warning",
+                    f"warning: rule {rule.name}: the pattern {pattern!r} matches no FP8 layer. It must "
+                    f"match a whole module name, such as {topology.layers[0]!r}",
+                )

@@ -1,0 +1,1 @@
+"""Agree: from each rank's numbers to facts that all ranks share."""

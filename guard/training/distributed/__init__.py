@@ -1,0 +1,1 @@
+"""The ranks, and the guard's channel between them."""

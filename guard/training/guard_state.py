@@ -1,0 +1,90 @@
+"""The guard's own state, as data that `torch.load(weights_only=True)` accepts."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from fp8guard.errors import GuardError
+from fp8guard.hooks.layers import Fp8Layers
+from fp8guard.training.checkpoint.store import CheckpointStore
+from fp8guard.training.progress import Position, Progress
+from fp8guard.training.state import serialization
+from fp8guard.training.state.data_loader import DataCursor
+
+VERSION = 1
+_KEYS = frozenset(
+    {"world_size", "lineage", "progress", "rotation", "sampled", "amax", "data"}
+    | {"engine", "probation", "lr", "baseline"}
+)
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> None: ...
+
+
+def check(state: Any) -> None:
+    version = state.get("version") if isinstance(state, Mapping) else None
+    if not isinstance(version, int):
+        raise GuardError("This is not a guard's state. Pass what guard.state_dict() returned.")
+    if version > VERSION:
+        raise GuardError(
+            f"This guard state has version {version}, from a newer fp8guard. Upgrade to load it."
+        )
+    if missing := sorted(_KEYS - state.keys()):
+        raise GuardError(f"This guard state lacks {missing[0]!r}. Pass all that guard.state_dict() returned.")
+
+
+class GuardState:
+    def __init__(
+        self,
+        owners: Mapping[str, Stateful],
+        progress: Progress,
+        cursor: DataCursor,
+        watch: Fp8Layers,
+        store: CheckpointStore,
+        world_size: int,
+        warn: Callable[[str], None],
+    ) -> None:
+        """`owners` load in their order. One whose key an earlier release did not write is given None."""
+        self._owners, self._progress, self._cursor, self._watch = owners, progress, cursor, watch
+        self._store, self._world_size, self._warn = store, world_size, warn
+
+    def save(self, position: Position) -> dict[str, Any]:
+        watch = self._watch
+        return {
+            "version": VERSION,
+            "world_size": self._world_size,
+            "lineage": self._store.lineage,
+            "progress": dataclasses.asdict(position),
+            **{key: owner.state_dict() for key, owner in self._owners.items()},
+            "rotation": watch.rotation.position,
+            "sampled": sorted(watch.sampled),
+            "amax": dict(zip(map("/".join, watch.tensors), watch.last_amax.tolist(), strict=True)),
+            "data": serialization.encode(self._cursor.state_dict(), self._left_out),
+        }
+
+    def save_with_scales(self) -> dict[str, Any]:
+        scales = {name: tensor.to("cpu", copy=True) for name, tensor in self._watch.state().items()}
+        return {**self.save(self._progress.position), "fp8": scales}
+
+    def _left_out(self, what: str) -> None:
+        self._warn(f"the loader's saved state leaves out {what}, since only pickle could hold it")
+
+    def amended(self, older: Mapping[str, Any]) -> dict[str, Any]:
+        """An older state, with the batches that have been left out since."""
+        return {**older, "data": {**older["data"], "left_out": list(self._cursor.left_out)}}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        watch = self._watch
+        self._progress.load(Position(**state["progress"]))
+        for key, owner in self._owners.items():
+            owner.load_state_dict(state.get(key))
+        same_ranks = state["world_size"] == self._world_size
+        self._cursor.load_state_dict(serialization.decode(state["data"]), same_ranks=same_ranks)
+        watch.continue_from(state["rotation"], state["sampled"])
+        watch.last_amax[:] = [state["amax"].get("/".join(tensor), math.nan) for tensor in watch.tensors]
+        if "fp8" in state:
+            watch.restore(state["fp8"])

@@ -1,0 +1,125 @@
+"""Name an incident's cause by rerunning its batch under changed conditions. Never guess."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fp8guard.record.incidents import name_layers
+from fp8guard.training.judgement.baseline import Baseline
+from fp8guard.training.judgement.incident import RerunRequest
+from fp8guard.training.judgement.rerun import LossClosure, Outcome, RerunFailed, Reruns
+
+RERUNS_PER_INCIDENT = 48
+RERUNS, WITHIN_STEPS = 256, 1000
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: str
+    evidence: str
+    layers: tuple[str, ...] = ()  # for `precision`: a smallest set that must leave FP8
+
+
+class _BudgetSpent(Exception):
+    pass
+
+
+class Diagnosis:
+    def __init__(self, reruns: Reruns, baseline: Baseline, warn: Callable[[str], None]) -> None:
+        self._reruns, self._baseline, self._warn = reruns, baseline, warn
+        self._spent: deque[int] = deque()
+
+    def _run(self, incident: RerunRequest, outside: Sequence[str] = (), *, as_used: bool = True) -> Outcome:
+        while self._spent and not 0 <= incident.step - self._spent[0] < WITHIN_STEPS:
+            self._spent.popleft()
+        if len(self._spent) >= RERUNS or self._spent.count(incident.step) >= RERUNS_PER_INCIDENT:
+            raise _BudgetSpent
+        self._spent.append(incident.step)
+        return self._reruns.run(
+            incident.replay, outside=outside, suspects=incident.own_tensors, as_used=as_used
+        )
+
+    def find_cause(self, incident: RerunRequest) -> Finding:
+        try:
+            with self._reruns.scratch_gradients():
+                return self._examine(incident)
+        except _BudgetSpent:
+            return Finding("unknown", "the budget of reruns is spent")
+        except RerunFailed as error:
+            self._warn(f"replay failed, so incidents have no cause ({error})")
+            return Finding("unknown", f"replay failed: {error}")
+
+    def _examine(self, incident: RerunRequest) -> Finding:
+        healthy = self._baseline.accepts
+        # A rule may fire on a step that went well, because the scales for the next one are wrong.
+        as_used = not healthy(incident.seen)
+        if not as_used and not incident.has_tensors:
+            return Finding("unknown", f"the step shows no damage to reproduce ({incident.seen})")
+        again = self._run(incident, as_used=as_used)
+        if healthy(again) and as_used and again.drew_others:
+            return Finding("unknown", f"a rerun gave {again}, but with other Python or NumPy random numbers")
+        if healthy(again) and as_used:
+            return Finding("transient", f"the same computation gave {incident.seen}, and now {again}")
+        if healthy(again):
+            return Finding("unknown", f"the step shows no damage to reproduce ({incident.seen})")
+        evidence = f"rerun{'' if as_used else ' with the next scales'}: {again}"
+        if incident.fp8_layers:
+            again = self._run(incident, incident.fp8_layers)
+            evidence += f"; outside FP8: {again}"
+            if healthy(again) and not incident.corrupt:
+                layers = self._fewest_layers(incident, as_used)
+                evidence += f"; {name_layers(layers, 3)} in BF16 is enough"
+                return Finding("precision", evidence, tuple(layers))
+        if incident.snapshot is None:
+            return Finding("unknown", f"{evidence}; there is no trusted snapshot to compare with")
+        with self._reruns.weights_of(incident.snapshot):
+            earlier = self._run(incident, incident.fp8_layers)
+        then = incident.snapshot.position
+        evidence += f"; on the weights of step {then.step}: {earlier}"
+        if healthy(earlier, then.loss):
+            return Finding("weights", evidence)
+        return Finding("unknown" if healthy(again) else "data", evidence)
+
+    def _fewest_layers(self, incident: RerunRequest, as_used: bool) -> list[str]:
+        """Bisect for one needed layer at a time. With the suspects first, most searches are short."""
+        suspects = [layer for layer in incident.suspect_layers if layer in incident.fp8_layers]
+        candidates = list(dict.fromkeys((*suspects, *incident.fp8_layers)))
+        needed: list[str] = []
+
+        def cures(count: int) -> bool:
+            return self._baseline.accepts(self._run(incident, needed + candidates[:count], as_used=as_used))
+
+        try:
+            if suspects and len(suspects) < len(candidates) and cures(len(suspects)):
+                candidates = suspects
+            while candidates and not (needed and cures(0)):
+                low, high = 0, len(candidates)  # the first `high` cure it, the first `low` do not
+                while high - low > 1:
+                    middle = (low + high) // 2
+                    low, high = (low, middle) if cures(middle) else (middle, high)
+                needed.append(candidates[high - 1])
+                candidates = candidates[: high - 1]
+        except _BudgetSpent:
+            return needed + candidates  # known to cure it, though perhaps not the fewest
+        return needed
+
+    def precision_gap(self, replay: LossClosure, fp8_layers: Sequence[str]) -> float | None:
+        """How much higher one batch's loss is in FP8 than outside it, as a share."""
+        pair = self._compare(replay, fp8_layers)
+        return None if pair is None or not pair[1] else (pair[0] - pair[1]) / abs(pair[1])
+
+    def objection(self, replay: LossClosure, layers: Sequence[str]) -> str | None:
+        """A model can come to rely on clipping, so that leaving FP8 is itself a spike."""
+        pair = self._compare(replay, layers)
+        if pair is None or not math.isfinite(pair[0]) or pair[1] <= pair[0] + self._baseline.margin(pair[0]):
+            return None
+        return f"this batch's loss would go from {pair[0]:.4g} to {pair[1]:.4g}"
+
+    def _compare(self, replay: LossClosure, layers: Sequence[str]) -> tuple[float, float] | None:
+        try:
+            with self._reruns.scratch_gradients():
+                return self._reruns.run(replay).loss, self._reruns.run(replay, outside=layers).loss
+        except RerunFailed as error:
+            self._warn(f"replay failed, so FP8 and BF16 cannot be compared ({error})")
+            return None

@@ -1,0 +1,1 @@
+"""Measure: one step's numbers on this rank."""

@@ -1,0 +1,29 @@
+"""Choose the layers whose elements the next step looks at."""
+
+from fp8guard.hooks.layers import Fp8Layers
+from fp8guard.hooks.protocol import Numerics
+from fp8guard.rules import Engine
+from fp8guard.training.metrics.fp8_checks import Fp8Checks
+from fp8guard.training.progress import Progress
+from fp8guard.training.state.fallbacks import Bf16Fallbacks
+
+
+class Sampling:
+    def __init__(
+        self,
+        watch: Fp8Layers,
+        engine: Engine,
+        checks: Fp8Checks,
+        fallbacks: Bf16Fallbacks,
+        progress: Progress,
+    ) -> None:
+        self._watch, self._engine, self._checks = watch, engine, checks
+        self._fallbacks, self._progress = fallbacks, progress
+        self._searched = False  # since the last healthy step
+
+    def plan_next(self, numerics: Numerics, *, healthy: bool) -> None:
+        # With no amax on every step, nothing points at the culprit: look everywhere, once.
+        search = not healthy and not self._searched and "scale" not in numerics.signals
+        self._searched = not healthy
+        returning = self._fallbacks.real.due(self._progress.position.step)  # measured for new scales
+        self._watch.plan(self._engine.watched().tolist(), returning, sweep=search or self._checks.wants_sweep)

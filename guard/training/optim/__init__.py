@@ -1,0 +1,1 @@
+"""The user's optimizers, their gradients and their rate."""

@@ -1,0 +1,123 @@
+"""The user's optimizers, schedulers and loss scaler, driven as their own loop would drive them."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from fp8guard.training.options import OptionError, Options, listed
+
+# These follow the schedule, and so the data, rather than the weights.
+SCHEDULED = frozenset({"lr", "initial_lr", "max_lr", "min_lr", "betas", "momentum", "weight_decay"})
+
+
+def _innermost(optimizer: Any) -> Iterator[Any]:
+    """Look through the containers and wrappers of torchtitan, Megatron, Accelerate and Lightning."""
+    for name in ("optimizers", "chained_optimizers", "optimizer", "optim"):
+        if (inner := getattr(optimizer, name, None)) is not None and inner is not optimizer:
+            for each in listed(inner):
+                yield from _innermost(each)
+            return
+    if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "state")):
+        raise OptionError(
+            f"The optimizer is a {type(optimizer).__name__}, which has no param_groups. "
+            "Call attach(model, optimizer) with a torch optimizer, or a list of them."
+        )
+    yield optimizer
+
+
+class Optimization:
+    def __init__(self, model: torch.nn.Module, optimizer: Any, options: Options) -> None:
+        self._outer = listed(optimizer) or [None]
+        self.optimizers = [inner for outer in self._outer for inner in _innermost(outer)]
+        self._schedulers = listed(options.scheduler)
+        self.scaler = options.scaler if options.scaler is not None and options.scaler.is_enabled() else None
+        for module in model.modules():  # after an evaluation, FSDP2 shows gathered stand-ins
+            if callable(reshard := getattr(module, "reshard", None)):
+                reshard()
+        self._own = list(model.parameters())
+        self._known = -1
+        self._parameters: list[torch.Tensor] = []
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    @property
+    def parameters(self) -> list[torch.Tensor]:
+        """The model's first, in its order, so that the norm equals `clip_grad_norm_`'s bit for bit."""
+        if (count := sum(len(group["params"]) for group in self.groups)) != self._known:
+            self._known = count
+            optimized = [parameter for group in self.groups for parameter in group["params"]]
+            self._parameters = list({id(p): p for p in (*self._own, *optimized)}.values())
+        return self._parameters
+
+    def learning_rate(self) -> float | torch.Tensor | None:
+        rates = [group["lr"] for group in self.groups if group.get("lr") is not None]
+        if not rates:
+            return None
+        rate: float | torch.Tensor = rates[0] if isinstance(rates[0], torch.Tensor) else max(rates)
+        return rate
+
+    def unscale(self) -> None:
+        if self.scaler is None:
+            return
+        for optimizer in self._outer:
+            try:
+                self.scaler.unscale_(optimizer)
+            except RuntimeError as error:
+                if "already been called" not in str(error):
+                    raise
+
+    def share_overflow(self) -> None:
+        """Have the scaler skip and back off, for an overflow that it has not seen itself."""
+        if self.scaler is not None:
+            for optimizer in self._outer:
+                for found in self.scaler._found_inf_per_device(optimizer).values():
+                    found.fill_(1)
+
+    def update(self) -> None:
+        for optimizer in self._outer:
+            if self.scaler is None:
+                optimizer.step()
+            else:
+                self.scaler.step(optimizer)
+
+    def advance(self) -> None:
+        """What follows every step, dropped or not."""
+        if self.scaler is not None:
+            self.scaler.update()
+        for optimizer in self._outer:
+            optimizer._opt_called = True  # or the scheduler warns of a wrong order after a first skip
+        for scheduler in self._schedulers:
+            if not isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):  # needs a metric
+                scheduler.step()
+        self.zero_gradients()
+
+    def zero_gradients(self) -> None:
+        for optimizer in self._outer:
+            optimizer.zero_grad()
+
+    def drop_stray_gradients(self) -> None:
+        """No `zero_grad` reaches a parameter outside the optimizers, so a NaN would stay there for ever."""
+        optimized = {id(parameter) for group in self.groups for parameter in group["params"]}
+        for parameter in self._own:
+            if id(parameter) not in optimized:
+                parameter.grad = None
+
+    def schedule_state(self) -> dict[str, Any]:
+        return copy.deepcopy(
+            {
+                "schedulers": [s.state_dict() for s in self._schedulers if hasattr(s, "state_dict")],
+                "groups": [{key: group[key] for key in SCHEDULED & group.keys()} for group in self.groups],
+            }
+        )
+
+    def load_schedule_state(self, state: dict[str, Any]) -> None:
+        state = copy.deepcopy(state)
+        stateful = [scheduler for scheduler in self._schedulers if hasattr(scheduler, "state_dict")]
+        for scheduler, saved in zip(stateful, state["schedulers"], strict=False):
+            scheduler.load_state_dict(saved)
+        for group, saved in zip(self.groups, state["groups"], strict=False):
+            group.update(saved)  # a scheduler's own state leaves the current rate as it is

@@ -1,0 +1,1 @@
+"""Record: put each step into the run directory."""

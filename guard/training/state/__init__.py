@@ -1,0 +1,1 @@
+"""The training state, and its copies in host memory."""

@@ -1,0 +1,134 @@
+"""When to take a snapshot, when to trust it, and which one a rollback gets.
+
+All but `wanted` and the check for corruption, which the ranks exchange, follows from shared facts.
+"""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from fp8guard.hooks.transfer import Transfer
+from fp8guard.training.progress import Position
+from fp8guard.training.state.corruption import Bounds, Corruption, CorruptionCheck
+from fp8guard.training.state.memory import MemoryPlan
+from fp8guard.training.state.training_state import Snapshot, TrainingState
+from fp8guard.training.state.trust import LONGEST_PROBATION, Trust, snapshot_probation
+
+TIME_SHARE = 0.005
+
+
+class Snapshots:
+    def __init__(
+        self,
+        state: TrainingState,
+        guard_state: Callable[[Position], dict[str, Any]],
+        memory: MemoryPlan,
+        trust: Trust,
+        every: int | None,
+    ) -> None:
+        self._state, self._guard_state = state, guard_state
+        self._memory, self._trust, self._every = memory, trust, every
+        self.trusted: list[Snapshot] = []  # oldest first
+        self.by_hand: Snapshot | None = None
+        self._check = CorruptionCheck()
+        self._spare: list[Snapshot] = []
+        self._candidate: Snapshot | None = None
+        self._bounds: Bounds | None = None
+        self._found: Corruption | None = None  # which the next step has yet to report
+        self._probation = 0  # healthy steps in a row that the candidate needs
+        self._last_step: int | None = None
+        self._next_time = 0.0
+        self._failed_until = -1  # a rollback up to this step means that the last one failed
+
+    def wanted(self, step: int) -> bool:
+        """Whether this rank would take one at the end of `step`."""
+        if not self._memory.slots:
+            return False
+        if self._last_step is None:
+            return True
+        if self._every is None:
+            return time.monotonic() >= self._next_time
+        return (step + 1) // self._every > self._last_step // self._every
+
+    def take(self, position: Position) -> None:
+        """Does nothing while the last one is still on probation, or its buffer is being written to disk."""
+        if self._candidate is not None:
+            return
+        started = time.monotonic()
+        reusable = self._spare if len(self.trusted) < self._memory.slots or self._spare else self.trusted
+        if reusable and reusable[0].lent:
+            return
+        snapshot = reusable.pop(0) if reusable else Snapshot()
+        self._bounds = Bounds(self._state.capture(snapshot, position, self._guard_state(position)))
+        interval = self._every or position.step - (self._last_step or position.step)
+        self._probation = snapshot_probation(interval)
+        self._candidate, self._last_step = snapshot, position.step
+        now = time.monotonic()
+        self._next_time = now + max(now - started, snapshot.host.copy_seconds()) / TIME_SHARE
+
+    def take_by_hand(self, position: Position) -> None:
+        self.by_hand = self.by_hand or Snapshot()
+        self._state.capture(self.by_hand, position, self._guard_state(position))
+        self.by_hand.host.guard_sources()
+
+    def collect(self, transfer: Transfer) -> None:
+        if self._candidate is not None:
+            self._candidate.host.guard_sources()
+        if self._bounds is not None:
+            self._bounds.collect(transfer)
+
+    def corruption(self, transfer: Transfer) -> Corruption | None:
+        """What is wrong with the snapshot just taken, if anything."""
+        bounds, found, self._bounds, self._found = self._bounds, self._found, None, None
+        return found if bounds is None else self._check.judge(bounds, transfer) or found
+
+    def check_live(self) -> Corruption | None:
+        """What is wrong with the present state. It makes a device-to-host copy of its own."""
+        return self._check.check(self._state.live()[0])
+
+    def inspect(self, tensors: Mapping[str, torch.Tensor]) -> Corruption | None:
+        """What is wrong with these live tensors. The next step's rules hear of it too."""
+        self._found = self._check.check(tensors)
+        return self._found
+
+    def follow(self, step: int, *, corrupt: bool) -> None:
+        """Trust the candidate if it has earned that, now that `step` steps are finished."""
+        if corrupt:
+            self._drop_candidate()
+        if self._candidate is None:
+            return
+        if min(self._trust.streak, step - self._candidate.position.step) >= self._probation:
+            self.trusted.append(self._candidate)
+            self._candidate, self._failed_until = None, -1
+
+    def _drop_candidate(self) -> None:
+        if self._candidate is not None:
+            self._spare.append(self._candidate)
+        self._candidate = self._bounds = self._found = None
+
+    def failed(self, step: int) -> bool:
+        """Whether trouble at `step` means that the last rollback did not help."""
+        return step <= self._failed_until
+
+    def choose(self, step: int, min_steps_back: int = 0) -> Snapshot | None:
+        usable = self.trusted[:-1] if self.failed(step) and len(self.trusted) > 1 else self.trusted
+        old_enough = [snapshot for snapshot in usable if step - snapshot.position.step >= min_steps_back]
+        return old_enough[-1] if old_enough else next(iter(usable), None)
+
+    def returned_to(self, origin: int, step: int, *, by_rule: bool) -> None:
+        """Forget every state that came after the one restored."""
+        self._drop_candidate()
+        while self.trusted and self.trusted[-1].position.step > origin:
+            self._spare.append(self.trusted.pop())
+        if by_rule:
+            # A fault hidden in the snapshot shows again after about as long as it did before.
+            self._failed_until = step + 2 * (step - origin) + LONGEST_PROBATION
+
+    def clear(self) -> None:
+        """The run has been loaded from elsewhere, so nothing in memory belongs to its past."""
+        self._drop_candidate()
+        self._spare += self.trusted
+        self.trusted, self.by_hand, self._last_step, self._failed_until = [], None, None, -1
+        self._check = CorruptionCheck()

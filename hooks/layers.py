@@ -1,0 +1,186 @@
+"""All of a model's FP8 layers behind one object, whichever libraries they come from."""
+
+import collections
+import contextlib
+import importlib
+import itertools
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+
+import numpy as np
+import torch
+
+from fp8guard.hooks.capture import CAPTURED, GraphedModules
+from fp8guard.hooks.protocol import Adapter, Array, Numerics, TensorId
+from fp8guard.hooks.rotation import IN_TURN, IN_TURN_WITH_AMAX, SUSPECTS, Rotation
+from fp8guard.hooks.transfer import Transfer
+
+# The library's module, and ours for it, which has `adapter(model, warn)`.
+_ADAPTERS = {
+    "transformer_engine.pytorch": "fp8guard.hooks.te.adapter",
+    "torchao.float8.float8_linear": "fp8guard.hooks.torchao.adapter",
+}
+# An amax this many times its last value earns a look at the elements.
+_JUMP = 8
+# After one silent step all layers are sampled, so a second means that none of them runs in Python.
+_SILENT_STEPS = 2
+
+
+def _adapters(model: torch.nn.Module, warn: Callable[[str], None]) -> list[Adapter]:
+    found = []
+    with contextlib.ExitStack() as undo:
+        for library, ours in _ADAPTERS.items():
+            if library in sys.modules and (adapter := importlib.import_module(ours).adapter(model, warn)):
+                found.append(adapter)
+                undo.callback(adapter.close)
+        undo.pop_all()
+    return found
+
+
+class Fp8Layers:
+    def __init__(self, model: torch.nn.Module, warn: Callable[[str], None]) -> None:
+        self._adapters = _adapters(model, warn)
+        self._owner = {layer: adapter for adapter in self._adapters for layer in adapter.layers}
+        self._starts = [0, *itertools.accumulate(len(adapter.tensors) for adapter in self._adapters)]
+        self.layers = list(self._owner)
+        self.tensors: list[TensorId] = [tensor for adapter in self._adapters for tensor in adapter.tensors]
+        self.last_amax: Array = np.full(len(self.tensors), np.nan, np.float32)
+        self.rotation = Rotation(self.layers)
+        self.sampled: set[str] = set()
+        self._jumped: list[int] = []
+        self._switched: set[str] = set()
+        self._returned: list[str] = []
+        self._silent_steps = 0
+        self.ran_in_fp8 = False  # on the last step
+        self.restores = 0
+        self._graphed = GraphedModules(model)
+        self.plan()
+        for why, count in collections.Counter(map(self.cannot_switch, self.layers)).items():
+            if why is not None:
+                warn(f"`bf16` cannot switch {count} of {len(self.layers)} layers, and will escalate: {why}")
+
+    def plan(self, tensors: Iterable[int] = (), layers: Iterable[str] = (), *, sweep: bool = False) -> None:
+        """Choose the next step's samples: these `layers`, the likeliest of these `tensors`, or all."""
+        suspects = (self.tensors[index][0] for index in itertools.chain(tensors, self._jumped))
+        # What sent a layer to BF16 may still be there, and must not wait for the layer's turn.
+        likeliest, self._returned = itertools.chain(suspects, self._returned), []
+        self.sampled = set(self.layers) if sweep else self.rotation.next(likeliest).union(layers)
+        self._sample(self.sampled)
+
+    def continue_from(self, position: int, sampled: Iterable[str]) -> None:
+        """Take up a saved run's rotation, so that its sampled signals repeat."""
+        self.rotation.position, self.sampled = position, set(sampled)
+        self._sample(self.sampled)
+
+    def _sample(self, layers: Iterable[str]) -> None:
+        for adapter in self._adapters:
+            adapter.sample([layer for layer in layers if self._owner.get(layer) is adapter])
+
+    def collect(self, transfer: Transfer) -> None:
+        for adapter in self._adapters:
+            adapter.collect(transfer)
+
+    def decode(self, transfer: Transfer) -> Numerics:
+        found = [adapter.decode(transfer) for adapter in self._adapters]
+        if len(found) == 1:
+            return found[0]
+        joined = Numerics(
+            fp8_layers=sum(part.fp8_layers for part in found),
+            hooks_fired=any(part.hooks_fired for part in found),
+            layers_bypassed=any(part.layers_bypassed for part in found),
+            recomputed_outside_fp8=any(part.recomputed_outside_fp8 for part in found),
+            scales_frozen=any(part.scales_frozen for part in found),
+            recipe=", ".join(part.recipe for part in found if part.recipe),
+        )
+        for start, part in zip(self._starts, found, strict=False):
+            joined.shared_scales.update(part.shared_scales)
+            joined.idle_amax.update({start + index: amax for index, amax in part.idle_amax.items()})
+            for name, values in part.signals.items():
+                whole = joined.signals.setdefault(name, np.full(len(self.tensors), np.nan, np.float32))
+                whole[start : start + len(values)] = values
+        return joined
+
+    def remember(self, numerics: Numerics) -> None:
+        """Keep each tensor's latest usable amax, and note the sharpest rises."""
+        every_amax = "scale" in numerics.signals and len(self._adapters) == 1
+        self.rotation.in_turn = IN_TURN_WITH_AMAX if every_amax else IN_TURN
+        self._jumped = []
+        self.ran_in_fp8 = bool(numerics.fp8_layers)
+        self._silent_steps = 0 if numerics.hooks_fired else self._silent_steps + 1
+        if (amax := numerics.signals.get("amax")) is not None:
+            with np.errstate(all="ignore"):
+                rise = amax / self.last_amax
+            jumped = np.flatnonzero(rise > _JUMP)
+            self._jumped = jumped[np.argsort(-rise[jumped])][: 3 * SUSPECTS].tolist()
+            np.copyto(self.last_amax, amax, where=(amax > 0) & (amax < np.inf))
+        for index, value in numerics.idle_amax.items():
+            if 0 < value < np.inf:
+                self.last_amax[index] = value
+
+    def can_rescale(self, tensor: int) -> bool:
+        adapter = self._owner[self.tensors[tensor][0]]
+        return adapter.can_rescale(tensor - self._starts[self._adapters.index(adapter)])
+
+    def rescale(self, amax: Mapping[int, float]) -> None:
+        for adapter, (start, end) in zip(self._adapters, itertools.pairwise(self._starts), strict=True):
+            adapter.rescale({index - start: value for index, value in amax.items() if start <= index < end})
+
+    def cannot_switch(self, layer: str, kinds: Collection[str] = ()) -> str | None:
+        """Why leaving FP8 would not change this layer, or these kinds of its tensors. Else None."""
+        if layer not in self._owner:
+            return None
+        if self._graphed.hold(layer):
+            return CAPTURED
+        if self._silent_steps >= _SILENT_STEPS:
+            return "the hooks have seen no training pass, so a switch would not reach it either"
+        return self._owner[layer].cannot_switch(layer, kinds)
+
+    def set_precision(self, layer: str, *, fp8: bool) -> None:
+        """A layer that another rank holds is passed over."""
+        if layer in self._owner:
+            self._owner[layer].set_precision(layer, fp8=fp8)
+            (self._switched.discard if fp8 else self._switched.add)(layer)
+            if fp8:
+                self._returned.append(layer)
+
+    @property
+    def all_switched(self) -> bool:
+        return len(self._switched) == len(self.layers)
+
+    @contextlib.contextmanager
+    def outside_fp8(self, layers: Iterable[str]) -> Iterator[None]:
+        borrowed = [
+            layer for layer in layers if layer not in self._switched and not self.cannot_switch(layer)
+        ]
+        for layer in borrowed:
+            self.set_precision(layer, fp8=False)
+        try:
+            yield
+        finally:
+            returned = list(self._returned)
+            for layer in borrowed:
+                self.set_precision(layer, fp8=True)
+            self._returned = returned
+
+    def state(self) -> dict[str, torch.Tensor]:
+        return {name: tensor for adapter in self._adapters for name, tensor in adapter.state().items()}
+
+    def restore(self, state: Mapping[str, torch.Tensor]) -> None:
+        for adapter in self._adapters:
+            adapter.restore(state)
+        self.restores += 1
+        self.collect(Transfer())  # what was seen so far describes a state that is gone
+
+    @contextlib.contextmanager
+    def rerun(self, *, as_used: bool, sample: Iterable[str] = ()) -> Iterator[None]:
+        """Extra passes inside leave no trace; `collect` and `decode` inside report on them alone."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._sample, self.sampled)
+            self._sample(list(sample))
+            for adapter in self._adapters:
+                stack.enter_context(adapter.rerun(as_used=as_used))
+            yield
+
+    def close(self) -> None:
+        for adapter in self._adapters:
+            adapter.close()
