@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from fp8guard.errors import GuardError
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -21,7 +23,7 @@ class Problem:
         return ": ".join(part for part in (place, rule, self.message) if part)
 
 
-class RuleError(ValueError):
+class RuleError(GuardError, ValueError):
     """Rules that cannot be used. The message has one line for each mistake."""
 
     def __init__(self, problems: str | Iterable[Problem], paths: Iterable[Path] = ()) -> None:
