@@ -1,8 +1,8 @@
 """The rule language, its engine and the packs. Numbers in, verdicts out.
 
-Reading: `document` (YAML) > `schema`, `checks` (one rule) > `loader` (`extends`) > `ruleset`.
-Compiling: `syntax` > `tree` > `scalars` for run signals, `vectors` for tensor signals.
-Running: `engine` > one `evaluator` a rule, with its windows and `trigger` > `budgets` > `verdict`.
+Reading: `document` (YAML) > `loader` (`extends`) > `namespace` (`let`), `schema`, `checks` > `ruleset`.
+Compiling: `lets`, `syntax` > `tree` > `scalars` for run signals, `vectors` for tensor signals.
+Running: `engine` > `window_pool`, and one `evaluator` a rule, with its `trigger` > `budgets` > `verdict`.
 """
 
 from fp8guard.rules.catalog import (

@@ -1,16 +1,15 @@
 """Turn one entry under `rules:` into a Rule, reporting everything that is wrong with it."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from fp8guard.rules import tree
-from fp8guard.rules.catalog import RUN_SIGNALS, TENSOR_SIGNALS, is_built_in
-from fp8guard.rules.document import Document, Location
+from fp8guard.rules import lets, tree
+from fp8guard.rules.document import Location
+from fp8guard.rules.namespace import Namespace, RuleFile
 from fp8guard.rules.problems import Problem
 from fp8guard.rules.ruleset import Rule, Stage
 from fp8guard.rules.schema import RuleSection
-from fp8guard.rules.spelling import did_you_mean, misspelt_signal
 from fp8guard.rules.syntax import Parsed, parse_condition, parse_quantity
 from fp8guard.rules.validation import validate
 from fp8guard.rules.verdict import Bf16Options, LrOptions, RollbackOptions
@@ -21,15 +20,18 @@ _OFF = ("false", "no", "off", "0", "n", "f")  # as pydantic reads them
 class RuleEntry:
     """`rule` is None if the entry has `problems` or is disabled."""
 
-    def __init__(self, document: Document, index: int, data: Any, declared: Collection[str]) -> None:
+    def __init__(self, file: RuleFile, index: int, data: Any, names: Namespace) -> None:
         self.problems: list[Problem] = []
         self.warnings: list[Problem] = []
-        self._document, self._at, self._declared = document, ("rules", index), declared
+        self._usable = True  # a faulty let is reported at its own line, and not among `problems`
+        self._file, self._at, self._names = file, ("rules", index), names
+        if isinstance(data, dict):
+            data = self._with_lets(data)
         keys = data if isinstance(data, dict) else {}
         self.name = keys["name"].strip() if isinstance(keys.get("name"), str) else None
         self.disabled = str(keys.get("enabled")).lower() in _OFF
         self.has_condition = "when" in keys
-        section = validate(RuleSection, data, document, self._at, self.problems, self.name)
+        section = validate(RuleSection, data, file.document, self._at, self.problems, self.name)
         # Expressions are checked from the raw data, so that a mistake in another key does not hide theirs.
         if isinstance(keys.get("when"), str) and keys["when"].strip():
             self._check_condition(keys["when"])
@@ -40,43 +42,47 @@ class RuleEntry:
                 remedy = "A rule needs `when` and `action`, also one that replaces an inherited rule."
                 self.problems.append(self.problem((), f"`{key}` is missing. {remedy}"))
         self.rule = None
-        if section and not self.problems and not self.disabled:
-            self.rule = _build(section)
+        if section and self._usable and not self.problems and not self.disabled:
+            self.rule = _build(section, names.texts)
             self._check_sense(self.rule, keys)
 
-    def problem(self, location: Location, message: str, offset: int | None = None) -> Problem:
-        return self._document.problem((*self._at, *location), message, rule=self.name, offset=offset)
+    def problem(self, location: Location, message: str) -> Problem:
+        return self._file.document.problem((*self._at, *location), message, rule=self.name)
 
-    def _check_expression(self, location: Location, parsed: Parsed[Any]) -> bool:
-        self.problems += [self.problem(location, message, offset) for offset, message in parsed.mistakes]
-        for name, offset in parsed.signals.items():
-            if is_built_in(name) or name in self._declared:
-                continue
-            declare = f"If you give it to guard.log, declare it with `signals: [{name}]`."
-            if meant := misspelt_signal(name):
-                message = f"unknown signal `{name}`. Did you mean `{meant}`? {declare}"
-                self.problems.append(self.problem(location, message, offset))
-            else:
-                hint = did_you_mean(name, [*RUN_SIGNALS, *TENSOR_SIGNALS, *self._declared])
-                self.warnings.append(
-                    self.problem(location, f"`{name}` is not built in.{hint} {declare}", offset)
-                )
-        return not parsed.mistakes
+    def _with_lets(self, data: dict[str, Any]) -> dict[str, Any]:
+        """The entry in the names of the whole rule set, and with numbers for the lets that count steps."""
+        data, names = dict(data), self._names
+        if isinstance(data.get("when"), str):
+            data["when"] = names.spelling(self._file, data["when"])
+        if isinstance(data.get("lr"), dict) and isinstance(data["lr"].get("ceiling"), str):
+            data["lr"] = {**data["lr"], "ceiling": names.spelling(self._file, data["lr"]["ceiling"])}
+        for key in ("for", "cooldown"):
+            if isinstance(data.get(key), str):
+                number = names.number(names.spelling(self._file, data[key]))
+                data[key] = data[key] if number is None else number
+        return data
+
+    def _check_expression(self, location: Location, text: str, parsed: Parsed[Any]) -> bool:
+        errors, unknown = self._names.check(self._file, (*self._at, *location), text, parsed, self.name)
+        self.problems += errors
+        self.warnings += unknown
+        self._usable &= parsed.usable
+        return parsed.usable
 
     def _check_condition(self, text: str) -> None:
-        parsed = parse_condition(text)
-        if not self._check_expression(("when",), parsed):
+        parsed = parse_condition(text, self._names.lets)
+        if not self._check_expression(("when",), text, parsed):
             return
         if tree.reads_cause(parsed.tree) and tree.reads_tensors(parsed.tree):
             message = "a rule that reads `cause` cannot read tensor signals. Split it in two."
             self.problems.append(self.problem(("when",), message))
-        elif not parsed.signals and not tree.reads_cause(parsed.tree):
+        elif not tree.all_signals(parsed.tree) and not tree.reads_cause(parsed.tree):
             message = "the condition reads no signal. For every step, write `step >= 0`."
             self.problems.append(self.problem(("when",), message))
 
     def _check_ceiling(self, text: str) -> None:
-        parsed, location = parse_quantity(text), ("lr", "ceiling")
-        if not self._check_expression(location, parsed):
+        parsed, location = parse_quantity(text, self._names.lets), ("lr", "ceiling")
+        if not self._check_expression(location, text, parsed):
             return
         if tree.reads_tensors(parsed.tree):
             self.problems.append(self.problem(location, "the ceiling can read only run signals."))
@@ -94,7 +100,7 @@ class RuleEntry:
                 self.warnings.append(self.problem(("escalate", index, "within"), message))
 
 
-def _build(section: RuleSection) -> Rule:
+def _build(section: RuleSection, let_texts: Mapping[str, str]) -> Rule:
     lr = section.lr
     factor = 1.0 if lr.ceiling and "factor" not in lr.model_fields_set else lr.factor
     return Rule(
@@ -112,6 +118,8 @@ def _build(section: RuleSection) -> Rule:
         lr=LrOptions(factor, None, lr.steps, lr.ramp),
         lr_ceiling=lr.ceiling and " ".join(lr.ceiling.split()),
         bf16=Bf16Options(section.bf16.steps),
-        rollback=RollbackOptions(section.rollback.min_steps_back, section.rollback.drop_batches),
+        rollback=RollbackOptions(**section.rollback.model_dump()),
         description=section.description,
+        observes=section.mode == "observe",
+        lets=lets.reached((section.when, lr.ceiling or ""), let_texts),
     )

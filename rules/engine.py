@@ -1,19 +1,27 @@
 """Run a rule set over frames of signals."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fp8guard.rules.budgets import Ledger
-from fp8guard.rules.catalog import ACTION_SPECS, DROPPING, PASSIVE, SAMPLED_SIGNALS, SIGNALS, is_built_in
+from fp8guard.rules.catalog import (
+    ACTION_SPECS,
+    DROPPING,
+    PASSIVE,
+    SAMPLED_SIGNALS,
+    SIGNALS,
+    is_built_in,
+)
 from fp8guard.rules.evaluator import THE_RUN, Evaluator
 from fp8guard.rules.ruleset import RuleSet, matches_layer
-from fp8guard.rules.run_windows import RunWindow, RunWindows
+from fp8guard.rules.run_windows import RunWindow
 from fp8guard.rules.spelling import did_you_mean
 from fp8guard.rules.vectors import NOTHING
 from fp8guard.rules.verdict import Frame, Indices, TensorName, Verdict
+from fp8guard.rules.window_pool import WindowPool
 
 _SCOPES = ("tensor", "run", "cause")
 
@@ -33,10 +41,10 @@ class Engine:
     def restart(self) -> None:
         """Forget everything, as for a fresh run."""
         rules = self.rules.rules
-        self._windows = RunWindows()
         self._ledger = Ledger(self.rules.budgets)
         usable = [rule for rule in rules if self.tensors or rule.scope != "tensor"]
-        self._evaluators = [Evaluator(rule, self.tensors, self._windows) for rule in usable]
+        self._windows = WindowPool(usable)
+        self._evaluators = [Evaluator(rule, self.tensors, self._windows.of_rules[rule]) for rule in usable]
         self._scoped = {scope: [e for e in self._evaluators if e.rule.scope == scope] for scope in _SCOPES}
         self._windowed = [evaluator for evaluator in self._evaluators if evaluator.tensor_windows]
         self._diagnoses = {rule.name for rule in rules if rule.scope == "cause"}
@@ -96,11 +104,16 @@ class Engine:
         return evaluator.judge(frame, held)
 
     def charge(self, step: int, verdicts: Iterable[Verdict]) -> list[Verdict]:
-        """Let a diagnosed remedy overrule the other rules' guesses, then apply the budgets."""
+        """Let a diagnosed remedy overrule the other rules' guesses, then apply the budgets.
+
+        A verdict that only observes, or that needs a trial, passes unchanged and affects no other.
+        """
         verdicts = list(verdicts)
-        if any(v.rule in self._diagnoses and not PASSIVE.issuperset(v.actions) for v in verdicts):
-            verdicts = [v if v.rule in self._diagnoses else _overruled(v) for v in verdicts]
-        return [self._ledger.charge(step, verdict) for verdict in verdicts]
+        if any(
+            _acts(v) and v.rule in self._diagnoses and not PASSIVE.issuperset(v.actions) for v in verdicts
+        ):
+            verdicts = [_overruled(v) if _acts(v) and v.rule not in self._diagnoses else v for v in verdicts]
+        return [self._ledger.charge(step, verdict) if _acts(verdict) else verdict for verdict in verdicts]
 
     def commit(self, dropped: bool) -> None:
         """End the step: offer its values to the windows. `dropped` says that its update did not land."""
@@ -120,7 +133,8 @@ class Engine:
             held_windows += evaluator.run_windows.values()
             if evaluator.rebased.size:
                 self._rebase(evaluator)
-        self._windows.feed(run, held_windows, dropped)
+        last = frames[-1]
+        self._windows.feed(last if last.run is run else Frame(last.step, run), held_windows, dropped)
         if tensor_frame is not None:
             signals = tensor_frame.tensors
             for evaluator in self._windowed:
@@ -129,16 +143,16 @@ class Engine:
                         window.feed(signals[signal], held.get(evaluator, NOTHING), dropped)
 
     def _rebase(self, source: Evaluator) -> None:
+        rule, signals = source.rule, source.rule.windowed_signals
         if not source.per_tensor:  # a tensor rule fires on one rank only, and run windows must agree
-            self._windows.clear({signal for signal, _ in source.run_windows})
-        signals = {signal for signal, _ in source.tensor_windows}
-        for evaluator in self._windowed:
+            self._windows.clear(signals, rule if rule.observes else None)
+        for evaluator in [source] if rule.observes else self._windowed:
             for (signal, _), window in evaluator.tensor_windows.items():
                 if signal in signals:
                     window.clear(source.rebased)
 
     def step(self, frame: Frame) -> list[Verdict]:
-        """A whole step in one process, on the assumption that every action is taken."""
+        """A whole step in one process, on the assumption that every action is taken and every trial lost."""
         self.begin_step()
         verdicts = (self.match_tensors(frame) if self.tensors else []) + self.match_run(frame)
         if frame.cause is not None:
@@ -147,15 +161,28 @@ class Engine:
             self.commit(False)
             return verdicts
         verdicts = self.charge(frame.step, verdicts)
-        actions = {action for verdict in verdicts for action in verdict.actions}
+        actions = {action for verdict in verdicts if _acts(verdict) for action in verdict.actions}
         self.commit(not actions.isdisjoint(DROPPING))
         if "rollback" in actions:
             self.rolled_back()
+        for verdict in verdicts:
+            if verdict.needs_trial:
+                self._lose_trial(next(e for e in self._evaluators if e.rule.name == verdict.rule))
         return verdicts
+
+    def _lose_trial(self, evaluator: Evaluator) -> None:
+        rule = evaluator.rule
+        if rule.baseline == "all":  # its windows follow the new level by themselves
+            return
+        if not rule.observes:
+            self.accept_level(rule.windowed_signals, rule.streak)
+        elif not evaluator.per_tensor:
+            self._windows.accept_level(rule.windowed_signals, rule.streak, rule)
+            _clear_run_streaks([evaluator], rule.windowed_signals)
 
     def watched(self) -> Indices:
         """Tensors with a running `for` streak. Those whose rule waits for a sampled signal come first."""
-        running = [evaluator for evaluator in self._scoped["tensor"] if evaluator.trigger.running]
+        running = [e for e in self._scoped["tensor"] if e.trigger.running and not e.rule.observes]
         if not running:
             return NOTHING
         running.sort(key=lambda evaluator: evaluator.rule.signals.isdisjoint(SAMPLED_SIGNALS))
@@ -165,7 +192,41 @@ class Engine:
     def rolled_back(self) -> None:
         """Clear the `for` streaks. Budgets, cooldowns, escalation and windows stay."""
         for evaluator in self._evaluators:
-            evaluator.trigger.streaks[:] = 0
+            evaluator.trigger.clear_streaks()
+
+    def restore_windows(self, state: Mapping[str, Any]) -> None:
+        """Take every window from an earlier `state_dict`, and clear the streaks.
+
+        Cooldowns, escalation and budgets stay. A window that `state` lacks starts empty.
+        """
+        windows = {name: rule["windows"] for name, rule in state["rules"].items()}
+        self._windows.load(windows, state)
+        saved, tensors = self._positions(state)
+        for evaluator in self._windowed:
+            evaluator.load_tensor_windows(windows.get(evaluator.rule.name, {}), saved, tensors)
+        self.rolled_back()
+
+    def forget_actions(self) -> None:
+        """Reset streaks, cooldowns, escalation and budgets. Every window stays."""
+        self._ledger = Ledger(self.rules.budgets)
+        for evaluator in self._evaluators:
+            evaluator.forget_actions()
+
+    def clear_windows(self, signals: Iterable[str]) -> None:
+        """Empty the run windows over these signals or lets of them, and the streaks of their run rules."""
+        signals = frozenset(signals)
+        self._windows.clear(signals)
+        _clear_run_streaks(self._evaluators, signals)
+
+    def accept_level(self, signals: Iterable[str], keep: int) -> None:
+        """Take the latest `keep` values of these run signals as their level, and clear their rules' streaks.
+
+        A window that `mean`, `median`, `min` or `max` reads keeps just those values, also ones that it had
+        left out. Such a window over a let is emptied. The others measure a spread, and stay.
+        """
+        signals = frozenset(signals)
+        self._windows.accept_level(signals, keep)
+        _clear_run_streaks(self._evaluators, signals)
 
     def forget(self, tensor_indices: Iterable[int]) -> None:
         """Clear the streaks and windows of tensors whose precision has changed."""
@@ -210,18 +271,34 @@ class Engine:
             "tensors": [list(name) for name in self.tensors],
             "rules": {evaluator.rule.name: evaluator.state() for evaluator in self._evaluators},
             "budgets": self._ledger.state(),
+            **self._windows.state(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Rules and tensors are matched by name. Those that `state` lacks start afresh."""
         self.restart()
-        positions = {tuple(name): index for index, name in enumerate(state["tensors"])}
-        tensors = np.flatnonzero([tuple(name) in positions for name in self.tensors])
-        saved = np.array([positions[tuple(self.tensors[index])] for index in tensors], np.intp)
+        self.restore_windows(state)
+        saved, tensors = self._positions(state)
         for evaluator in self._evaluators:
             if evaluator.rule.name in state["rules"]:
-                evaluator.load(state["rules"][evaluator.rule.name], saved, tensors)
+                evaluator.load_trigger(state["rules"][evaluator.rule.name], saved, tensors)
         self._ledger.load(state["budgets"])
+
+    def _positions(self, state: Mapping[str, Any]) -> tuple[Indices, Indices]:
+        """Of the tensors that both have: their indices in `state`, and in this engine."""
+        positions = {tuple(name): index for index, name in enumerate(state["tensors"])}
+        tensors = np.flatnonzero([tuple(name) in positions for name in self.tensors])
+        return np.array([positions[tuple(self.tensors[index])] for index in tensors], np.intp), tensors
+
+
+def _clear_run_streaks(evaluators: Iterable[Evaluator], signals: Collection[str]) -> None:
+    for evaluator in evaluators:
+        if not evaluator.per_tensor and not evaluator.rule.signals.isdisjoint(signals):
+            evaluator.trigger.clear_streaks()
+
+
+def _acts(verdict: Verdict) -> bool:
+    return not (verdict.observes or verdict.needs_trial)
 
 
 def _overruled(verdict: Verdict) -> Verdict:

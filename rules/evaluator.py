@@ -1,7 +1,7 @@
 """One rule at work: its compiled condition, its windows and its trigger."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,31 +12,14 @@ from fp8guard.rules import scalars, tree
 from fp8guard.rules.catalog import DROPPING, TENSOR_SIGNALS
 from fp8guard.rules.reasons import Explainer
 from fp8guard.rules.ruleset import Rule, matches_layer
-from fp8guard.rules.run_windows import RunWindow, RunWindows, WindowPlan
+from fp8guard.rules.run_windows import RunWindow
 from fp8guard.rules.tensor_windows import EVERY, TensorWindow, Where
 from fp8guard.rules.trigger import Trigger
 from fp8guard.rules.vectors import NOTHING, VectorCompiler
 from fp8guard.rules.verdict import Frame, Indices, LrOptions, TensorName, Verdict
+from fp8guard.rules.window_plans import plan_rule
 
 THE_RUN: Indices = np.zeros(1, np.intp)  # a run rule's one "tensor"
-
-
-def plan_windows(rule: Rule) -> list[WindowPlan]:
-    """One window for each signal and length that the rule asks for."""
-    tested = tree.statistics(rule.condition)
-    present = tree.present_signals(rule.condition)
-    groups: dict[tuple[str, int], list[tree.Statistic]] = {}
-    for statistic in tested + (tree.statistics(rule.ceiling) if rule.ceiling else []):
-        groups.setdefault((statistic.signal, statistic.length), []).append(statistic)
-    plans = []
-    for (signal, length), group in groups.items():
-        # In `mean(loss, 8) > 5` the window stands for the present value. If it left out the steps on which
-        # the rule holds, the rule could not stop holding.
-        shortest = min((s.length for s in tested if s.signal == signal), default=0)
-        takes_all = rule.baseline == "all" or (signal not in present and length == shortest)
-        least, functions = max(s.least for s in group), frozenset(s.function for s in group)
-        plans.append(WindowPlan(signal, length, least, takes_all, functions))
-    return plans
 
 
 def _select(rule: Rule, tensors: Sequence[TensorName]) -> Where:
@@ -49,20 +32,18 @@ def _select(rule: Rule, tensors: Sequence[TensorName]) -> Where:
 
 
 class Evaluator:
-    def __init__(self, rule: Rule, tensors: Sequence[TensorName], pool: RunWindows) -> None:
+    def __init__(self, rule: Rule, tensors: Sequence[TensorName], run_windows: scalars.Windows) -> None:
         self.rule = rule
         self.per_tensor = rule.scope == "tensor"
         self._names = tensors
-        self._pool = pool
         size = len(tensors) if self.per_tensor else 1
         self.trigger = Trigger(rule, size)
-        self.run_windows: dict[tuple[str, int], RunWindow] = {}
-        self.tensor_windows: dict[tuple[str, int], TensorWindow] = {}
-        for plan in plan_windows(rule):
-            if plan.signal in TENSOR_SIGNALS:
-                self.tensor_windows[plan.signal, plan.length] = TensorWindow(plan, size)
-            else:
-                self.run_windows[plan.signal, plan.length] = pool.add(plan)
+        self.run_windows = run_windows
+        self.tensor_windows = {
+            (plan.signal, plan.length): TensorWindow(plan, size)
+            for plan in plan_rule(rule)
+            if plan.signal in TENSOR_SIGNALS
+        }
         compiler = VectorCompiler(size, self.run_windows, self.tensor_windows)
         self._explainer = Explainer(rule.condition, compiler)
         self._ceiling = scalars.compile_quantity(rule.ceiling, self.run_windows) if rule.ceiling else None
@@ -75,7 +56,7 @@ class Evaluator:
         self._observed_signals = (tree.present_signals(rule.condition) - {"step"}) or measured
         # A rule on `step` alone is a schedule: it says nothing about the run's health.
         is_schedule = not measured and rule.scope != "cause"
-        self.means_trouble = not is_schedule and not DROPPING.isdisjoint(rule.actions)
+        self.means_trouble = not (is_schedule or rule.observes) and not DROPPING.isdisjoint(rule.actions)
         self.rebased = NOTHING  # the tensors for which a `rebase` stage fired on this step
 
     def judge(self, frame: Frame, held: Indices) -> list[Verdict]:
@@ -121,6 +102,7 @@ class Evaluator:
             bf16=rule.bf16,
             rollback=rule.rollback,
             next_actions=rule.escalate[level].to if level < len(rule.escalate) else (),
+            observes=rule.observes,
         )
 
     def _lr(self, frame: Frame) -> LrOptions:
@@ -129,23 +111,26 @@ class Evaluator:
         ceiling = self._ceiling(frame)
         return replace(self.rule.lr, ceiling=float(ceiling) if 0 < ceiling < math.inf else None)
 
+    def forget_actions(self) -> None:
+        self.trigger = Trigger(self.rule, len(self.trigger.streaks))
+
     def state(self) -> dict[str, Any]:
-        windows: dict[tuple[str, int], RunWindow | TensorWindow] = {**self.run_windows, **self.tensor_windows}
+        windows: list[RunWindow | TensorWindow] = [*self.run_windows.values(), *self.tensor_windows.values()]
         return {
             "per_tensor": self.per_tensor,
             "trigger": self.trigger.state(),
-            "windows": {f"{signal}/{length}": w.state() for (signal, length), w in windows.items()},
+            "windows": {window.plan.key: window.state() for window in windows},
         }
 
-    def load(self, state: dict[str, Any], saved: Indices, tensors: Indices) -> None:
+    def load_trigger(self, state: Mapping[str, Any], saved: Indices, tensors: Indices) -> None:
         """`tensors` of this engine were at `saved` in the engine that wrote `state`."""
         if state["per_tensor"] == self.per_tensor:
             self.trigger.load(
                 state["trigger"], *((saved, tensors) if self.per_tensor else (THE_RUN, THE_RUN))
             )
-        for (signal, length), run_window in self.run_windows.items():
-            if kept := state["windows"].get(f"{signal}/{length}"):
-                self._pool.assign(run_window, kept["values"], kept["debt"])
-        for (signal, length), window in self.tensor_windows.items():
-            if kept := state["windows"].get(f"{signal}/{length}"):
+
+    def load_tensor_windows(self, windows: Mapping[str, Any], saved: Indices, tensors: Indices) -> None:
+        for window in self.tensor_windows.values():
+            window.clear(EVERY)
+            if kept := windows.get(window.plan.key):
                 window.load(kept, saved, tensors)

@@ -10,6 +10,7 @@ from typing import Any
 from fp8guard.rules.catalog import is_built_in
 from fp8guard.rules.checks import RuleEntry
 from fp8guard.rules.document import Document, read_bytes
+from fp8guard.rules.namespace import Namespace, RuleFile
 from fp8guard.rules.problems import Problem, RuleError
 from fp8guard.rules.ruleset import DEFAULT_BUDGETS, Rule, RuleSet
 from fp8guard.rules.schema import MAX_RULES, FileSection
@@ -26,7 +27,10 @@ def _texts(value: Any) -> list[tuple[int, str]]:
 
 
 class Loader:
-    """For one use. Files apply in order, each after those that it extends."""
+    """For one use. Files apply in order, each after those that it extends.
+
+    Rules are checked last, since a later file may replace a let that they read.
+    """
 
     def __init__(self, read: Callable[[Path], bytes] = read_bytes) -> None:
         self._read = read
@@ -35,7 +39,9 @@ class Loader:
         self._budgets = {budget.action: budget for budget in DEFAULT_BUDGETS}
         self._signals: dict[str, None] = {}
         self._paths: list[Path] = []
-        self._finished: dict[str, bool] = {}  # by real path
+        self._files: list[RuleFile] = []
+        # By real path: the signals that a file declares or inherits, or None while it is being read.
+        self._declared: dict[str, set[str] | None] = {}
         self._problems: list[Problem] = []
         self._complete = True  # false once a file could not be read, so what it defines is unknown
 
@@ -50,27 +56,37 @@ class Loader:
         return self._result("<rules>")
 
     def _result(self, name: str) -> RuleSet:
+        names = Namespace(self._files, self._signals)
+        for file in self._files:
+            if isinstance(file.data.get("rules"), list):
+                self._add_rules(file, names)
+            self._problems += sorted(
+                file.problems, key=lambda problem: (problem.line or 0, problem.column or 0)
+            )
         rules = tuple(rule for rule in self._rules.values() if rule)
         if len(rules) > MAX_RULES:
             self._problems.append(Problem(f"there are more than {MAX_RULES} rules.", name))
         if self._problems:
             raise RuleError(self._problems, self._paths)
-        warnings = tuple(warning for rule in rules for warning in self._warnings[rule.name])
-        budgets = tuple(self._budgets.values())
-        return RuleSet(rules, budgets, tuple(self._signals), name, tuple(self._paths), warnings)
+        warnings = (*names.warnings, *(warning for rule in rules for warning in self._warnings[rule.name]))
+        budgets, lets = tuple(self._budgets.values()), tuple(names.texts.items())
+        return RuleSet(rules, budgets, tuple(self._signals), name, tuple(self._paths), warnings, lets)
 
-    def _include(self, source: str | os.PathLike[str], folder: Path, blame: Callable[[str], Problem]) -> None:
+    def _include(
+        self, source: str | os.PathLike[str], folder: Path, blame: Callable[[str], Problem]
+    ) -> set[str]:
+        """Returns the signals that the file declares or inherits."""
         is_pack = isinstance(source, str) and source.lower() in pack_names()
         path = PACKS / f"{str(source).lower()}.yaml" if is_pack else folder / os.path.expanduser(source)
         try:
             if "\0" in str(path) or "\n" in str(path):
                 raise RuleError([blame("expected a file path or a pack name, not several lines of text.")])
             identity = os.path.realpath(path)
-            if self._finished.get(identity):
-                return
-            if identity in self._finished:
+            if (declared := self._declared.get(identity)) is not None:
+                return declared
+            if identity in self._declared:
                 raise RuleError([blame(f"`{source}` extends itself. Break the cycle.")])
-            if len(self._finished) >= MAX_FILES:
+            if len(self._declared) >= MAX_FILES:
                 raise RuleError([blame(f"`extends` reaches more than {MAX_FILES} files.")])
             if not is_pack:
                 self._paths.append(path.absolute())
@@ -83,13 +99,13 @@ class Loader:
         except OSError as error:
             self._problems.append(blame(f"cannot read the rule file `{path}`: {error.strerror}."))
         else:
-            self._finished[identity] = False
-            self._apply(document, path.parent)
-            self._finished[identity] = True
-            return
+            self._declared[identity] = None
+            self._declared[identity] = declared = self._apply(document, path.parent)
+            return declared
         self._complete = False
+        return set()
 
-    def _apply(self, document: Document, folder: Path) -> None:
+    def _apply(self, document: Document, folder: Path) -> set[str]:
         problems = list(document.problems)
         data = document.data
         if isinstance(data, dict):
@@ -99,7 +115,7 @@ class Loader:
             remedy = "It needs `rules:` with a list of rules, or `extends: default`."
             self._problems += [*problems, document.problem((), f"the file {found}. {remedy}")]
             self._complete = False
-            return
+            return set()
         if "extends" in data and data.get("rules", ()) is None:  # every rule is commented out
             del data["rules"]
         section = validate(FileSection, data, document, (), problems)
@@ -107,22 +123,23 @@ class Loader:
             problems.append(
                 document.problem((), "the file has no rules. Add `rules:` or `extends: default`.")
             )
+        file = RuleFile(document, data, problems)
         for index, source in _texts(data.get("extends")):
-            self._include(source, folder, partial(document.problem, ("extends", index)))
-        self._declare(document, data.get("signals"), problems)
+            file.declared |= self._include(source, folder, partial(document.problem, ("extends", index)))
+        self._declare(file)
         if section:
             self._set_budgets(document, section, problems)
-        if isinstance(data.get("rules"), list):
-            self._add_rules(document, data["rules"][:MAX_RULES], problems)
-        self._problems += sorted(problems, key=lambda problem: (problem.line or 0, problem.column or 0))
+        self._files.append(file)
+        return file.declared
 
-    def _declare(self, document: Document, signals: Any, problems: list[Problem]) -> None:
-        for index, name in _texts(signals):
+    def _declare(self, file: RuleFile) -> None:
+        for index, name in _texts(file.data.get("signals")):
             if not (name.isascii() and name.isidentifier()):
                 message = f"`{name}` cannot name a signal. Use letters, digits and underscores."
-                problems.append(document.problem(("signals", index), message))
+                file.problems.append(file.document.problem(("signals", index), message))
             elif not is_built_in(name):
                 self._signals[name] = None
+                file.declared.add(name)
 
     def _set_budgets(self, document: Document, section: FileSection, problems: list[Problem]) -> None:
         for action, change in section.budgets.items():
@@ -135,11 +152,11 @@ class Loader:
                 message = f"the budgets go in a circle: {' > '.join(chain)}. End with `alert` or `stop`."
                 problems.append(document.problem(("budgets", action, "then"), message))
 
-    def _add_rules(self, document: Document, entries: list[Any], problems: list[Problem]) -> None:
-        inherited = list(self._rules)
+    def _add_rules(self, file: RuleFile, names: Namespace) -> None:
+        inherited, problems = list(self._rules), file.problems
         lines: dict[str, int | None] = {}
-        for index, data in enumerate(entries):
-            entry = RuleEntry(document, index, data, self._signals)
+        for index, data in enumerate(file.data["rules"][:MAX_RULES]):
+            entry = RuleEntry(file, index, data, names)
             problems += entry.problems
             if not entry.name:
                 continue

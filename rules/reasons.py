@@ -1,5 +1,6 @@
 """Say why a condition held: which tensor was worst, and which comparisons decided."""
 
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from fp8guard.rules.vectors import VectorCompiler
 from fp8guard.rules.verdict import Floats, Frame, Indices
 
 _LONGEST_FORMULA = 40  # a longer one would bury the numbers; the rule's name leads to it
+_NAME = re.compile(r"\b(?!inf\b)[a-z_]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,7 @@ class Explainer:
         text = f"{node.left_text} {shown} {node.operator} {limit}"
         if len(node.right_text) > _LONGEST_FORMULA:
             return Reason(text, value, threshold, self._relevance, node.left_text)
-        source = "" if isinstance(node.right, tree.Number) else f" ({node.right_text})"
+        is_literal = isinstance(node.right, tree.Number) and not _NAME.search(node.right_text)
+        source = "" if is_literal else f" ({node.right_text})"
         step_only = tree.all_signals(node) == {"step"}
         return Reason(text + source, value, threshold, self._relevance, step_only=step_only)

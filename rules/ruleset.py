@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -13,6 +14,7 @@ import yaml
 
 from fp8guard.rules import tree
 from fp8guard.rules.catalog import ACTION_SPECS
+from fp8guard.rules.lets import LetTexts, definitions, resolve
 from fp8guard.rules.problems import Problem, RuleError
 from fp8guard.rules.syntax import Parsed, parse_condition, parse_quantity
 from fp8guard.rules.verdict import Bf16Options, LrOptions, RollbackOptions
@@ -66,14 +68,27 @@ class Rule:
     bf16: Bf16Options = field(default_factory=Bf16Options)
     rollback: RollbackOptions = field(default_factory=RollbackOptions)
     description: str = ""
+    observes: bool = False  # `mode: observe` in a file
+    lets: LetTexts = ()  # those that `when` and `lr_ceiling` read, directly or through others
 
     @cached_property
     def condition(self) -> tree.Condition:
-        return self._checked(parse_condition(self.when))
+        return self._checked(parse_condition(self.when, definitions(self.lets)))
 
     @cached_property
     def ceiling(self) -> tree.Quantity | None:
-        return None if self.lr_ceiling is None else self._checked(parse_quantity(self.lr_ceiling))
+        if self.lr_ceiling is None:
+            return None
+        return self._checked(parse_quantity(self.lr_ceiling, definitions(self.lets)))
+
+    @cached_property
+    def statistics(self) -> tuple[tree.Statistic, ...]:
+        return (*tree.statistics(self.condition), *(tree.statistics(self.ceiling) if self.ceiling else ()))
+
+    @cached_property
+    def windowed_signals(self) -> frozenset[str]:
+        """The signals whose past the rule reads, also through a let."""
+        return frozenset(name for part in self.statistics for name in tree.windowed_signals(part)) - {"step"}
 
     @cached_property
     def signals(self) -> frozenset[str]:
@@ -93,8 +108,9 @@ class Rule:
         return (self.actions, *(stage.to for stage in self.escalate))
 
     def _checked(self, parsed: Parsed[T]) -> T:
-        if parsed.mistakes:
-            raise RuleError(Problem(message, rule=self.name) for _, message in parsed.mistakes)
+        if not parsed.usable:
+            mistakes = [*parsed.mistakes, *(m for let in resolve(self.lets).values() for m in let.mistakes)]
+            raise RuleError(Problem(message, rule=self.name) for _, message in mistakes)
         return parsed.tree
 
     def to_data(self) -> dict[str, Any]:
@@ -104,7 +120,16 @@ class Rule:
         return {"name": self.name, "when": self.when, "action": list(self.actions), **kept}
 
     def _fields(self) -> dict[str, Any]:
-        lr = {**asdict(self.lr), "ceiling": self.lr_ceiling or self.lr.ceiling}
+        lr = {
+            **asdict(self.lr),
+            "ceiling": self.lr_ceiling or self.lr.ceiling,
+            "steps": self.lr.steps or "never",
+        }
+        rollback = asdict(self.rollback)
+        if (
+            not self.rollback.trial
+        ):  # journals hold digests, so a key that a file does not use must not change them
+            del rollback["trial"]
         return {
             "description": self.description,
             "layers": list(self.layers),
@@ -115,7 +140,8 @@ class Rule:
             "baseline": self.baseline,
             "lr": {key: value for key, value in lr.items() if value is not None},
             "bf16": {"steps": self.bf16.steps or "never"},
-            "rollback": asdict(self.rollback),
+            "rollback": rollback,
+            "mode": "observe" if self.observes else "enforce",
         }
 
 
@@ -129,6 +155,7 @@ class RuleSet:
     name: str = field(default="rules", compare=False)  # the pack or file, as it was given
     paths: tuple[Path, ...] = field(default=(), compare=False)  # user files read, the given one first
     warnings: tuple[Problem, ...] = field(default=(), compare=False)
+    lets: LetTexts = ()  # every let, also those that no rule reads
 
     @cached_property
     def signals(self) -> frozenset[str]:
@@ -143,8 +170,22 @@ class RuleSet:
     def to_data(self) -> dict[str, Any]:
         budgets = {b.action: {"limit": b.limit, "within": b.within, "then": b.then} for b in self.budgets}
         declared = {"signals": list(self.declared)} if self.declared else {}
-        return {**declared, "budgets": budgets, "rules": [rule.to_data() for rule in self.rules]}
+        lets = dict(self.lets) | {name: text for rule in self.rules for name, text in rule.lets}
+        named = {"let": {name: _plain(text) for name, text in lets.items()}} if lets else {}
+        return {**declared, **named, "budgets": budgets, "rules": [rule.to_data() for rule in self.rules]}
 
     def dump(self) -> str:
         """A self-contained rule file."""
-        return yaml.safe_dump(self.to_data(), sort_keys=False, default_flow_style=None, width=1000)
+        data = self.to_data()
+        # One let a line. The flow style, which suits the short mappings, would join them all.
+        head = yaml.safe_dump({"let": data.pop("let")}, sort_keys=False, width=2000) if "let" in data else ""
+        return head + yaml.safe_dump(data, sort_keys=False, default_flow_style=None, width=1000)
+
+
+def _plain(text: str) -> str | float:
+    """A number as a number, if it is written back the same, so that a dump does not quote it."""
+    for kind in (int, float):
+        with suppress(ValueError):
+            if repr(number := kind(text)) == text and text.replace(".", "").isdigit():
+                return number
+    return text

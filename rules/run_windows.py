@@ -1,42 +1,74 @@
-"""Windows over run signals, in plain floats.
-
-Each rule owns its windows, but on a healthy run they all hold the same values. So a window points at one
-shared series, with one append and one cached statistic a step, and keeps a copy only while it differs.
-"""
+"""A window over a run signal and its statistics, in plain floats."""
 
 import math
 import operator
+from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
-MIN_PATIENCE = 256
+from fp8guard.rules.tree import Measure
+from fp8guard.rules.window_plans import WindowPlan
+
 # MAD to sigma for normal noise; a difference of two values has sqrt(2) times the sigma of one.
 NOISE_SCALE = 1.4826 / math.sqrt(2)
 
 
-@dataclass(frozen=True)
-class WindowPlan:
-    """What one rule needs of one window."""
+class Series:
+    """The last values of a signal. A sorted list is built when first read, and then kept up to date."""
 
-    signal: str
-    length: int
-    least: int  # until it has this many, it also takes steps on which the rule held
-    takes_all: bool
-    functions: frozenset[str]
+    __slots__ = ("_differences", "_ordered", "cache", "values")
 
-    @property
-    def patience(self) -> int:
-        """How far held-out observations may outnumber admitted ones before their level is accepted."""
-        return max(self.length, MIN_PATIENCE)
+    def __init__(self, values: Iterable[float], length: int | None) -> None:
+        self.values = deque(values, maxlen=length)
+        self.cache: dict[Measure, float] = {}
+        self._ordered: list[float] = []
+        self._differences: list[float] = []
+
+    def copy(self) -> "Series":
+        other = Series(self.values, self.values.maxlen)
+        other.cache = self.cache.copy()
+        other._ordered, other._differences = self._ordered.copy(), self._differences.copy()
+        return other
+
+    def ordered(self) -> list[float]:
+        if not self._ordered:
+            self._ordered = sorted(self.values)
+        return self._ordered
+
+    def differences(self) -> list[float]:
+        """From each value to the next, sorted."""
+        if not self._differences:
+            self._differences = sorted(map(operator.sub, islice(self.values, 1, None), self.values))
+        return self._differences
+
+    def append(self, value: float) -> None:
+        values = self.values
+        full = len(values) == values.maxlen
+        if ordered := self._ordered:
+            if full:
+                del ordered[bisect_left(ordered, values[0])]
+            insort(ordered, value)
+        if differences := self._differences:
+            if full:
+                del differences[bisect_left(differences, values[1] - values[0])]
+            insort(differences, value - values[-1])
+        values.append(value)
+        self.cache.clear()
 
 
-def _median(values: Iterable[float]) -> float:
-    ordered = sorted(values)
+def _median(ordered: list[float]) -> float:
     middle, odd = divmod(len(ordered), 2)
     return ordered[middle] if odd else (ordered[middle - 1] + ordered[middle]) / 2
+
+
+def _quantile(ordered: list[float], q: float) -> float:
+    position = q * (len(ordered) - 1)
+    below = int(position)
+    if below == position:
+        return ordered[below]
+    return ordered[below] + (ordered[below + 1] - ordered[below]) * (position - below)
 
 
 def _mean(values: deque[float]) -> float:
@@ -49,10 +81,9 @@ def _std(values: deque[float]) -> float:
     return math.dist(values, [_mean(values)] * len(values)) / math.sqrt(len(values))
 
 
-def _mad(values: Iterable[float]) -> float:
-    ordered = sorted(values)
+def _mad(ordered: list[float]) -> float:
     middle, odd = divmod(len(ordered), 2)
-    centre = ordered[middle] if odd else (ordered[middle - 1] + ordered[middle]) / 2
+    centre = _median(ordered)
     upper = _deviation(ordered, centre, middle + 1)
     return upper if odd else (_deviation(ordered, centre, middle) + upper) / 2
 
@@ -69,108 +100,57 @@ def _deviation(ordered: list[float], centre: float, rank: int) -> float:
     return max(centre - ordered[low], ordered[low + rank - 1] - centre)
 
 
-def _noise(values: deque[float]) -> float:
-    return NOISE_SCALE * _mad(map(operator.sub, islice(values, 1, None), values))
-
-
-STATISTICS: dict[str, Callable[[deque[float]], float]] = {
-    "mean": _mean,
-    "median": _median,
-    "min": min,
-    "max": max,
-    "std": _std,
-    "mad": _mad,
-    "noise": _noise,
-    "previous": operator.itemgetter(0),
+STATISTICS: dict[str, Callable[[Series, float], float]] = {
+    "mean": lambda series, _: _mean(series.values),
+    "median": lambda series, _: _median(series.ordered()),
+    "min": lambda series, _: series.ordered()[0],
+    "max": lambda series, _: series.ordered()[-1],
+    "quantile": lambda series, q: _quantile(series.ordered(), q),
+    "std": lambda series, _: _std(series.values),
+    "mad": lambda series, _: _mad(series.ordered()),
+    "noise": lambda series, _: NOISE_SCALE * _mad(series.differences()),
+    "previous": lambda series, _: series.values[0],
 }
 
 
-class Series:
-    __slots__ = ("cache", "values")
-
-    def __init__(self, values: Iterable[float], length: int) -> None:
-        self.values = deque(values, maxlen=length)
-        self.cache: dict[str, float] = {}
-
-
 class RunWindow:
-    __slots__ = ("debt", "plan", "series", "shared")
+    """Its series may be shared with equal windows, so only the pool appends to it."""
 
-    def __init__(self, plan: WindowPlan, shared: Series) -> None:
+    __slots__ = ("debt", "plan", "series")
+
+    def __init__(self, plan: WindowPlan) -> None:
         self.plan = plan
-        self.series = self.shared = shared
-        self.debt = 0  # held-out minus admitted observations; negative while a new level flows in
+        self.assign(())
 
-    def reader(self, function: str, least: int) -> Callable[[object], float]:
-        compute = STATISTICS[function]
+    def assign(self, values: Iterable[float], debt: int = 0) -> None:
+        self.series = Series(values, self.plan.length)
+        self.debt = debt  # held-out minus admitted observations; negative while a new level flows in
+
+    def reader(self, measure: Measure, least: int) -> Callable[[object], float]:
+        compute, q = STATISTICS[measure[0]], measure[1]
 
         def read(_: object) -> float:
             series = self.series
             if len(series.values) < least:
                 return math.nan
-            value = series.cache.get(function)
+            value = series.cache.get(measure)
             if value is None:
-                value = series.cache[function] = compute(series.values)
+                value = series.cache[measure] = compute(series, q)
             return value
 
         return read
 
-    def offer(self, value: float, held: bool, dropped: bool) -> None:
-        plan, series = self.plan, self.series
+    def admits(self, held: bool, dropped: bool) -> bool:
+        """Count one observation, and say whether it enters."""
+        plan = self.plan
         if self.debt < 0:
             self.debt += 1
-        elif not plan.takes_all and (dropped or (held and len(series.values) >= plan.least)):
+        elif not plan.takes_all and (dropped or (held and len(self.series.values) >= plan.least)):
             self.debt = self.debt + 1 if self.debt + 1 < plan.patience else -plan.length
-            return
+            return False
         elif self.debt:
             self.debt -= 1
-        series.values.append(value)
-        series.cache.clear()
+        return True
 
     def state(self) -> dict[str, Any]:
         return {"values": list(self.series.values), "debt": self.debt}
-
-
-class RunWindows:
-    """Every run-signal window of an engine."""
-
-    def __init__(self) -> None:
-        self._shared: dict[tuple[str, int], Series] = {}
-        self._all: list[RunWindow] = []
-        self._apart: list[RunWindow] = []
-
-    def add(self, plan: WindowPlan) -> RunWindow:
-        shared = self._shared.setdefault((plan.signal, plan.length), Series((), plan.length))
-        self._all.append(RunWindow(plan, shared))
-        return self._all[-1]
-
-    def assign(self, window: RunWindow, values: Iterable[float], debt: int = 0) -> None:
-        if window.series is window.shared:
-            self._apart.append(window)
-        window.series, window.debt = Series(values, window.plan.length), debt
-
-    def clear(self, signals: Container[str]) -> None:
-        for window in self._all:
-            if window.plan.signal in signals:
-                self.assign(window, ())
-
-    def feed(self, run: Mapping[str, float], held: list[RunWindow], dropped: bool) -> None:
-        for window in self._all if dropped else held:
-            if window.series is window.shared and not window.plan.takes_all:
-                self.assign(window, window.shared.values)
-        for (signal, _), series in self._shared.items():
-            value = run.get(signal, math.nan)
-            if math.isfinite(value):
-                series.values.append(float(value))
-                series.cache.clear()
-        if self._apart:
-            self._feed_apart(run, set(held), dropped)
-
-    def _feed_apart(self, run: Mapping[str, float], held: set[RunWindow], dropped: bool) -> None:
-        for window in self._apart:
-            value = run.get(window.plan.signal, math.nan)
-            if math.isfinite(value):
-                window.offer(float(value), window in held, dropped)
-            if not window.debt and window.series.values == window.shared.values:
-                window.series = window.shared
-        self._apart = [window for window in self._apart if window.series is not window.shared]

@@ -34,6 +34,7 @@ FUNCTIONS: dict[str, Callable[..., float]] = {
     "sqrt": lambda a: math.sqrt(a) if a >= 0 else NAN,
     "greater": lambda a, b: a if a >= b else b if b > a else NAN,
     "lesser": lambda a, b: a if a <= b else b if b < a else NAN,
+    "fallback": lambda a, b: b if math.isnan(a) else a,
     "zscore": lambda value, mean, std: (value - mean) / max(std, SIGMA_FLOOR * abs(mean) + TINY),
 }
 COMPARISONS: dict[str, Callable[[float, float], bool]] = {
@@ -54,8 +55,8 @@ def compile_quantity(node: tree.Quantity, windows: Windows) -> Callable[[Frame],
             return lambda frame: float(frame.step)
         case tree.Signal(name):
             return lambda frame: frame.run.get(name, NAN)
-        case tree.Statistic(statistic, signal, length, least):
-            return windows[signal, length].reader(statistic, least)
+        case tree.Statistic(_, signal, length, least):
+            return windows[signal, length].reader(node.measure, least)
         case tree.Apply("*", (tree.Number(factor), other) | (other, tree.Number(factor))):
             scaled = compile_quantity(other, windows)
             return lambda frame: factor * scaled(frame)
@@ -88,8 +89,9 @@ def compile_condition(node: tree.Condition, windows: Windows) -> Callable[[Frame
             return lambda frame: frame.cause in causes
     if len(node.parts) == 1:
         return compile_condition(node.parts[0], windows)
-    first = compile_condition(node.parts[0], windows)
-    rest = compile_condition(type(node)(node.parts[1:]), windows)
+    half = len(node.parts) // 2  # halves keep the calls shallow however many parts there are
+    first = compile_condition(type(node)(node.parts[:half]), windows)
+    rest = compile_condition(type(node)(node.parts[half:]), windows)
     if isinstance(node, tree.AllOf):
         return lambda frame: first(frame) and rest(frame)
     return lambda frame: first(frame) or rest(frame)

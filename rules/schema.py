@@ -10,6 +10,7 @@ from fp8guard.rules.validation import Count, Positive, Section, Text, listed, on
 from fp8guard.rules.verdict import Bf16Options, LrOptions
 
 MAX_RULES = 500
+MAX_LETS = 200
 BUDGETED = tuple(name for name, spec in ACTION_SPECS.items() if spec.budget)
 
 
@@ -23,6 +24,12 @@ def _name(name: str) -> str:
     return name
 
 
+def _or_let(schema: dict[str, Any]) -> None:
+    """Tell editors that the name of a let may stand for the number."""
+    number = {key: schema.pop(key) for key in ("type", "minimum", "maximum")}
+    schema["anyOf"] = [number, {"type": "string", "pattern": "^[A-Za-z_][A-Za-z0-9_]*$"}]
+
+
 def _never(value: Any) -> Any:
     if value is None:
         raise refusal("`steps` takes a whole number or `never`.")
@@ -34,6 +41,8 @@ Actions = Annotated[list[Action], Field(min_length=1, json_schema_extra=or_one),
 Kind = Annotated[str, one_of("tensor kind", TENSOR_KINDS), _words(TENSOR_KINDS)]
 Texts = Annotated[list[Text], Field(json_schema_extra=or_one), BeforeValidator(listed)]
 Baseline = Annotated[str, one_of("baseline", ("healthy", "all")), _words(("healthy", "all"))]
+Mode = Annotated[str, one_of("mode", ("enforce", "observe")), _words(("enforce", "observe"))]
+Expression = Annotated[Text, WithJsonSchema({"type": ["number", "string"]})]
 StepsOrNever = Annotated[
     Positive | None,
     BeforeValidator(_never),
@@ -59,7 +68,7 @@ class LrSection(Section):
     ceiling: Annotated[Text | None, WithJsonSchema({"type": ["number", "string"]})] = Field(
         None, description="Highest learning rate: a number, or an expression over run signals."
     )
-    steps: Positive = Field(LrOptions.steps, description="Steps at the lower rate.")
+    steps: StepsOrNever = Field(LrOptions.steps, description="Steps until the rate starts to return.")
     ramp: Count = Field(LrOptions.ramp, description="Steps over which the rate returns.")
 
 
@@ -74,6 +83,7 @@ class RollbackSection(Section):
 
     min_steps_back: Count = Field(0, description="Restore a snapshot that is at least this old.")
     drop_batches: Count = Field(0, description="Batches to leave out after the rollback.")
+    trial: bool = Field(False, description="Roll back only if the snapshot beats the present weights.")
 
 
 class RuleSection(Section):
@@ -92,12 +102,20 @@ class RuleSection(Section):
     tensors: Annotated[list[Kind], Field(json_schema_extra=or_one), BeforeValidator(listed)] = Field(
         [], min_length=1, description="Default: all three kinds."
     )
-    streak: Positive = Field(1, alias="for", description="Observations running on which it must hold.")
-    cooldown: Count = Field(0, description="Least number of steps from one firing to the next.")
+    streak: Positive = Field(
+        1,
+        alias="for",
+        description="How many observations in a row it must hold on.",
+        json_schema_extra=_or_let,
+    )
+    cooldown: Count = Field(
+        0, description="Least number of steps from one firing to the next.", json_schema_extra=_or_let
+    )
     escalate: Annotated[list[StageSection], Field(json_schema_extra=or_one), BeforeValidator(listed)] = Field(
         [], description="One stage or a list."
     )
     baseline: Baseline = Field("healthy", description="`all` lets faulty steps into this rule's windows.")
+    mode: Mode = Field("enforce", description="`observe` only records what this rule would do.")
     lr: LrSection = Field(default_factory=lambda: LrSection.model_validate({}))
     bf16: Bf16Section = Field(default_factory=lambda: Bf16Section.model_validate({}))
     rollback: RollbackSection = Field(default_factory=lambda: RollbackSection.model_validate({}))
@@ -119,6 +137,7 @@ class FileSection(Section):
 
     extends: Texts = Field([], description="Packs, or files relative to this one, whose rules are inherited.")
     signals: Texts = Field([], description="Your own signals, which you give to guard.log.")
+    let: dict[str, Expression] = Field({}, description="Names for numbers, quantities and conditions.")
     budgets: dict[Budgeted, BudgetSection] = Field({}, description="Changes to the actions' budgets.")
     rules: list[Any] = Field([], max_length=MAX_RULES)  # checked one by one, so that none hides another
 

@@ -1,10 +1,11 @@
 """Parse an expression into a tree. Python's parser reads the text; only whitelisted nodes get through."""
 
 import ast
+import hashlib
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from fp8guard.rules import tree
@@ -13,17 +14,23 @@ from fp8guard.rules.spelling import suggest
 
 MAX_CHARACTERS = 1000
 MAX_DEPTH = 40
+MAX_EXPANDED_SIZE = 2000
+MAX_EXPANDED_DEPTH = 80
 MAX_RUN_WINDOW = 10_000
 MAX_TENSOR_WINDOW = 1024
 WARM_UP = 8
 
 # Each with the fewest values for which it means something.
 WINDOW_FUNCTIONS = {
-    "mean": 1, "median": 1, "min": 1, "max": 1, "previous": 1, "std": 2, "zscore": 2, "mad": 2, "noise": 3,
+    "mean": 1, "median": 1, "min": 1, "max": 1, "previous": 1, "quantile": 1,
+    "std": 2, "zscore": 2, "mad": 2, "noise": 3,
 }  # fmt: skip
-_ARITIES = {"abs": 1, "log": 1, "sqrt": 1, "greater": 2, "lesser": 2}
+_ARITIES = {"abs": 1, "log": 1, "sqrt": 1, "greater": 2, "lesser": 2, "fallback": 2}
 _TESTS = ("isfinite", "isinf")
 FUNCTIONS = (*WINDOW_FUNCTIONS, *_ARITIES, *_TESTS)
+# Rule files may have signals of these names, so they mean a function only where they are called.
+_ALSO_SIGNALS = ("quantile", "fallback")
+WORDS = ("and", "or", "not", "inf", "nan", "true", "false", "cause")
 
 _ARITHMETIC = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Mod: "%"}
 _COMPARISONS = {ast.Gt: ">", ast.GtE: ">=", ast.Lt: "<", ast.LtE: "<=", ast.Eq: "==", ast.NotEq: "!="}
@@ -48,21 +55,40 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Parsed(Generic[T]):
-    """`tree` is usable only if there are no `mistakes`. Offsets count characters of the text."""
+    """Offsets count characters of the text."""
 
     tree: T
     mistakes: list[tuple[int, str]]
-    signals: dict[str, int]  # where each is first read
+    signals: dict[str, int]  # those that the text itself names, and where each is first read
+    usable: bool  # it has no mistakes, and reads no let that has any
 
 
-def parse_condition(text: str) -> Parsed[tree.Condition]:
-    parser = _Parser(text)
+@dataclass(frozen=True)
+class Let:
+    """A named expression, with the lets that it reads expanded."""
+
+    quantity: tree.Quantity | None = None
+    conditions: tuple[tree.Condition, ...] = ()  # as written, and negated
+    size: int = 0
+    depth: int = 0
+
+
+FAULTY = Let(_UNKNOWN)
+
+
+def parse_condition(text: str, lets: Mapping[str, Let]) -> Parsed[tree.Condition]:
+    parser = _Parser(text, lets)
     return parser.run(lambda node: parser.condition(node, False), tree.AnyOf(()))
 
 
-def parse_quantity(text: str) -> Parsed[tree.Quantity]:
-    parser = _Parser(text)
+def parse_quantity(text: str, lets: Mapping[str, Let]) -> Parsed[tree.Quantity]:
+    parser = _Parser(text, lets)
     return parser.run(parser.quantity, _UNKNOWN)
+
+
+def parse_let(text: str, lets: Mapping[str, Let]) -> Parsed[Let]:
+    parser = _Parser(text, lets)
+    return parser.run(parser.let, FAULTY)
 
 
 def _depth(root: ast.AST) -> int:
@@ -73,17 +99,35 @@ def _depth(root: ast.AST) -> int:
 
 
 class _Parser:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, lets: Mapping[str, Let]) -> None:
         # Both substitutions keep every offset.
         text = re.sub(r"\b(AND|OR|NOT)\b", lambda word: word[0].lower(), re.sub(r"\s", " ", text))
         self.text = text.strip()
         self.indent = len(text) - len(text.lstrip())
         self.mistakes: list[tuple[int, str]] = []
         self.signals: dict[str, int] = {}
+        self._lets = lets
+        self._depth = 0  # with its lets expanded
 
     def run(self, build: Callable[[ast.expr], T], fallback: T) -> Parsed[T]:
         root = self._read()
-        return Parsed(fallback if root is None else build(root), self.mistakes, self.signals)
+        if root is None:
+            return Parsed(fallback, self.mistakes, self.signals, False)
+        read = self._lets_in(root)
+        self._depth = _depth(root) + max((let.depth for let in read), default=0)
+        if self._depth > MAX_EXPANDED_DEPTH or sum(let.size for let in read) > MAX_EXPANDED_SIZE:
+            limit = f"{MAX_EXPANDED_SIZE:,} terms or {MAX_EXPANDED_DEPTH} levels"
+            self._refuse(0, f"with its lets expanded, the expression has more than {limit}. Simplify it.")
+            return Parsed(fallback, self.mistakes, self.signals, False)
+        built = build(root)
+        return Parsed(built, self.mistakes, self.signals, not self.mistakes and not self._reads_faulty(root))
+
+    def _lets_in(self, root: ast.expr) -> list[Let]:
+        return [self._lets[n.id] for n in ast.walk(root) if isinstance(n, ast.Name) and n.id in self._lets]
+
+    def _reads_faulty(self, node: ast.expr) -> bool:
+        """Such a let has its own error, and another at each use would bury it."""
+        return any(let is FAULTY for let in self._lets_in(node))
 
     def _read(self) -> ast.expr | None:
         if not 0 < len(self.text) <= MAX_CHARACTERS:
@@ -117,8 +161,26 @@ class _Parser:
     def _source(self, node: ast.expr) -> str:
         return " ".join(self.text[node.col_offset : node.end_col_offset].split())
 
+    def let(self, node: ast.expr) -> Let:
+        match node:
+            case ast.Name(id=name) if name in self._lets:
+                return replace(self._lets[name], depth=self._depth)
+            case ast.Compare() | ast.BoolOp() | ast.UnaryOp(op=ast.Not()):
+                is_condition = True
+            case ast.Call(func=ast.Name(id=name)):
+                is_condition = name in _TESTS
+            case _:
+                is_condition = False
+        if is_condition:
+            conditions = self.condition(node, False), self.condition(node, True)
+            return Let(None, conditions, max(map(tree.size, conditions)), self._depth)
+        quantity = self.quantity(node)
+        return Let(quantity, (), tree.size(quantity), self._depth)
+
     def condition(self, node: ast.expr, negated: bool) -> tree.Condition:
         match node:
+            case ast.Name(id=name) if name in self._lets and self._lets[name].conditions:
+                return self._lets[name].conditions[negated]
             case ast.UnaryOp(op=ast.Not()):
                 return self.condition(node.operand, not negated)
             case ast.BoolOp():
@@ -132,7 +194,7 @@ class _Parser:
                 return self._test(name, argument, negated)
         known = len(self.mistakes)
         flag = self.quantity(node)
-        if len(self.mistakes) == known and not isinstance(flag, tree.Signal):
+        if len(self.mistakes) == known and not isinstance(flag, tree.Signal) and not self._reads_faulty(node):
             self._refuse(
                 node, f"`{self._source(node)}` is a number, not a condition. Compare it with something."
             )
@@ -214,6 +276,10 @@ class _Parser:
         return self._refuse(node, f"`{self._source(node)}` is not part of the rule language. {allowed}")
 
     def _name(self, node: ast.Name) -> tree.Quantity:
+        if node.id in self._lets:
+            return self._lets[node.id].quantity or self._refuse(
+                node, f"`{node.id}` is a condition, but a number is needed here."
+            )
         if node.id.lower() == "inf":
             return tree.Number(math.inf)
         if node.id.lower() == "nan":
@@ -226,7 +292,7 @@ class _Parser:
             )
         if node.id == "cause":
             return self._refuse(node, '`cause` is text. Test it as in `cause == "data"`.')
-        if node.id in FUNCTIONS:
+        if node.id in FUNCTIONS and node.id not in _ALSO_SIGNALS:
             return self._refuse(node, f"`{node.id}` is a function and needs arguments.")
         self.signals.setdefault(node.id, self.indent + node.col_offset)
         return tree.Signal(node.id)
@@ -243,38 +309,72 @@ class _Parser:
             return self._refuse(node, f"`{name}` takes {_ARITIES[name]} argument(s), not {len(parts)}.")
         return tree.Apply(name, parts)
 
+    def _constant(self, node: ast.expr) -> float:
+        """The value of a number or of a let that is one, or else NaN."""
+        match node:
+            case ast.Constant(value=int() | float() as value) if not isinstance(value, bool):
+                return float(min(value, 1e308))
+            case ast.Name(id=name) if name in self._lets:
+                let = self._lets[name].quantity
+                return let.value if isinstance(let, tree.Number) else math.nan
+        return math.nan
+
     def _window(self, node: ast.Call, name: str) -> tree.Quantity:
-        sizes = [a.value for a in node.args[1:] if isinstance(a, ast.Constant) and type(a.value) is int]
-        if (
-            len(sizes) not in (1, 2)
-            or len(sizes) != len(node.args) - 1
-            or not isinstance(node.args[0], ast.Name)
-        ):
-            hint = (
-                " For two numbers, use `greater(a, b)` or `lesser(a, b)`." if name in ("min", "max") else ""
-            )
-            return self._refuse(
-                node, f"`{name}` takes a signal and a whole number, as in `{name}(loss, 64)`.{hint}"
-            )
-        signal = self._name(node.args[0])
-        if not isinstance(signal, tree.Signal):
-            return signal
-        if signal.name == "step":
+        if self._reads_faulty(node):
+            return _UNKNOWN
+        arguments, q = node.args[1:], 0.0
+        if name == "quantile" and len(arguments) > 1:
+            q = self._constant(share := arguments.pop(1))
+            if not 0 <= q <= 1:
+                return self._refuse(share, "a quantile is a number from 0 to 1, such as 0.98.")
+        elif name == "quantile":
+            arguments = []
+        faulty = [argument for argument in arguments if not self._constant(argument).is_integer()]
+        if faulty and self._source(faulty[0]) in self._lets and name not in ("min", "max"):
+            return self._refuse(faulty[0], f"`{self._source(faulty[0])}` must be a plain whole number here.")
+        if faulty or len(arguments) not in (1, 2) or not isinstance(node.args[0], ast.Name):
+            return self._refuse(node, _window_usage(name))
+        value = self._name(node.args[0])
+        if value is _UNKNOWN:
+            return value
+        if not tree.all_signals(value):
+            return self._refuse(node.args[0], _window_usage(name))
+        series, source = node.args[0].id, None
+        if series == "step":
             return self._refuse(node.args[0], "`step` has no window. Use arithmetic, as in `step - 10`.")
-        fewest, length = WINDOW_FUNCTIONS[name], sizes[0]
-        most = MAX_TENSOR_WINDOW if signal.name in TENSOR_SIGNALS else MAX_RUN_WINDOW
+        if series in self._lets:
+            if tree.reads_tensors(value):
+                remedy = "Put the window on the tensor signal itself."
+                return self._refuse(
+                    node.args[0], f"`{series}` reads a tensor signal, so it has no window. {remedy}"
+                )
+            # Named after its expression, so that saved values are used again exactly if that is unchanged.
+            series, source = "let:" + hashlib.sha256(repr(value).encode()).hexdigest()[:16], value
+        fewest, length = WINDOW_FUNCTIONS[name], int(self._constant(arguments[0]))
+        most = MAX_TENSOR_WINDOW if series in TENSOR_SIGNALS else MAX_RUN_WINDOW
         if not fewest <= length <= most:
             return self._refuse(
-                node.args[1], f"`{name}` of `{signal.name}` takes a length from {fewest} to {most}."
+                arguments[0], f"`{name}` of `{node.args[0].id}` takes a length from {fewest} to {most}."
             )
-        if name == "previous":
-            if len(sizes) == 2:
-                return self._refuse(node.args[2], "`previous` takes no third argument.")
-            return tree.Statistic(name, signal.name, length, length)
-        least = sizes[1] if len(sizes) == 2 else min(length, WARM_UP)
-        if not fewest <= least <= length:
-            return self._refuse(node.args[2], f"the warm-up must be from {fewest} to the length, {length}.")
+        least = length if name == "previous" else min(length, WARM_UP)
+        if len(arguments) == 2:
+            if name == "previous":
+                return self._refuse(arguments[1], "`previous` takes no third argument.")
+            least = int(self._constant(arguments[1]))
+            if not fewest <= least <= length:
+                return self._refuse(
+                    arguments[1], f"the warm-up must be from {fewest} to the length, {length}."
+                )
+        statistic = tree.Statistic(name, series, length, least, q, source)
         if name == "zscore":
-            moments = (tree.Statistic(moment, signal.name, length, least) for moment in ("mean", "std"))
-            return tree.Apply("zscore", (signal, *moments))
-        return tree.Statistic(name, signal.name, length, least)
+            return tree.Apply(name, (value, *(replace(statistic, function=f) for f in ("mean", "std"))))
+        return statistic
+
+
+def _window_usage(name: str) -> str:
+    if name == "quantile":
+        return (
+            "`quantile` takes a signal or a let, a whole number and a share, as in `quantile(loss, 64, 0.9)`."
+        )
+    hint = " For two numbers, use `greater(a, b)` or `lesser(a, b)`." if name in ("min", "max") else ""
+    return f"`{name}` takes a signal or a let, and a whole number, as in `{name}(loss, 64)`.{hint}"

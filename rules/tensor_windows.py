@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from fp8guard.rules.run_windows import NOISE_SCALE, WindowPlan
+from fp8guard.rules.run_windows import NOISE_SCALE
+from fp8guard.rules.tree import Measure
 from fp8guard.rules.verdict import Floats, Indices
+from fp8guard.rules.window_plans import WindowPlan
 
 EVERY = slice(None)
 Where = Indices | slice  # some tensors, or EVERY
@@ -18,6 +20,16 @@ def _median(rows: Floats) -> Floats:
     row = np.arange(len(rows))
     middle: Floats = (ordered[row, (count - 1) // 2].astype(np.float64) + ordered[row, count // 2]) / 2
     return middle
+
+
+def _quantile(rows: Floats, q: float) -> Floats:
+    """Of each row, without its NaNs."""
+    ordered = np.sort(rows, axis=1)
+    position = q * np.maximum(rows.shape[1] - np.isnan(ordered).sum(axis=1) - 1, 0)
+    row, below = np.arange(len(rows)), position.astype(np.intp)
+    low, high = ordered[row, below].astype(np.float64), ordered[row, np.ceil(position).astype(np.intp)]
+    between: Floats = low + (high - low) * (position - below)
+    return between
 
 
 def _mad(rows: Floats) -> Floats:
@@ -56,17 +68,18 @@ class TensorWindow:
         self._filling = True  # false only if every ring is full
         self._debt = np.zeros(size, np.intp)  # as in RunWindow
         self._indebted = False
-        self._moments = _Moments(size) if plan.functions & {"mean", "std"} else None
+        self._moments = _Moments(size) if any(name in ("mean", "std") for name, _ in plan.measures) else None
         self._latest: tuple[Where, dict[str, Floats]] | None = None  # a z-score reads both moments
         # A sort is repeated only for the tensors that have had a value since.
-        self._cache = {name: np.zeros(size) for name in plan.functions - {"mean", "std", "previous"}}
+        self._cache = {m: np.zeros(size) for m in plan.measures if m[0] not in ("mean", "std", "previous")}
         self._stale = np.ones(size, bool)
 
-    def read(self, function: str, least: int, where: Where) -> Floats:
+    def read(self, measure: Measure, least: int, where: Where) -> Floats:
+        function = measure[0]
         if function == "previous":  # the oldest value, which is NaN until the ring is full
             return self._rings.reshape(-1)[self._slot[where]]
-        if function in self._cache:
-            values = self._sorted(function, where)
+        if measure in self._cache:
+            values = self._sorted(measure, where)
         else:
             if self._latest is None or self._latest[0] is not where:
                 self._latest = (where, self._mean_and_std(where))
@@ -87,19 +100,21 @@ class TensorWindow:
             shift[inexact], spread[inexact] = 0, moments.squares[tensors]
         return {"mean": moments.origin[where] + shift, "std": np.sqrt(spread / count)}
 
-    def _sorted(self, function: str, where: Where) -> Floats:
+    def _sorted(self, measure: Measure, where: Where) -> Floats:
         stale = self._tensors[where][self._stale[where]]
         if stale.size:
             rows = np.ascontiguousarray(self._rings[:, stale].T)
-            for name, cache in self._cache.items():
+            for (name, q), cache in self._cache.items():
                 if name == "noise":
                     cache[stale] = NOISE_SCALE * _mad(np.diff(self._in_order(stale).astype(np.float64)))
+                elif name == "quantile":
+                    cache[stale] = _quantile(rows, q)
                 elif name in ("min", "max"):
                     cache[stale] = (np.fmin if name == "min" else np.fmax).reduce(rows, axis=1)
                 else:
                     cache[stale] = _median(rows) if name == "median" else _mad(rows)
             self._stale[stale] = False
-        return self._cache[function][where]
+        return self._cache[measure][where]
 
     def _in_order(self, tensors: Indices) -> Floats:
         """One row for each tensor, oldest first, with NaN in front until it is full."""
@@ -137,7 +152,8 @@ class TensorWindow:
         debt[debt >= self.plan.patience] = -self.plan.length
         self._indebted = bool(debt.any())
 
-    def clear(self, tensors: Indices) -> None:
+    def clear(self, where: Where) -> None:
+        tensors = self._tensors[where]
         self._assign(tensors, np.full((len(tensors), self.plan.length), np.nan), 0)
 
     def _assign(self, tensors: Indices, rows: Floats, debt: Any) -> None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fp8guard.rules.catalog import TENSOR_SIGNALS
+
+Measure = tuple[str, float]  # a window function, and its `q` if it is `quantile`
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,13 @@ class Statistic:
     signal: str
     length: int
     least: int
+    q: float = 0.0
+    # For a window over a let: its expression. `signal` is then a digest of that, and no real signal.
+    source: Quantity | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def measure(self) -> Measure:
+        return self.function, self.q
 
 
 @dataclass(frozen=True)
@@ -75,6 +84,7 @@ Node = Quantity | Condition
 
 
 def walk(node: Node) -> Iterator[Node]:
+    """Every node, without the expressions behind windows over lets."""
     yield node
     if isinstance(node, Compare):
         yield from walk(node.left)
@@ -92,8 +102,18 @@ def statistics(node: Node) -> list[Statistic]:
     return [part for part in walk(node) if isinstance(part, Statistic)]
 
 
+def windowed_signals(node: Node) -> set[str]:
+    """The real signals that reach a window, also through a let."""
+    return {name for s in statistics(node) for name in (all_signals(s.source) if s.source else (s.signal,))}
+
+
 def all_signals(node: Node) -> set[str]:
-    return present_signals(node) | {statistic.signal for statistic in statistics(node)}
+    return present_signals(node) | windowed_signals(node)
+
+
+def size(node: Node) -> int:
+    """The number of nodes, with the expressions behind windows over lets."""
+    return sum(1 + (size(p.source) if isinstance(p, Statistic) and p.source else 0) for p in walk(node))
 
 
 def reads_tensors(node: Node) -> bool:

@@ -40,6 +40,10 @@ class Trigger:
         self._last_fired[held] = step
         return held
 
+    def clear_streaks(self) -> None:
+        self.streaks[:] = 0
+        self.running = False
+
     def escalate(self, step: int, tensors: Indices) -> dict[int, Indices]:
         """Record these firings, and group them by stage. Stage 0 is the rule's own action."""
         if not self._rule.escalate:
@@ -63,6 +67,7 @@ class Trigger:
     def state(self) -> dict[str, Any]:
         return {
             "when": self._rule.when,
+            "lets": dict(self._rule.lets),
             "ladder": [list(actions) for actions in self._rule.ladder],
             "streaks": self.streaks.tolist(),
             "last_fired": self._last_fired.tolist(),
@@ -72,7 +77,8 @@ class Trigger:
     def load(self, state: dict[str, Any], saved: Indices, tensors: Indices) -> None:
         """Give `tensors` the state of those at `saved`, as far as it means the same under this rule."""
         self._last_fired[tensors] = np.array(state["last_fired"], np.int64)[saved]
-        if state["when"] == self._rule.when and self._rule.streak > 1:
+        same_condition = state["when"] == self._rule.when and state.get("lets", {}) == dict(self._rule.lets)
+        if same_condition and self._rule.streak > 1:
             self.streaks[tensors] = np.array(state["streaks"], np.int64)[saved]
             self.running = bool(self.streaks.any())
         if tuple(map(tuple, state["ladder"])) == self._rule.ladder:

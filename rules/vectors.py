@@ -36,6 +36,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sqrt": np.sqrt,
     "greater": np.maximum,
     "lesser": np.minimum,
+    "fallback": lambda a, b: np.where(np.isnan(a), b, a),
     "zscore": _zscore,
 }
 
@@ -54,9 +55,9 @@ class VectorCompiler:
             match node:
                 case tree.Signal(name):
                     return lambda frame, where: frame.tensors.get(name, self._missing)[where]
-                case tree.Statistic(statistic, signal, length, least):
-                    window = self._windows[signal, length]
-                    return lambda frame, where: window.read(statistic, least, where)
+                case tree.Statistic(_, signal, length, least):
+                    window, measure = self._windows[signal, length], node.measure
+                    return lambda frame, where: window.read(measure, least, where)
                 case tree.Apply():
                     function, parts = _FUNCTIONS[node.function], [self.quantity(part) for part in node.parts]
                     return lambda frame, where: function(*[part(frame, where) for part in parts])

@@ -28,7 +28,7 @@ class LrOptions:
 
     factor: float = 0.5
     ceiling: float | None = None
-    steps: int = 50
+    steps: int | None = 50  # None keeps the lower rate for good
     ramp: int = 50
 
 
@@ -41,6 +41,7 @@ class Bf16Options:
 class RollbackOptions:
     min_steps_back: int = 0
     drop_batches: int = 0
+    trial: bool = False  # roll back only if the snapshot does better than the present weights
 
 
 @dataclass(frozen=True)
@@ -63,3 +64,8 @@ class Verdict:
     next_actions: tuple[str, ...] = ()  # the rule's next escalation stage
     rank: int = 0
     signals: tuple[str, ...] = ()  # those in the comparisons that decided, as the rule orders them
+    observes: bool = False  # of a rule with `mode: observe`: to be recorded, and never acted on
+
+    @property
+    def needs_trial(self) -> bool:
+        return self.rollback.trial and "rollback" in self.actions
