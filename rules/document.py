@@ -4,7 +4,7 @@
 `! x > 4` and expand an alias bomb. This reader works on the parser's events instead.
 """
 
-import codecs
+import math
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
+import charset_normalizer
 import yaml
 
 from fp8guard.rules.problems import Problem, RuleError
@@ -24,12 +25,7 @@ MAX_TEXT = 2 * MAX_BYTES  # likewise
 Location = tuple[str | int, ...]
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _HINTS = {
     r"[\[{]{16}": f"A file may be nested at most {MAX_DEPTH} levels deep.",
     r"^```": "Remove the Markdown fence around the rules.",
@@ -46,16 +42,15 @@ def read_bytes(path: Path) -> bytes:
         return file.read(MAX_BYTES + 1)
 
 
-def decode(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding)
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252")
+def _decode(data: bytes) -> str | None:
+    readings = charset_normalizer.from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    # The library ranks readings as prose, and can put Windows-1252 first for UTF-8 with one `±` in it.
+    best = max(
+        readings, key=lambda r: (":" in str(r) and "\0" not in str(r), r.encoding == "utf_8"), default=None
+    )
+    return None if best is None else str(best)
 
 
 @dataclass(frozen=True)
@@ -94,12 +89,9 @@ class Document:
             raise RuleError(
                 [Problem(f"the file is larger than the limit of {MAX_BYTES // 1024} KiB.", self.name)]
             )
-        try:
-            text = content if isinstance(content, str) else decode(content)
-        except UnicodeDecodeError as error:
-            raise RuleError(
-                [Problem(f"not a text file ({error.reason}). Save it as UTF-8.", self.name)]
-            ) from None
+        text = content if isinstance(content, str) else _decode(content)
+        if text is None:
+            raise RuleError([Problem("not a text file. Save it as UTF-8.", self.name)])
         # No-break spaces come with text pasted from a web page, and Ctrl-Z ends a DOS file.
         text = re.sub(r"\r\n?", "\n", text).lstrip("\ufeff").rstrip("\x1a").replace("\xa0", " ")
         text = unicodedata.normalize("NFC", text)  # names that look the same must be the same

@@ -28,20 +28,13 @@ def misspelt_signal(name: str) -> str | None:
     """
     if name in _COMMON_USER_SIGNALS or name[-1].isdigit():
         return None
-    typed = name.lower()
-    for slips in (0, 1, 2):
-        for known in (*RUN_SIGNALS, *TENSOR_SIGNALS, "cause"):
-            allowed = 0 if len(known) <= 3 else 1 if len(known) < 9 else 2
-            if slips <= allowed and _within(typed, known, slips):
-                return known
+    typed = name[:100].lower()
+    for known in difflib.get_close_matches(typed, [*RUN_SIGNALS, *TENSOR_SIGNALS, "cause"]):
+        edits = difflib.SequenceMatcher(None, typed, known).get_opcodes()
+        slips = sum(max(b - a, d - c) for kind, a, b, c, d in edits if kind != "equal")
+        swapped = len(known) > 3 and typed in (
+            known[:i] + known[i + 1] + known[i] + known[i + 2 :] for i in range(len(known) - 1)
+        )
+        if swapped or slips <= (0 if len(known) <= 3 else 1 if len(known) < 9 else 2):
+            return known
     return None
-
-
-def _within(a: str, b: str, slips: int) -> bool:
-    """Whether at most `slips` insertions, deletions, changes or swaps turn `a` into `b`."""
-    if a == b or slips == 0 or abs(len(a) - len(b)) > slips:
-        return a == b
-    while a and b and a[0] == b[0]:
-        a, b = a[1:], b[1:]
-    repairs = [(a[1:], b), (a, b[1:]), (a[1:], b[1:]), (a[1:2] + a[:1] + a[2:], b)]
-    return any(_within(x, y, slips - 1) for x, y in repairs)

@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 
+from fp8guard import GuardError
 from fp8guard.rules import RuleError, load_rules, parse_rules
 from tests.support.rule_runs import ruleset
 
@@ -31,6 +32,22 @@ def problems(text):
 def test_encodings(tmp_path, encoding, newline):
     (tmp_path / "r.yaml").write_bytes(PLAIN.replace("\n", newline).encode(encoding))
     assert load_rules(tmp_path / "r.yaml") == parse_rules(PLAIN)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize(
+    "name", ["\xdcberlauf \u20ac", "\xc4\xd6\xdc", "\xb13\xb0", "\xbd \xbf\xf1? \xa9\xae"]
+)
+def test_a_short_file_keeps_its_text(tmp_path, encoding, name):
+    (tmp_path / "r.yaml").write_text(f'rules: [{{name: "{name}", when: loss, action: skip}}]', encoding)
+    assert load_rules(tmp_path / "r.yaml").rules[0].name == name
+
+
+def test_a_binary_file_is_a_guard_error_and_a_value_error(tmp_path):
+    (tmp_path / "r.yaml").write_bytes(b"\x81\xff\x8d")
+    with pytest.raises(GuardError, match="Save it as UTF-8") as caught:
+        load_rules(tmp_path / "r.yaml")
+    assert isinstance(caught.value, ValueError)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +187,20 @@ def test_a_near_miss_is_an_error_unless_declared(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["z_loss", "lm_loss", "aux_loss", "eval_loss", "loss2", "kl", "mse", "reward"]
+    "name",
+    [
+        "z_loss",
+        "lm_loss",
+        "aux_loss",
+        "eval_loss",
+        "loss2",
+        "kl",
+        "mse",
+        "reward",
+        "val_losses",
+        "gpu_sbe_errors",
+        "fallback",
+    ],
 )
 def test_a_users_own_signal_loads_with_a_warning(name):
     [warning] = ruleset(f"{name} > 1").warnings

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from fp8guard.rules import RuleError, RuleWatcher, load_rules
-from fp8guard.rules.watcher import SETTLED, Edits
+from fp8guard.rules import RuleError, RuleSet, RuleWatcher, load_rules
+from fp8guard.rules.watcher import SETTLED, SETTLED_IF_DRASTIC, Edits
 
 FIRST = "rules:\n  - {name: a, when: loss > 1, action: skip}\n"
 OLD = FIRST + "  - name: b\n    action: alert\n    when: loss > 25\n"
@@ -18,7 +18,7 @@ def path(tmp_path):
     return tmp_path / "rules.yaml"
 
 
-def results(edits, polls=30):
+def results(edits, polls=2 * SETTLED_IF_DRASTIC):
     return [result for _ in range(polls) if (result := edits.poll()) is not None]
 
 
@@ -56,6 +56,68 @@ def test_a_file_that_stays_broken_gives_one_error_until_it_is_mended(path, broke
     assert isinstance(error, RuleError) and "rules.yaml" in str(error)
     path.write_text(OLD)
     assert results(edits) == [rules]
+
+
+STOP = (
+    "budgets: {skip: {limit: 20}}\nrules:\n  - name: a\n    action: stop\n    when: loss > 100\n    for: 30\n"
+)
+LET = "rules: [{name: a, when: loss > limit, action: skip}]\nlet:\n  limit: 100\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("old", [STOP, LET], ids=["stop", "let"])
+def test_a_save_that_stalls_anywhere_applies_no_harmful_rule(path, old, encoding):
+    path.write_text(old, encoding)
+    rules, new = load_rules(path), "# edited\n" + old
+    for end in range(len(new) - 12, len(new) - 1):
+        path.write_text(old, encoding)
+        edits = Edits(rules)
+        path.write_text(new[:end], encoding)
+        assert not any(isinstance(result, RuleSet) for result in results(edits, SETTLED_IF_DRASTIC))
+
+
+def test_a_save_that_stays_inside_a_threshold_is_refused_until_it_ends(path):
+    path.write_text(STOP)
+    edits, new = Edits(load_rules(path)), STOP.replace("20", "30")
+    path.write_text(new[: new.index("loss > 1") + 8])
+    assert ["half saved" in str(result) for result in results(edits)] == [True]
+    path.write_text(new)
+    assert results(edits) == [load_rules(path)]
+
+
+@pytest.mark.parametrize(
+    ("addition", "drastic"),
+    [
+        ("  - {name: c, when: loss > 9, action: alert}\n", False),
+        ("  - name: c\n    action: alert\n    when: loss > 9", False),
+        ("  - {name: c, when: loss > 9, action: stop, mode: observe}\n", False),
+        ("  - {name: c, when: loss > 9, action: rollback}\n", True),
+        ("    escalate: {after: 1, within: 9, to: stop}\n", True),
+        ("budgets: {rollback: {limit: 0}}\n", True),
+    ],
+)
+def test_an_edit_that_can_roll_back_or_stop_waits_longer(path, addition, drastic):
+    edits = Edits(load_rules(path))
+    path.write_text(OLD + addition)
+    early, late = results(edits, SETTLED + 1), results(edits)
+    assert ((late, early) if drastic else (early, late)) == ([load_rules(path)], [])
+
+
+def test_a_changed_let_is_an_edit(path):
+    path.write_text(LET)
+    edits = Edits(load_rules(path))
+    path.write_text(LET.replace("100", "50"))
+    assert [rules.rules[0].lets for rules in results(edits)] == [(("limit", "50"),)]
+
+
+@pytest.mark.parametrize("part", ["loader.Loader.load", "watcher.read_bytes"])
+def test_an_unexpected_error_is_reported_once_and_the_edit_is_tried_again(path, monkeypatch, part):
+    edits = Edits(load_rules(path))
+    path.write_text(NEW)
+    with monkeypatch.context() as patch:
+        patch.setattr(f"fp8guard.rules.{part}", lambda *_: 1 / 0)
+        assert ["ZeroDivisionError" in str(result) for result in results(edits)] == [True]
+    assert results(edits) == [load_rules(path)]
 
 
 def test_deleting_the_last_rule_is_an_edit(path):
