@@ -1,6 +1,7 @@
 """Window functions against numpy, and which values become the baseline."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ REFERENCES = {
     "mad": mad,
     "noise": lambda x: 1.4826 * mad(np.diff(x)) / math.sqrt(2),
     "previous": lambda x: x[0],
+    **{f"quantile {q}": partial(np.quantile, q=q) for q in (0, 0.3, 0.98, 1)},
 }
 
 
@@ -47,7 +49,8 @@ def test_random_series_match_numpy(signal, function, seed):
     least = length if function == "previous" else min(length, 8)
     names = [(f"l{i}", "input", "") for i in range(size)]
     # Each rule shows the statistic of one tensor as its value, on the steps that set the flag.
-    when = f"overflow and ({function}({signal}, {length}) > -inf or {signal} < -inf)"
+    name, *share = function.split()
+    when = f"overflow and ({name}({', '.join([signal, str(length), *share])}) > -inf or {signal} < -inf)"
     rules = [Rule(layer, when, ("alert",), layers=(layer,)) for layer, _, _ in names]
     engine = Engine(RuleSet(tuple(rules)), names)
     history = [[] for _ in names]
@@ -148,6 +151,13 @@ def test_skipping_a_costly_spread_changes_no_verdict(margin):
     values = np.random.default_rng(0).integers(0, 6, 300) ** 2
     shortened = fired(engine_for(f"loss > median(loss, 9) + {margin}"), loss=values)
     assert shortened == fired(engine_for(f"loss > {margin} + median(loss, 9)"), loss=values) != []
+
+
+def test_fallback_replaces_only_a_missing_value(signal):
+    engine = engine_for(
+        {"when": f"fallback(previous({signal}, 2), 7) > 0 and {signal} > 0", "baseline": "all"}
+    )
+    assert [v.value for _, v in play(engine, **series(signal, [1, 2, 3, 4]))] == [7, 7, 1, 2]
 
 
 def test_mad_with_ties():
