@@ -13,6 +13,7 @@ from fp8guard.logs import Log, Point
 from fp8guard.record import Recorder
 from fp8guard.record.jsonfiles import Json
 from fp8guard.rules import RUN_SIGNALS, TENSOR_SIGNALS, Engine, Frame, RuleSet, Verdict
+from fp8guard.rules.tree import can_hold
 
 _FLUSH_EVERY = 4096  # a replay outruns the recorder's thread, which would drop what it cannot queue
 
@@ -24,10 +25,20 @@ class Event(NamedTuple):
     action: str
     layers: tuple[str, ...]
     reason: str
+    trial: bool = False  # the action is a rollback that a live run would try before it kept it
+
+    @property
+    def deed(self) -> str:
+        return "try a rollback" if self.trial else self.action
 
     def to_json(self) -> Json:
         fields = self._asdict()
         return {"index": fields.pop("position"), **fields}
+
+
+def _event(position: int, step: int, verdict: Verdict, action: str) -> Event:
+    trial = action == "rollback" and verdict.needs_trial
+    return Event(position, step, verdict.rule, action, verdict.layers, verdict.reason, trial)
 
 
 @dataclass
@@ -52,8 +63,8 @@ class _Judging:
         self.result = Replay()
 
     def _usable_rules(self) -> RuleSet:
-        """A rule that has none of its signals cannot hold, so a long log need not pay for it."""
-        usable = [rule for rule in self._rules.rules if not rule.signals or rule.signals & self._signals]
+        """A long log need not pay for rules that cannot hold."""
+        usable = [rule for rule in self._rules.rules if can_hold(rule.condition, self._signals)]
         return replace(self._rules, rules=tuple(usable))
 
     def __iter__(self) -> Iterator[tuple[Point, Sequence[Verdict]]]:
@@ -66,19 +77,11 @@ class _Judging:
             verdicts = engine.step(Frame(step, run, tensors))
             position = result.points if "loss" in run else max(result.points - 1, 0)
             for verdict in verdicts:
-                result.events += (
-                    Event(position, step, verdict.rule, action, verdict.layers, verdict.reason)
-                    for action in verdict.actions
-                )
+                result.events += (_event(position, step, verdict, action) for action in verdict.actions)
             result.points += "loss" in run
             yield point, verdicts
         idle_patterns = Engine(self._rules, self._log.tensors).idle() if self._log.tensors else []
-        fired = {event.rule for event in result.events}
-        result.idle_rules = [
-            rule.name
-            for rule in self._rules.rules
-            if rule.name not in fired and (rule.scope == "cause" or not rule.signals <= self._signals)
-        ]
+        result.idle_rules = [rule.name for rule in self._rules.rules if rule not in engine.rules.rules]
         result.notes += [*self._log.notes, *map(str, self._rules.warnings), *idle_patterns]
         result.notes += [
             f"rule `{rule.name}` reads `{name}`, which the log lacks."
@@ -125,13 +128,16 @@ def _record(judging: _Judging, recorder: Recorder, log: Log) -> None:
         for verdict in verdicts:
             tensors = ["/".join(filter(None, log.tensors[index])) for index in verdict.tensors]
             for action in verdict.actions:
+                event = _event(0, step, verdict, action)
                 recorder.event(
                     step,
                     verdict.rule,
                     action,
                     verdict.layers,
-                    message=f"step {point.step} [{verdict.rule}] {verdict.reason} -> would {action}",
+                    message=f"step {point.step} [{verdict.rule}] {verdict.reason} -> would {event.deed}",
                     reason=verdict.reason,
+                    signals=verdict.signals,
+                    trial=event.trial,
                     value=verdict.value,
                     threshold=verdict.threshold,
                     tensors=tensors,

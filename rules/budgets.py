@@ -39,6 +39,10 @@ class Ledger:
         taken.append(step)
         return True
 
+    def refund(self, step: int, action: str) -> None:
+        if (taken := self._taken.get(action)) and taken[-1] == step:
+            taken.pop()
+
     def state(self) -> dict[str, list[int]]:
         return {action: list(steps) for action, steps in self._taken.items()}
 

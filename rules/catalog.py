@@ -90,7 +90,13 @@ _SIGNALS = (
     Signal("lr", "run", "Learning rate that the schedule gives for this step.",
            per_rank=True, user_may_log=True,
            advice="Check the learning-rate schedule, and that a resume restored it."),
-    Signal("lr_factor", "run", "What the guard's cuts multiply `lr` by, while one stands."),
+    Signal("lr_factor", "run", "What the guard's cuts multiply `lr` by; 1 if there is none."),
+    Signal("trusted_lr", "run", "Highest rate that the run had reached by its newest trusted snapshot."),
+    Signal("divergences", "run",
+           "Given only on the step after a trial has led to a rollback: how often that has now happened.",
+           advice="Put the lower rate into the schedule, or mend what makes the higher one unstable: try a "
+           "longer warm-up, a lower beta2, or normalised queries and keys."),
+    Signal("diverged_lr", "run", "Given only with `divergences`: the highest rate just before that trial."),
     Signal("nonfinite", "run", "1 if the loss or a gradient is NaN or Inf, else 0.",
            per_rank=True, spreads=True,
            advice="Look for an empty or fully masked batch, and for a log, root or division near zero."),
@@ -144,6 +150,7 @@ _SIGNALS = (
            advice=STUCK),
     Signal("stale_scale", "run",
            "Given only with `cause`: 1 if a delayed scale did not fit its tensor, else 0."),
+    Signal("update_dropped", "run", "Given only with `cause`: 1 if another rule drops this update, else 0."),
     Signal("adam_rms", "run", "Root mean square of gradient over the root of Adam's second moment.",
            per_rank=True, user_may_log=True,
            advice="Adam's second moment lags the gradients. Lower beta2, or clip the updates."),
@@ -232,6 +239,8 @@ PASSIVE = frozenset(action.name for action in _ACTIONS if action.passive)
 COMMANDS = {
     "arm": "act on the rules (mode enforce)",
     "disarm": "only record what the rules would do (mode observe)",
+    "expect-change": "accept the loss that follows: the data or the objective is about to change",
+    "restore-lr": "undo the guard's cuts of the learning rate",
     **{action.name: action.command for action in _ACTIONS if action.command},
 }
 

@@ -12,7 +12,7 @@ from fp8guard.rules.ruleset import Rule, Stage
 from fp8guard.rules.schema import RuleSection
 from fp8guard.rules.syntax import Parsed, parse_condition, parse_quantity
 from fp8guard.rules.validation import validate
-from fp8guard.rules.verdict import Bf16Options, LrOptions, RollbackOptions
+from fp8guard.rules.verdict import AlertOptions, Bf16Options, LrOptions, RollbackOptions
 
 _OFF = ("false", "no", "off", "0", "n", "f")  # as pydantic reads them
 
@@ -117,6 +117,7 @@ def _build(section: RuleSection, let_texts: Mapping[str, str]) -> Rule:
         baseline=section.baseline,
         lr=LrOptions(factor, None, lr.steps, lr.ramp),
         lr_ceiling=lr.ceiling and " ".join(lr.ceiling.split()),
+        alert=AlertOptions(section.alert.every),
         bf16=Bf16Options(section.bf16.steps),
         rollback=RollbackOptions(**section.rollback.model_dump()),
         description=section.description,

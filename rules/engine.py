@@ -115,6 +115,10 @@ class Engine:
             verdicts = [_overruled(v) if _acts(v) and v.rule not in self._diagnoses else v for v in verdicts]
         return [self._ledger.charge(step, verdict) if _acts(verdict) else verdict for verdict in verdicts]
 
+    def refund(self, step: int, action: str) -> None:
+        """An action that was charged at this step is not taken after all."""
+        self._ledger.refund(step, action)
+
     def commit(self, dropped: bool) -> None:
         """End the step: offer its values to the windows. `dropped` says that its update did not land."""
         frames, tensor_frame, held = self._frames, self._tensor_frame, self._held
@@ -167,10 +171,12 @@ class Engine:
             self.rolled_back()
         for verdict in verdicts:
             if verdict.needs_trial:
-                self._lose_trial(next(e for e in self._evaluators if e.rule.name == verdict.rule))
+                self.assume_trial_lost(verdict.rule)
         return verdicts
 
-    def _lose_trial(self, evaluator: Evaluator) -> None:
+    def assume_trial_lost(self, name: str) -> None:
+        """After `commit`, for a trial that is not run: accept the level, or the rule would hold for ever."""
+        evaluator = next(e for e in self._evaluators if e.rule.name == name)
         rule = evaluator.rule
         if rule.baseline == "all":  # its windows follow the new level by themselves
             return

@@ -99,6 +99,7 @@ class Evaluator:
             layer_patterns=rule.layers,
             tensor_kinds=rule.tensors,
             lr=self._lr(frame),
+            alert=rule.alert,
             bf16=rule.bf16,
             rollback=rule.rollback,
             next_actions=rule.escalate[level].to if level < len(rule.escalate) else (),

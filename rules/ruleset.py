@@ -17,7 +17,7 @@ from fp8guard.rules.catalog import ACTION_SPECS
 from fp8guard.rules.lets import LetTexts, definitions, resolve
 from fp8guard.rules.problems import Problem, RuleError
 from fp8guard.rules.syntax import Parsed, parse_condition, parse_quantity
-from fp8guard.rules.verdict import Bf16Options, LrOptions, RollbackOptions
+from fp8guard.rules.verdict import AlertOptions, Bf16Options, LrOptions, RollbackOptions
 
 T = TypeVar("T")
 
@@ -70,6 +70,7 @@ class Rule:
     description: str = ""
     observes: bool = False  # `mode: observe` in a file
     lets: LetTexts = ()  # those that `when` and `lr_ceiling` read, directly or through others
+    alert: AlertOptions = field(default_factory=AlertOptions)
 
     @cached_property
     def condition(self) -> tree.Condition:
@@ -126,9 +127,8 @@ class Rule:
             "steps": self.lr.steps or "never",
         }
         rollback = asdict(self.rollback)
-        if (
-            not self.rollback.trial
-        ):  # journals hold digests, so a key that a file does not use must not change them
+        # Journals hold digests, so a key that a file does not use must not change them.
+        if not self.rollback.trial:
             del rollback["trial"]
         return {
             "description": self.description,
@@ -141,6 +141,7 @@ class Rule:
             "lr": {key: value for key, value in lr.items() if value is not None},
             "bf16": {"steps": self.bf16.steps or "never"},
             "rollback": rollback,
+            "alert": asdict(self.alert),
             "mode": "observe" if self.observes else "enforce",
         }
 

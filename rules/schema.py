@@ -72,6 +72,12 @@ class LrSection(Section):
     ramp: Count = Field(LrOptions.ramp, description="Steps over which the rate returns.")
 
 
+class AlertSection(Section):
+    """Options of the `alert` action."""
+
+    every: Count = Field(0, description="Least steps between alerts. Firings between are only journalled.")
+
+
 class Bf16Section(Section):
     """Options of the `bf16` action."""
 
@@ -116,6 +122,7 @@ class RuleSection(Section):
     )
     baseline: Baseline = Field("healthy", description="`all` lets faulty steps into this rule's windows.")
     mode: Mode = Field("enforce", description="`observe` only records what this rule would do.")
+    alert: AlertSection = Field(default_factory=lambda: AlertSection.model_validate({}))
     lr: LrSection = Field(default_factory=lambda: LrSection.model_validate({}))
     bf16: Bf16Section = Field(default_factory=lambda: Bf16Section.model_validate({}))
     rollback: RollbackSection = Field(default_factory=lambda: RollbackSection.model_validate({}))

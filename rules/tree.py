@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
 from fp8guard.rules.catalog import TENSOR_SIGNALS
@@ -122,3 +122,21 @@ def reads_tensors(node: Node) -> bool:
 
 def reads_cause(node: Node) -> bool:
     return any(isinstance(part, CauseIn) for part in walk(node))
+
+
+def can_hold(node: Node, signals: Container[str]) -> bool:
+    """Whether a condition can hold, or a quantity have a value, if there are only these signals."""
+    match node:
+        case Signal(name) | IsNan(name):
+            return name in signals
+        case Statistic():
+            return can_hold(node.source, signals) if node.source else node.signal in signals
+        case CauseIn():
+            return "cause" in signals
+        case Compare():
+            return can_hold(node.left, signals) and can_hold(node.right, signals)
+        case AnyOf(parts) | Apply("fallback", parts):
+            return any(can_hold(part, signals) for part in parts)
+        case AllOf(parts) | Apply(_, parts):
+            return all(can_hold(part, signals) for part in parts)
+    return True

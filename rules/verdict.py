@@ -33,6 +33,11 @@ class LrOptions:
 
 
 @dataclass(frozen=True)
+class AlertOptions:
+    every: int = 0  # in a live run, least steps from one alert to the next
+
+
+@dataclass(frozen=True)
 class Bf16Options:
     steps: int | None = 200  # until probation; None keeps the layers out of FP8
 
@@ -65,6 +70,7 @@ class Verdict:
     rank: int = 0
     signals: tuple[str, ...] = ()  # those in the comparisons that decided, as the rule orders them
     observes: bool = False  # of a rule with `mode: observe`: to be recorded, and never acted on
+    alert: AlertOptions = field(default_factory=AlertOptions)
 
     @property
     def needs_trial(self) -> bool:

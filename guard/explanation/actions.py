@@ -69,6 +69,10 @@ def _phrases(events: Sequence[Json]) -> str:
 def _phrase(action: str, events: Sequence[Json]) -> str:
     if action == "skip":
         text = f"skipped {counted(sum(map(len, skipped_steps(events))), 'update')}"
+    elif action == "rollback" and all(event.get("trial") for event in events):
+        text = "tried a rollback"
+    elif action == "lr" and any(event.get("lasting_cut") for event in events):
+        text = "cut the learning rate for good"
     elif action == "rollback":
         times = sum(event.get("count", 1) for event in events)
         text = "rolled back" if times == 1 else f"rolled back {times:,} times, last"

@@ -24,6 +24,8 @@ def advise(incident: Incident) -> str:
     advice = [_BY_CAUSE.get(incident.cause or "") or _by_signal(event)]
     if incident.cause == "precision" and advice[0] not in (CLIPPED, POISONED, STUCK):
         advice = [OUTLIER]
+    if any(line.get("lasting_cut") for line in incident.events):
+        advice = [SIGNALS["divergences"].advice, "`fp8guard ctl DIR restore-lr` undoes the cut."]
     if incident.outcome == "stopped":
         advice.append("Mend the cause before resuming from the last checkpoint.")
     if not incident.applied and set(incident.actions) != {"alert"}:

@@ -15,7 +15,7 @@ _CAUSES = {
     "transient": "Transient: the same computation was healthy when repeated",
     "precision": "Precision: the batch is healthy outside FP8",
     "weights": "Weights: the batch is healthy on the last trusted snapshot",
-    "data": "Data: the batch is bad in every precision and on trusted weights",
+    "data": "Data: the batch is no better in another precision or on trusted weights",
     "unknown": "Unknown",
 }
 _LOSSES_COMPARED = 8

@@ -20,7 +20,15 @@ class Reply:
     message: str
 
 
-def send(reader: RunReader, name: str, layers: Sequence[str] = (), timeout: float = 60.0) -> Reply:
+def send(
+    reader: RunReader,
+    name: str,
+    layers: Sequence[str] = (),
+    timeout: float = 60.0,
+    *,
+    steps: int = 0,
+    reason: str = "",
+) -> Reply:
     """Raises GuardError if no trainer is listening."""
     folder = reader.path / directory.INBOX
     if not reader.alive():
@@ -30,7 +38,7 @@ def send(reader: RunReader, name: str, layers: Sequence[str] = (), timeout: floa
         raise GuardError(f"the trainer of {reader.path} is not listening yet. Try again in a moment.")
     identity = f"{time.time_ns()}-{uuid.uuid4().hex[:8]}"  # sorts in the order sent
     command, answer = folder / f"{identity}{inbox.COMMAND}", folder / f"{identity}{inbox.REPLY}"
-    write_json(command, {"token": token, "name": name, "layers": layers})
+    write_json(command, {"token": token, "name": name, "layers": layers, "steps": steps, "reason": reason})
     deadline = time.monotonic() + timeout
     try:
         while True:

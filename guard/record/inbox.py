@@ -33,6 +33,8 @@ class Command:
     id: str
     name: str
     layers: tuple[str, ...] = ()  # patterns; none means the whole model
+    steps: int = 0  # these two are for `expect-change`
+    reason: str = ""
 
 
 def worst_readings(readings: Iterable[Mapping[str, float]]) -> dict[str, float]:
@@ -137,7 +139,9 @@ class Inbox:
             elif command.name not in COMMANDS or not isinstance(layers, list):
                 self.acknowledge(command, None, False, f"this trainer knows only {', '.join(COMMANDS)}")
             else:
-                self._commands.append(Command(command.id, command.name, tuple(map(str, layers))))
+                steps = fields["steps"] if type(fields.get("steps")) is int else 0
+                options = tuple(map(str, layers)), max(steps, 0), str(fields.get("reason", ""))
+                self._commands.append(Command(command.id, command.name, *options))
 
     def _reply(self) -> None:
         while self._replies:

@@ -22,7 +22,7 @@ NOTICE_BYTES = 2**17
 BYTES_PER_STEP = 4
 _MAX_UNWRITTEN = 10_000
 _REPEATING_ACTIONS = frozenset(name for name, spec in ACTION_SPECS.items() if spec.folds)
-_REPEATING_KINDS = ("warning", "recovered", "checkpoint")
+_REPEATING_KINDS = ("warning", "recovered", "checkpoint", "repeat", "trial")
 _SUMMED = ("steps_lost", "tokens_lost")
 
 

@@ -108,7 +108,7 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
         ):
             tokens = tokens / parallel.non_data_parallel_size  # those ranks are given the same batch
         self._window.begin(
-            tokens, (lambda: original(model, fresh(kept), *args, **kw)) if self._replay else None
+            inputs, tokens, (lambda: original(model, fresh(kept), *args, **kw)) if self._replay else None
         )
         loss = original(model, inputs, *args, **kw)
         self._window.add(loss)  # before the trainer's logging filter hides a NaN

@@ -164,7 +164,7 @@ class _Fit:
             kept, self._ran_backward = fresh(batch), False
             repeatable = self._replay and not isinstance(batch, Iterator)
             rerun = (lambda: self._rerun(original, fresh(kept), *args)) if repeatable else None
-            self._window.begin(count_tokens(batch), rerun)
+            self._window.begin(batch, count_tokens(batch), rerun)
         return original(batch, *args)
 
     def _rerun(self, training_step: Callable[..., Any], *args: Any) -> torch.Tensor | None:

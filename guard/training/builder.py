@@ -15,6 +15,7 @@ from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.protocol import AdapterError
 from fp8guard.rules import ACTIONS, Engine, RuleSet, load_rules
 from fp8guard.training.actions.action import Action
+from fp8guard.training.actions.alert import Alert
 from fp8guard.training.actions.bad_batches import BadBatches
 from fp8guard.training.actions.checkpoint import SaveCheckpoint
 from fp8guard.training.actions.executor import Executor
@@ -42,22 +43,24 @@ from fp8guard.training.guard_state import GuardState, Stateful
 from fp8guard.training.judgement.baseline import Baseline
 from fp8guard.training.judgement.blindness import BlindnessAlerts
 from fp8guard.training.judgement.cause import Diagnosis
+from fp8guard.training.judgement.divergences import Divergences
 from fp8guard.training.judgement.incident import IncidentFacts
 from fp8guard.training.judgement.judge import Judge
 from fp8guard.training.judgement.rerun import Reruns, StepRandomness
 from fp8guard.training.judgement.signals import DerivedSignals
+from fp8guard.training.judgement.trials import Trials
 from fp8guard.training.metrics.adam_rms import AdamLag
 from fp8guard.training.metrics.collector import Collector
 from fp8guard.training.metrics.fp8_checks import Fp8Checks
 from fp8guard.training.metrics.sampling import Sampling
 from fp8guard.training.mode import Mode
 from fp8guard.training.optim.grad_norm import Gradients
-from fp8guard.training.optim.learning_rate import LearningRate
+from fp8guard.training.optim.learning_rate import LastingCuts, LearningRate
 from fp8guard.training.optim.optimizers import Optimization
 from fp8guard.training.optim.update import Update
 from fp8guard.training.options import OptionError, Options, listed
 from fp8guard.training.progress import Progress
-from fp8guard.training.recording.run_directory import open_recorder
+from fp8guard.training.recording.run_directory import lasting_cuts, open_recorder
 from fp8guard.training.recording.steps import StepRecorder
 from fp8guard.training.resume import Resumer
 from fp8guard.training.shutdown import Shutdown
@@ -67,6 +70,7 @@ from fp8guard.training.state.memory import MemoryPlan
 from fp8guard.training.state.snapshots import Snapshots
 from fp8guard.training.state.training_state import TrainingState
 from fp8guard.training.state.trust import Trust
+from fp8guard.training.state.weight_swap import WeightSwap
 from fp8guard.training.step import StepRunner
 
 G = TypeVar("G", bound=Guard)
@@ -124,14 +128,22 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         daemon.callback(start(run_dir, options.port, warn=warn).close)
 
     # The guard's own state.
-    engine, baseline, trust, fallbacks = Engine(rules, watch.tensors), Baseline(), Trust(), Bf16Fallbacks()
+    engine, trust, fallbacks = Engine(rules, watch.tensors), Trust(), Bf16Fallbacks()
+    baseline, divergences = Baseline(engine, progress), Divergences()
     cursor = DataCursor(keep_boundary=bool(options.checkpoint_every), warn=warn)
-    rate = LearningRate(optimization)
+    store = CheckpointStore(run_dir, options.keep_checkpoints, state, ranks, events)
+    rate = LearningRate(optimization, LastingCuts(lasting_cuts(run_dir, ranks), lambda: store.lineage), mode)
     undo.callback(rate.restore)
     rescale = Rescale(ranks, topology, watch, fallbacks)
     precision = Precision(fallbacks, progress, topology, watch, engine, rescale, events)
-    store = CheckpointStore(run_dir, options.keep_checkpoints, state, ranks, events)
-    owners: dict[str, Stateful] = {"probation": precision, "engine": engine, "lr": rate, "baseline": baseline}
+    owners: dict[str, Stateful] = {
+        "probation": precision,
+        "engine": engine,
+        "lr": rate,
+        "lasting_lr": rate.lasting,
+        "baseline": baseline,
+        "divergences": divergences,
+    }
     guard_state = GuardState(owners, progress, cursor, watch, store, ranks.size, warn)
 
     # Snapshots and checkpoints.
@@ -156,35 +168,58 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
 
     # Judge.
     randomness = undo.enter_context(contextlib.closing(StepRandomness(model)))
-    diagnosis = Diagnosis(Reruns(randomness, optimization, gradients, state, watch, ranks), baseline, warn)
+    reruns = Reruns(randomness, optimization, gradients, state, watch, ranks)
     facts = IncidentFacts(ranks, topology, fallbacks, snapshots, control)
-    derived = DerivedSignals(options, ranks.size, fallbacks, rate, snapshots, facts, diagnosis, events)
+    diagnosis = Diagnosis(reruns, facts, baseline, progress, warn)
+    swap = WeightSwap(model, state, watch, memory, ranks)
+    trials = Trials(progress, snapshots, store, swap, baseline, diagnosis, divergences, events)
+    derived = DerivedSignals(options, ranks.size, fallbacks, rate, snapshots, divergences, diagnosis, events)
     blindness = BlindnessAlerts(engine, events)
-    judge = Judge(engine, mode, derived, facts, diagnosis, baseline, fallbacks, blindness)
+    judge = Judge(engine, mode, derived, facts, diagnosis, baseline, fallbacks, trials, blindness)
 
     # Act.
-    bad_batches, targets = BadBatches(), RollbackTargets(snapshots, checkpoints)
-    on_restore = (optimization.zero_gradients, collector.forget, randomness.forget)
+    bad_batches, targets = BadBatches(), RollbackTargets(snapshots, checkpoints, ranks)
+    on_restore = (
+        optimization.zero_gradients,
+        collector.forget,
+        randomness.forget,
+        trials.forget,
+        divergences.rolled_back,
+    )
+    lower_rate = LowerRate(rate, progress, run_dir, events)
     rollback = Rollback(
-        targets, progress, state, optimization, cursor, bad_batches, engine, ranks, on_restore
+        targets, progress, state, optimization, cursor, bad_batches, engine, baseline, ranks, on_restore
     )
     actions = dict.fromkeys(ACTIONS, Action()) | {
+        "alert": Alert(progress),
         "rescale": rescale,
         "bf16": ToBf16(precision, ranks, topology, watch, diagnosis),
         "fp8": ToFp8(precision),
         "rollback": rollback,
-        "lr": LowerRate(rate, progress),
+        "lr": lower_rate,
         "checkpoint": SaveCheckpoint(checkpoints),
     }
     planner, executor = Planner(actions, engine, mode, precision, warn), Executor(actions, topology, events)
     commands = Commands(
-        control, progress, mode, engine, consensus, planner, executor, fallbacks, memory, topology, events
+        control,
+        progress,
+        mode,
+        engine,
+        consensus,
+        planner,
+        executor,
+        fallbacks,
+        memory,
+        baseline,
+        lower_rate,
+        topology,
+        events,
     )
 
     # Record, and the loop itself.
     steps = StepRecorder(recorder, topology, snapshots, trust, events)
     shutdown = Shutdown(
-        run_dir, progress, checkpoints, preemption, cursor, steps, blindness, ranks, events, release
+        run_dir, progress, checkpoints, preemption, cursor, steps, trials, blindness, ranks, events, release
     )
     update = Update(optimization, gradients, rate, mode)
     runner = StepRunner(
@@ -197,6 +232,7 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         consensus=consensus,
         judge=judge,
         baseline=baseline,
+        trials=trials,
         randomness=randomness,
         planner=planner,
         executor=executor,
@@ -204,7 +240,7 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         precision=precision,
         update=update,
         commands=commands,
-        restore_points=RestorePoints(progress, trust, snapshots, checkpoints, ranks),
+        restore_points=RestorePoints(progress, trust, snapshots, checkpoints, cursor, ranks),
         recorder=steps,
         shutdown=shutdown,
     )
@@ -216,6 +252,7 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         snapshots,
         checkpoints,
         rollback,
+        lower_rate,
         checks,
         ranks,
         events,
@@ -233,6 +270,7 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         update=update,
         optimization=optimization,
         commands=commands,
+        trials=trials,
         snapshots=snapshots,
         checkpoints=checkpoints,
         guard_state=guard_state,

@@ -6,11 +6,13 @@ from fp8guard.record import Command
 from fp8guard.rules import Bf16Options, Engine, RuleSet, Verdict, matches_layer
 from fp8guard.training.actions.action import Intervention, NotApplicable
 from fp8guard.training.actions.executor import Executor
+from fp8guard.training.actions.learning_rate import LowerRate
 from fp8guard.training.actions.planner import Planner
 from fp8guard.training.consensus.reduce import Consensus
 from fp8guard.training.control import Control, ControlMessages
 from fp8guard.training.distributed.topology import Topology
 from fp8guard.training.events import EventLog
+from fp8guard.training.judgement.baseline import Baseline
 from fp8guard.training.mode import Mode
 from fp8guard.training.progress import Progress
 from fp8guard.training.state.fallbacks import Bf16Fallbacks
@@ -29,16 +31,21 @@ class Commands:
         executor: Executor,
         fallbacks: Bf16Fallbacks,
         memory: MemoryPlan,
+        baseline: Baseline,
+        rate: LowerRate,
         topology: Topology,
         events: EventLog,
     ) -> None:
         self._control, self._progress, self._mode, self._engine = control, progress, mode, engine
         self._consensus, self._planner, self._executor = consensus, planner, executor
         self._fallbacks, self._memory, self._topology, self._events = fallbacks, memory, topology, events
+        self._baseline = baseline
         # The commands that are no action. Each returns its answer.
         self._settings: dict[str, Callable[[Command], str]] = {
             "arm": self._set_mode,
             "disarm": self._set_mode,
+            "expect-change": lambda command: self.expect_change(command.steps, command.reason, "operator"),
+            "restore-lr": lambda _: rate.undo(),
         }
 
     def apply(self, messages: ControlMessages) -> list[Intervention]:
@@ -88,6 +95,14 @@ class Commands:
         self._executor.after_update([done])
         return done
 
+    def expect_change(self, steps: int, reason: str, source: str) -> str:
+        self._baseline.expect_change(steps)
+        when = f"within the next {steps} steps" if steps else "at the next step"
+        message = f"step {self._progress.step}: expecting the loss to change {when}"
+        message += f" ({reason})" if reason else ""
+        self._events.note("expect-change", message, source=source, within=steps, reason=reason or None)
+        return message
+
     def _set_mode(self, command: Command) -> str:
         wanted = Mode(enforcing=command.name == "arm")
         what = "armed" if wanted.enforcing else "disarmed, so rules only record"
@@ -96,7 +111,7 @@ class Commands:
         if wanted != self._mode:
             self._mode.enforcing = wanted.enforcing
             # What was only observed must not count against the real budgets, nor the other way round.
-            self._engine.restart()
+            self._engine.forget_actions()
             self._fallbacks.restart_dry_run()
             self._events.publish(mode=wanted.name)
             if wanted.enforcing:

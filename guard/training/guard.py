@@ -22,6 +22,7 @@ from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.events import EventLog
 from fp8guard.training.guard_state import GuardState
 from fp8guard.training.judgement.rerun import LossClosure
+from fp8guard.training.judgement.trials import Trials
 from fp8guard.training.metrics.collector import Collector
 from fp8guard.training.optim.optimizers import Optimization
 from fp8guard.training.optim.update import Update
@@ -57,6 +58,7 @@ class Guard:
         update: Update,
         optimization: Optimization,
         commands: Commands,
+        trials: Trials,
         snapshots: Snapshots,
         checkpoints: CheckpointManager,
         guard_state: GuardState,
@@ -69,7 +71,7 @@ class Guard:
         self._watch, self._collector, self._runner, self._update = watch, collector, runner, update
         self._optimization, self._commands, self._snapshots = optimization, commands, snapshots
         self._checkpoints, self._guard_state, self._resumer = checkpoints, guard_state, resumer
-        self._shutdown, self._ranks, self._events = shutdown, ranks, events
+        self._trials, self._shutdown, self._ranks, self._events = trials, shutdown, ranks, events
         self._open: OpenStep | None = None
 
     @property
@@ -104,10 +106,21 @@ class Guard:
         for name, value in values.items():
             self._collector.log(name, value)
 
+    def expect_change(self, steps: int = 0, reason: str = "") -> None:
+        """The data or the objective changes within the next `steps` steps, or with 0 at the next one.
+
+        The loss that follows is accepted, with no trial and no alert.
+        """
+        self._require_attached()
+        if not isinstance(steps, numbers.Integral) or steps < 0:
+            raise OptionError(f"steps must be a whole number from 0, not {steps!r}.")
+        self._commands.expect_change(int(steps), str(reason), "user")
+
     def step(self, loss: Any = None, replay: LossClosure | None = None) -> Decision:
         """After the backward pass: judge the step, then clip, update, schedule and zero the gradients.
 
-        `replay` recomputes and returns this step's loss. It is called only to find an incident's cause.
+        `replay` recomputes and returns this step's loss. It is called only to find an incident's cause, and
+        to try a snapshot on the same batch.
         """
         current = self._decide(loss, None, replay)
         self._update.run(dropped=current.result.dropped)
@@ -225,6 +238,7 @@ class Guard:
         self._require_attached()
         if self._open is not None:
             raise GuardError("This cannot be done between guard.decide and guard.finish.")
+        self._trials.show_present_weights()
 
 
 def _is_failure(error: BaseException | None) -> bool:

@@ -17,6 +17,7 @@ _KEYS = frozenset(
     {"world_size", "lineage", "progress", "rotation", "sampled", "amax", "data"}
     | {"engine", "probation", "lr", "baseline"}
 )
+_LASTING = ("lasting_lr", "divergences")
 
 
 class Stateful(Protocol):
@@ -74,8 +75,9 @@ class GuardState:
         self._warn(f"the loader's saved state leaves out {what}, since only pickle could hold it")
 
     def amended(self, older: Mapping[str, Any]) -> dict[str, Any]:
-        """An older state, with the batches that have been left out since."""
-        return {**older, "data": {**older["data"], "left_out": list(self._cursor.left_out)}}
+        """An older state, with what must outlast it: the batches left out since, and a cut for good."""
+        data = {**older["data"], "left_out": list(self._cursor.left_out)}
+        return {**older, "data": data, **{key: self._owners[key].state_dict() for key in _LASTING}}
 
     def load(self, state: Mapping[str, Any]) -> None:
         watch = self._watch

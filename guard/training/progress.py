@@ -12,6 +12,7 @@ class Position:
     updates: int = 0
     tokens: float = 0.0
     loss: float | None = None  # the usual training loss then
+    peak_lr: float = 0.0  # the highest rate so far
 
 
 class Progress:
@@ -23,11 +24,15 @@ class Progress:
         self.dropped_in_a_row = 0
         """Steps on end whose update the rules would drop, in either mode."""
 
-    def count(self, *, updated: bool, tokens: float, would_drop: bool) -> None:
+    def count(self, *, updated: bool, tokens: float, rate: float, would_drop: bool) -> None:
         """The step's update has landed, or has been dropped."""
         now = self.position
         self.position = Position(
-            now.step + 1, now.data_steps + 1, now.updates + updated, now.tokens + (tokens if updated else 0.0)
+            step=now.step + 1,
+            data_steps=now.data_steps + 1,
+            updates=now.updates + updated,
+            tokens=now.tokens + (tokens if updated else 0.0),
+            peak_lr=max(now.peak_lr, rate if updated else 0.0),
         )
         self.dropped_in_a_row = self.dropped_in_a_row + 1 if would_drop else 0
 

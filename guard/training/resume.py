@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from fp8guard.record.incidents import name_layers
+from fp8guard.training.actions.learning_rate import LowerRate
 from fp8guard.training.actions.rollback import Rollback
 from fp8guard.training.checkpoint.manager import CheckpointManager
 from fp8guard.training.distributed.comm import Ranks
@@ -29,6 +30,7 @@ class Resumer:
         snapshots: Snapshots,
         checkpoints: CheckpointManager,
         rollback: Rollback,
+        rate: LowerRate,
         checks: Fp8Checks,
         ranks: Ranks,
         events: EventLog,
@@ -38,7 +40,7 @@ class Resumer:
         self._guard_state, self._state, self._optimization = guard_state, state, optimization
         self._cursor, self._snapshots, self._checkpoints = cursor, snapshots, checkpoints
         self._rollback, self._checks, self._ranks, self._events = rollback, checks, ranks, events
-        self._named_run_dir = named_run_dir
+        self._rate, self._named_run_dir = rate, named_run_dir
 
     def load(self, state: Mapping[str, Any]) -> None:
         """The guard's own part."""
@@ -47,6 +49,7 @@ class Resumer:
         self._guard_state.load(state)
         self._snapshots.clear()
         self._rollback.forget_replaced_state()
+        self._rate.remind()
         if "fp8" in state:
             self._checks.fp8_state_loaded()
 

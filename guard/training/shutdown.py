@@ -11,6 +11,7 @@ from fp8guard.training.checkpoint.preemption import Preemption
 from fp8guard.training.distributed.comm import RankLost, Ranks
 from fp8guard.training.events import EventLog
 from fp8guard.training.judgement.blindness import BlindnessAlerts
+from fp8guard.training.judgement.trials import Trials
 from fp8guard.training.progress import Progress
 from fp8guard.training.recording.result import StepResult
 from fp8guard.training.recording.steps import StepRecorder
@@ -26,6 +27,7 @@ class Shutdown:
         preemption: Preemption,
         cursor: DataCursor,
         recorder: StepRecorder,
+        trials: Trials,
         blindness: BlindnessAlerts,
         ranks: Ranks,
         events: EventLog,
@@ -35,6 +37,7 @@ class Shutdown:
         self._run_dir, self._progress, self._checkpoints = run_dir, progress, checkpoints
         self._preemption, self._cursor, self._recorder = preemption, cursor, recorder
         self._blindness, self._ranks, self._events, self._release = blindness, ranks, events, release
+        self._trials = trials
         self.closed = False
         self._stopped = False
 
@@ -64,6 +67,7 @@ class Shutdown:
         if self.closed:
             return
         try:
+            self._trials.cancel()
             if may_save:
                 self._save()
         finally:

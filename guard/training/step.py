@@ -17,6 +17,7 @@ from fp8guard.training.decision import Decision
 from fp8guard.training.judgement.baseline import Baseline
 from fp8guard.training.judgement.judge import Judge
 from fp8guard.training.judgement.rerun import LossClosure, StepRandomness
+from fp8guard.training.judgement.trials import Trials
 from fp8guard.training.metrics.collector import Collector
 from fp8guard.training.metrics.sampling import Sampling
 from fp8guard.training.mode import Mode
@@ -49,6 +50,7 @@ class StepRunner:
     consensus: Consensus
     judge: Judge
     baseline: Baseline
+    trials: Trials
     randomness: StepRandomness
     planner: Planner
     executor: Executor
@@ -64,14 +66,14 @@ class StepRunner:
     def decide(self, loss: Any, grad_norm: Any, replay: LossClosure | None) -> OpenStep:
         started, step, self.intact = time.perf_counter(), self.progress.step, False
         local = self.collector.collect(loss, grad_norm, self.consensus.tensor_signals())
-        verdicts, troubled = self.judge.judge_tensors(step, local)
-        flags = {"troubled": troubled, "replay": replay is not None}
-        flags |= self.restore_points.flags() | self.shutdown.flags()
+        verdicts, flags = self.judge.judge_tensors(step, local)
+        flags |= {"replay": replay is not None} | self.restore_points.flags() | self.shutdown.flags()
         shared = self.consensus.reduce(local, verdicts, self.control.messages(), flags)
         if shared.flags["replay"] < shared.size:
             replay = None
+        self.restore_points.keep_start(shared.run)
         judgement = self.judge.judge_run(step, local, shared, replay)
-        plan = self.planner.from_rules(step, judgement.verdicts, replay) if judgement.verdicts else []
+        plan = self.planner.from_rules(step, judgement, replay) if judgement.verdicts else []
         self.consensus.end_step(shared)
         result = self._announce(StepResult(step, local, shared, judgement, plan))
         self.executor.before_update(result.plan)
@@ -83,8 +85,9 @@ class StepRunner:
 
     def _announce(self, result: StepResult) -> StepResult:
         drawn, corrupt = self.cursor.drawn, bool(result.shared.run["corrupt_state"])
+        cause = "weights" if result.judgement.trial.on_snapshot else result.cause  # the batch is not to blame
         self.bad_batches.note(
-            drawn, troubled=result.troubled, dropped=result.dropped, corrupt=corrupt, cause=result.cause
+            drawn, troubled=result.troubled, dropped=result.dropped, corrupt=corrupt, cause=cause
         )
         if not result.plan:
             return result
@@ -98,9 +101,9 @@ class StepRunner:
         shared, healthy = result.shared, not result.troubled
         self.update.clear_up(dropped=result.dropped, scaler_skips=bool(shared.flags["scaler_skips"]))
         self.judge.commit(result.judgement, would_drop=result.would_drop)
-        self.cursor.end_step()
-        tokens = shared.run.get("tokens", 0.0)
-        self.progress.count(updated=result.updated, tokens=tokens, would_drop=result.would_drop)
+        self.cursor.end_step(updated=result.updated)
+        tokens, rate = shared.run.get("tokens", 0.0), shared.run.get("lr", 0.0) * current.lr_factor
+        self.progress.count(updated=result.updated, tokens=tokens, rate=rate, would_drop=result.would_drop)
         self.restore_points.follow(shared.flags, healthy=healthy, corrupt=bool(shared.run["corrupt_state"]))
 
         self.executor.after_update(result.plan)
@@ -118,4 +121,5 @@ class StepRunner:
         self.progress.end_step()
         self.intact = True
         self.shutdown.after_step(result)
+        self.trials.begin_step(enforcing=self.mode.enforcing)
         return dataclasses.replace(result.decision(signals), updated=current.decision.updated)

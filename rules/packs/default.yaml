@@ -1,195 +1,139 @@
-# The cheapest remedy that works, and nothing at all on a healthy run.
+# The `numerics` pack, and a policy for the loss: evidence before action.
+#
+#   The loss is unusual for this run               alert, and let the clipped update land
+#   It stays up                                    try a snapshot, and roll back only if that does better
+#   That happens under a rising rate, or again     cut the rate for good
+#
+# To change a threshold, extend this pack and replace its name under `let:`.
+extends: numerics
+
+let:
+  spike_share: 0.15 # of the level
+  spike_sigmas: 10
+  rise_share: 0.1
+  rise_sigmas: 2.5
+  least_rise: 0.05 # a loss near zero moves by multiples of itself
+  rate_cut: 3
+
+  loss_level: median(loss, 16, 1)
+  loss_size: abs(loss_level)
+  loss_excess: loss - loss_level
+  loss_noise: noise(loss, 64)
+  # A median and a MAD collapse on a loss that is skewed or mostly zero, so unusual means beyond the run's own
+  # tail. A lasting rise is held against the tail from before it began.
+  loss_shoulder: quantile(loss_excess, 256, 0.9, 3)
+  loss_tail: quantile(loss_excess, 256, 0.98, 3)
+  earlier_loss_tail: fallback(previous(loss_tail, 8), 0)
+
+  spike_bar: greater(spike_share * loss_size, least_rise)
+  rise_bar: greater(greater(rise_share * loss_size, least_rise), rise_sigmas * loss_noise)
+  loss_is_raised: loss_excess > least_rise and loss_excess > greater(rise_bar, earlier_loss_tail / 2)
+
+  # In a steady run, nine steps in ten are within 10% of the level. Hard batches come alone, so there a
+  # second step in a row halves the bar. Until the noise is known, only a fourfold loss counts.
+  loss_is_steady: loss_shoulder < 0.1 * loss_size
+  steady_spike_bar: fallback(greater(spike_sigmas * loss_noise, 4 * loss_shoulder), 3 * loss_size)
+  surge_bar: greater(greater(spike_sigmas / 2 * noise(loss, 64, 32), 3 * loss_shoulder), spike_bar)
+  loss_surges: loss_excess > surge_bar and previous(loss_excess, 1) > surge_bar
+  beyond_the_tail: loss_excess > greater(2 * loss_tail, 1.5 * spike_sigmas * loss_noise)
+
+  # A restart or a cycle of the schedule raises the loss by design, at a rate that the run has borne before.
+  rate_growth: fallback(lr / min(lr, 32, 1), 1)
+  rate_is_new: fallback(lr / trusted_lr, 2) > 1
+  rate_has_returned: rate_growth > 1.2 and not rate_is_new
+
+  recent_best_loss: min(loss_level, 32, 32)
+  loss_climb: median(loss, 8) - recent_best_loss
+  long_loss_level: median(loss, 64, 64)
+  best_loss_level: min(long_loss_level, 2000, 1)
+  slow_loss_rise: median(loss, 32, 32) - best_loss_level
+
 rules:
-  # A bad batch is cured by dropping its update.
-  - name: nonfinite
-    when: nonfinite
-    action: skip
-
-  # Four in a row point at the state. The cooldown outlasts a short run of bad data.
-  - name: nonfinite-lasting
-    when: nonfinite
-    for: 4
-    action: rollback
-    cooldown: 20
-    escalate: {after: 2, within: 100, to: stop}
-
-  # NaN, Inf or absurd values in the weights or the optimizer. No skip undoes that.
-  - name: corrupt-state
-    when: corrupt_state
-    action: rollback
-
-  # Every record amax clips a little: healthy gradients reach 9 times the range under `most_recent`.
-  # Scales start at 1 and take a few steps to settle, so those are left alone. TE's casts turn an Inf
-  # into a finite number under any recipe, so the loss need not show it. Behind zero-initialised layers
-  # tensors grow from nothing by any factor, so for 32 steps those that are still tiny are spared too.
-  - name: overflow
-    when: (overflow_ratio > 16 and (step > 31 or (step > 2 and amax > 0.001))) or isinf(amax)
-    tensors: [input, grad_output]
-    action: skip
-    escalate: {after: 4, within: 8, to: [skip, bf16]}
-
-  # An update moves a weight by about the learning rate. A sixteenfold jump to a large value is damage.
-  - name: weight-jump
-    when: amax > 4 and amax > 16 * previous(amax, 1)
-    tensors: [weight]
-    action: rollback
-
-  # With under 8 bits between the amax and the smallest value, much of the tensor will round to zero.
-  # Acting on the next scale mends a poisoned history before any cast suffers.
-  - name: scale-too-small
-    when: next_range_bits < 8
-    action: rescale
-    escalate: {after: 4, within: 50, to: bf16}
-
-  # With under 4 bits left this cast has already lost most of its tensor.
-  - name: crushed-cast
-    when: range_bits < 4 and next_range_bits < 8
-    action: skip
-
-  # Once TE has updated a scale, the last amax fits it exactly or with room. Twice over means it is stuck.
-  - name: scale-frozen
-    when: next_overflow_ratio > 1.5
-    for: 2
-    action: rescale
-    escalate: {after: 4, within: 50, to: bf16}
-
-  # TE keeps a scale as it is for as long as an Inf stays in the history. Without a stored scale, a
-  # broken one is the layer's own fault only if its tensor was finite.
-  - name: history-inf
-    when: isinf(history_max) or isinf(overflow_ratio) or (nonfinite_scale and isfinite(amax))
-    action: rescale
-    escalate: {after: 4, within: 50, to: bf16}
-
-  # The scale fits the amax, yet the rest is lost: an outlier that no scale can hold together with it.
-  # Healthy inputs lose under 2%. A smaller loss counts only after the amax has leapt, and only under
-  # one scale for all, which blurs the rest too. NVFP4 may lose 15 of a block's 16 values when healthy.
-  - name: underflow
+  # With `replay` every spike is diagnosed, and the rules on `cause` act on what that finds.
+  - name: loss-spike
     when: >-
-      underflow_fraction > 0.95
-      or (underflow_fraction > 0.6 and format_bits == 8)
-      or (underflow_fraction > 0.08 and isinf(block_size) and amax > 100 * median(amax, 64))
-    tensors: [input, weight]
-    for: 2
-    action: bf16
+      loss_excess > spike_bar
+      and (beyond_the_tail or (loss_is_steady and (loss_excess > steady_spike_bar or loss_surges)))
+    baseline: all
+    action: alert
+    alert: {every: 300}
 
-  # Healthy gradients can lose half their elements without harm, so only a sudden, near-total loss counts.
-  - name: gradient-underflow
-    when: underflow_fraction > 0.9 and amax > 1000 * median(amax, 64)
-    tensors: [grad_output]
+  # `loss-spike` covers this one. The `strict` pack turns it on.
+  - name: loss-surge
+    when: loss_surges
+    action: skip
+    enabled: false
+
+  # Updates land while a rise is young, because the snapshot can undo them.
+  - name: loss-shift
+    when: loss_is_raised and not rate_has_returned
+    for: 6
+    baseline: all
+    action: rollback
+    rollback: {trial: true}
+    cooldown: 4
+
+  # A doubled loss is tried sooner, and from the first step, before the noise is known.
+  - name: loss-diverged
+    when: >-
+      loss_excess > greater(loss_size, 0.5)
+      and loss_excess > greater(8 * fallback(loss_noise, 0), earlier_loss_tail)
+    for: 3
+    action: rollback
+    rollback: {trial: true}
+    cooldown: 4
+
+  # A noisy run that diverges over twenty steps drags its level along, and has no one step that stands out.
+  # Under a rate that is not rising the loss must grow by half, since some objectives climb by themselves.
+  - name: loss-climb
+    when: >-
+      loss_climb > greater(0.2 * abs(recent_best_loss), least_rise)
+      and loss_climb > greater(rise_sigmas * loss_noise, fallback(previous(loss_tail, 16), 0))
+      and recent_best_loss > 0 and not rate_has_returned
+      and (rate_growth > 1.05 or loss_climb > 0.5 * recent_best_loss)
     for: 2
-    action: bf16
+    baseline: all
+    action: rollback
+    rollback: {trial: true}
+    cooldown: 16
+
+  # Too slow for any snapshot to be from before it. Low precision often fails this way.
+  - name: loss-rising
+    when: >-
+      slow_loss_rise > greater(0.05 * abs(best_loss_level), least_rise)
+      and slow_loss_rise > rise_sigmas * loss_noise
+    for: 8
+    baseline: all
+    action: alert
+    cooldown: 1000
+
+  # A rollback alone would meet the same rate again, so the old rate becomes a ceiling for a while.
+  - name: lr-jump
+    when: lr > 4 * median(lr, 64) and rate_is_new and loss_excess > rise_bar
+    for: 2
+    action: [rollback, lr]
+    rollback: {trial: true}
+    lr: {ceiling: "median(lr, 64)", steps: 50, ramp: 100}
+    cooldown: 100
+
+  # The run has proved that it cannot bear this rate. `fp8guard ctl DIR restore-lr` undoes the cut.
+  - name: rate-too-high
+    when: divergences > 1 or (divergences > 0 and diverged_lr > trusted_lr)
+    action: lr
+    lr: {ceiling: diverged_lr / rate_cut, steps: never}
+
+  # With `replay`. A wide gap is proof at once. A narrow one must show on three batches.
+  - name: cause-weights
+    when: cause == "weights"
+    action: rollback
+    rollback: {trial: true}
 
   # A model can come to rely on clipping. A spike that begins with a switch undoes the switch, before
   # any rule rolls back.
   - name: bf16-backfired
-    when: bf16_age <= 3 and loss > median(loss, 16) + greater(0.15 * abs(median(loss, 16)), 8 * noise(loss, 64))
+    when: bf16_age <= 3 and loss_excess > greater(spike_bar, 8 * loss_noise)
     for: 3
     action: fp8
-
-  # The loss rules ask for a rise beyond both the level and the step-to-step noise. None counts a rise under
-  # 0.05, since a loss near zero moves by multiples of itself.
-  #
-  # One step. Hard batches of a healthy run reach +50%, but seldom 15 sigma. The second test covers the
-  # first steps, when the noise is not yet known.
-  - name: loss-spike
-    when: >-
-      loss > median(loss, 16) + greater(greater(0.15 * abs(median(loss, 16)), 0.05), 15 * noise(loss, 64))
-      or (loss > 4 * median(loss, 16, 4) and loss > 4 * greater(abs(max(loss, 64, 4)), 0.25))
-    action: skip
-
-  # Hard batches come alone, so a second step lowers the bar, once 32 steps have measured the noise.
-  - name: loss-surge
-    when: >-
-      loss > median(loss, 16) + greater(greater(0.15 * abs(median(loss, 16)), 0.05), 5 * noise(loss, 64, 32))
-    for: 2
-    action: skip
-
-  # Still doubled after four dropped updates: the weights are at fault. The cooldown outlasts a short
-  # run of bad data. If two snapshots do no better, a person must look.
-  - name: loss-diverged
-    when: >-
-      loss > median(loss, 16) + greater(greater(abs(median(loss, 16)), 0.5), 16 * noise(loss, 64))
-    for: 4
-    action: rollback
-    cooldown: 20
-    escalate: {after: 2, within: 100, to: stop}
-
-  # A moderate rise that lasts. If trusted weights show it too, it is the data, and becomes the new level.
-  # The first 32 steps measure the noise poorly, so they need twice the margin. The last test leaves severe
-  # rises to `loss-diverged`, with an overlap so that a loss on the border cannot break both streaks.
-  - name: loss-shift
-    when: >-
-      loss > median(loss, 16) + greater(greater(0.1 * abs(median(loss, 16)), 0.05), 2.5 * noise(loss, 64))
-      and (loss > median(loss, 16) + 2.5 * noise(loss, 64, 32) or loss > median(loss, 16) + 5 * noise(loss, 64))
-      and loss < median(loss, 16) + 1.2 * greater(greater(abs(median(loss, 16)), 0.5), 16 * noise(loss, 64))
-    for: 6
-    action: rollback
-    cooldown: 20
-    escalate: {after: 2, within: 100, to: alert, rebase: true}
-
-  # A jump in the rate is the schedule's business until the loss follows it. Then a rollback alone would
-  # meet the same rate again, so the old rate becomes a ceiling for a while.
-  - name: lr-jump
-    when: >-
-      lr > 4 * median(lr, 64)
-      and loss > median(loss, 16) + greater(greater(0.1 * abs(median(loss, 16)), 0.05), 3 * noise(loss, 64))
-    for: 2
-    action: [rollback, lr]
-    lr: {ceiling: "median(lr, 64)", steps: 50, ramp: 100}
-    cooldown: 100
-
-  # The next three need `replay`. Healthy on the last snapshot: go there at once.
-  - name: cause-weights
-    when: cause == "weights"
-    action: rollback
-
-  # Healthy outside FP8, and no scale is to blame: switch the layers that the reruns found.
-  - name: cause-precision
-    when: cause == "precision" and not stale_scale
-    action: [skip, bf16]
-
-  # The weights are sound, so this overrules a rollback.
-  - name: cause-passing
-    when: cause == "data" or cause == "transient"
-    action: skip
-
-  # The guard's own view is at stake. Three steps spare a warm-up pass.
-  - name: fp8-inactive
-    when: fp8_inactive
-    for: 2
-    action: alert
-    cooldown: 1000
-
-  # Likewise: no hook has seen a training pass.
-  - name: hooks-silent
-    when: hooks_silent
-    for: 2
-    action: alert
-    cooldown: 1000
-
-  # Likewise: TE's scale update is not being reached.
-  - name: scales-frozen
-    when: scales_frozen
-    for: 3
-    action: alert
-    cooldown: 1000
-
-  # The history now describes other weights.
-  - name: scales-stale
-    when: scales_stale
-    action: alert
-
-  # Scales back at 1 in a run that has begun: a checkpoint has lost its FP8 state.
-  - name: scales-reset
-    when: scales_reset
-    action: alert
-    cooldown: 1000
-
-  # Ranks that reduce their amax together must hold equal scales.
-  - name: scale-mismatch
-    when: scale_mismatch
-    action: alert
-    cooldown: 1000
 
   # Early warnings. No published threshold is validated, so they only alert, and only on a large, lasting
   # departure from the run's own past.

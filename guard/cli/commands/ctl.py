@@ -1,4 +1,4 @@
-"""Command a live run: arm, disarm, rescale, switch precision, roll back, checkpoint or stop.
+"""Command a live run: arm, disarm, rescale, switch precision, roll back, checkpoint, stop and more.
 
 The trainer applies the command between two steps, on every rank, and writes it in the journal. The exit
 code is 0 if it was applied, 1 if it was refused or is still queued, and 2 if no trainer is listening.
@@ -15,13 +15,15 @@ _AIMED = tuple(name for name, spec in ACTION_SPECS.items() if spec.takes_layers)
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.epilog = "commands:\n" + "\n".join(f"  {name:<12}{text}" for name, text in COMMANDS.items())
+    parser.epilog = "commands:\n" + "\n".join(f"  {name:<15}{text}" for name, text in COMMANDS.items())
     parser.add_argument("run_dir", metavar="DIR", help="the run directory")
     parser.add_argument("command", metavar="COMMAND", choices=COMMANDS, help="one of the commands below")
     parser.add_argument("layers", metavar="LAYER", nargs="*", help="a layer's name, or a pattern: '*.mlp.*'")
     parser.add_argument(
         "--timeout", type=float, default=60.0, metavar="SECONDS", help="how long to wait (default: 60)"
     )
+    parser.add_argument("--steps", type=int, default=0, metavar="N", help="for expect-change: within N steps")
+    parser.add_argument("--reason", default="", metavar="TEXT", help="for expect-change: for the journal")
     parser.add_argument("--json", action="store_true", help="print the answer as JSON")
 
 
@@ -34,7 +36,12 @@ def run(args: argparse.Namespace) -> int:
         raise GuardError(f"{args.command} acts on the whole run. Only {', '.join(_AIMED)} take layers.")
     if not args.timeout >= 0:
         raise GuardError(f"--timeout must be 0 or more seconds, not {args.timeout}.")
-    reply = send(RunReader(args.run_dir), args.command, args.layers, args.timeout)
+    if (args.steps or args.reason) and args.command != "expect-change":
+        raise GuardError(f"{args.command} takes neither --steps nor --reason. Only expect-change does.")
+    if args.steps < 0:
+        raise GuardError(f"--steps must be 0 or more, not {args.steps}.")
+    reader = RunReader(args.run_dir)
+    reply = send(reader, args.command, args.layers, args.timeout, steps=args.steps, reason=args.reason)
     if args.json:
         print(json.dumps({"command": args.command, "layers": args.layers, **vars(reply)}))
     else:

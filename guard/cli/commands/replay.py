@@ -84,9 +84,12 @@ def _lines(log: Log, result: Replay) -> Iterator[str]:
         steps = f"step {first.step}" if first.step == last.step else f"steps {first.step}-{last.step}"
         where = f" in {name_layers(first.layers)}" if first.layers else ""
         times = f" x{len(burst)}" if len(burst) > 1 else ""
-        yield f"  {steps} [{first.rule}] {first.reason}{where} -> {first.action}{times}"
+        deed = f"would {first.deed}" if first.trial else first.action
+        yield f"  {steps} [{first.rule}] {first.reason}{where} -> {deed}{times}"
     counts = ", ".join(f"{action} x{count}" for action, count in result.action_counts().items())
     yield f"Would have fired: {counts}." if counts else "No rule would have fired."
+    if any(event.trial for event in result.events):
+        yield "A live run keeps such a rollback only if the older weights do better. A log cannot tell."
     if result.idle_rules:
         yield f"Not tried, for want of their signals: {name_layers(result.idle_rules, 4)}."
     yield from (f"Note: {note}" for note in result.notes)

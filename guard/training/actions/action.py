@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fp8guard.rules import Verdict
+from fp8guard.rules.catalog import DROPPING
 from fp8guard.training.judgement.rerun import LossClosure
 
 
@@ -19,6 +20,12 @@ class Intervention:
     summary: str = ""  # for the console, where the action's name does not say enough
     fields: Mapping[str, Any] = field(default_factory=dict)  # for the journal
     instead_of: str | None = None  # why an earlier action could not be taken
+    repeat: bool = False  # of a recent alert, so it is only journalled
+
+    @property
+    def drops_update(self) -> bool:
+        """If it is applied. A rollback that would first need a trial may well come to nothing."""
+        return self.action in DROPPING and not self.verdict.needs_trial
 
 
 class NotApplicable(Exception):

@@ -19,6 +19,12 @@ class Executor:
         """Returns the intervention as it must be carried out."""
         each = self._actions[planned.action].prepare(planned)
         verdict = each.verdict
+        if each.repeat:
+            message = f"[{verdict.rule}] {self.describe(each, fields.get('cause'))}, as not long ago"
+            self._events.note(
+                "repeat", message, quiet=True, repeats=verdict.rule, value=verdict.value, **fields
+            )
+            return each
         self._events.act(
             verdict.rule,
             each.action,

@@ -1,10 +1,14 @@
 """Turn verdicts into interventions that will really have an effect. The same on every rank."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 from fp8guard.rules import Engine, Verdict
 from fp8guard.training.actions.action import Action, Intervention, NotApplicable
 from fp8guard.training.actions.precision import Precision
+from fp8guard.training.actions.rollback import NoTarget
+from fp8guard.training.actions.rollback_target import RollbackTarget
+from fp8guard.training.judgement.judge import Judgement
 from fp8guard.training.judgement.rerun import LossClosure
 from fp8guard.training.mode import Mode
 
@@ -21,19 +25,17 @@ class Planner:
         self._actions, self._engine, self._mode = actions, engine, mode
         self._precision, self._warn = precision, warn
 
-    def from_rules(
-        self, step: int, verdicts: Sequence[Verdict], replay: LossClosure | None
-    ) -> list[Intervention]:
-        applied = self._mode.enforcing
-        wanted = [
-            kept for v in verdicts if (kept := self._precision.without_repeats(v, applied=applied)).actions
-        ]
-        plan = [
-            intervention
-            for verdict in self._engine.charge(step, wanted)
-            for intervention in self._resolve(verdict, applied, replay)
-        ]
-        rolled_back_by = {each.verdict.rule for each in plan if each.action == "rollback"}
+    def from_rules(self, step: int, judgement: Judgement, replay: LossClosure | None) -> list[Intervention]:
+        verdicts = [self._precision.without_repeats(v, applied=self._applies(v)) for v in judgement.verdicts]
+        verdicts = [verdict for verdict in verdicts if verdict.actions]
+        if not judgement.trial.on_snapshot:  # a trial's own skips are no remedy, and are bounded by the trial
+            verdicts = self._engine.charge(step, verdicts)
+        plan = [each for verdict in verdicts for each in self._resolve(step, verdict, judgement, replay)]
+        rolled_back_by = {
+            each.verdict.rule
+            for each in plan
+            if each.action == "rollback" and each.drops_update and not each.verdict.observes
+        }
         if not rolled_back_by:
             return plan
         # Tensor signals that other rules saw describe the state that is about to be thrown away.
@@ -49,7 +51,12 @@ class Planner:
             raise NotApplicable("no layer that matches is in the other precision")
         return found
 
-    def _resolve(self, verdict: Verdict, applied: bool, replay: LossClosure | None) -> Iterator[Intervention]:
+    def _applies(self, verdict: Verdict) -> bool:
+        return self._mode.enforcing and not verdict.observes
+
+    def _resolve(
+        self, step: int, verdict: Verdict, judgement: Judgement, replay: LossClosure | None
+    ) -> Iterator[Intervention]:
         queue: list[tuple[str, str | None]] = [(action, None) for action in verdict.actions]
         tried: set[str] = set()
         while queue:
@@ -57,13 +64,24 @@ class Planner:
             if action in tried:
                 continue
             tried.add(action)
+            winner = judgement.trial.winner if action == "rollback" else None
+            target = winner and RollbackTarget(winner)
+            wish = Intervention(verdict, action, "rule", self._applies(verdict), target=target)
             try:
-                wish = Intervention(verdict, action, "rule", applied, instead_of=instead_of)
-                if found := self._actions[action].plan(wish, replay):
+                if found := self._actions[action].plan(replace(wish, instead_of=instead_of), replay):
                     yield found
             except NotApplicable as why:
                 after = [each for each in verdict.next_actions if each not in tried]
-                if not after and action != "rollback":
+                if isinstance(why, NoTarget):
+                    after = self._without_target(step, after, why, bad=bool(judgement.run["nonfinite"]))
+                elif not after:
                     self._warn(f"rule {verdict.rule} alerts in place of {action}: {why}")
-                last_resort = "stop" if action == "rollback" else "alert"
-                queue += [(each, f"cannot {action}: {why}") for each in after or [last_resort]]
+                queue += [(each, f"cannot {action}: {why}") for each in after or ["alert"]]
+
+    def _without_target(self, step: int, after: list[str], why: NoTarget, *, bad: bool) -> list[str]:
+        """Having nowhere to go back to stops a run only if its state is corrupt."""
+        if why.corrupt:
+            return after or ["stop"]
+        if not bad:  # only impossible values may use up the budget, which ends in a stop
+            self._engine.refund(step, "rollback")
+        return [action for action in after if action != "stop"] or ["skip" if bad else "alert"]

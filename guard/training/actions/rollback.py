@@ -9,12 +9,19 @@ from fp8guard.training.actions.action import Action, Intervention, NotApplicable
 from fp8guard.training.actions.bad_batches import BadBatches
 from fp8guard.training.actions.rollback_target import RollbackTarget, RollbackTargets
 from fp8guard.training.distributed.comm import Ranks
+from fp8guard.training.judgement.baseline import Baseline
 from fp8guard.training.judgement.rerun import LossClosure
 from fp8guard.training.optim.optimizers import Optimization
 from fp8guard.training.progress import Progress
 from fp8guard.training.state import serialization
 from fp8guard.training.state.data_loader import DataCursor, Mark, merged
 from fp8guard.training.state.training_state import TrainingState
+
+
+class NoTarget(NotApplicable):
+    def __init__(self, *, corrupt: bool) -> None:
+        super().__init__("there is no trusted snapshot or checkpoint")
+        self.corrupt = corrupt
 
 
 @dataclass(frozen=True)
@@ -37,20 +44,23 @@ class Rollback(Action):
         cursor: DataCursor,
         bad_batches: BadBatches,
         engine: Engine,
+        baseline: Baseline,
         ranks: Ranks,
         on_restore: Sequence[Callable[[], None]],
     ) -> None:
         """`on_restore` drop what others know about a state that has been replaced."""
         self._targets, self._progress, self._state = targets, progress, state
         self._optimization, self._cursor, self._bad_batches = optimization, cursor, bad_batches
-        self._engine, self._ranks, self._on_restore = engine, ranks, on_restore
+        self._engine, self._baseline, self._ranks, self._on_restore = engine, baseline, ranks, on_restore
 
     def plan(self, wish: Intervention, replay: LossClosure | None) -> Intervention:
+        if wish.verdict.needs_trial:
+            return dataclasses.replace(wish, summary="try a rollback", fields={"trial": True})
         if not wish.applied or wish.target is not None:
             return wish
         step, back = self._progress.position.step, wish.verdict.rollback.min_steps_back
         if (target := self._targets.find(step, back, by_rule=wish.source == "rule")) is None:
-            raise NotApplicable("there is no trusted snapshot or checkpoint")
+            raise NoTarget(corrupt=wish.source == "rule" and self._targets.state_is_corrupt())
         return dataclasses.replace(wish, target=target)
 
     def prepare(self, each: Intervention) -> Intervention:
@@ -95,7 +105,8 @@ class Rollback(Action):
         )
 
     def after_update(self, plan: Sequence[Intervention]) -> None:
-        self._engine.rolled_back()
+        if any(each.drops_update and not each.verdict.observes for each in plan):
+            self._engine.rolled_back()
         if applied := [each for each in plan if each.applied]:
             furthest = min(applied, key=_depth)
             self._go(furthest.target, by_rule=furthest.source == "rule")
@@ -110,6 +121,7 @@ class Rollback(Action):
             if route.mark is not None:
                 self._cursor.rewind(route.mark)
                 self._cursor.leave_out(route.left_out)
+        self._baseline.restore(saved.guard_state)
         self._targets.returned_to(route.target, self._progress.position.step, by_rule=by_rule)
         self.forget_replaced_state()
 

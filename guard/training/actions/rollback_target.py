@@ -9,6 +9,7 @@ import torch
 
 from fp8guard.training.checkpoint.folder import Incompatible
 from fp8guard.training.checkpoint.manager import CheckpointManager
+from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.progress import Position
 from fp8guard.training.state.snapshots import Snapshots
 
@@ -35,8 +36,8 @@ class RollbackTarget:
 class RollbackTargets:
     """Every method is collective."""
 
-    def __init__(self, snapshots: Snapshots, checkpoints: CheckpointManager) -> None:
-        self._snapshots, self._checkpoints = snapshots, checkpoints
+    def __init__(self, snapshots: Snapshots, checkpoints: CheckpointManager, ranks: Ranks) -> None:
+        self._snapshots, self._checkpoints, self._ranks = snapshots, checkpoints, ranks
         self._last = -1, -1  # the last rollback by a rule: its step, and the step that it restored
 
     def find(self, step: int, min_steps_back: int, *, by_rule: bool) -> RollbackTarget | None:
@@ -64,6 +65,9 @@ class RollbackTargets:
                 if (loaded := store.open(entry)) is not None:
                     return RollbackTarget(loaded, entry.name, same_ranks=not loaded.resharded)
         return None
+
+    def state_is_corrupt(self) -> bool:
+        return any(self._ranks.all_gather_object(self._snapshots.check_live()))
 
     def returned_to(self, target: RollbackTarget, step: int, *, by_rule: bool) -> None:
         """Forget every state that came after this one."""

@@ -27,6 +27,7 @@ class CheckpointStore:
         self._keep, self._state, self._ranks, self._events = keep, state, ranks, events
         self.past: list[Entry] = []  # oldest first
         self._abandoned: list[Entry] = []  # removed once something newer is safe on disk
+        self._pinned: Entry | None = None
         if ranks.is_rank0:
             folder.remove_leftovers(self.path)
         found = ranks.all_gather_object((self._survey(), uuid.uuid4().hex) if ranks.is_rank0 else None)[0]
@@ -113,6 +114,12 @@ class CheckpointStore:
         self._abandoned += [entry for entry in self.past if entry.origin > origin]
         self.past = [entry for entry in self.past if entry.origin <= origin]
 
+    def pin_newest(self) -> Entry | None:
+        """Keep the newest one beyond `keep_checkpoints`, unless an earlier one is already kept so."""
+        if self._pinned not in self.past:
+            self._pinned = self.past[-1] if self.past else None
+        return self._pinned
+
     def next_entry(self, step: int, origin: int) -> Entry:
         self._serial += 1
         return Entry(self._serial, step, origin, self.lineage)
@@ -121,7 +128,8 @@ class CheckpointStore:
         """Take in a checkpoint that is now safe on disk. Returns those that it makes needless."""
         # One state saved twice, before and after a rollback, must not push out an older state.
         by_origin = {each.origin: each for each in sorted([*self.past, entry], key=lambda each: each.serial)}
-        kept = sorted(by_origin.values(), key=lambda each: each.serial)[-self._keep :]
+        ordered = sorted(by_origin.values(), key=lambda each: each.serial)
+        kept = [each for each in ordered if each in ordered[-self._keep :] or each == self._pinned]
         needless = {*self.past, *self._abandoned, entry}.difference(kept)
         self.past, self._abandoned = kept, []
         self._earlier = [each for each in self._earlier if each[1] not in needless]

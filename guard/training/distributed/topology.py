@@ -18,7 +18,7 @@ from fp8guard.training.distributed import host_memory
 from fp8guard.training.distributed.comm import Ranks
 
 # The rest of the node's free memory is left to data loaders and the page cache.
-_MEMORY_SHARE = 0.8
+MEMORY_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class Topology:
         own = RankInfo(ranks.host, os.getpid(), _gpu_uuid(), digest, settings, run_dir, snapshot_bytes, free)
         self.ranks = ranks.all_gather_object(own)
         self._require_agreement()
+        self.ranks_on_this_host = sum(each.host == ranks.host for each in self.ranks)
         # Replicas hold the same layers, so only the first of each kind sends them.
         sends = [member.layers_digest for member in self.ranks].index(digest) == ranks.rank
         lists = ranks.all_gather_object(watch.tensors if sends else [])
@@ -117,7 +118,7 @@ class Topology:
         for here in nodes.values():
             free = [member.free_bytes for member in here if member.free_bytes is not None]
             if free and (need := sum(member.snapshot_bytes for member in here)):
-                copies = min(copies, int(_MEMORY_SHARE * min(free) // need))
+                copies = min(copies, int(MEMORY_SHARE * min(free) // need))
         return copies
 
     def describe(self) -> list[dict[str, Any]]:

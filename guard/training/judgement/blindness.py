@@ -30,7 +30,7 @@ class BlindnessAlerts:
             if self._streaks[name] == _PATIENCE and name not in self._answered:
                 self._events.alert(name.replace("_", "-"), SIGNALS[name].hint)
         self._judged += 1
-        if self._judged == 1 and "loss" not in run:
+        if self._judged == 1 and "loss" not in run and run.get("tokens") != 0:
             self._events.alert("no-loss", "neither guard.step nor guard.observe was given a loss to watch")
         if self._judged in _UNSEEN_AT:
             self.report_unseen()

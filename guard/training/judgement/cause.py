@@ -7,8 +7,11 @@ from dataclasses import dataclass
 
 from fp8guard.record.incidents import name_layers
 from fp8guard.training.judgement.baseline import Baseline
-from fp8guard.training.judgement.incident import RerunRequest
+from fp8guard.training.judgement.comparison import Yardstick
+from fp8guard.training.judgement.incident import IncidentFacts, RerunRequest
 from fp8guard.training.judgement.rerun import LossClosure, Outcome, RerunFailed, Reruns
+from fp8guard.training.progress import Progress
+from fp8guard.training.state.training_state import Snapshot
 
 RERUNS_PER_INCIDENT = 48
 RERUNS, WITHIN_STEPS = 256, 1000
@@ -19,6 +22,8 @@ class Finding:
     cause: str
     evidence: str
     layers: tuple[str, ...] = ()  # for `precision`: a smallest set that must leave FP8
+    snapshot: Snapshot | None = None  # the one that the batch was also run on
+    losses: tuple[float, float] | None = None  # on the present weights and on that snapshot
 
 
 class _BudgetSpent(Exception):
@@ -26,16 +31,28 @@ class _BudgetSpent(Exception):
 
 
 class Diagnosis:
-    def __init__(self, reruns: Reruns, baseline: Baseline, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        reruns: Reruns,
+        facts: IncidentFacts,
+        baseline: Baseline,
+        progress: Progress,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._facts, self._progress = facts, progress
         self._reruns, self._baseline, self._warn = reruns, baseline, warn
         self._spent: deque[int] = deque()
 
-    def _run(self, incident: RerunRequest, outside: Sequence[str] = (), *, as_used: bool = True) -> Outcome:
-        while self._spent and not 0 <= incident.step - self._spent[0] < WITHIN_STEPS:
+    def _spend(self) -> None:
+        step = self._progress.step
+        while self._spent and not 0 <= step - self._spent[0] < WITHIN_STEPS:
             self._spent.popleft()
-        if len(self._spent) >= RERUNS or self._spent.count(incident.step) >= RERUNS_PER_INCIDENT:
+        if len(self._spent) >= RERUNS or self._spent.count(step) >= RERUNS_PER_INCIDENT:
             raise _BudgetSpent
-        self._spent.append(incident.step)
+        self._spent.append(step)
+
+    def _run(self, incident: RerunRequest, outside: Sequence[str] = (), *, as_used: bool = True) -> Outcome:
+        self._spend()
         return self._reruns.run(
             incident.replay, outside=outside, suspects=incident.own_tensors, as_used=as_used
         )
@@ -57,17 +74,19 @@ class Diagnosis:
         if not as_used and not incident.has_tensors:
             return Finding("unknown", f"the step shows no damage to reproduce ({incident.seen})")
         again = self._run(incident, as_used=as_used)
-        if healthy(again) and as_used and again.drew_others:
-            return Finding("unknown", f"a rerun gave {again}, but with other Python or NumPy random numbers")
-        if healthy(again) and as_used:
+        if as_used and self._baseline.cures(incident.seen, again):
+            if again.drew_others:
+                return Finding(
+                    "unknown", f"a rerun gave {again}, but with other Python or NumPy random numbers"
+                )
             return Finding("transient", f"the same computation gave {incident.seen}, and now {again}")
         if healthy(again):
             return Finding("unknown", f"the step shows no damage to reproduce ({incident.seen})")
         evidence = f"rerun{'' if as_used else ' with the next scales'}: {again}"
         if incident.fp8_layers:
-            again = self._run(incident, incident.fp8_layers)
+            in_fp8, again = again, self._run(incident, incident.fp8_layers)
             evidence += f"; outside FP8: {again}"
-            if healthy(again) and not incident.corrupt:
+            if self._baseline.cures(in_fp8, again) and not incident.corrupt:
                 layers = self._fewest_layers(incident, as_used)
                 evidence += f"; {name_layers(layers, 3)} in BF16 is enough"
                 return Finding("precision", evidence, tuple(layers))
@@ -75,11 +94,33 @@ class Diagnosis:
             return Finding("unknown", f"{evidence}; there is no trusted snapshot to compare with")
         with self._reruns.weights_of(incident.snapshot):
             earlier = self._run(incident, incident.fp8_layers)
-        then = incident.snapshot.position
-        evidence += f"; on the weights of step {then.step}: {earlier}"
-        if healthy(earlier, then.loss):
-            return Finding("weights", evidence)
-        return Finding("unknown" if healthy(again) else "data", evidence)
+        evidence += f"; on the weights of step {incident.snapshot.position.step}: {earlier}"
+        present = math.nan if incident.corrupt or again.impossible else again.loss
+        losses = present, math.nan if earlier.impossible else earlier.loss
+        if Yardstick.of(incident.snapshot, self._baseline).wins_pair(*losses):
+            cause = "weights"
+        else:
+            cause = "unknown" if healthy(again) or self._baseline.cures(again, earlier) else "data"
+        return Finding(cause, evidence, snapshot=incident.snapshot, losses=losses)
+
+    def compare_weights(self, replay: LossClosure, snapshot: Snapshot) -> tuple[float, float] | None:
+        """One batch's loss on the present weights and on the snapshot's. None if it cannot be rerun.
+
+        Both run outside FP8, since the present scales need not fit the snapshot.
+        """
+        layers = self._facts.fp8_layers()
+        try:
+            self._spend()
+            self._spend()
+            with self._reruns.scratch_gradients():
+                present = self._reruns.run(replay, outside=layers)
+                with self._reruns.weights_of(snapshot):
+                    return present.loss, self._reruns.run(replay, outside=layers).loss
+        except _BudgetSpent:
+            return None
+        except RerunFailed as error:
+            self._warn(f"replay failed, so a trial needs batches of its own ({error})")
+            return None
 
     def _fewest_layers(self, incident: RerunRequest, as_used: bool) -> list[str]:
         """Bisect for one needed layer at a time. With the suspects first, most searches are short."""
@@ -104,9 +145,9 @@ class Diagnosis:
             return needed + candidates  # known to cure it, though perhaps not the fewest
         return needed
 
-    def precision_gap(self, replay: LossClosure, fp8_layers: Sequence[str]) -> float | None:
+    def precision_gap(self, replay: LossClosure) -> float | None:
         """How much higher one batch's loss is in FP8 than outside it, as a share."""
-        pair = self._compare(replay, fp8_layers)
+        pair = self._compare(replay, self._facts.fp8_layers())
         return None if pair is None or not pair[1] else (pair[0] - pair[1]) / abs(pair[1])
 
     def objection(self, replay: LossClosure, layers: Sequence[str]) -> str | None:

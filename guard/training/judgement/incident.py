@@ -18,7 +18,6 @@ _GPU_ERRORS = ("gpu_xid_errors", "gpu_ecc_errors", "gpu_remap_pending", "gpu_rem
 
 @dataclass(frozen=True)
 class RerunRequest:
-    step: int
     replay: LossClosure
     seen: Outcome
     corrupt: bool
@@ -60,7 +59,6 @@ class IncidentFacts:
         here = is_out_of_range(signals, own), is_misscaled(signals, slice(None))
         out_of_range, misscaled = map(any, zip(*self._ranks.all_gather_object(here), strict=True))
         return RerunRequest(
-            step,
             replay,
             Outcome(run.get("loss", 0.0), run.get("grad_norm", 0.0), out_of_range),
             corrupt=bool(run["corrupt_state"]),

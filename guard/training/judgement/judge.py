@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 from fp8guard.hooks.protocol import Array
 from fp8guard.rules import Engine, Frame, Verdict
-from fp8guard.rules.catalog import DIAGNOSED, SIGNALS
+from fp8guard.rules.catalog import DIAGNOSED, DROPPING, SIGNALS
 from fp8guard.training.consensus.reduce import SharedMetrics
 from fp8guard.training.judgement.baseline import Baseline
 from fp8guard.training.judgement.blindness import BlindnessAlerts
 from fp8guard.training.judgement.cause import Diagnosis, Finding
 from fp8guard.training.judgement.incident import IncidentFacts
-from fp8guard.training.judgement.rerun import LossClosure
+from fp8guard.training.judgement.rerun import LossClosure, Outcome
 from fp8guard.training.judgement.signals import DerivedSignals
+from fp8guard.training.judgement.trials import Trials, TrialStep
 from fp8guard.training.metrics.collector import LocalMetrics
 from fp8guard.training.mode import Mode
 from fp8guard.training.state.fallbacks import Bf16Fallbacks
@@ -27,6 +28,8 @@ class Judgement:
     verdicts: Sequence[Verdict]
     finding: Finding | None
     troubled: bool  # a rule that would drop the update held, whether or not it fired
+    trial: TrialStep
+    asked_for_trial: bool = False
 
 
 class Judge:
@@ -39,23 +42,39 @@ class Judge:
         diagnosis: Diagnosis,
         baseline: Baseline,
         fallbacks: Bf16Fallbacks,
+        trials: Trials,
         blindness: BlindnessAlerts,
     ) -> None:
         self._engine, self._mode, self._derived, self._facts = engine, mode, derived, facts
-        self._diagnosis, self._baseline = diagnosis, baseline
+        self._diagnosis, self._baseline, self._trials = diagnosis, baseline, trials
         self._fallbacks, self._blindness = fallbacks, blindness
 
-    def judge_tensors(self, step: int, local: LocalMetrics) -> tuple[list[Verdict], bool]:
-        """This rank's own verdicts, and whether it is troubled."""
+    def judge_tensors(self, step: int, local: LocalMetrics) -> tuple[list[Verdict], dict[str, bool]]:
+        """This rank's own verdicts, and the flags that the others must hear of."""
         self._engine.begin_step()
-        verdicts = self._engine.match_tensors(Frame(step, local.run, local.numerics.signals))
-        return verdicts, self._engine.troubled
+        verdicts = []
+        if not self._trials.on_snapshot:  # or the signals say nothing about the present weights
+            verdicts = self._engine.match_tensors(Frame(step, local.run, local.numerics.signals))
+        return verdicts, {
+            "troubled": self._engine.troubled,
+            "ran_on_snapshot": self._trials.on_snapshot and self._trials.end_passes(),
+            "change_expected": self._baseline.change_expected,
+        }
 
     def judge_run(
         self, step: int, local: LocalMetrics, shared: SharedMetrics, replay: LossClosure | None
     ) -> Judgement:
         """Collective."""
         run = {**self._derived.of(step, shared.run, replay), **shared.run}  # what the user logged counts
+        trial = None
+        if self._trials.on_snapshot:
+            whole = shared.flags["ran_on_snapshot"] == shared.size and not shared.flags["change_expected"]
+            trial = self._trials.judge_snapshot(run.get("loss") if whole else None)
+        if shared.flags["change_expected"]:
+            self._trials.cancel()
+            self._baseline.restart()
+        if trial is not None:
+            return Judgement(run, trial.verdicts, trial.finding, troubled=True, trial=trial)
         on_the_run = self._engine.match_run(Frame(step, run))
         troubled = self._engine.troubled or bool(
             shared.flags["troubled"] or run["nonfinite"] or run["corrupt_state"]
@@ -64,11 +83,26 @@ class Judge:
         if shared.corruption:  # the rest are its symptoms, so the journal names it first
             verdicts.sort(key=lambda verdict: "corrupt_state" not in verdict.signals)
         finding = None
-        if replay is not None and (acting := [verdict for verdict in verdicts if self._is_incident(verdict)]):
+        if replay is not None and (acting := [v for v in verdicts if self._is_incident(v, run)]):
             finding, remedies = self._diagnose(step, replay, run, local.numerics.signals, acting)
             verdicts += remedies
         self._blindness.follow(run, verdicts)
-        return Judgement(run, verdicts, finding, troubled)
+        verdicts, asking = self._hold_back(verdicts)
+        trial = self._trials.judge(run, asking, finding, replay)
+        if trial.finding is not None and (finding is None or trial.winner is not None):
+            finding = finding if finding and finding.cause == trial.finding.cause else trial.finding
+        verdicts += trial.verdicts
+        return Judgement(run, verdicts, finding, troubled or trial.running, trial, bool(asking))
+
+    def _hold_back(self, verdicts: Sequence[Verdict]) -> tuple[list[Verdict], list[Verdict]]:
+        """Those that stand as they are, and those that wait for a trial."""
+        enforced = [verdict for verdict in verdicts if self._mode.enforcing and not verdict.observes]
+        asking = [verdict for verdict in enforced if verdict.needs_trial]
+        standing = [verdict for verdict in verdicts if verdict not in asking]
+        if any("rollback" in verdict.actions and not verdict.needs_trial for verdict in enforced):
+            self._trials.cancel()  # an impossible value needs no proof, and is no divergence
+            return standing, []
+        return standing, asking
 
     def _attribute(self, verdict: Verdict, shared: SharedMetrics) -> Verdict:
         """Add to a run rule's verdict what is known about the signals that decided it."""
@@ -83,8 +117,13 @@ class Judge:
             layers = switch[1]
         return dataclasses.replace(verdict, rank=shared.rank_behind(names), reason=reason, layers=layers)
 
-    def _is_incident(self, verdict: Verdict) -> bool:
-        actions = DIAGNOSED.intersection(verdict.actions)
+    def _is_incident(self, verdict: Verdict, run: Mapping[str, float]) -> bool:
+        if verdict.observes:  # a cause would let other rules act
+            return False
+        if not (actions := DIAGNOSED.intersection(verdict.actions)):
+            return "loss" in verdict.signals and not self._baseline.accepts(
+                Outcome(run.get("loss", 0), 0, False)
+            )
         # A rule that keeps asking for a switch already made is no incident.
         repeats = not verdict.tensors and self._fallbacks.of(applied=self._mode.enforcing).active
         return bool(actions - {"bf16"} if repeats else actions)
@@ -104,7 +143,9 @@ class Judge:
             evidence = f"{finding.evidence}; {self._facts.hardware(rank)}"
             finding = dataclasses.replace(finding, evidence=evidence)
         stale = request.misscaled or any("rescale" in verdict.actions for verdict in verdicts)
-        remedies = self._engine.match_cause(Frame(step, {**run, "stale_scale": stale}, cause=finding.cause))
+        dropped = any(not v.needs_trial and not DROPPING.isdisjoint(v.actions) for v in verdicts)
+        known = {**run, "stale_scale": stale, "update_dropped": dropped}
+        remedies = self._engine.match_cause(Frame(step, known, cause=finding.cause))
         return finding, [dataclasses.replace(v, layers=finding.layers, rank=rank) for v in remedies]
 
     def commit(self, judgement: Judgement, *, would_drop: bool) -> None:
@@ -112,3 +153,7 @@ class Judge:
         self._engine.commit(would_drop)
         if not (judgement.troubled or would_drop):
             self._baseline.add(judgement.run)
+        self._trials.after_commit()
+        for verdict in judgement.verdicts:
+            if verdict.needs_trial:  # only observed
+                self._engine.assume_trial_lost(verdict.rule)

@@ -35,6 +35,10 @@ class Outcome:
     out_of_range: bool  # a tensor under suspicion did not fit its FP8 range
     drew_others: bool = False  # random numbers from Python or NumPy, which were not the step's
 
+    @property
+    def impossible(self) -> bool:
+        return self.out_of_range or not math.isfinite(self.loss + self.grad_norm)
+
     def __str__(self) -> str:
         return f"loss {self.loss:.4g}" + (", cast out of range" if self.out_of_range else "")
 
@@ -140,7 +144,7 @@ class Reruns:
     def weights_of(self, snapshot: Snapshot) -> Iterator[None]:
         parameters = self._state.parameters()
         with _preserved(parameters), self._state.buffers_kept():
-            self._state.restore_weights(snapshot.host.tensors, parameters)
+            self._state.restore_weights(snapshot.tensors, parameters)
             try:
                 yield
             finally:

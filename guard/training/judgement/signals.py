@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from fp8guard.training.events import EventLog
 from fp8guard.training.judgement.cause import Diagnosis
-from fp8guard.training.judgement.incident import IncidentFacts
+from fp8guard.training.judgement.divergences import Divergences
 from fp8guard.training.judgement.rerun import LossClosure
 from fp8guard.training.optim.learning_rate import LearningRate
 from fp8guard.training.options import Options
@@ -20,29 +20,31 @@ class DerivedSignals:
         fallbacks: Bf16Fallbacks,
         rate: LearningRate,
         snapshots: Snapshots,
-        facts: IncidentFacts,
+        divergences: Divergences,
         diagnosis: Diagnosis,
         events: EventLog,
     ) -> None:
         self._options, self._world_size, self._fallbacks, self._rate = options, world_size, fallbacks, rate
-        self._snapshots, self._facts, self._diagnosis, self._events = snapshots, facts, diagnosis, events
+        self._snapshots, self._divergences = snapshots, divergences
+        self._diagnosis, self._events = diagnosis, events
 
     def of(self, step: int, run: Mapping[str, float], replay: LossClosure | None) -> dict[str, float]:
         options = self._options
         found: dict[str, float] = {"bf16_layers": len(self._fallbacks.real.active)}
         if (switch := self._fallbacks.last_switch) is not None:
             found["bf16_age"] = step - switch[0]
-        if (factor := self._rate.factor(step, run.get("lr", 0.0))) != 1:
-            found["lr_factor"] = factor
+        found["lr_factor"] = self._rate.factor(step, run.get("lr", 0.0))
+        found |= self._divergences.signals()
         if run.get("step_seconds") and "tokens" in run:
             found["tokens_per_second"] = speed = run["tokens"] / run["step_seconds"]
             if options.flops_per_token and options.peak_flops:
                 found["mfu"] = speed * options.flops_per_token / (options.peak_flops * self._world_size)
         if self._snapshots.trusted:
-            found["snapshot_age"] = step - self._snapshots.trusted[-1].position.step
+            then = self._snapshots.trusted[-1].position
+            found |= {"snapshot_age": step - then.step, "trusted_lr": then.peak_lr}
         if options.probe_every and step % options.probe_every == 0 and step:
             if replay is None:
                 self._events.warn("probe_every has no effect until guard.step is given replay=")
-            elif (gap := self._diagnosis.precision_gap(replay, self._facts.fp8_layers())) is not None:
+            elif (gap := self._diagnosis.precision_gap(replay)) is not None:
                 found["precision_gap"] = gap
         return found

@@ -159,9 +159,13 @@ def _add_micro_batches(run: dict[str, float], micro: list[tuple[float, float]]) 
     counted = bool(micro) and all(tokens >= 0 for _, tokens in micro)
     if counted:
         run["tokens"] = sum(tokens for _, tokens in micro)
-    if not all(math.isfinite(loss) for loss, _ in micro):
+    # A micro-batch with no tokens has a mean of 0 / 0. If that reached the gradients, their norm says so.
+    weighed = [(loss, tokens if counted else 1.0) for loss, tokens in micro if tokens != 0]
+    if len(weighed) < len(micro) and not math.isfinite(run.get("loss", 0.0)):
+        del run["loss"]
+    if not all(math.isfinite(loss) for loss, _ in weighed):
         run["nonfinite"] = 1.0
-    weights = [tokens if counted and run["tokens"] else 1.0 for _, tokens in micro]
-    if micro and "loss" not in run:
-        run["loss"] = sum(loss * w for (loss, _), w in zip(micro, weights, strict=True)) / sum(weights)
-    return (sum(weights) or 1.0) if "loss" in run else 0.0
+    total = sum(weight for _, weight in weighed)
+    if weighed and "loss" not in run:
+        run["loss"] = sum(loss * weight for loss, weight in weighed) / total
+    return (total or 1.0) if "loss" in run else 0.0

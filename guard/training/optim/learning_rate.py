@@ -1,8 +1,10 @@
-"""Cuts of the learning rate: a lower rate for a while, then a ramp back."""
+"""Cuts of the learning rate: for a while and then a ramp back, or for good."""
 
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from fp8guard.training.mode import Mode
 from fp8guard.training.optim.optimizers import Optimization
 
 
@@ -11,49 +13,97 @@ class Cut:
     start: int
     factor: float
     ceiling: float | None
-    steps: int
+    steps: int | None  # None: for good
     ramp: int
 
     def multiplier(self, step: int, rate: float) -> float:
         low = self.factor
         if self.ceiling is not None and rate > 0:
             low = min(low, self.ceiling / rate)
+        if self.steps is None:
+            return low
         into_ramp = step - self.start - self.steps + 1
-        return low + (1 - low) * min(max(into_ramp / (self.ramp + 1), 0.0), 1.0)
+        return 1.0 if into_ramp > self.ramp else low + (1 - low) * max(into_ramp / (self.ramp + 1), 0.0)
+
+    def __str__(self) -> str:
+        parts = [f"x{self.factor:g}"] if self.factor < 1 or self.ceiling is None else []
+        parts += [] if self.ceiling is None else [f"at most {self.ceiling:.3g}"]
+        return f"{' and '.join(parts)} for {'good' if self.steps is None else f'{self.steps} steps'}"
+
+
+class LastingCuts:
+    """The cut for good of each run that a run directory has held.
+
+    A job may restart from a checkpoint that is older than its cut, or than the cut's undoing. So the
+    journal's word counts before a checkpoint's.
+    """
+
+    def __init__(self, journal: Iterable[Mapping[str, Any]], lineage: Callable[[], str]) -> None:
+        self._lineage = lineage
+        self._cuts = {line["lineage"]: _from_data(line["lasting_cut"]) for line in journal}
+
+    @property
+    def current(self) -> Cut | None:
+        return self._cuts.get(self._lineage())
+
+    def tightened(self, cut: Cut) -> Cut:
+        """A rule that keeps firing must not compound its factor, so the stricter of each limit counts."""
+        old = self.current or cut
+        ceilings = [each.ceiling for each in (old, cut) if each.ceiling is not None]
+        return Cut(cut.start, min(old.factor, cut.factor), min(ceilings, default=None), None, 0)
+
+    def set(self, cut: Cut | None) -> None:
+        self._cuts[self._lineage()] = cut
+
+    def journal_fields(self, cut: Cut | None) -> dict[str, Any]:
+        return {"lineage": self._lineage(), "lasting_cut": _to_data(cut) or {}}
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return _to_data(self.current)
+
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        self._cuts.setdefault(self._lineage(), _from_data(state))
+
+
+def _to_data(cut: Cut | None) -> dict[str, Any] | None:
+    return None if cut is None else asdict(cut)
+
+
+def _from_data(data: Mapping[str, Any] | None) -> Cut | None:
+    return Cut(**data) if data else None
 
 
 class LearningRate:
-    """The rate is lower only during the update itself, so no scheduler overwrites or compounds the cut."""
+    """The rate is lower only during the update itself, so no scheduler overwrites or compounds a cut."""
 
-    def __init__(self, optimization: Optimization) -> None:
-        self._optimization = optimization
-        self._cut: Cut | None = None
+    def __init__(self, optimization: Optimization, lasting: LastingCuts, mode: Mode) -> None:
+        self._optimization, self._mode = optimization, mode
+        self.lasting = lasting
+        self.passing: Cut | None = None
         self._lowered: dict[int, tuple[dict[str, Any], Any]] = {}
         self._handles: list[Any] = []
 
-    def cut(self, cut: Cut) -> None:
-        self._cut = cut
-
     def factor(self, step: int, rate: float) -> float:
-        """What the cut multiplies this step's rate by."""
-        return 1.0 if self._cut is None else self._cut.multiplier(step, rate)
+        """What the cuts multiply this step's rate by. Observing changes nothing, so then they rest."""
+        factor = 1.0
+        for cut in (self.lasting.current, self.passing) if self._mode.enforcing else ():
+            factor *= 1.0 if cut is None else cut.multiplier(step, rate * factor)
+        return factor
 
     def lower(self, step: int, rate: float) -> float:
-        """Apply the cut to this step's update. Returns the multiplier."""
-        if self._cut is not None and step >= self._cut.start + self._cut.steps + self._cut.ramp:
-            self._cut = None
-        if (multiplier := self.factor(step, rate)) == 1:
+        """Apply the cuts to this step's update. Returns the factor."""
+        if (factor := self.factor(step, rate)) == 1:
             return 1.0
         for group in self._optimization.groups:
             self._lowered[id(group)] = group, group["lr"]
-            group["lr"] = group["lr"] * multiplier
+            group["lr"] = group["lr"] * factor
         # A loop that owns its update steps its scheduler before `finish`.
         self._handles = [
             optimizer.register_step_post_hook(lambda done, *_: self._restore(done.param_groups))
             for optimizer in self._optimization.optimizers
             if hasattr(optimizer, "register_step_post_hook")
         ]
-        return multiplier
+        return factor
 
     def _restore(self, groups: list[dict[str, Any]]) -> None:
         for group in groups:
@@ -67,7 +117,7 @@ class LearningRate:
         self._handles = []
 
     def state_dict(self) -> dict[str, Any] | None:
-        return None if self._cut is None else asdict(self._cut)
+        return _to_data(self.passing)
 
-    def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        self._cut = None if state is None else Cut(**state)
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        self.passing = _from_data(state)

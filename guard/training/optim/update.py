@@ -16,7 +16,7 @@ class Update:
 
     def prepare(self, step: int, run: Mapping[str, float], *, scaler_skips: bool) -> float:
         """For an update that goes ahead. Returns what its rate is multiplied by."""
-        factor = self._rate.lower(step, run.get("lr", 0.0)) if self._mode.enforcing else 1.0
+        factor = self._rate.lower(step, run.get("lr", 0.0))
         self._gradients.clip(run.get("grad_norm"))
         if self._mode.enforcing and scaler_skips and self._gradients.clipping:
             # The scaler looked only at its optimizers' gradients, and clipping has spread the NaN.

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fp8guard.rules.catalog import DROPPING
 from fp8guard.training.actions.action import Intervention
 from fp8guard.training.consensus.reduce import SharedMetrics
 from fp8guard.training.decision import Decision
@@ -23,12 +22,12 @@ class StepResult:
     @property
     def dropped(self) -> bool:
         """Whether the guard drops the update."""
-        return any(each.applied and each.action in DROPPING for each in self.plan)
+        return any(each.applied and each.drops_update for each in self.plan)
 
     @property
     def would_drop(self) -> bool:
         """Whether it would, if it enforced its rules."""
-        return any(each.action in DROPPING for each in self.plan)
+        return any(each.drops_update and not each.verdict.observes for each in self.plan)
 
     @property
     def updated(self) -> bool:
@@ -44,11 +43,13 @@ class StepResult:
 
     def signals(self, *, lr_factor: float) -> dict[str, float]:
         """A copy of the run signals, with the cut that the update really got."""
-        return {**self.judgement.run, **({} if lr_factor == 1 else {"lr_factor": lr_factor})}
+        return {**self.judgement.run, **({} if self.dropped else {"lr_factor": lr_factor})}
 
     def decision(self, signals: Mapping[str, float]) -> Decision:
-        proposed = tuple(dict.fromkeys(each.action for each in self.plan))
-        actions = tuple(dict.fromkeys(each.action for each in self.plan if each.applied))
+        plan = [each for each in self.plan if not each.repeat]
+        waiting = ["rollback"] * self.judgement.asked_for_trial
+        proposed = tuple(dict.fromkeys([*(each.action for each in plan), *waiting]))
+        actions = tuple(dict.fromkeys(each.action for each in plan if each.applied))
         return Decision(self.step, self.updated, actions, proposed, self.cause, signals)
 
     def journal_fields(self, batch: int) -> dict[str, Any]:
@@ -61,4 +62,4 @@ class StepResult:
             fields |= {"cause": finding.cause, "evidence": finding.evidence}
             fields |= {"cause_layers": list(finding.layers) or None}
             fields |= {"batch": batch if finding.cause == "data" else None}
-        return fields
+        return fields | dict(self.judgement.trial.fields)

@@ -5,12 +5,13 @@ import importlib.metadata
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import fp8guard
 from fp8guard.errors import GuardError
-from fp8guard.record import Recorder
+from fp8guard.record import Recorder, RunReader
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.distributed.topology import Topology
 from fp8guard.training.options import Options
@@ -51,3 +52,9 @@ def open_recorder(
                 raise GuardError(problem)
         undo.pop_all()
     return recorder
+
+
+def lasting_cuts(run_dir: Path, ranks: Ranks) -> list[dict[str, Any]]:
+    """Collective. The journal's lines, from earlier jobs, that cut the rate for good or undo that."""
+    events = RunReader(run_dir).events() if ranks.is_rank0 else []
+    return ranks.all_gather_object([line for line in events if "lasting_cut" in line])[0]

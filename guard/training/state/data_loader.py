@@ -55,6 +55,8 @@ class DataCursor:
         self.epoch = 0
         """The epoch that the user's loop is in, or begins next. A rollback does not turn it back."""
         self._keep_boundary = keep_boundary
+        self.untrained = True
+        """Whether no update has landed since the start or a load."""
         self._boundary: tuple[Mark, dict[str, Any]] | None = None
         self._iterator: Iterator[Any] | None = None
         self._drawing = 0  # the epoch being drawn from, which is earlier while a rollback is caught up
@@ -98,22 +100,23 @@ class DataCursor:
 
     @contextlib.contextmanager
     def taken_back(self) -> Iterator[None]:
-        """As before the draws of a step that never ended: a loop may break off after drawing a batch."""
-        now = rng.full_state()
+        """As before the draws of the step under way. A loop may also break off after drawing a batch."""
+        now, pending = rng.full_state(), self._pending
         if self._boundary is not None and self.drawn:
-            mark, then = self._boundary
-            self.rewind(mark)
+            self._pending, then = self._boundary
             rng.restore(then)
         try:
             yield
         finally:
+            self._pending = pending
             rng.restore(now)
 
     def leave_out(self, ranges: Iterable[tuple[int, int]]) -> None:
         self.left_out = merged([*self.left_out, *ranges])
 
-    def end_step(self) -> None:
+    def end_step(self, *, updated: bool) -> None:
         self.drawn, self._boundary = [], None
+        self.untrained &= not updated
 
     def begin_epoch(self, loader: Any, *, tell_sampler: bool) -> None:
         if self._pending is None and self._iterator is not None:  # the last pass was broken off
@@ -128,7 +131,7 @@ class DataCursor:
 
     def draw(self) -> Any:
         """The next batch that is not left out. Raises StopIteration at the end of the user's epoch."""
-        if self._keep_boundary and not self.drawn:
+        if (self._keep_boundary or self.untrained) and not self.drawn:
             self._boundary = self.mark(), rng.full_state()
         if self._pending is not None:
             self._go_back(self._pending)
@@ -208,7 +211,7 @@ class DataCursor:
         self._starts = [(position, told) for position, told in state["starts"]]
         if not same_ranks:  # each rank now has other batches, so the old positions name nothing
             mark.loader, self.left_out = None, []
-        self.epoch, self._first = mark.epoch + mark.complete, None
+        self.epoch, self._first, self.untrained = mark.epoch + mark.complete, None, True
         self.rewind(mark)
 
 

@@ -1,7 +1,7 @@
 """How host memory is divided between snapshots and the copy that checkpoints are written from."""
 
 from fp8guard.training.distributed import host_memory
-from fp8guard.training.distributed.topology import Topology
+from fp8guard.training.distributed.topology import MEMORY_SHARE, Topology
 from fp8guard.training.events import EventLog
 from fp8guard.training.options import Options
 
@@ -37,6 +37,11 @@ class MemoryPlan:
         if not self.slots:
             self._divide(enforcing=True)
             self.report_shortage()
+
+    def fits(self, size: int) -> bool:
+        """Whether every rank of this node could take `size` bytes more just now. It does not communicate."""
+        free = host_memory.available()
+        return free is None or size * self._topology.ranks_on_this_host <= MEMORY_SHARE * free
 
     def report_shortage(self) -> None:
         if self._wanted and not self.slots:

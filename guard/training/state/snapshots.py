@@ -3,6 +3,7 @@
 All but `wanted` and the check for corruption, which the ranks exchange, follows from shared facts.
 """
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,6 +18,8 @@ from fp8guard.training.state.training_state import Snapshot, TrainingState
 from fp8guard.training.state.trust import LONGEST_PROBATION, Trust, snapshot_probation
 
 TIME_SHARE = 0.005
+# A young run has little to fall back on, so it gets snapshots at this age, at twice that, and so on.
+_FIRST_AGE = 4
 
 
 class Snapshots:
@@ -38,7 +41,7 @@ class Snapshots:
         self._bounds: Bounds | None = None
         self._found: Corruption | None = None  # which the next step has yet to report
         self._probation = 0  # healthy steps in a row that the candidate needs
-        self._last_step: int | None = None
+        self._first_step = self._last_step = -1  # of the snapshots since the start or a load
         self._next_time = 0.0
         self._failed_until = -1  # a rollback up to this step means that the last one failed
 
@@ -46,11 +49,32 @@ class Snapshots:
         """Whether this rank would take one at the end of `step`."""
         if not self._memory.slots:
             return False
-        if self._last_step is None:
+        if self._last_step < 0 or self._is_young(step + 1):
             return True
         if self._every is None:
             return time.monotonic() >= self._next_time
         return (step + 1) // self._every > self._last_step // self._every
+
+    def _is_young(self, step: int) -> bool:
+        age, last = step - self._first_step, self._last_step - self._first_step
+        return _FIRST_AGE <= age < (self._every or math.inf) and age.bit_length() > last.bit_length()
+
+    @property
+    def wants_first(self) -> bool:
+        return bool(self._memory.slots) and self._last_step < 0
+
+    def take_first(self, position: Position) -> Corruption | None:
+        """The state from before the first update. No step can vouch for it, so its values are checked now."""
+        self.take(position)
+        if self._candidate is not None:
+            self._candidate.host.guard_sources()
+        self._bounds = None
+        return self.inspect(self._state.live()[0])
+
+    def trust_first(self) -> None:
+        if self._candidate is not None:
+            self.trusted.append(self._candidate)
+            self._candidate = None
 
     def take(self, position: Position) -> None:
         """Does nothing while the last one is still on probation, or its buffer is being written to disk."""
@@ -62,8 +86,10 @@ class Snapshots:
             return
         snapshot = reusable.pop(0) if reusable else Snapshot()
         self._bounds = Bounds(self._state.capture(snapshot, position, self._guard_state(position)))
-        interval = self._every or position.step - (self._last_step or position.step)
-        self._probation = snapshot_probation(interval)
+        if self._last_step < 0:
+            self._first_step = self._last_step = position.step
+        interval = position.step - self._last_step
+        self._probation = snapshot_probation(min(interval, self._every or interval))
         self._candidate, self._last_step = snapshot, position.step
         now = time.monotonic()
         self._next_time = now + max(now - started, snapshot.host.copy_seconds()) / TIME_SHARE
@@ -130,5 +156,5 @@ class Snapshots:
         """The run has been loaded from elsewhere, so nothing in memory belongs to its past."""
         self._drop_candidate()
         self._spare += self.trusted
-        self.trusted, self.by_hand, self._last_step, self._failed_until = [], None, None, -1
+        self.trusted, self.by_hand, self._last_step, self._failed_until = [], None, -1, -1
         self._check = CorruptionCheck()

@@ -83,6 +83,19 @@ class TrainingState:
             if buffer is not None
         }
 
+    def modules(self) -> list[torch.nn.Module]:
+        return list(self._modules.values())
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """All that a forward pass depends on, as plain live tensors."""
+        scales = {FP8 + name: tensor for name, tensor in self._watch.state().items()}
+        return flat(self.parameters() | self.buffers() | scales)
+
+    @torch.no_grad()
+    def load_weights(self, saved: Mapping[str, torch.Tensor]) -> None:
+        self.restore_weights(saved, self.parameters())
+        self._watch.restore({n.removeprefix(FP8): saved[n] for n in saved if n.startswith(FP8)})
+
     @contextlib.contextmanager
     def buffers_kept(self) -> Iterator[None]:
         """Undo what passes inside do to buffers, such as a running mean."""
@@ -196,8 +209,8 @@ class TrainingState:
     @torch.no_grad()
     def restore(self, saved: Mapping[str, torch.Tensor], values: dict[str, Any]) -> None:
         """Everything but the schedule, which follows the data. Nothing restored aliases what was saved."""
+        self.load_weights(saved)
         parameters = self.parameters()
-        self.restore_weights(saved, parameters)
         for prefix, optimizer, parameter in self._slots(parameters):
             before = optimizer.state.pop(parameter, {})
             if prefix in values["optimizer"]:
@@ -210,7 +223,6 @@ class TrainingState:
                 if key == "step":  # the optimizer first ran after the snapshot
                     del group[key]
             group.update(copy.deepcopy(kept))
-        self._watch.restore({n.removeprefix(FP8): saved[n] for n in saved if n.startswith(FP8)})
         self._restore_objects(saved, values, next(iter(parameters.values())))
         if values["scaler"] and self._optimization.scaler is not None:
             self._optimization.scaler.load_state_dict(values["scaler"])

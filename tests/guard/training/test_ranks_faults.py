@@ -119,9 +119,9 @@ def test_the_probes_survive_compiling_and_copying():
     nans = torch.full((4,), math.nan)
     torch.compile(model, fullgraph=True, backend="eager")(nans)
     pickle.loads(pickle.dumps(model))(nans)
-    assert tracer.sighting(1.0, {}) is None
+    assert tracer.location(1.0, {}) is None
     model(nans)
-    assert tracer.sighting(1.0, {}).place == "the input of 0"
+    assert tracer.location(1.0, {}).place == "the input of 0"
 
 
 def test_a_nan_in_one_ranks_backward_pass_is_traced_through_the_all_reduce(tmp_path):

@@ -1,0 +1,93 @@
+"""One trial of a snapshot against the present weights: what has been seen, and what that proves."""
+
+import enum
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from fp8guard.rules import Verdict
+from fp8guard.training.judgement.comparison import Yardstick, typical
+from fp8guard.training.state.training_state import Snapshot
+
+_PAIRS = 3  # with `replay`, the side that first wins this many batches wins the trial
+# Without it, each batch on the snapshot costs an update. Those on the present weights cost nothing.
+_FEWEST_BATCHES, _MOST_ON_SNAPSHOT, _MOST_ON_PRESENT = 2, 4, 6
+_MOST_SPOILT = 2
+
+
+class Result(enum.Enum):
+    OPEN = enum.auto()
+    WON = enum.auto()  # by the snapshot
+    LOST = enum.auto()
+    PASSED = enum.auto()  # the loss came down by itself
+    SPOILT = enum.auto()
+
+
+@dataclass
+class Trial:
+    verdicts: dict[str, Verdict]  # by rule: those that wait for the result
+    snapshot: Snapshot
+    yardstick: Yardstick
+    rate: float  # the highest that led up to it
+    wait: int  # steps that the rise must still last before any update is given up for it
+    present: list[float] = field(default_factory=list)
+    earlier: list[float] = field(default_factory=list)  # the snapshot's losses
+    wants_snapshot: bool = False  # for the next step's passes
+    blind: bool = False  # batches have gone to the snapshot alone
+    _before: float = 0.0  # the raised loss when they began to
+    _wins: int = 0
+    _spoilt: int = 0
+
+    @property
+    def losses(self) -> tuple[float, float]:
+        """That of the present weights, and that of the snapshot."""
+        present = typical(self.present) if self.present else self._before
+        return present, statistics.fmean(self.earlier) if self.blind else typical(self.earlier)
+
+    def add_pair(self, present: float, earlier: float) -> Result:
+        self.present.append(present)
+        self.earlier.append(earlier)
+        self._wins += self.yardstick.wins_pair(present, earlier)
+        if self.yardstick.is_decisive(present, earlier):
+            self.present, self.earlier = [present], [earlier]
+            return Result.WON
+        if self._wins == _PAIRS:
+            return Result.WON
+        return Result.LOST if len(self.present) - self._wins == _PAIRS else Result.OPEN
+
+    def add_present(self, recent: Sequence[float]) -> Result:
+        """Without `replay`. `recent` are the present weights' latest losses, this step's last."""
+        if not self.blind:
+            return self._wait_or_begin(typical(recent[-_PAIRS:]))
+        # A burst of hard data may just have ended, so the present weights get the later batches too.
+        self.present.append(recent[-1])
+        if len(self.present) < min(len(self.earlier), _PAIRS):
+            return Result.OPEN
+        if self.yardstick.wins_apart(self.present, self.earlier):
+            return Result.WON
+        return Result.OPEN if len(self.present) < _MOST_ON_PRESENT else Result.LOST
+
+    def _wait_or_begin(self, loss: float) -> Result:
+        if self.wait:
+            self.wait -= 1
+            return Result.OPEN if self.yardstick.explains(loss, self.yardstick.level) else Result.PASSED
+        self.present, self.earlier, self._before = [], [], loss
+        self.blind = self.wants_snapshot = True
+        return Result.OPEN
+
+    def add_snapshot(self, loss: float | None) -> Result:
+        """None if some rank's passes did not run on the snapshot."""
+        if loss is None:
+            self._spoilt += 1
+            return Result.SPOILT if self._spoilt == _MOST_SPOILT else Result.OPEN
+        self.earlier.append(loss)
+        if len(self.earlier) < _FEWEST_BATCHES:
+            return Result.OPEN
+        mean, spread = statistics.fmean(self.earlier), self.yardstick.spread
+        # Two batches give a rough mean, so the snapshot has the benefit of the doubt until the last.
+        last = len(self.earlier) == _MOST_ON_SNAPSHOT
+        if not self.yardstick.explains(self._before, mean if last else mean - spread / 2):
+            return Result.LOST
+        if last or self.yardstick.is_decisive(self._before, max(self.earlier)):
+            self.wants_snapshot = False
+        return Result.OPEN
