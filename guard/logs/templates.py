@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fp8guard.logs.names import TRAINING, UNITS, VALIDATION, Loss, Vocabulary, words
-from fp8guard.logs.rows import Form, Shape
+from fp8guard.logs.rows import METRIC_KEYS, Form, Shape
 
 NUMBER = re.compile(
     r"(?=[-+.\dnNiI])(?<![\w.])"
@@ -30,6 +30,9 @@ _TRAILING_LABEL = re.compile(r" ?([A-Za-z%][\w/% ]*?) *(?:[|,;)]|$)")
 _BAR_TAIL = re.compile(r"\[|\[[=>.]+\].*|\u2501.*")  # tqdm's timer, or the bar of Keras
 _MARKER = re.compile(r"(?<![\w./-])[A-Za-z]+(?![\w./-]|: *(?i:n/a|none))")
 _QUOTED_VALUE = re.compile(r"""[:=]\s*["']([A-Za-z]+)["']|\b(?:split|mode|phase|stage)[:=] ?([A-Za-z]+)""")
+_NAMED_METRIC = re.compile(
+    rf"""\b(?:{"|".join(sorted(METRIC_KEYS))})["']?\s*[:=]\s*(?:["']([^"']+)["']|([\w/.-]+))""", re.IGNORECASE
+)
 _NOT_COUNTING = re.compile("per|skipped|nan|total|max|warmup|of|every|num|save|log|best")
 _PREPOSITIONS = {"at", "from", "after", "to", "on", "for", "until", "since", "in"}
 
@@ -68,6 +71,9 @@ class _Line:
         self._texts, self._vocabulary = texts, vocabulary
         self.labels = [_label(text, position > 0) for position, text in enumerate(texts[:-1])]
         self.form: Form = "line"
+        if named := _NAMED_METRIC.search("0".join(texts)):  # name=loss value=2.3
+            metric = named[1] or named[2]
+            self.labels = [metric if label.lower() == "value" else label for label in self.labels]
 
     def fields(self) -> Iterator[Field]:
         if len(self.labels) == 2 and not self._texts[0] and self.labels[1].lower() in TRAINING | VALIDATION:

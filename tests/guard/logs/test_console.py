@@ -136,6 +136,16 @@ STYLES = {
         None,
         {},
     ),
+    "name and value in json": (
+        ':::LOG {{"key": "train_loss", "value": {loss}, "metadata": {{"step_num": {step}, "lr": 0.001}}}}',
+        ':::LOG {{"key": "eval_loss", "value": 9.{index}, "metadata": {{"step_num": {step}}}}}',
+        {"lr": 1e-3},
+    ),
+    "name and value in text": (
+        "step={step} metric=train/loss value={loss}\nstep={step} metric=lr value=0.001",
+        "{{'step': {step}, 'value': 9.{index}, 'name': 'val_loss'}}",
+        {"lr": 1e-3},
+    ),
     "json among text": ('warning 1\n{{"step": {step}, "train": {{"loss": {loss}}}}}', None, {}),
 }  # fmt: skip
 
