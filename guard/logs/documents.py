@@ -1,7 +1,6 @@
 """Rows from a JSON document: lists of records and series of numbers, at any depth."""
 
 import heapq
-import io
 import itertools
 import json
 import math
@@ -10,10 +9,12 @@ import re
 from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TextIO
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from fp8guard.logs import files
 from fp8guard.logs.names import TRAINING, VALIDATION, Vocabulary, words
 from fp8guard.logs.rows import Records, Row, Shape, as_number
 
@@ -32,12 +33,12 @@ def is_document(start: str) -> bool:
 class _Scanner:
     """Steps through JSON, holding one element at a time. The standard decoder reads the elements."""
 
-    def __init__(self, file: TextIO) -> None:
-        self._file, self._text, self._at = file, "", 0
+    def __init__(self, chunks: Iterator[str]) -> None:
+        self._chunks, self._text, self._at = chunks, "", 0
         self._decode = json.JSONDecoder(strict=False).raw_decode
 
     def _refill(self) -> bool:
-        more = self._file.read(max(_CHUNK, len(self._text) - self._at))
+        more = "".join(itertools.islice(self._chunks, 1 + (len(self._text) - self._at) // _CHUNK))
         self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)
 
@@ -94,8 +95,8 @@ class _Series:
 
 
 class _Document:
-    def __init__(self, file: TextIO, vocabulary: Vocabulary) -> None:
-        self.scanner, self._vocabulary = _Scanner(file), vocabulary
+    def __init__(self, chunks: Iterator[str], vocabulary: Vocabulary) -> None:
+        self.scanner, self._vocabulary = _Scanner(chunks), vocabulary
         self._series: dict[tuple[str, ...], _Series] = {}
         self._settings: dict[tuple[str, ...], dict[str, Any]] = {}
         self._headings: list[str] = []
@@ -152,7 +153,7 @@ class _Document:
             if isinstance(item, dict):
                 of_runs = self._is_run(item) if of_runs is None else of_runs
                 if of_runs:
-                    run = _Document(io.StringIO(json.dumps(item)), self._vocabulary)
+                    run = _Document(iter([json.dumps(item)]), self._vocabulary)
                     yield from itertools.chain(run.walk(), run.series_rows())
                 else:
                     yield read(item)
@@ -235,8 +236,8 @@ class NotJson(Exception):
     """The file began like a JSON document, but goes on as something else."""
 
 
-def read_document(file: TextIO, vocabulary: Vocabulary, note: Callable[[str], None]) -> Iterator[Row]:
-    document = _Document(file, vocabulary)
+def read_document(path: Path, vocabulary: Vocabulary, note: Callable[[str], None]) -> Iterator[Row]:
+    document = _Document(files.chunks(path, _CHUNK), vocabulary)
     while opening := document.scanner.peek():
         if opening not in "{[":
             raise NotJson

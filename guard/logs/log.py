@@ -2,12 +2,10 @@
 
 import contextlib
 import itertools
-import lzma
 import os
 import shutil
 import sys
 import tempfile
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -84,8 +82,6 @@ def open_log(
             log = _file_log(path, Vocabulary(loss_column, signals), stack)
         except GuardError as error:
             raise GuardError(f"{source}: {error}") from None
-        except (EOFError, zlib.error, lzma.LZMAError) as error:
-            raise GuardError(f"{source} is a damaged archive ({error}). Unpack what is left of it.") from None
         yield log
 
 
@@ -143,13 +139,11 @@ def _readings(path: Path, vocabulary: Vocabulary, note: Note) -> Iterator[tuple[
         return
     if kind := _FOREIGN.get(start[:4]):
         raise GuardError(f"this is {kind}. Export the metrics as CSV.")
-    with files.open_text(path) as file:
-        text = file.read(1 << 20)
-    if not text.strip():
+    text = next(filter(str.strip, files.chunks(path, 1 << 20)), "")
+    if not text:
         raise GuardError("the file is empty.")
     if is_document(text) and not _is_json_lines(text):
-        with files.open_text(path) as file:
-            yield "JSON", read_document(file, vocabulary, note)
+        yield "JSON", read_document(path, vocabulary, note)
     if table := find_table(files.lines(path), vocabulary, _TITLE_LINES):
         yield "table", read_table(table, vocabulary, note)
     yield "JSON Lines" if _is_json_lines(text) else "console log", read_console(files.lines(path), vocabulary)

@@ -4,38 +4,33 @@ Scalars need a few fields of four protobuf messages, which is far less than Tens
 add to a training environment.
 """
 
-import functools
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+
+import google_crc32c
 
 from fp8guard.logs.files import open_bytes
 from fp8guard.logs.names import Vocabulary
 from fp8guard.logs.rows import Row, Shape
 
 _HEADER = 12  # a record's length, and the checksum of that length
-_KNOWN_TAGS = 100_000
 _FLOAT = struct.Struct("<f")
 # TensorProto's dtypes, as struct formats. bfloat16 is the upper half of a float.
 _BFLOAT16, _HALF = 14, 19
 _FORMATS = {1: "<f", 2: "<d", 3: "<i", 9: "<q", _HALF: "<e", _BFLOAT16: "<f"}
 
 
-@functools.lru_cache(maxsize=1024)
+def _checksum(data: bytes) -> bytes:
+    """The masked CRC-32C that follows each part of a TFRecord."""
+    crc: int = google_crc32c.value(data)
+    return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
+
+
 def record_length(header: bytes) -> int | None:
-    """None unless `header` begins a TFRecord, which its masked CRC-32C proves."""
-    if len(header) != _HEADER:
-        return None
-    crc = 0xFFFFFFFF
-    for byte in header[:8]:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
-    crc ^= 0xFFFFFFFF
-    length, expected = struct.unpack("<QI", header)
-    return (
-        length if ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF == expected and length < 2**31 else None
-    )
+    """None unless `header` begins a TFRecord."""
+    length = int.from_bytes(header[:8], "little")
+    return length if length < 2**31 and header[8:] == _checksum(header[:8]) else None
 
 
 def is_events(start: bytes) -> bool:
@@ -99,55 +94,39 @@ def _scalars(summary: bytes, vocabulary: Vocabulary) -> Iterator[tuple[str, floa
 
 
 def _records(path: Path, note: Callable[[str], None]) -> Iterator[bytes]:
+    """The sound records. After damage, the next one is found by the checksum of its header."""
+    damaged = False
     with open_bytes(path) as file:
         while header := file.read(_HEADER):
-            length = record_length(header)
-            if length is None or len(data := file.read(length + 4)) < length + 4:
-                note(f"{path.name} is cut short or damaged. It was read as far as it is sound.")
-                return
-            yield data[:length]
+            while (length := record_length(header)) is None and (byte := file.read(1)):
+                header, damaged = header[1:] + byte, True
+            if length is not None and _checksum(data := file.read(length)) == file.read(4):
+                yield data
+            else:
+                damaged = True
+    if damaged:
+        note(f"{path.name} is cut short or damaged. The events that fail their checksum were left out.")
 
 
-class _Events:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        self._tags: dict[bytes, list[str]] = {}  # by the bytes between an event's step and its one float
-
-    def scalars(self, record: bytes) -> tuple[int, list[tuple[str, float]]]:
-        # Nearly every event is a time, a step and one float, and is known by its middle without parsing.
-        middle = None
-        if record[0] == 0x09 and record[9:10] == b"\x10" and record[-5] == 0x15:
-            step, at = _varint(record, 10)
-            middle = record[at:-4]
-            if (tags := self._tags.get(middle)) is not None:
-                return step, [(tag, _FLOAT.unpack(record[-4:])[0]) for tag in tags]
-        event = dict(_fields(record))
-        stated, summary = event.get(2, 0), event.get(5)
-        if not isinstance(stated, int) or not isinstance(summary, bytes):
-            return 0, []
-        found = list(_scalars(summary, self._vocabulary))
-        if middle is not None and len(self._tags) < _KNOWN_TAGS and _is_one_float(summary, record):
-            self._tags[middle] = [tag for tag, _ in found]
-        return stated, found
-
-
-def _is_one_float(summary: bytes, record: bytes) -> bool:
-    (_, entry), *others = _fields(summary)
-    alone = not others and isinstance(entry, bytes) and [number for number, _ in _fields(entry)] == [1, 2]
-    return alone and record.endswith(summary)
+def _event(record: bytes, vocabulary: Vocabulary) -> tuple[int, list[tuple[str, float]]]:
+    """An event's step and scalars."""
+    event = dict(_fields(record))
+    step, summary = event.get(2, 0), event.get(5)
+    if not isinstance(step, int) or not isinstance(summary, bytes):
+        return 0, []
+    return step - (step >> 63 << 64), list(_scalars(summary, vocabulary))
 
 
 def read_events(paths: Iterable[Path], vocabulary: Vocabulary, note: Callable[[str], None]) -> Iterator[Row]:
     """Scalars that follow one another at the same step make one row."""
     row: dict[str, float] = {}
-    events, damaged = _Events(vocabulary), 0
+    damaged = 0
     for record in (record for path in paths for record in _records(path, note)):
         try:
-            step, scalars = events.scalars(record)
+            step, scalars = _event(record, vocabulary)
         except (IndexError, ValueError, struct.error):
             damaged += 1
             continue
-        step -= step >> 63 << 64
         for name, value in scalars:
             if row and (row["step"] != step or name in row):
                 yield Shape(tuple(row)), list(row.values())

@@ -155,12 +155,27 @@ def test_encodings(tmp_path, encoding):
         assert curve(read(tmp_path, text.encode(encoding))) == RUN
 
 
+@pytest.mark.parametrize(
+    "start", ["\0" * 5000, "\x1b[31m\u2588\x08\x08\n" * 40, "\u2588" * 30_000 + "\n"], ids=range(3)
+)
+def test_noise_at_the_start_does_not_change_the_encoding(tmp_path, start):
+    assert curve(read(tmp_path, start + printed("step\uff1a{step} loss\uff1a{loss}"))) == RUN
+
+
+def test_the_name_of_a_file_says_nothing_about_its_compression(tmp_path):
+    for name, content in [("log.gz", CSV), ("log.xz", gzip.compress(CSV.encode()))]:
+        with open_log(saved(tmp_path, content, name)) as log:
+            assert curve(log) == RUN
+
+
 @pytest.mark.parametrize("module", [gzip, bz2, lzma])
 def test_compressed_logs(tmp_path, module):
     packed = module.compress(CSV.encode())
     assert curve(read(tmp_path, packed)) == RUN
     with pytest.raises(GuardError, match="damaged archive"):
         read(tmp_path, packed[:-12])
+    with pytest.raises(GuardError, match="damaged archive"):
+        read(tmp_path, packed[:30] + b"\xff" * 20 + packed[50:])
 
 
 @pytest.mark.parametrize(

@@ -68,3 +68,14 @@ def test_a_folder_holds_a_run_and_its_resumption(tmp_path):
     write_events(tmp_path / "b" / "events.1", RUN)
     with pytest.raises(GuardError, match=r"not one run.*\n.*a\n.*b$"), open_log(tmp_path):
         pass
+
+
+@pytest.mark.parametrize("offset", [2, -36], ids=["value", "header"])
+def test_a_damaged_event_costs_that_event(tmp_path, offset):
+    path = write_events(tmp_path / "events", RUN)
+    data = bytearray(path.read_bytes())
+    data[data.index(np.float32(RUN[4][1]).tobytes()) + offset] ^= 0x40
+    path.write_bytes(data)
+    with open_log(path) as log:
+        assert curve(log) == RUN[:4] + RUN[5:]
+        assert "checksum" in log.notes[0]
