@@ -2,11 +2,13 @@
 
 import functools
 import itertools
-import json
+import operator
 import re
 from collections.abc import Iterator, Sequence
 
+from fp8guard.logs.json_scanner import decode, respelt
 from fp8guard.logs.names import Vocabulary
+from fp8guard.logs.notes import Note, Tally
 from fp8guard.logs.numbers import decimal_mark, parse_number
 from fp8guard.logs.rows import Records, Row, Shape
 from fp8guard.logs.templates import NUMBER, Reading, study
@@ -16,8 +18,8 @@ _BLOCK_LINES = 500
 _LONGEST_LINE = 20_000
 _LOSS = re.compile(r"loss\W{1,8}(\d+[.,]\d+)", re.IGNORECASE)
 _RANK = re.compile(r"^\s*(\d+): |(?:\brank|\[default)[ _:=]{0,2}(\d+)", re.IGNORECASE)
-_BAR = re.compile(r"\| *\d+/\d+ \[[\d:]+<[^\]]*\]")
-_decode = json.JSONDecoder().raw_decode
+_BAR = re.compile(r"\| *[\d.]+[kM]?/[\d.]+[kM]? \[[\d:]+<[^\]]*\]")
+_RECORD = re.compile(r'\s*(\{ ?"[^"]*"?)')
 _WORD = re.compile(r"[A-Za-z]")
 
 
@@ -34,18 +36,30 @@ class _Block:
             self.fields = {}
 
 
-def _without_stale_bar(line: str) -> str:
-    """A print that begins where a bar ended has nothing to do with the bar."""
-    bars = list(_BAR.finditer(line))
-    return line[bars[-1].end() :] if bars and _WORD.search(line, bars[-1].end()) else line
+def _drawings(line: str) -> list[str]:
+    """Bars run together if carriage returns were lost. A print after a bar has nothing to do with it."""
+    ends = [bar.end() for bar in _BAR.finditer(line)]
+    if ends and _WORD.search(line, ends[-1]):
+        return [line[ends[-1] :]]
+    return [line[start:end] for start, end in itertools.pairwise([0, *ends[:-1], len(line)])]
 
 
-def _json_row(line: str, records: Records) -> Row | None:
-    try:
-        record, _ = _decode(line.replace(",}", "}").lstrip())
-    except (ValueError, RecursionError):
-        return None
-    return records.row(record)
+def _json_rows(line: str, opening: str, records: Records) -> tuple[list[Row], bool]:
+    """The sound records on a line, which two writers may share, and whether none was damaged."""
+    text, rows, sound = line.replace(",}", "}"), [], True
+    at = text.find(opening)
+    while at >= 0:
+        try:
+            record, at = decode(text, at)
+        except (ValueError, RecursionError):
+            if (mended := respelt(text[at:])) != text[at:]:
+                text, at = mended, 0
+                continue
+            sound, at = False, text.find(opening, at + 1)
+        else:
+            rows.append(records.row(record))
+            at = text.find('{"', at)
+    return rows, sound
 
 
 def _numbers(parts: list[str], positions: Sequence[int], decimal: str) -> list[float] | None:
@@ -57,37 +71,55 @@ def _numbers(parts: list[str], positions: Sequence[int], decimal: str) -> list[f
     return values if len(values) == len(parsed) else None
 
 
-def read_console(lines: Iterator[str], vocabulary: Vocabulary) -> Iterator[Row]:
-    head = list(itertools.islice(lines, _HEAD_LINES))
-    decimal = decimal_mark([text for line in head for text in _LOSS.findall(line)])
+class _Reader:
+    def __init__(self, vocabulary: Vocabulary, decimal: str) -> None:
+        self._vocabulary, self._decimal = vocabulary, decimal
+        self._records, self._is_json_lines = Records(vocabulary), False
+        self._studied = functools.lru_cache(maxsize=1 << 13)(self._study)
+        self._malformed = Tally()
+        self.block, self.tally = _Block(), Tally()
 
-    @functools.lru_cache(maxsize=1 << 13)
-    def studied(texts: tuple[str, ...]) -> tuple[Reading | None, bool]:
-        return study(texts, vocabulary), _RANK.search("0".join(texts)) is not None
+    def _study(self, texts: tuple[str, ...]) -> tuple[Reading | None, bool]:
+        return study(texts, self._vocabulary), _RANK.search("0".join(texts)) is not None
 
-    block, records, is_json_lines = _Block(), Records(vocabulary), False
-    for number, line in enumerate(itertools.chain(head, lines)):
-        if line.lstrip().startswith(('{"', '{ "')):
-            row = _json_row(line, records)
-            is_json_lines = is_json_lines or row is not None
-            if row:
-                yield row
-            if row or (is_json_lines and "}" not in line):  # half written
-                continue
-        if "<" in line:
-            line = _without_stale_bar(line)
-        parts = NUMBER.split(line[:_LONGEST_LINE].rstrip())
+    def notes(self) -> Iterator[str]:
+        yield from self.tally.notes()
+        if self._is_json_lines:  # otherwise the lines only look like JSON, and were read as text
+            yield from self._malformed.notes()
+
+    def rows(self, number: int, line: str) -> Iterator[Row]:
+        if opening := _RECORD.match(line):
+            rows, sound = _json_rows(line, opening[1], self._records)
+            self._is_json_lines = self._is_json_lines or bool(rows)
+            yield from rows
+            if not sound:
+                self._malformed.add(
+                    "A line is not valid JSON, and may have lost a point", f"at line {number}"
+                )
+            if rows or (self._is_json_lines and "}" not in line):  # half written
+                return
+        for text in _drawings(line) if "<" in line else [line]:
+            yield from self._printed(number, text)
+
+    def _printed(self, number: int, line: str) -> Iterator[Row]:
+        if len(line) > _LONGEST_LINE and _LOSS.search(line, _LONGEST_LINE):
+            self.tally.add("The end of a very long line was left out", f"at line {number}")
+        parts, block = NUMBER.split(line[:_LONGEST_LINE].rstrip()), self.block
         if len(parts) == 1:
-            continue
-        reading, ranked = studied(tuple(parts[::2]))
+            return
+        reading, ranked = self._studied(tuple(parts[::2]))
         if reading is None:
-            continue
-        for shape, positions, has_loss, has_counter in reading.templates:
-            if (values := _numbers(parts, positions, decimal)) is None:
+            return
+        for shape, positions, scales, has_loss, has_counter in reading.templates:
+            if (values := _numbers(parts, positions, self._decimal)) is None:
+                if has_loss:
+                    self.tally.add("A line with a malformed number was left out", f"at line {number}")
                 continue
+            if shape.rounded:
+                values = list(map(operator.mul, values, scales))
             if ranked and (has_loss or has_counter) and (rank := _RANK.search(line)):
                 values.append(float(rank[1] or rank[2]))
-                shape = Shape((*shape.names, "rank"), shape.form)
+                shape = shape._replace(names=(*shape.names, "rank"))
             if block.fields:
                 near = number - block.last_line < _BLOCK_LINES
                 fresh = shape.names[0] not in block.fields
@@ -100,4 +132,13 @@ def read_console(lines: Iterator[str], vocabulary: Vocabulary) -> Iterator[Row]:
                 block.fields, block.last_line = dict(zip(shape.names, values, strict=True)), number
             else:
                 yield shape, values
-    yield from block.take()
+
+
+def read_console(lines: Iterator[str], vocabulary: Vocabulary, note: Note) -> Iterator[Row]:
+    head = list(itertools.islice(lines, _HEAD_LINES))
+    reader = _Reader(vocabulary, decimal_mark([text for line in head for text in _LOSS.findall(line)]))
+    for number, line in enumerate(itertools.chain(head, lines), 1):
+        yield from reader.rows(number, line)
+    yield from reader.block.take()
+    for text in reader.notes():
+        note(text)

@@ -7,6 +7,7 @@ import math
 import operator
 import re
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,66 +15,19 @@ from typing import Any
 
 import numpy as np
 
-from fp8guard.logs import files
+from fp8guard.logs import files, json_scanner
+from fp8guard.logs.json_scanner import DAMAGED, REMARK, Scanner
 from fp8guard.logs.names import TRAINING, VALIDATION, Vocabulary, words
-from fp8guard.logs.rows import Records, Row, Shape, as_number
+from fp8guard.logs.notes import Note, Tally
+from fp8guard.logs.rows import Records, Row, as_number
 
-_CHUNK = 1 << 20
 _DEPTH = 16
-_TOKEN = re.compile(r"[^\s,:]")
-_REMARK = re.compile(r"(\s*(//|#|```).*\n?)*")  # comments, and the fence of a pasted block
 _START = re.compile(r'\s*(\{\s*"|\[\s*(\{\s*"|\[|-?\d[\d.eE+-]*\s*,))')
 _CONTAINERS = ("values", "data", "y")  # keys that say nothing about what they hold
 
 
 def is_document(start: str) -> bool:
-    return _START.match(_REMARK.sub("", start, count=1)) is not None
-
-
-class _Scanner:
-    """Steps through JSON, holding one element at a time. The standard decoder reads the elements."""
-
-    def __init__(self, chunks: Iterator[str]) -> None:
-        self._chunks, self._text, self._at = chunks, "", 0
-        self._decode = json.JSONDecoder(strict=False).raw_decode
-
-    def _refill(self) -> bool:
-        more = "".join(itertools.islice(self._chunks, 1 + (len(self._text) - self._at) // _CHUNK))
-        self._text, self._at = self._text[self._at :] + more, 0
-        return bool(more)
-
-    def peek(self) -> str:
-        """The next character that is not a separator; empty at the end."""
-        while True:
-            found = _TOKEN.search(self._text, self._at)
-            if found is None:
-                if not self._refill():
-                    return ""
-            elif found[0] in "/#`" and (remark := _REMARK.match(self._text, found.start())) and remark[0]:
-                self._at = remark.end()
-            else:
-                self._at = found.start()
-                return found[0]
-
-    def members(self, closing: str) -> Iterator[None]:
-        """Enter a container, and yield before each of its members."""
-        self._at += 1
-        while self.peek() != closing:
-            yield
-        self._at += 1
-
-    def value(self) -> Any:
-        """The value that `peek` has found."""
-        if len(self._text) - self._at < 1024:  # a number must not be cut in two
-            self._refill()
-        while True:
-            try:
-                value, self._at = self._decode(self._text, self._at)
-                return value
-            except json.JSONDecodeError as error:
-                cut = len(self._text) - error.pos < 1024 or error.msg.startswith("Unterminated")
-                if not (cut and self._refill()):
-                    raise
+    return _START.match(REMARK.sub("", start, count=1)) is not None
 
 
 @dataclass
@@ -81,14 +35,15 @@ class _Series:
     path: tuple[str, ...]
     steps: "array[float]" = field(default_factory=lambda: array("d"))  # empty if the document gives none
     values: "array[float]" = field(default_factory=lambda: array("d"))
-    absent: set[int] = field(default_factory=set)
+    nulls: set[int] = field(default_factory=set)
+    padding: set[int] = field(default_factory=set)
     spelt_nan: set[int] = field(default_factory=set)
     keyed: bool = False  # by step, in an object, whose keys may come in any order
 
     def add(self, item: Any, step: float | None = None) -> None:
-        value = as_number(item)
+        value = as_number(item, counts=True)
         if value is None or item == "nan":
-            (self.absent if value is None else self.spelt_nan).add(len(self.values))
+            (self.nulls if value is None else self.spelt_nan).add(len(self.values))
         self.values.append(math.nan if value is None else value)
         if step is not None:
             self.steps.append(step)
@@ -96,11 +51,12 @@ class _Series:
 
 class _Document:
     def __init__(self, chunks: Iterator[str], vocabulary: Vocabulary) -> None:
-        self.scanner, self._vocabulary = _Scanner(chunks), vocabulary
+        self.scanner, self._vocabulary = Scanner(chunks), vocabulary
         self._series: dict[tuple[str, ...], _Series] = {}
         self._settings: dict[tuple[str, ...], dict[str, Any]] = {}
         self._headings: list[str] = []
         self._records = Records(vocabulary)
+        self.tally = Tally()
 
     def _at(self, path: tuple[str, ...]) -> _Series:
         return self._series.get(path) or self._series.setdefault(path, _Series(path))
@@ -129,9 +85,9 @@ class _Document:
             key = str(scanner.value())
             opening = scanner.peek()
             if key.isdecimal() and opening != "[":  # keyed by step
-                if isinstance(item := scanner.value(), dict):
+                if isinstance(item := scanner.element(), dict):
                     yield read({"step": key, **item})
-                else:
+                elif item is not DAMAGED:
                     self._at(path).add(item, float(key))
                     self._at(path).keyed = True
             elif key == "columns":
@@ -149,7 +105,7 @@ class _Document:
         read = self._record_reader(path)
         of_runs = None
         for _ in self.scanner.members("]"):
-            item = self.scanner.value()
+            item = self.scanner.element()
             if isinstance(item, dict):
                 of_runs = self._is_run(item) if of_runs is None else of_runs
                 if of_runs:
@@ -157,12 +113,16 @@ class _Document:
                     yield from itertools.chain(run.walk(), run.series_rows())
                 else:
                     yield read(item)
-            elif not isinstance(item, list):
+            elif not isinstance(item, list):  # a damaged number keeps its place in the series
                 self._at(path).add(item)
             elif self._headings:
                 yield read(dict(zip(self._headings, item, strict=False)))
-            elif len(item) in (2, 3) and (step := as_number(item[-2])) is not None:  # [time,] step, value
+            elif (
+                len(item) in (2, 3) and (step := as_number(item[-2], counts=True)) is not None
+            ):  # [time,] step, value
                 self._at(path).add(item[-1], step)
+            elif self._at(path).steps:
+                self.tally.add("A pair with no usable step was left out", f"at {str(item)[:60]}")
 
     def _is_run(self, item: dict[str, Any]) -> bool:
         """Whether an element holds a whole curve, not one step."""
@@ -178,16 +138,18 @@ class _Document:
         whole = "/".join(path) or "value"
         return whole if self._vocabulary.role(whole) or not path else path[-1]
 
-    def _steps(self, series: _Series) -> "array[float] | None":
+    def _steps(self, series: _Series, counters: list[_Series]) -> "array[float] | None":
         settings = self._settings.get(series.path[:-1], {})
         if interval := as_number(settings.get("step_interval")):
             # A sampled series, as in Megatron's golden values, spells a step that was not logged "nan".
-            series.absent |= series.spelt_nan
+            series.padding = series.spelt_nan
+            if series.padding and self._vocabulary.is_loss(self._name(series)):
+                what = 'A loss spelt "nan" was taken for a step that was not logged'
+                self.tally.add(what, f"in {self._name(series)!r}", len(series.padding))
             start = as_number(settings.get("start_step")) or 0.0
             return series.steps or array("d", (start + interval * i for i in range(len(series.values))))
-        for other in self._series.values():
-            beside = other.path[:-1] == series.path[:-1] and len(other.values) == len(series.values)
-            if beside and other.steps == series.steps and self._is_counter(other):
+        for other in counters:
+            if len(other.values) == len(series.values) and other.steps == series.steps:
                 return other.values
         return series.steps if len(series.steps) == len(series.values) else None
 
@@ -202,42 +164,49 @@ class _Document:
             for s in self._series.values()
             if self._vocabulary.role(self._name(s)) and not self._is_counter(s)
         ]
-        steps = [self._steps(series) for series in useful]
+        counters: dict[tuple[str, ...], list[_Series]] = defaultdict(list)
+        for series in filter(self._is_counter, self._series.values()):
+            counters[series.path[:-1]].append(series)
+        steps = [self._steps(series, counters[series.path[:-1]]) for series in useful]
         longest = max((len(series.values) for series in useful), default=0)
         stepped = any(steps)
-        streams = [
-            _cells(self._name(series), series, own)
-            for series, own in zip(useful, steps, strict=True)
-            if own or (not stepped and len(series.values) == longest)
-        ]
+        streams = []
+        for series, own in zip(useful, steps, strict=True):
+            if own or (not stepped and len(series.values) == longest):
+                streams.append(_cells(self._name(series), series, own))
+            elif self._vocabulary.signal(self._name(series)) == "loss" and len(series.nulls) < len(
+                series.values
+            ):
+                what = "A series of losses was left out, as its length fits no steps"
+                self.tally.add(what, f"in {self._name(series)!r}")
         merged = heapq.merge(*streams, key=operator.itemgetter(0))
         for (_, step), cells in itertools.groupby(merged, operator.itemgetter(0)):
-            fields = {"step": step} if stepped else {}
+            record: dict[str, float | None] = {"step": step} if stepped else {}
             for _, name, value in cells:
-                if name in fields:
-                    yield Shape(tuple(fields)), list(fields.values())
-                    fields = {"step": step}
-                fields[name] = value
-            yield Shape(tuple(fields)), list(fields.values())
+                if name in record:
+                    yield self._records.row(record)
+                    record = {"step": step}
+                record[name] = value
+            yield self._records.row(record)
 
 
 def _cells(
     name: str, series: _Series, steps: "array[float] | None"
-) -> Iterator[tuple[tuple[int, float], str, float]]:
+) -> Iterator[tuple[tuple[int, float], str, float | None]]:
     restarts, previous = 0, -math.inf
     for index in np.argsort(series.steps, kind="stable") if series.keyed else range(len(series.values)):
         step = steps[index] if steps else index
         restarts, previous = restarts + (step < previous), step
-        if index not in series.absent:
-            yield (restarts, step), name, series.values[index]
+        if index not in series.padding:
+            yield (restarts, step), name, None if index in series.nulls else series.values[index]
 
 
 class NotJson(Exception):
     """The file began like a JSON document, but goes on as something else."""
 
 
-def read_document(path: Path, vocabulary: Vocabulary, note: Callable[[str], None]) -> Iterator[Row]:
-    document = _Document(files.chunks(path, _CHUNK), vocabulary)
+def read_document(path: Path, vocabulary: Vocabulary, note: Note) -> Iterator[Row]:
+    document = _Document(files.chunks(path, json_scanner.CHUNK), vocabulary)
     while opening := document.scanner.peek():
         if opening not in "{[":
             raise NotJson
@@ -251,3 +220,7 @@ def read_document(path: Path, vocabulary: Vocabulary, note: Callable[[str], None
         except (RecursionError, ValueError) as error:
             raise NotJson from error
     yield from document.series_rows()
+    for start in document.scanner.damaged:
+        document.tally.add("A malformed row was left out", f"at {start!r}")
+    for text in document.tally.notes():
+        note(text)

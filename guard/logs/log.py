@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -17,6 +18,8 @@ from fp8guard.logs.console import read_console
 from fp8guard.logs.documents import NotJson, is_document, read_document
 from fp8guard.logs.layouts import lay_out
 from fp8guard.logs.names import Vocabulary
+from fp8guard.logs.notes import Note, Tally
+from fp8guard.logs.order import in_order
 from fp8guard.logs.points import Point, assemble
 from fp8guard.logs.rows import Row, Spool
 from fp8guard.logs.tables import find_table, read_table
@@ -26,6 +29,7 @@ from fp8guard.record.table import TensorName
 
 _TITLE_LINES = 50
 _LISTED = 10
+_OPEN_NUMBER = re.compile(r"\d[.,eE+-]*\Z")
 _RECORDS = (directory.JOURNAL, directory.STATE, directory.SESSION, directory.MANIFEST, directory.PRECISION)
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive or a workbook",
@@ -35,8 +39,6 @@ _FOREIGN = {
 _FORMATS = (
     "A log is a run directory, TensorBoard events, CSV, JSON, or text with a step and a loss on a line."
 )
-
-Note = Callable[[str], None]
 
 
 @dataclass
@@ -48,7 +50,7 @@ class Log:
     """The log's own name for each signal that it has."""
     points: Callable[[], Iterator[Point]]
     notes: list[str] = field(default_factory=list)
-    """What the user should know about how it was read."""
+    """What the user should know about how it was read. Complete once the points have been iterated."""
     tensors: Sequence[TensorName] = ()
 
     def __iter__(self) -> Iterator[Point]:
@@ -130,6 +132,15 @@ def _is_json_lines(start: str) -> bool:
     return len(first) == 2 and first[0].startswith("{") and first[0].endswith("}")
 
 
+def _lines(path: Path, note: Note) -> Iterator[str]:
+    previous = last = ""
+    for line in files.lines(path):
+        yield line
+        previous, last = last, line
+    if len(last) < len(previous.rstrip()) and _OPEN_NUMBER.search(last[-8:]):
+        note("The file stops in a short line, so its last number may be cut off.")
+
+
 def _readings(path: Path, vocabulary: Vocabulary, note: Note) -> Iterator[tuple[str, Iterator[Row]]]:
     """The formats that the file may be in, likeliest first."""
     start = b"" if path.is_dir() else files.head(path)
@@ -144,10 +155,11 @@ def _readings(path: Path, vocabulary: Vocabulary, note: Note) -> Iterator[tuple[
         raise GuardError("the file is empty.")
     if is_document(text) and not _is_json_lines(text):
         yield "JSON", read_document(path, vocabulary, note)
-    if table := find_table(files.lines(path), vocabulary, _TITLE_LINES):
+    if table := find_table(_lines(path, note), vocabulary, _TITLE_LINES):
         yield "table", read_table(table, vocabulary, note)
-    yield "JSON Lines" if _is_json_lines(text) else "console log", read_console(files.lines(path), vocabulary)
-    if not table and (table := find_table(files.lines(path), vocabulary, None)):
+    format_ = "JSON Lines" if _is_json_lines(text) else "console log"
+    yield format_, read_console(_lines(path, note), vocabulary, note)
+    if not table and (table := find_table(_lines(path, note), vocabulary, None)):
         yield "table", read_table(table, vocabulary, note)
 
 
@@ -157,9 +169,10 @@ def _file_log(path: Path, vocabulary: Vocabulary, stack: contextlib.ExitStack) -
     for format_, rows in _readings(path, vocabulary, notes.append):
         try:
             spool = stack.enter_context(contextlib.closing(Spool(rows)))
-            return _chosen_log(format_, spool, Choice(spool, vocabulary), notes)
+            return _chosen_log(format_, spool, Choice(spool, vocabulary), list(dict.fromkeys(notes)))
         except NotJson:
-            pass
+            notes[:] = ["The file begins as JSON and goes on as something else, so it was read line by line."]
+            continue
         except NoLoss as error:
             failures.append(" ".join([str(error), *notes]))
         notes.clear()
@@ -181,4 +194,11 @@ def _chosen_log(format_: str, spool: Spool, choice: Choice, notes: list[str]) ->
     for layout, shape in zip(layouts, spool.shapes, strict=True):
         for signal, position, _ in layout.signals:
             columns.setdefault(signal, shape.names[position])
-    return Log(format_, columns, lambda: assemble((layouts[index], row) for index, row in spool), notes)
+    notes += itertools.islice(choice.passed_over(), _LISTED)
+
+    def points() -> Iterator[Point]:
+        tally = Tally()
+        yield from assemble(in_order(spool, layouts, tally), tally)
+        notes.extend([text for text in tally.notes() if text not in notes])
+
+    return Log(format_, columns, points, notes)

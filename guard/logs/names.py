@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
+from fp8guard.logs.numbers import MULTIPLES
+
 
 class Role(NamedTuple):
     signal: str  # a run signal, or "counter", "epoch", "rank" or "loss_scale"
@@ -44,6 +46,11 @@ _AUXILIARY = _set(
 _NOT_A_LOSS = _set(
     "scale scaler scaling weight coef coeff coefficient factor ppl perplexity time vs count fn"
 )
+_OUT_OF = re.compile(
+    r"(.*(?:step|iter|epoch)\w*) ?/ ?(?:max|total|num)[ _]?(?:step|iter|epoch)\w*", re.IGNORECASE
+)
+METRIC_KEYS = _set("tag metric metric_name name key variable")
+VALUE_KEYS = _set("value metric_value")
 _SHORTHAND = {"trl": "train loss", "tel": "val loss", "vloss": "val loss", "losses": "loss"}
 
 # Each in order of preference, as words without filler.
@@ -71,8 +78,7 @@ _ORDER = {
 }
 _SECONDS = {"ms": 1e-3, "s": 1.0, "sec": 1.0, "secs": 1.0, "seconds": 1.0}
 _BYTES = {"bytes": 1.0, "mb": 1e6, "gb": 1e9, "mib": 2.0**20, "gib": 2.0**30}
-_MULTIPLES = {"k": 1e3, "m": 1e6}
-UNITS = frozenset({*_SECONDS, *_BYTES, *_MULTIPLES, "%"})
+UNITS = frozenset({*_SECONDS, *_BYTES, *MULTIPLES, "%"})
 
 
 def words(name: str) -> list[str]:
@@ -111,13 +117,13 @@ def _measure(parts: list[str]) -> Role | None:
     if bare in _ORDER["mfu"]:
         return Role("mfu", _ORDER["mfu"][bare], 0.01 if unit == "%" else 1.0)
     for signal in ("tokens_per_second", "grad_norm", "counter"):
-        if unit in _MULTIPLES and bare in _ORDER[signal]:
-            return Role(signal, _ORDER[signal][bare], _MULTIPLES[unit])
+        if unit in MULTIPLES and bare in _ORDER[signal]:
+            return Role(signal, _ORDER[signal][bare], MULTIPLES[unit])
     return None
 
 
 def _metric(name: str) -> Role | None:
-    parts = words(name)
+    parts = words(out_of[1] if (out_of := _OUT_OF.fullmatch(name)) else name)  # step/max_steps
     if "loss" in parts and (role := _loss(parts)):
         return role
     if parts == ["value"]:  # a single exported curve
@@ -164,6 +170,18 @@ class Vocabulary:
 
     def is_loss(self, name: str) -> bool:
         return self.signal(name) in ("loss", "val_loss")
+
+    def counts(self, name: str) -> bool:
+        return self.signal(name) in ("counter", "epoch")
+
+    def named_metric(self, texts: Iterable[tuple[str, str]]) -> str | None:
+        """What a record's value measures, going by its text fields. `name` may be the run's name."""
+        named = None
+        for key, text in texts:
+            if self.signal(text) not in (None, "counter", "epoch", "rank"):
+                return text
+            named = text if named is None and key.lower() in METRIC_KEYS else named
+        return named
 
     def held_out(self, name: str) -> str:
         """The name that a field takes in a row which is marked as an evaluation."""

@@ -9,6 +9,8 @@ _TIDY = str.maketrans(
 )
 _WRAPPED = re.compile(r"(?:tensor\(|np\.float\d+\(|\[)+([^,\])]+).*")
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{2,3}})*\{mark}\d{{3}}") for mark in ",."}
+_COUNT = re.compile(r"[\s\[(]*(\d[\d.,]*) ?([kKM]?)(?: *(?:/|of) *\d[\d.,]*[kKM]?)?[\s\])]*")
+MULTIPLES = {"k": 1e3, "m": 1e6}
 
 
 def is_blank(text: str) -> bool:
@@ -35,6 +37,15 @@ def parse_number(text: str, decimal: str = ".") -> float | None:
         return float(text.removesuffix("%").replace(",", ".")) / (100 if text.endswith("%") else 1)
     except ValueError:
         return None
+
+
+def parse_count(text: str, decimal: str = ".") -> float | None:
+    """A step or an epoch, which may also be written `5/150` or `1.2k`."""
+    number = parse_number(text, decimal)
+    if number is None and (count := _COUNT.fullmatch(text)):
+        number = parse_number(count[1], decimal)
+        return number and number * MULTIPLES.get(count[2].lower(), 1.0)
+    return number
 
 
 def decimal_mark(losses: list[str]) -> str:

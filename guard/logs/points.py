@@ -1,18 +1,14 @@
 """Join rows into points: one for each training loss, with what else the log says of that step."""
 
 import math
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from fp8guard.logs.gaps import Gaps
 from fp8guard.logs.layouts import Layout
+from fp8guard.logs.notes import Tally, at_step
+from fp8guard.logs.order import Entry, Ordered, is_step
 from fp8guard.record.table import Array
-
-_LARGEST_STEP = 2**53
-_LAG = 4  # points by which one rank's lines may trail another's
-
-Entry = tuple[Layout, Sequence[float]]
-Stepped = tuple[Layout, Sequence[float], float | None]
 
 
 class Point(NamedTuple):
@@ -23,47 +19,43 @@ class Point(NamedTuple):
     tensors: Mapping[str, Array] = {}
 
 
-def _without_strays(entries: Iterable[Entry]) -> Iterator[Stepped]:
-    """A doubtful row counts only if the run goes on from it."""
-    held: Stepped | None = None
-    for layout, values in entries:
-        step = None if layout.step is None else values[layout.step[0]] * layout.step[1]
-        entry = layout, values, step
-        if step is not None and not abs(step) < _LARGEST_STEP:
+def _without_strays(entries: Iterable[Entry], tally: Tally) -> Iterator[Entry]:
+    """A doubtful row counts only if the run goes on from it, or if it is where the loss stops being finite."""
+    stray = "A line that lacks the usual fields was left out"
+    held: Entry | None = None
+    previous, was_finite = -math.inf, True
+    for entry in entries:
+        layout, values, step = entry
+        if step is not None and not is_step(step):
+            if layout.loss is not None:
+                tally.add("A row whose step is no usable number was left out", f"at {step}")
             continue
         if layout.loss is not None:
-            if held and (step is None or (held[2] or 0) < step):
-                yield held
-            held = entry if layout.doubtful else None
+            if held:
+                own = held[2] or 0
+                if step is None or (own < step and not own < previous < step):
+                    if held[0].loss == len(held[1]) - 1:
+                        tally.add("A line stops short, so its loss may be cut off", at_step(held[2]))
+                    yield held
+                else:
+                    tally.add(stray, at_step(held[2]))
+            finite = math.isfinite(values[layout.loss])
+            held = entry if layout.doubtful and (finite or not was_finite) else None
             if held:
                 continue
+            previous, was_finite = previous if step is None else step, finite
         yield entry
+    if held:
+        tally.add(stray, at_step(held[2]))
 
 
-class _Echoes:
-    """Tells a step that another rank, or a redrawn bar, prints again from a counter that has gone back."""
-
-    def __init__(self) -> None:
-        self._recent: deque[list[float]] = deque(maxlen=_LAG)
-        self._ranks: dict[float, float] = {}
-        self._newest = -math.inf
-        self._echoing = False
-
-    def is_echo(self, step: float, counters: list[float], rank: float | None) -> bool:
-        behind = False
-        if rank is not None:
-            own = self._ranks.get(rank, -math.inf)
-            if step < own:
-                self._ranks.clear()
-            behind, self._ranks[rank] = own < step <= self._newest, step
-        if behind or (counters in self._recent and (self._echoing or counters == self._recent[-1])):
-            self._echoing = True
-            return True
-        if step < self._newest:
-            self._recent.clear()
-        self._recent.append(counters)
-        self._newest = step
-        return False
+def _unrounded(shown: float, previous: float | None) -> float:
+    """A bar shows three digits. The losses that it draws at 1.01k are those of steps 1005 to 1014."""
+    width = 10.0 ** (len(str(round(shown))) - 3)
+    lowest = shown - width // 2
+    if previous is None or not lowest - width / 2 <= previous < lowest + width:
+        return shown
+    return min(max(previous + 1, lowest), lowest + width - 1)
 
 
 class _Clock:
@@ -105,17 +97,25 @@ def _finished(point: Point) -> Point:
     return point
 
 
+def _same(loss: float, other: float) -> bool:
+    return loss == other or (math.isnan(loss) and math.isnan(other))
+
+
 class _Assembler:
-    def __init__(self) -> None:
+    def __init__(self, interleaved: bool, tally: Tally) -> None:
+        self._interleaved, self._tally = interleaved, tally
         self.point: Point | None = None  # still open to rows that follow it
-        self._clock, self._echoes = _Clock(), _Echoes()
+        self._clock = _Clock()
+        self._written: float | None = None  # the open point's counter, as the log gives it
+        self._counters: set[tuple[float, ...]] = set()  # of the rows that gave this counter
+        self._last_loss = math.inf  # of the point before the open one
         self._early: dict[str, float] = {}  # signals that came before their step's loss
         self._early_step: float | None = None
         self._val_loss: float | None = None
 
     def aside(self, step: float | None, signals: dict[str, float]) -> None:
         """A row without a training loss."""
-        if self.point and step in (None, self._clock.logged):
+        if self.point and step in (None, self._written):
             for name, value in signals.items():
                 self.point.run.setdefault(name, value)
             return
@@ -124,25 +124,47 @@ class _Assembler:
             self._early_step = step
         self._early = signals | self._early
 
-    def _is_echo(
-        self, layout: Layout, values: Sequence[float], step: float, loss: float, rank: float | None
-    ) -> bool:
-        if layout.repeats:
-            return self._echoes.is_echo(step, [values[position] for position in layout.counters], rank)
-        same_step = step == self._clock.logged and layout.form != "record"
-        return same_step and self.point is not None and loss == self.point.run["loss"]
+    def _merged(self, layout: Layout, values: Sequence[float], step: float, run: dict[str, float]) -> bool:
+        """Whether the row gives the open point again, as another rank or a redrawn bar does."""
+        counters = tuple(map(values.__getitem__, layout.counters))
+        if self.point is None or step != self._written:
+            self._counters = {counters}
+            return False
+        kept, loss = self.point.run, run["loss"]
+        known, same = counters in self._counters, _same(loss, kept["loss"])
+        self._counters.add(counters)
+        if layout.form == "bar":
+            # A bar moves on before its loss does, so a step's first drawing may hold the step before's.
+            stale = _same(kept["loss"], self._last_loss)
+            if not known or (layout.rounded and not (same or stale)):
+                return False
+            replace = stale or math.isfinite(kept["loss"])
+        elif layout.repeats or self._interleaved:
+            if not known or (layout.rounded and layout.rank is None and not same):
+                return False
+            replace = not math.isfinite(loss)
+            if not same:
+                what = (
+                    "A step is given again with another loss. The first was kept, or one that is not finite"
+                )
+                self._tally.add(what, at_step(step))
+        elif layout.form == "record" or not same:
+            return False
+        else:
+            replace = False
+        kept.update(run if replace else run | kept)
+        return True
 
     def add(
         self, layout: Layout, values: Sequence[float], step: float | None, run: dict[str, float]
     ) -> Point | None:
         """Take a row with a training loss. Returns the point that this completes."""
-        loss, rank = run["loss"], None if layout.rank is None else values[layout.rank]
-        if rank is not None and loss < 0 and loss.is_integer():  # a pipeline stage that has no loss prints -1
+        loss = run["loss"]
+        if (
+            layout.rank is not None and loss < 0 and loss.is_integer()
+        ):  # a pipeline stage with no loss prints -1
             return None
-        if step is not None and self._is_echo(layout, values, step, loss, rank):
-            if self.point and step == self._clock.logged:
-                newer = layout.form == "bar" or not math.isfinite(loss)
-                self.point.run.update(run if newer else run | self.point.run)
+        if step is not None and self._merged(layout, values, step, run):
             return None
         if "val_loss" in run:
             # Some trainers repeat the last validation loss on every line.
@@ -153,9 +175,21 @@ class _Assembler:
             elif math.isnan(loss) and len(run) == 2 and not repeated and math.isfinite(run["val_loss"]):
                 self.aside(step, {"val_loss": run["val_loss"]})  # an evaluation row, padded with NaN
                 return None
-        number, restart = self._clock.advance(
-            step, math.nan if layout.epoch is None else values[layout.epoch]
-        )
+        logged = step
+        if layout.rounded and step is not None:
+            self._tally.add("The counter is rounded, as in 1.2k, so steps are approximate", at_step(step))
+            logged = _unrounded(step, self._clock.logged) if layout.form == "bar" else step
+        return self.begin(step, logged, math.nan if layout.epoch is None else values[layout.epoch], run)
+
+    def begin(
+        self, step: float | None, logged: float | None, epoch: float, run: dict[str, float]
+    ) -> Point | None:
+        """Open a point. Returns the one before it."""
+        number, restart = self._clock.advance(logged, epoch)
+        if restart and self.point:
+            where = f"from step {self.point.step} to {number}"
+            self._tally.add("The step counter goes back, which was read as a restart", where)
+        self._written, self._last_loss = step, self.point.run["loss"] if self.point else math.inf
         if self._early:
             if step == self._early_step:
                 run = self._early | run
@@ -171,15 +205,22 @@ class _Assembler:
         return self.point
 
 
-def assemble(entries: Iterable[Entry]) -> Iterator[Point]:
-    assembler = _Assembler()
-    for layout, values, step in _without_strays(entries):
+def assemble(ordered: Ordered, tally: Tally) -> Iterator[Point]:
+    assembler, gaps = _Assembler(ordered.interleaved, tally), Gaps(tally)
+    for layout, values, step in _without_strays(ordered.entries, tally):
         signals = {signal: values[position] * scale for signal, position, scale in layout.signals}
         if layout.loss is not None:
+            gaps.loss(step)
             signals["loss"] = values[layout.loss]
             if point := assembler.add(layout, values, step, signals):
                 yield _finished(point)
-        elif signals:
+            continue
+        if layout.missing:
+            gaps.no_loss(layout.missing, step)
+        if signals:
             assembler.aside(step, signals)
+    for step in gaps.end():
+        if point := assembler.begin(step, step, math.nan, {"loss": math.nan}):
+            yield _finished(point)
     if point := assembler.end():
         yield _finished(point)

@@ -3,21 +3,21 @@
 import functools
 import itertools
 import math
-import operator
 import tempfile
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from fp8guard.logs.names import VALIDATION, Vocabulary
-from fp8guard.logs.numbers import parse_number
+import numpy as np
+
+from fp8guard.logs.names import VALIDATION, VALUE_KEYS, Vocabulary
+from fp8guard.logs.numbers import parse_count, parse_number
 
 # A record comes from a data file. The others are console output: one line, a step with its metrics on the
 # lines below, a progress bar, and a sentence such as "saved at step 5".
 Form = Literal["record", "line", "block", "bar", "prose"]
 
-METRIC_KEYS = frozenset({"tag", "metric", "metric_name", "name", "key", "variable"})
 _CHUNK = 1 << 16
 _SAMPLES = 64
 _DEPTH = 4
@@ -27,14 +27,16 @@ _NUMBERS = frozenset({int, float})
 class Shape(NamedTuple):
     names: tuple[str, ...]
     form: Form = "record"
+    nulls: tuple[str, ...] = ()  # losses that a JSON record names, but gives no number for
+    rounded: bool = False  # the counter is written like 1.2k
 
 
 Row = tuple[Shape, Sequence[float]]
 
 
-def as_number(value: Any) -> float | None:
+def as_number(value: Any, counts: bool = False) -> float | None:
     if isinstance(value, str):
-        return parse_number(value)
+        return parse_count(value) if counts else parse_number(value)
     if isinstance(value, list):  # such as one learning rate for each parameter group
         return as_number(value[0]) if value and not isinstance(value[0], list) else None
     if isinstance(value, bool) or not isinstance(value, int | float):
@@ -43,14 +45,6 @@ def as_number(value: Any) -> float | None:
         return float(value)
     except OverflowError:
         return math.inf
-
-
-def _flatten(record: Mapping[str, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
-    for key, value in record.items():
-        if not isinstance(value, dict):
-            yield prefix + key, value
-        elif depth:
-            yield from _flatten(value, f"{prefix}{key}/", depth - 1)
 
 
 class Records:
@@ -70,18 +64,29 @@ class Records:
                 return shape, [float(record[name]) for name in shape.names]
             except OverflowError:
                 pass
-        if "value" in record:
-            key = next((key for key in record if key in METRIC_KEYS and isinstance(record[key], str)), None)
-            if key is not None:
-                record = {record[key] if name == "value" else name: item for name, item in record.items()}
-        fields, held_out = {}, False
-        for name, value in _flatten(record, "", _DEPTH):
-            if self._vocabulary.role(name) is None:
+        vocabulary, fields, nulls, held_out = self._vocabulary, {}, [], False
+        for name, value in self._flatten(record, "", _DEPTH):
+            if vocabulary.role(name) is None:
                 held_out = held_out or (isinstance(value, str) and value.lower() in VALIDATION)
-            elif (number := value if type(value) is float else as_number(value)) is not None:
+            elif (
+                number := value if type(value) is float else as_number(value, vocabulary.counts(name))
+            ) is not None:
                 fields[name] = number
-        names = map(self._vocabulary.held_out, fields) if held_out else fields
-        return Shape(tuple(names)), list(fields.values())
+            elif vocabulary.signal(name) == "loss":
+                nulls.append(name)
+        if held_out:
+            return Shape(tuple(map(vocabulary.held_out, fields))), list(fields.values())
+        return Shape(tuple(fields), nulls=tuple(nulls)), list(fields.values())
+
+    def _flatten(self, record: Mapping[str, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
+        for key, value in record.items():
+            if key.lower() in VALUE_KEYS:
+                texts = ((name, text) for name, text in record.items() if isinstance(text, str))
+                key = self._vocabulary.named_metric(texts) or key
+            if not isinstance(value, dict):
+                yield prefix + key, value
+            elif depth:
+                yield from self._flatten(value, f"{prefix}{key}/", depth - 1)
 
 
 class Spool:
@@ -102,7 +107,7 @@ class Spool:
 
     def _fill(self, rows: Iterable[Row]) -> None:
         known: dict[Shape, int] = {}
-        rows = filter(operator.itemgetter(1), rows)
+        rows = (row for row in rows if row[1] or row[0].nulls)
         while True:
             chunk, before = array("d"), len(self.order)
             for shape, values in itertools.islice(rows, _CHUNK):
@@ -126,6 +131,15 @@ class Spool:
             offset += size
             for index in self.order[number * _CHUNK : (number + 1) * _CHUNK]:
                 yield index, values[start : (start := start + widths[index])]
+
+    def select(self, rows: Iterable[int]) -> Iterator[tuple[int, Sequence[float]]]:
+        """The rows with these numbers, in the order given."""
+        sizes = [8 * len(shape.names) for shape in self.shapes]
+        ends = np.cumsum(np.array(sizes)[np.asarray(self.order)])
+        for row in rows:
+            index = self.order[row]
+            self._file.seek(ends[row] - sizes[index])
+            yield index, array("d", self._file.read(sizes[index]))
 
     def close(self) -> None:
         self._file.close()

@@ -3,32 +3,45 @@
 import csv
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from fp8guard.logs.names import VALIDATION, Vocabulary
-from fp8guard.logs.numbers import decimal_mark, is_blank, parse_number
-from fp8guard.logs.rows import METRIC_KEYS, Row, Shape
+from fp8guard.logs.names import VALIDATION, VALUE_KEYS, Vocabulary
+from fp8guard.logs.notes import Note, Tally
+from fp8guard.logs.numbers import decimal_mark, is_blank, parse_count, parse_number
+from fp8guard.logs.rows import Row, Shape
 
 _DELIMITERS = (",", ";", "\t", "|", "  ", " ")
 _SINGLE = "\x1f"  # a delimiter that no file has, for a table of one column
 _LOOKAHEAD = 200
-_SHARE = re.compile(r"\s*(\d+) ?/ ?\d+\s*")
 _LABELLED_NUMBER = re.compile(r"[{}]|[:=]\s*[-+]?\d|^\S+\s+[-+]?\d[\d.,/]*$")
 
 
-def _split(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+def _cells(text: str, delimiter: str) -> list[str]:
     if delimiter.startswith(" "):
-        gap = re.compile(r"\s{2,}|\t" if delimiter == "  " else r"\s+")
-        yield from (gap.split(line.strip()) for line in lines)
-        return
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    while True:
-        try:
-            yield from reader
-            return
-        except csv.Error:  # an enormous cell; the reader goes on with the next line
-            yield ["", ""]
+        return re.split(r"\s{2,}|\t" if delimiter == "  " else r"\s+", text.strip())
+    try:
+        return next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error:  # an enormous cell, or a line break outside quotes
+        return text.split(delimiter)
+
+
+def _split(lines: Iterable[str], delimiter: str, width: int) -> Iterator[list[str]]:
+    """A quoted cell may span lines, but a quote that is never closed must not swallow the rows below it."""
+    held: list[str] = []
+    for line in lines:
+        unbalanced = line.count('"') % 2 == 1
+        whole = not unbalanced and (not held or len(_cells(line, delimiter)) == width)
+        if whole or len(held) > _LOOKAHEAD:
+            yield from (_cells(text, delimiter) for text in [*held, line])
+            held = []
+        elif held and unbalanced and len(cells := _cells("".join([*held, line]), delimiter)) == width:
+            yield cells
+            held = []
+        else:
+            held.append(line)
+    yield from (_cells(text, delimiter) for text in held)
 
 
 @dataclass
@@ -41,9 +54,7 @@ class Table:
 
 
 def _header(line: str, delimiter: str) -> list[str]:
-    return [
-        " ".join(cell.strip("#'\" \t\n").split()) for cell in next(_split([line.lstrip("#")], delimiter), [])
-    ]
+    return [" ".join(cell.strip("#'\" \t\n").split()) for cell in _cells(line.lstrip("#"), delimiter)]
 
 
 def _losses(header: list[str], rows: list[list[str]], vocabulary: Vocabulary) -> list[str]:
@@ -79,7 +90,8 @@ def find_table(lines: Iterator[str], vocabulary: Vocabulary, within: int | None)
         for delimiter in sorted(
             headers, key=lambda mark: 0 if mark.isspace() and mark != "\t" else -len(headers[mark])
         ):
-            if losses := _losses(headers[delimiter], list(_split(ahead, delimiter)), vocabulary):
+            rows = list(_split(ahead, delimiter, len(headers[delimiter])))
+            if losses := _losses(headers[delimiter], rows, vocabulary):
                 return Table(headers[delimiter], delimiter, number, lines, decimal_mark(losses))
     return None
 
@@ -103,15 +115,18 @@ class _Columns:
     def __init__(self, header: list[str], vocabulary: Vocabulary) -> None:
         self.header, self._vocabulary = header, vocabulary
         # Two columns of one name stay apart, so that the user is asked.
+        uses = Counter(header)
         names = [
-            f"column {column + 1} - {name}" if header.count(name) > 1 and vocabulary.is_loss(name) else name
+            f"column {column + 1} - {name}" if uses[name] > 1 and vocabulary.is_loss(name) else name
             for column, name in enumerate(header)
         ]
-        self._numeric = [(column, name) for column, name in enumerate(names) if vocabulary.role(name)]
+        self._numeric = [
+            (column, name, parse_count if vocabulary.counts(name) else parse_number)
+            for column, name in enumerate(names)
+            if vocabulary.role(name)
+        ]
         self._others = [column for column, name in enumerate(names) if not vocabulary.role(name)]
-        lowered = [name.lower() for name in header]
-        keys = [column for column, name in enumerate(lowered) if name in METRIC_KEYS]
-        self._key = keys[0] if keys and "value" in lowered else None
+        self._values = {name for name in header if name.lower() in VALUE_KEYS}
 
     def row(self, cells: list[str], decimal: str) -> Row | None:
         """Raises ValueError with the cell that makes the row unfit."""
@@ -120,17 +135,16 @@ class _Columns:
             if "".join(cells[len(self.header) :]).strip():
                 raise ValueError(f"{len(cells)} cells under {len(self.header)} headings")
             cells += [""] * (len(self.header) - len(cells))
-        for column, name in self._numeric:
+        for column, name, parse in self._numeric:
             if not (cell := cells[column]):
                 continue
-            if self._key is not None and name.lower() == "value":
-                name = cells[self._key].strip()
+            if name in self._values:
+                texts = ((self.header[other], cells[other].strip()) for other in self._others)
+                name = name if (named := vocabulary.named_metric(texts)) is None else named
                 if not vocabulary.role(name):
                     continue
-            if (value := parse_number(cell, decimal)) is not None:
+            if (value := parse(cell, decimal)) is not None:
                 fields[name] = value
-            elif vocabulary.signal(name) == "counter" and (share := _SHARE.fullmatch(cell)):
-                fields[name] = float(share[1])
             elif not is_blank(cell) and vocabulary.signal(name) in ("loss", "counter"):
                 raise ValueError(f"{cell[:40]!r} under {name!r}")
         if not fields:
@@ -139,9 +153,20 @@ class _Columns:
         return Shape(tuple(map(vocabulary.held_out, fields) if held_out else fields)), list(fields.values())
 
 
-def read_table(table: Table, vocabulary: Vocabulary, note: Callable[[str], None]) -> Iterator[Row]:
+def read_table(table: Table, vocabulary: Vocabulary, note: Note) -> Iterator[Row]:
     columns, unfit, first = _Columns(table.header, vocabulary), 0, ""
-    for number, cells in enumerate(_split(table.body, table.delimiter), table.header_line + 1):
+    tally, width = Tally(), 0
+    for number, cells in enumerate(
+        _split(table.body, table.delimiter, len(table.header)), table.header_line + 1
+    ):
+        short = 0 < len(cells) < min(width, len(columns.header)) and not table.delimiter.startswith(" ")
+        if (
+            short
+            and cells[-1].strip()
+            and (vocabulary.is_loss(name := columns.header[len(cells) - 1]) or vocabulary.counts(name))
+        ):
+            tally.add("A row stops short, so its last number may be cut off", f"in row {number}")
+        width = len(cells)
         try:
             if row := columns.row(cells, table.decimal):
                 yield row
@@ -153,3 +178,5 @@ def read_table(table: Table, vocabulary: Vocabulary, note: Callable[[str], None]
                 unfit, first = unfit + 1, first or f"row {number} has {error}"
     if unfit:
         note(f"{unfit} rows do not fit the table and were left out: {first}.")
+    for text in tally.notes():
+        note(text)

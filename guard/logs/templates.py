@@ -8,8 +8,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fp8guard.logs.names import TRAINING, UNITS, VALIDATION, Loss, Vocabulary, words
-from fp8guard.logs.rows import METRIC_KEYS, Form, Shape
+from fp8guard.logs.names import TRAINING, UNITS, VALIDATION, VALUE_KEYS, Loss, Vocabulary, words
+from fp8guard.logs.numbers import MULTIPLES
+from fp8guard.logs.rows import Form, Shape
 
 NUMBER = re.compile(
     r"(?=[-+.\dnNiI])(?<![\w.])"
@@ -30,9 +31,8 @@ _TRAILING_LABEL = re.compile(r" ?([A-Za-z%][\w/% ]*?) *(?:[|,;)]|$)")
 _BAR_TAIL = re.compile(r"\[|\[[=>.]+\].*|\u2501.*")  # tqdm's timer, or the bar of Keras
 _MARKER = re.compile(r"(?<![\w./-])[A-Za-z]+(?![\w./-]|: *(?i:n/a|none))")
 _QUOTED_VALUE = re.compile(r"""[:=]\s*["']([A-Za-z]+)["']|\b(?:split|mode|phase|stage)[:=] ?([A-Za-z]+)""")
-_NAMED_METRIC = re.compile(
-    rf"""\b(?:{"|".join(sorted(METRIC_KEYS))})["']?\s*[:=]\s*(?:["']([^"']+)["']|([\w/.-]+))""", re.IGNORECASE
-)
+_TEXT_FIELD = re.compile(r"""\b(\w+)["']?\s*[:=]\s*(?:["']([^"']+)["']|([A-Za-z][\w/.-]*)\b(?![:=]))""")
+_MULTIPLE = re.compile(r"^[kKM]\b")
 _NOT_COUNTING = re.compile("per|skipped|nan|total|max|warmup|of|every|num|save|log|best")
 _PREPOSITIONS = {"at", "from", "after", "to", "on", "for", "until", "since", "in"}
 
@@ -40,11 +40,13 @@ _PREPOSITIONS = {"at", "from", "after", "to", "on", "for", "until", "since", "in
 class Field(NamedTuple):
     position: int  # among the line's numbers
     name: str
+    scale: float = 1.0  # of a counter that is written like 1.2k
 
 
 class Template(NamedTuple):
     shape: Shape
     positions: tuple[int, ...]
+    scales: tuple[float, ...]
     has_loss: bool
     has_counter: bool
 
@@ -71,9 +73,11 @@ class _Line:
         self._texts, self._vocabulary = texts, vocabulary
         self.labels = [_label(text, position > 0) for position, text in enumerate(texts[:-1])]
         self.form: Form = "line"
-        if named := _NAMED_METRIC.search("0".join(texts)):  # name=loss value=2.3
-            metric = named[1] or named[2]
-            self.labels = [metric if label.lower() == "value" else label for label in self.labels]
+        pairs = ((key, quoted or bare) for key, quoted, bare in _TEXT_FIELD.findall("0".join(texts)))
+        if VALUE_KEYS.intersection(self.labels) and (metric := vocabulary.named_metric(pairs)):
+            self.labels = [
+                metric if label in VALUE_KEYS else label for label in self.labels
+            ]  # name=loss value=2
 
     def fields(self) -> Iterator[Field]:
         if len(self.labels) == 2 and not self._texts[0] and self.labels[1].lower() in TRAINING | VALIDATION:
@@ -95,7 +99,11 @@ class _Line:
             if name and (marked or held_out) and TRAINING.isdisjoint(words(name)):
                 name = self._vocabulary.held_out(name)
             if name and self._vocabulary.role(name):
-                yield Field(position, name)
+                yield Field(position, name, self._scale(position) if counter else 1.0)
+
+    def _scale(self, position: int) -> float:
+        multiple = _MULTIPLE.match(self._texts[position + 1])
+        return MULTIPLES[multiple[0].lower()] if multiple else 1.0
 
     def _counter(self, position: int, label: str) -> str | None:
         """Any text may stand before a counter, as it is often the first thing that a trainer prints."""
@@ -112,9 +120,7 @@ class _Line:
             return None
         if signal == "counter" and previous in _PREPOSITIONS:
             self.form = "prose"
-        name = f"{previous} {last}" if previous in ("global", "micro") else last
-        multiple = re.match(r"[kKM]\b", self._texts[position + 1])
-        return f"{name} ({multiple[0]})" if multiple else name
+        return f"{previous} {last}" if previous in ("global", "micro") else last
 
     def _name(self, position: int, label: str) -> str | None:
         vocabulary, before, after = self._vocabulary, self._texts[: position + 1], self._texts[position + 1]
@@ -141,7 +147,7 @@ class _Line:
 
     def progress(self, loss: int, counted: bool) -> Field | None:
         """The place in a bar, or in a bare `[10/500]`, for a line that is not `counted` otherwise."""
-        texts = [*(text.strip() for text in self._texts), ""]
+        texts = [*(_MULTIPLE.sub("", text).strip() for text in self._texts), ""]
         for position, label in enumerate(self.labels[:-1]):
             before, slash, after, next_after = texts[position : position + 4]
             is_date = "/" in (before, after) or (after, next_after) == ("", ":")
@@ -153,16 +159,17 @@ class _Line:
                 self.form = "bar"
             elif position > loss or self._vocabulary.role(label) or "epoch" in label.lower():
                 continue
-            return None if counted else Field(position, "progress")
+            return None if counted else Field(position, "progress", self._scale(position))
         return None
 
 
 def _template(fields: Sequence[Field], form: Form, vocabulary: Vocabulary) -> Template:
-    first = {field.name: field.position for field in reversed(fields)}
+    first = {field.name: field for field in reversed(fields)}
     names = tuple(dict.fromkeys(field.name for field in fields))
     return Template(
-        Shape(names, form),
-        tuple(first[name] for name in names),
+        Shape(names, form, rounded=any(field.scale > 1 for field in fields)),
+        tuple(first[name].position for name in names),
+        tuple(first[name].scale for name in names),
         any(map(vocabulary.is_loss, names)),
         any(vocabulary.signal(name) == "counter" for name in names),
     )
@@ -175,8 +182,8 @@ def study(texts: Sequence[str], vocabulary: Vocabulary) -> Reading | None:
     line = _Line(texts, vocabulary)
     groups: list[list[Field]] = [[]]
     for field in line.fields():
-        names = [name for _, name in groups[-1]]
-        if field.name in names and vocabulary.signal(field.name) == "counter":
+        names = [other.name for other in groups[-1]] if vocabulary.signal(field.name) == "counter" else []
+        if field.name in names:
             if any(map(vocabulary.is_loss, names)):
                 groups.append([])
             else:
@@ -186,7 +193,7 @@ def study(texts: Sequence[str], vocabulary: Vocabulary) -> Reading | None:
         return None
     first = _template(groups[0], line.form, vocabulary)
     if first.has_loss:
-        loss = next(position for position, name in groups[0] if vocabulary.is_loss(name))
+        loss = next(position for position, name, _ in groups[0] if vocabulary.is_loss(name))
         if progress := line.progress(loss, first.has_counter):
             groups[0].insert(0, progress)
     indented = texts[0][:1].isspace() or re.search(r"[:\]](\s{3,}|\s*\t)", "".join(texts[:2])) is not None

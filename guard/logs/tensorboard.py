@@ -5,13 +5,14 @@ add to a training environment.
 """
 
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import google_crc32c
 
 from fp8guard.logs.files import open_bytes
 from fp8guard.logs.names import Vocabulary
+from fp8guard.logs.notes import Note
 from fp8guard.logs.rows import Row, Shape
 
 _HEADER = 12  # a record's length, and the checksum of that length
@@ -93,7 +94,7 @@ def _scalars(summary: bytes, vocabulary: Vocabulary) -> Iterator[tuple[str, floa
             yield name, value
 
 
-def _records(path: Path, note: Callable[[str], None]) -> Iterator[bytes]:
+def _records(path: Path, note: Note) -> Iterator[bytes]:
     """The sound records. After damage, the next one is found by the checksum of its header."""
     damaged = False
     with open_bytes(path) as file:
@@ -117,7 +118,7 @@ def _event(record: bytes, vocabulary: Vocabulary) -> tuple[int, list[tuple[str, 
     return step - (step >> 63 << 64), list(_scalars(summary, vocabulary))
 
 
-def read_events(paths: Iterable[Path], vocabulary: Vocabulary, note: Callable[[str], None]) -> Iterator[Row]:
+def read_events(paths: Iterable[Path], vocabulary: Vocabulary, note: Note) -> Iterator[Row]:
     """Scalars that follow one another at the same step make one row."""
     row: dict[str, float] = {}
     damaged = 0

@@ -10,7 +10,7 @@ import tracemalloc
 import pytest
 
 from fp8guard import GuardError
-from fp8guard.logs import documents, open_log, rows
+from fp8guard.logs import json_scanner, open_log, rows
 from tests.support.logs import LOSSES, RUN, STEPS, curve, printed, read, saved
 
 CSV = "step,loss,lr\n" + printed("{step},{loss},0.001")
@@ -217,7 +217,7 @@ def test_damage_never_crashes_the_reader(tmp_path):
 )
 def test_memory_does_not_grow_with_the_points(tmp_path, monkeypatch, start, line, end):
     monkeypatch.setattr(rows, "_CHUNK", 100)
-    monkeypatch.setattr(documents, "_CHUNK", 4000)
+    monkeypatch.setattr(json_scanner, "CHUNK", 4000)
 
     def peak(count):
         path = saved(tmp_path, start + "".join(map(line.format, range(count))) + end)
