@@ -217,7 +217,9 @@ class Choice:
             start, end = span(other.shapes)
             if not all(map(math.isfinite, self.sample(other.name, other.shapes))):
                 why = "is NaN or Inf in some of them"
-            elif other.name == best.name and other.form == "record":
+            elif other.name == best.name and (
+                other.form == "record" or (other.form == best.form and first < end < last)
+            ):
                 why = (
                     "has no step there"
                     if best.counter and not other.counter

@@ -105,6 +105,7 @@ class _Document:
         read = self._record_reader(path)
         of_runs = None
         for _ in self.scanner.members("]"):
+            nested = self.scanner.peek() in "[{"
             item = self.scanner.element()
             if isinstance(item, dict):
                 of_runs = self._is_run(item) if of_runs is None else of_runs
@@ -113,16 +114,23 @@ class _Document:
                     yield from itertools.chain(run.walk(), run.series_rows())
                 else:
                     yield read(item)
-            elif not isinstance(item, list):  # a damaged number keeps its place in the series
-                self._at(path).add(item)
+            elif not isinstance(item, list):
+                if not (nested or self._at(path).steps):  # a damaged number keeps its place in the series
+                    self._at(path).add(item)
             elif self._headings:
                 yield read(dict(zip(self._headings, item, strict=False)))
-            elif (
-                len(item) in (2, 3) and (step := as_number(item[-2], counts=True)) is not None
-            ):  # [time,] step, value
-                self._at(path).add(item[-1], step)
-            elif self._at(path).steps:
-                self.tally.add("A pair with no usable step was left out", f"at {str(item)[:60]}")
+            else:
+                self._pair(self._at(path), item)
+
+    def _pair(self, series: _Series, item: list[Any]) -> None:
+        """[step, value], or [time, step, value]."""
+        inner = [pair for pair in item if isinstance(pair, list)] if series.steps else []
+        if len(item) in (2, 3) and len(inner) < 2 and (step := as_number(item[-2], counts=True)) is not None:
+            series.add(item[-1], step)
+        elif item and series.steps:
+            self.tally.add("A malformed row was left out", f"at {str(item)[:60]!r}")
+            for pair in inner:  # a pair that was never closed holds those after it
+                self._pair(series, pair)
 
     def _is_run(self, item: dict[str, Any]) -> bool:
         """Whether an element holds a whole curve, not one step."""

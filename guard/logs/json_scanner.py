@@ -81,7 +81,7 @@ class Scanner:
             if text.startswith(
                 "{", at
             ):  # the next record begins as the others did, and a nested object does not
-                keys = self._first_keys or {opening and opening[1]}
+                keys = self._first_keys or {opening[1] if opening else ""}
                 resume = next((m for m in _OPENING.finditer(text, at + 1) if m[1] in keys), None)
             else:
                 resume = re.compile(r"\[" if text.startswith("[", at) else r"[,\]}]").search(text, at + 1)

@@ -56,7 +56,7 @@ def _fills_a_gap(steps: Floats, places: Indexes) -> NDArray[np.bool_]:
     distinct[places] = steps
     moves = np.abs(np.diff(steps))
     wide = np.abs(np.diff(distinct, prepend=-math.inf, append=math.inf)) >= 0.75 * np.median(moves[moves > 0])
-    return wide[:-1] & wide[1:]
+    return np.asarray(wide[:-1] & wide[1:])
 
 
 def _restarts_by_count(steps: Floats, places: list[int], writers: int) -> Iterator[int]:

@@ -20,7 +20,7 @@ class Point(NamedTuple):
 
 
 def _without_strays(entries: Iterable[Entry], tally: Tally) -> Iterator[Entry]:
-    """A doubtful row counts only if the run goes on from it, or if it is where the loss stops being finite."""
+    """A doubtful row counts only if the run goes on from it, or if the loss stops being finite there."""
     stray = "A line that lacks the usual fields was left out"
     held: Entry | None = None
     previous, was_finite = -math.inf, True

@@ -3,7 +3,7 @@
 import csv
 import itertools
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -57,58 +57,45 @@ def _header(line: str, delimiter: str) -> list[str]:
     return [" ".join(cell.strip("#'\" \t\n").split()) for cell in _cells(line.lstrip("#"), delimiter)]
 
 
-def _losses(header: list[str], rows: list[list[str]], vocabulary: Vocabulary) -> list[str]:
+def _losses(header: list[str], rows: Iterator[list[str]], vocabulary: Vocabulary) -> list[str]:
     """The loss cells below a header, if it is one."""
     if any(parse_number(cell) is not None or _LABELLED_NUMBER.search(cell) for cell in header):
         return []
     columns = [column for column, name in enumerate(header) if vocabulary.is_loss(name)]
-    filled = [row for row in rows if any(cell.strip() for cell in row)]
+    filled = (row for row in rows if any(cell.strip() for cell in row))
+    first = list(itertools.islice(filled, 4))
     if not any(
-        len(row) >= len(header) - 1 and parse_number(cell) is not None for row in filled[:4] for cell in row
+        len(row) >= len(header) - 1 and parse_number(cell) is not None for row in first for cell in row
     ):
         return []
-    fitting = [row for row in filled if len(header) > 1 or len(row) == 1]
+    fitting = [row for row in (*first, *filled) if len(header) > 1 or len(row) == 1]
     cells = [row[column] for row in fitting for column in columns if column < len(row)]
     numbers = [cell for cell in cells if parse_number(cell) is not None]
     unfit = len(cells) - len(numbers) - sum(map(is_blank, cells))
-    return numbers or ["0"] if cells and unfit <= len(numbers) else []
+    begins_well = len(numbers) >= 3 and numbers[:3] == cells[:3]  # it may diverge into error cells
+    return numbers or ["0"] if cells and (begins_well or unfit <= len(numbers)) else []
 
 
 def find_table(lines: Iterator[str], vocabulary: Vocabulary, within: int | None) -> Table | None:
     """The first header that names a loss and has numbers below it, in the first `within` lines."""
+    ahead = deque(itertools.islice(lines, _LOOKAHEAD))
     for number in itertools.count(1) if within is None else range(1, within + 1):
-        if (line := next(lines, None)) is None:
+        if not ahead:
             break
+        line = ahead.popleft()
+        ahead.extend(itertools.islice(lines, 1))
         headers = {delimiter: _header(line, delimiter) for delimiter in _DELIMITERS if delimiter in line}
         if not (headers.keys() - {" "}):
             headers[_SINGLE] = _header(line, _SINGLE)
         headers = {mark: cells for mark, cells in headers.items() if any(map(vocabulary.is_loss, cells))}
-        if not headers:
-            continue
-        ahead = list(itertools.islice(lines, _LOOKAHEAD))
-        lines = _rewound(ahead, lines)
         for delimiter in sorted(
             headers, key=lambda mark: 0 if mark.isspace() and mark != "\t" else -len(headers[mark])
         ):
-            rows = list(_split(ahead, delimiter, len(headers[delimiter])))
+            rows = _split(ahead, delimiter, len(headers[delimiter]))
             if losses := _losses(headers[delimiter], rows, vocabulary):
-                return Table(headers[delimiter], delimiter, number, lines, decimal_mark(losses))
+                body = itertools.chain(ahead, lines)
+                return Table(headers[delimiter], delimiter, number, body, decimal_mark(losses))
     return None
-
-
-class _Rewound(Iterator[str]):
-    def __init__(self, rest: Iterator[str]) -> None:
-        self.waiting: list[str] = []
-        self._rest = rest
-
-    def __next__(self) -> str:
-        return self.waiting.pop() if self.waiting else next(self._rest)
-
-
-def _rewound(ahead: list[str], lines: Iterator[str]) -> Iterator[str]:
-    rewound = lines if isinstance(lines, _Rewound) else _Rewound(lines)
-    rewound.waiting += reversed(ahead)
-    return rewound
 
 
 class _Columns:
@@ -126,13 +113,14 @@ class _Columns:
             if vocabulary.role(name)
         ]
         self._others = [column for column, name in enumerate(names) if not vocabulary.role(name)]
+        self._headed = len(header) - (header[-1] == "")  # a Markdown row ends in its delimiter
         self._values = {name for name in header if name.lower() in VALUE_KEYS}
 
     def row(self, cells: list[str], decimal: str) -> Row | None:
         """Raises ValueError with the cell that makes the row unfit."""
         vocabulary, fields = self._vocabulary, {}
         if len(cells) != len(self.header):
-            if "".join(cells[len(self.header) :]).strip():
+            if len(cells) > len(self.header) and "".join(cells[self._headed :]).strip():
                 raise ValueError(f"{len(cells)} cells under {len(self.header)} headings")
             cells += [""] * (len(self.header) - len(cells))
         for column, name, parse in self._numeric:

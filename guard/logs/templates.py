@@ -68,11 +68,23 @@ def _label(text: str, follows_number: bool) -> str:
     return _NOISE.sub("", label[0]) if label and separator[0] else ""
 
 
+def _later_starts(texts: Sequence[str]) -> Iterator[int]:
+    """Where the line begins over again, because a second print broke into it."""
+    opening, second = texts[0], texts[1].removesuffix(texts[0])
+    if len(opening) > 3 and any(map(str.isalpha, opening)):
+        for position in range(1, len(texts) - 1):
+            if texts[position].endswith(opening) and texts[position + 1].startswith(second):
+                yield position
+
+
 class _Line:
     def __init__(self, texts: Sequence[str], vocabulary: Vocabulary) -> None:
         self._texts, self._vocabulary = texts, vocabulary
         self.labels = [_label(text, position > 0) for position, text in enumerate(texts[:-1])]
         self.form: Form = "line"
+        self.starts = set(_later_starts(texts))
+        for position in self.starts:
+            self.labels[position] = self.labels[0]
         pairs = ((key, quoted or bare) for key, quoted, bare in _TEXT_FIELD.findall("0".join(texts)))
         if VALUE_KEYS.intersection(self.labels) and (metric := vocabulary.named_metric(pairs)):
             self.labels = [
@@ -183,12 +195,17 @@ def study(texts: Sequence[str], vocabulary: Vocabulary) -> Reading | None:
     groups: list[list[Field]] = [[]]
     for field in line.fields():
         names = [other.name for other in groups[-1]] if vocabulary.signal(field.name) == "counter" else []
-        if field.name in names:
+        if field.position in line.starts and groups[-1]:
+            groups.append([])
+        elif field.name in names:
             if any(map(vocabulary.is_loss, names)):
                 groups.append([])
             else:
                 groups[-1] = []
         groups[-1].append(field)
+    if not any(vocabulary.is_loss(field.name) for field in groups[0]) and "loss=" in "".join(texts):
+        progress = line.progress(len(texts), counted=False)  # a bar goes on, but its loss is no number
+        groups[0][:0] = [progress] if progress and line.form == "bar" else []
     if not groups[0]:
         return None
     first = _template(groups[0], line.form, vocabulary)

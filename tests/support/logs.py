@@ -25,9 +25,13 @@ def saved(folder, content, name="log"):
     return path
 
 
-def read(folder, content, **options):
+def read_with_notes(folder, content, **options):
     with open_log(saved(folder, content), **options) as log:
-        return list(log)
+        return list(log), log.notes
+
+
+def read(folder, content, **options):
+    return read_with_notes(folder, content, **options)[0]
 
 
 def curve(points, signal="loss"):
