@@ -4,7 +4,7 @@ import math
 from array import array
 from collections import Counter
 
-from fp8guard.logs.layouts import Missing
+from fp8guard.logs.layouts import Layout, Missing
 from fp8guard.logs.notes import Tally, at_step
 
 
@@ -24,11 +24,11 @@ class Gaps:
             return []
         return [None if math.isnan(step) else step for step in self._open]
 
-    def no_loss(self, missing: Missing, step: float | None) -> None:
+    def no_loss(self, layout: Layout, step: float | None) -> None:
+        missing = layout.missing
         if step is None or self._step is None:
-            new = missing == Missing.NULL or bool(
-                self._lengths
-            )  # what comes before the first loss is a setting
+            setting = not self._lengths and (layout.form != "record" or step is None)  # before the first loss
+            new = missing == Missing.NULL or not setting
         else:
             new = step > self._step or (missing == Missing.NULL and step < self._step)
         if new:

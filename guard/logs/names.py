@@ -49,7 +49,8 @@ _NOT_A_LOSS = _set(
 _OUT_OF = re.compile(
     r"(.*(?:step|iter|epoch)\w*) ?/ ?(?:max|total|num)[ _]?(?:step|iter|epoch)\w*", re.IGNORECASE
 )
-METRIC_KEYS = _set("tag metric metric_name name key variable")
+_METRIC_KEYS = ("metric", "metric_name", "tag", "key", "variable", "name")
+_NO_MEASURES = (None, "counter", "epoch", "rank")
 VALUE_KEYS = _set("value metric_value")
 _SHORTHAND = {"trl": "train loss", "tel": "val loss", "vloss": "val loss", "losses": "loss"}
 
@@ -176,12 +177,12 @@ class Vocabulary:
 
     def named_metric(self, texts: Iterable[tuple[str, str]]) -> str | None:
         """What a record's value measures, going by its text fields. `name` may be the run's name."""
-        named = None
-        for key, text in texts:
-            if self.signal(text) not in (None, "counter", "epoch", "rank"):
-                return text
-            named = text if named is None and key.lower() in METRIC_KEYS else named
-        return named
+        fields = {key.lower(): text for key, text in texts}
+        named = [fields[key] for key in _METRIC_KEYS if key in fields]
+        if "metric" in fields:
+            return named[0]
+        known = (text for text in named or fields.values() if self.signal(text) not in _NO_MEASURES)
+        return next(known, named[0] if named else None)
 
     def held_out(self, name: str) -> str:
         """The name that a field takes in a row which is marked as an evaluation."""

@@ -47,7 +47,7 @@ def _writers(places: Indexes) -> int:
     """How many times the log gives each step. A second run repeats steps too, but from far behind."""
     lag = np.maximum.accumulate(places) - places
     copies = np.bincount(places[lag <= places.max() / 2])
-    return int(np.quantile(copies[copies > 0], 0.25, method="lower"))
+    return max(1, int(np.quantile(copies, 0.25, method="lower")))
 
 
 def _fills_a_gap(steps: Floats, places: Indexes) -> NDArray[np.bool_]:
@@ -103,7 +103,7 @@ def _runs(steps: Floats, epochs: Floats, ranks: Floats, tally: Tally) -> tuple[I
     late = back[starts[back] == 0]
     if len(late) and not labelled:
         tally.add("Rows are out of order, and were sorted by step", at_step(steps[late[0]]), len(late))
-    return np.cumsum(starts), len(late) > 0 and writers > 1
+    return np.cumsum(starts), len(late) >= 3 and writers > 1
 
 
 def _columns(entries: Iterator[Entry]) -> Floats:

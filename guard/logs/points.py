@@ -216,7 +216,7 @@ def assemble(ordered: Ordered, tally: Tally) -> Iterator[Point]:
                 yield _finished(point)
             continue
         if layout.missing:
-            gaps.no_loss(layout.missing, step)
+            gaps.no_loss(layout, step)
         if signals:
             assembler.aside(step, signals)
     for step in gaps.end():

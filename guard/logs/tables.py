@@ -150,7 +150,7 @@ def read_table(table: Table, vocabulary: Vocabulary, note: Note) -> Iterator[Row
         short = 0 < len(cells) < min(width, len(columns.header)) and not table.delimiter.startswith(" ")
         if (
             short
-            and cells[-1].strip()
+            and any(map(str.isdigit, cells[-1]))
             and (vocabulary.is_loss(name := columns.header[len(cells) - 1]) or vocabulary.counts(name))
         ):
             tally.add("A row stops short, so its last number may be cut off", f"in row {number}")

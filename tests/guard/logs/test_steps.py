@@ -17,7 +17,7 @@ COUNTERS = {
     "out of a total": '{{"global_step/max_steps": "{step}/150", "loss": {loss}}}',
     "out of a total, printed": "{{'loss': {loss}, 'global_step/max_steps': '{step}/150'}}",
     "in words": '{{"iteration": "{step} of 150", "loss": {loss}}}',
-    "a run's name beside the metric's": '{{"name": "a", "metric": "loss", "value": {loss}, "step": {step}}}',
+    "a run's name beside the metric's": '{{"name": "z_loss", "metric": "loss", "value": {loss}, "step": {step}}}',
     "any key names the metric": '{{"series": "loss", "Value": {loss}, "step": {step}}}\n'
     '{{"series": "accuracy", "Value": 0.5, "step": {step}}}',
     "a nested name and value": '{{"step": {step}, "data": {{"name": "loss", "value": {loss}}}}}\n'
@@ -73,8 +73,14 @@ def test_buffered_ranks_keep_their_epochs_and_evaluations(tmp_path, label):
         [*range(30)] * 5,
         [*range(10, 200, 10), *range(155, 300, 10)],
         [*range(500, 600), *range(40)],
+        [*range(20, 30), *[*range(30)] * 4],
     ],
-    ids=["a sweep", "resumed between two logged steps", "the first run's start was cut"],
+    ids=[
+        "a sweep",
+        "resumed between two logged steps",
+        "the first run's start was cut",
+        "a sweep whose start was cut",
+    ],
 )
 def test_runs_that_follow_one_another_are_not_sorted_together(tmp_path, steps):
     points, notes = read_with_notes(tmp_path, "".join(f"step {step} loss 2\n" for step in steps))
@@ -117,6 +123,12 @@ def test_a_loss_that_is_no_point_is_named(tmp_path, end, note):
     points, notes = read_with_notes(tmp_path, printed('{{"step": {step}, "loss": {loss}}}') + end)
     assert curve(points) == RUN
     assert any(note in text for text in notes)
+
+
+def test_an_empty_cell_is_named_even_in_the_first_row(tmp_path):
+    points, notes = read_with_notes(tmp_path, "step,loss\n5,\n" + printed("{step},{loss}") + "```\n")
+    assert curve(points) == RUN
+    assert notes == ["A step has no loss and was left out. Its loss may have been NaN (at step 5)."]
 
 
 def test_a_quoted_cell_may_span_lines(tmp_path):
