@@ -39,7 +39,7 @@ class Gaps:
     def loss(self, step: float | None) -> None:
         if self._open and self._open[-1] == step:  # the other signals of this step came first
             self._open.pop()
-        steps = self._open_steps()
+        steps = self._open_steps() if self._open else ()
         self._lengths[len(steps)] += 1
         if steps:
             self._firsts.setdefault(len(steps), steps[0])

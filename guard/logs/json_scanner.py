@@ -22,6 +22,9 @@ decode = json.JSONDecoder(strict=False).raw_decode
 
 def respelt(text: str) -> str:
     """With `nan`, `inf` and `None`, as an f-string prints them, in the decoder's spelling."""
+    lowered = text.lower()
+    if not ("nan" in lowered or "inf" in lowered or "none" in lowered):  # far quicker than the pattern
+        return text
     return _BARE.sub(lambda m: m[1] + ("NaN" if m[2] else "null" if m[4] else f"{m[3]}Infinity"), text)
 
 

@@ -4,7 +4,6 @@ Ranks and loggers flush at their own pace, so a counter that goes back does not 
 it returns to a step that every writer has already printed.
 """
 
-import itertools
 import math
 from array import array
 from collections import Counter
@@ -119,10 +118,20 @@ def _columns(entries: Iterator[Entry]) -> Floats:
     return np.frombuffer(cells).reshape(-1, 4).T
 
 
+def _goes_back(spool: Spool, layouts: Sequence[Layout]) -> bool:
+    """Most logs never do, and need no memory for sorting."""
+    counters = [None if layout.loss is None else layout.step for layout in layouts]
+    previous = -math.inf
+    for index, values in spool:
+        if (counter := counters[index]) and is_step(step := values[counter[0]] * counter[1]):
+            if step < previous:
+                return True
+            previous = step
+    return False
+
+
 def in_order(spool: Spool, layouts: Sequence[Layout], tally: Tally) -> Ordered:
-    stepped = (step for layout, _, step in _in_file_order(spool, layouts) if layout.loss is not None)
-    counted = (step for step in stepped if step is not None and is_step(step))
-    if all(before <= after for before, after in itertools.pairwise(counted)):  # needs no memory
+    if not _goes_back(spool, layouts):
         return Ordered(_in_file_order(spool, layouts))
     steps, epochs, ranks, has_loss = _columns(_in_file_order(spool, layouts))
     losses = np.flatnonzero((has_loss > 0) & ~np.isnan(steps))

@@ -21,6 +21,8 @@ _LABELLED_NUMBER = re.compile(r"[{}]|[:=]\s*[-+]?\d|^\S+\s+[-+]?\d[\d.,/]*$")
 def _cells(text: str, delimiter: str) -> list[str]:
     if delimiter.startswith(" "):
         return re.split(r"\s{2,}|\t" if delimiter == "  " else r"\s+", text.strip())
+    if '"' not in text:
+        return text.rstrip("\n").split(delimiter)
     try:
         return next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
     except csv.Error:  # an enormous cell, or a line break outside quotes

@@ -4,6 +4,7 @@ Scalars need a few fields of four protobuf messages, which is far less than Tens
 add to a training environment.
 """
 
+import functools
 import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -28,6 +29,7 @@ def _checksum(data: bytes) -> bytes:
     return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
 
 
+@functools.lru_cache(maxsize=1024)
 def record_length(header: bytes) -> int | None:
     """None unless `header` begins a TFRecord."""
     length = int.from_bytes(header[:8], "little")

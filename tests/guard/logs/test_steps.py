@@ -17,7 +17,7 @@ COUNTERS = {
     "out of a total": '{{"global_step/max_steps": "{step}/150", "loss": {loss}}}',
     "out of a total, printed": "{{'loss': {loss}, 'global_step/max_steps': '{step}/150'}}",
     "in words": '{{"iteration": "{step} of 150", "loss": {loss}}}',
-    "a run's name beside the metric's": '{{"name": "z_loss", "metric": "loss", "value": {loss}, "step": {step}}}',
+    "a run's name too": '{{"name": "z_loss", "metric": "loss", "value": {loss}, "step": {step}}}',
     "any key names the metric": '{{"series": "loss", "Value": {loss}, "step": {step}}}\n'
     '{{"series": "accuracy", "Value": 0.5, "step": {step}}}',
     "a nested name and value": '{{"step": {step}, "data": {{"name": "loss", "value": {loss}}}}}\n'
