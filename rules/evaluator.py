@@ -53,7 +53,8 @@ class Evaluator:
         else:
             self.holds = scalars.compile_condition(rule.condition, self.run_windows)
         measured = tree.all_signals(rule.condition) - {"step"}
-        self._observed_signals = (tree.present_signals(rule.condition) - {"step"}) or measured
+        present = tree.present_signals(rule.condition) - tree.optional_signals(rule.condition)
+        self._observed_signals = (present - {"step"}) or measured - tree.optional_signals(rule.condition)
         # A rule on `step` alone is a schedule: it says nothing about the run's health.
         is_schedule = not measured and rule.scope != "cause"
         self.means_trouble = not (is_schedule or rule.observes) and not DROPPING.isdisjoint(rule.actions)

@@ -1,6 +1,7 @@
 """Say why a condition held: which tensor was worst, and which comparisons decided."""
 
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,7 +20,7 @@ class Reason:
     value: float | None = None
     threshold: float | None = None
     relevance: int = 0  # the most relevant comparison gives a verdict its value and threshold
-    subject: str | None = None  # what is compared, where the text leaves out the threshold's formula
+    subject: str | None = None  # what is compared, and how
     step_only: bool = False  # says when a rule applies, not why it fired
     signals: tuple[str, ...] = ()
 
@@ -76,19 +77,22 @@ class Explainer:
                     frame, tensor
                 )
             case tree.AllOf():
-                reasons = [part.explain(frame, tensor) for part in self._parts]
+                reasons = list(self._clauses(frame, tensor))
                 reasons = [reason for reason in reasons if not reason.step_only] or reasons
-                main = max(reasons, key=lambda reason: (reason.value is not None, reason.relevance))
-                subjects = [reason.subject for reason in reasons]
-                text = " and ".join(
-                    reason.text
-                    for index, reason in enumerate(reasons)
-                    if reason.subject is None or reason.subject not in subjects[:index]
-                )
+                shown = [reason for reason in reasons if reason is _tightest(reason, reasons)]
+                main = max(shown, key=lambda reason: (reason.value is not None, reason.relevance))
                 signals = tuple(dict.fromkeys(name for reason in reasons for name in reason.signals))
-                return replace(main, text=text, subject=None, signals=signals)
+                return replace(main, text=" and ".join(reason.text for reason in shown), signals=signals)
         read = (*sorted(tree.all_signals(node.left)), *sorted(tree.all_signals(node.right)))
         return replace(self._compare(node, frame, tensor), signals=tuple(dict.fromkeys(read)))
+
+    def _clauses(self, frame: Frame, tensor: Indices) -> Iterator[Reason]:
+        """The single tests that together make the condition hold."""
+        if not self._parts:
+            yield self.explain(frame, tensor)
+        holding = [part for part in self._parts if part._holds(frame, tensor).size]
+        for part in holding[:1] if isinstance(self._node, tree.AnyOf) else holding:
+            yield from part._clauses(frame, tensor)
 
     def _compare(self, node: tree.Compare, frame: Frame, tensor: Indices) -> Reason:
         value, threshold = (float(np.asarray(side(frame, tensor)).item()) for side in self._sides)
@@ -96,9 +100,16 @@ class Explainer:
             return Reason(node.left_text, value, None, self._relevance - 2)
         shown, limit = _numbers(value, threshold)
         text = f"{node.left_text} {shown} {node.operator} {limit}"
-        if len(node.right_text) > _LONGEST_FORMULA:
-            return Reason(text, value, threshold, self._relevance, node.left_text)
         is_literal = isinstance(node.right, tree.Number) and not _NAME.search(node.right_text)
-        source = "" if is_literal else f" ({node.right_text})"
+        source = "" if is_literal or len(node.right_text) > _LONGEST_FORMULA else f" ({node.right_text})"
         step_only = tree.all_signals(node) == {"step"}
-        return Reason(text + source, value, threshold, self._relevance, step_only=step_only)
+        subject = f"{node.left_text} {node.operator}"
+        return Reason(text + source, value, threshold, self._relevance, subject, step_only)
+
+
+def _tightest(reason: Reason, among: Sequence[Reason]) -> Reason:
+    """Of several bounds on one side of one value, the nearest says it all."""
+    alike = [
+        other for other in among if other is reason or (other.subject and other.subject == reason.subject)
+    ]
+    return min(alike, key=lambda other: abs((other.value or 0.0) - (other.threshold or 0.0)))

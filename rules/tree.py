@@ -98,6 +98,12 @@ def present_signals(node: Node) -> set[str]:
     return {part.name for part in walk(node) if isinstance(part, Signal)}
 
 
+def optional_signals(node: Node) -> set[str]:
+    """Those that `fallback` stands in for. A step without them is still an observation."""
+    firsts = (part.parts[0] for part in walk(node) if isinstance(part, Apply) and part.function == "fallback")
+    return {name for first in firsts for name in present_signals(first)}
+
+
 def statistics(node: Node) -> list[Statistic]:
     return [part for part in walk(node) if isinstance(part, Statistic)]
 

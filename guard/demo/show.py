@@ -1,4 +1,4 @@
-"""The demo: the same run through the same faults, without the guard and with it."""
+"""The demo: the same run without the guard and with it, through injected faults and through a collapse."""
 
 import contextlib
 import io
@@ -11,8 +11,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 import fp8guard
+from fp8guard.demo import collapse
 from fp8guard.demo.faults import ActivationPoison, OutlierChannel, WeightFlip
-from fp8guard.demo.training import CLIP, ClipAndSkip, Run
+from fp8guard.demo.training import CLIP, ClipAndSkip, Run, Trainable
 from fp8guard.record import Incident, RunReader, is_run
 
 STEPS = 240
@@ -40,12 +41,12 @@ class _AboveTheBar(io.TextIOBase):
         return len(text)
 
 
-def _train(label: str, run: Run, update: Callable[[Tensor], object]) -> float:
+def _train(label: str, run: Trainable, steps: int, update: Callable[[Tensor], object]) -> float:
     console = _AboveTheBar()
     # A log file gets a few updates, not hundreds.
     interval = 0.1 if sys.stderr.isatty() else 5.0
     with (
-        tqdm(desc=f"{label:<9}", total=STEPS, unit="step", mininterval=interval, file=sys.stderr) as bar,
+        tqdm(desc=f"{label:<9}", total=steps, unit="step", mininterval=interval, file=sys.stderr) as bar,
         contextlib.redirect_stdout(console),
         contextlib.redirect_stderr(console),
     ):
@@ -55,19 +56,27 @@ def _train(label: str, run: Run, update: Callable[[Tensor], object]) -> float:
             bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
             bar.update()
 
-        run.train(STEPS, step)
+        run.train(steps, step)
     return run.validation_loss()
 
 
 def compare(run_dir: Path) -> Result:
+    return _compare(lambda: Run(faults=FAULTS), STEPS, run_dir)
+
+
+def compare_collapse(run_dir: Path) -> Result:
+    return _compare(collapse.CollapsingRun, collapse.STEPS, run_dir)
+
+
+def _compare(new_run: Callable[[], Trainable], steps: int, run_dir: Path) -> Result:
     earlier = {incident.id for incident in RunReader(run_dir).incidents()} if is_run(run_dir) else set()
-    run = Run(faults=FAULTS)
+    run = new_run()
     with fp8guard.attach(
         run.model, run.optimizer, run_dir=run_dir, clip_grad_norm=CLIP, snapshot_every=10
     ) as guard:
-        guarded_loss = _train("guarded", run, guard.step)
+        guarded_loss = _train("guarded", run, steps, guard.step)
         bf16_layers = tuple(guard.bf16_layers)
-    twin = Run(faults=FAULTS)
-    unguarded_loss = _train("unguarded", twin, ClipAndSkip(twin))
+    twin = new_run()
+    unguarded_loss = _train("unguarded", twin, steps, ClipAndSkip(twin))
     incidents = tuple(incident for incident in RunReader(run_dir).incidents() if incident.id not in earlier)
     return Result(guarded_loss, unguarded_loss, bf16_layers, incidents)

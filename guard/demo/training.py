@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import transformer_engine.pytorch as te
@@ -16,6 +16,22 @@ from fp8guard.demo.faults import Fault
 from fp8guard.demo.model import ByteTransformer
 
 LR, CLIP = 5e-3, 1.0
+
+
+def autocast(recipe: Any) -> Any:
+    return te.autocast(recipe=recipe) if hasattr(te, "autocast") else te.fp8_autocast(fp8_recipe=recipe)
+
+
+class Trainable(Protocol):
+    @property
+    def model(self) -> torch.nn.Module: ...
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer: ...
+
+    def train(self, until: int, update: Callable[[Tensor], object]) -> None: ...
+
+    def validation_loss(self) -> float: ...
 
 
 class Run:
@@ -41,8 +57,7 @@ class Run:
         return text.training_batch(self.seed, self.step)
 
     def loss(self, batch: Tensor) -> Tensor:
-        newer = hasattr(te, "autocast")
-        with te.autocast(recipe=self.recipe) if newer else te.fp8_autocast(fp8_recipe=self.recipe):
+        with autocast(self.recipe):
             loss: Tensor = self.model(batch)
         return loss
 
@@ -67,7 +82,7 @@ class Run:
 class ClipAndSkip:
     """Common practice: clip the gradient norm, and skip a step that is not finite."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Trainable) -> None:
         self.run = run
 
     def __call__(self, loss: Tensor) -> None:
@@ -83,7 +98,7 @@ class ClipAndSkip:
 class SigmaSkip(ClipAndSkip):
     """OLMo's rule: also skip a step whose loss or gradient norm is 6 sigma above the last 128."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Trainable) -> None:
         super().__init__(run)
         self.history: deque[tuple[float, float]] = deque(maxlen=128)
 

@@ -65,13 +65,14 @@ class StepRunner:
 
     def decide(self, loss: Any, grad_norm: Any, replay: LossClosure | None) -> OpenStep:
         started, step, self.intact = time.perf_counter(), self.progress.step, False
+        self.restore_points.before_measuring()
         local = self.collector.collect(loss, grad_norm, self.consensus.tensor_signals())
         verdicts, flags = self.judge.judge_tensors(step, local)
         flags |= {"replay": replay is not None} | self.restore_points.flags() | self.shutdown.flags()
         shared = self.consensus.reduce(local, verdicts, self.control.messages(), flags)
         if shared.flags["replay"] < shared.size:
             replay = None
-        self.restore_points.keep_start(shared.run)
+        self.restore_points.after_agreeing(shared.run)
         judgement = self.judge.judge_run(step, local, shared, replay)
         plan = self.planner.from_rules(step, judgement, replay) if judgement.verdicts else []
         self.consensus.end_step(shared)

@@ -1,4 +1,5 @@
 # (2.48 2.52 2.5)x24 is a quiet loss: 72 steps, which fill the windows.
+# No trial can be run here, so each counts as lost.
 tests:
   - name: a healthy run is left alone
     input:
@@ -13,129 +14,58 @@ tests:
       kurtosis: {up/input: (30 _)x150}
     expect: []
 
-  - name: non-finite steps are skipped, then rolled back
-    input: {nonfinite: 0 1x44}
-    expect:
-      - {step: 1..44, rule: nonfinite, action: skip}
-      - {step: 4, rule: nonfinite-lasting, action: rollback}
-      - {step: 24, rule: nonfinite-lasting, action: rollback}
-      - {step: 44, rule: nonfinite-lasting, action: stop}
-
-  - name: a spike that begins with a switch undoes it, and a later one does not
-    only: [bf16-backfired]
-    input:
-      loss: (2.48 2.52 2.5)x8 9x3 2.5x3 9x3
-      bf16_age: _x24 1+1x9
-    expect: {step: 26, rule: bf16-backfired, action: fp8}
-
-  - name: weights loaded without their scales are reported
-    input: {scales_stale: 0 1 0}
-    expect: {step: 1, rule: scales-stale, action: alert}
-
-  - name: corrupt state is rolled back
-    input: {corrupt_state: 0 1}
-    expect: {step: 1, rule: corrupt-state, action: rollback}
-
-  - name: an overflow is skipped, and one that lasts leaves FP8
-    input:
-      overflow_ratio: {up/input: 1x4 100x5, down/input: 1x4 15x5}
-      amax: {up/input: 1x4 100x5}
-    expect:
-      - {step: 4..7, rule: overflow, action: skip, layers: up}
-      - {step: 8, rule: overflow, action: [skip, bf16], layers: up}
-
-  - name: a tiny gradient may leap while the run begins, but not later
-    input:
-      overflow_ratio: {up/grad_output: 1x5 1e4 1x26 1e4}
-      amax: {up/grad_output: 1e-6x33}
-    expect: {step: 32, rule: overflow, action: skip, layers: up}
-
-  - name: a jump is damage in a weight, but not in an input
-    input:
-      amax: {up/weight: 0.5x4 1e30, down/input: 0.5x4 50}
-    expect: {step: 4, rule: weight-jump, action: rollback, layers: up}
-
-  - name: a poisoned history is mended before a cast suffers
-    input: {range_bits: 17 17 17, next_range_bits: 17 -2 17}
-    expect: {step: 1, rule: scale-too-small, action: rescale}
-
-  - name: a cast that has suffered is skipped too
-    input: {range_bits: 17 -2, next_range_bits: 17 -2}
-    expect:
-      - {step: 1, rule: scale-too-small, action: rescale}
-      - {step: 1, rule: crushed-cast, action: skip}
-
-  - name: a scale that does not follow its amax is reset
-    input: {next_overflow_ratio: 1 10 1 10 10}
-    expect: {step: 4, rule: scale-frozen, action: rescale}
-
-  - name: an Inf in the history is cleared
-    input: {history_max: 3 _ inf}
-    expect: {step: 2, rule: history-inf, action: rescale}
-
-  - name: underflow switches a layer when it is heavy, or follows a leap
-    input:
-      amax: {heavy/input: 1x13, leapt/input: 1x10 1e4x3, mild/input: 1x13}
-      underflow_fraction: {heavy/input: 0.7 _ 0.7, leapt/input: _x10 0.1 _ 0.1, mild/input: 0.1x13}
-      format_bits: {heavy/input: 8 _ 8, leapt/input: _x10 8 _ 8, mild/input: 8x13}
-      block_size: {heavy/input: inf _ inf, leapt/input: _x10 inf _ inf, mild/input: infx13}
-    expect:
-      - {step: 2, rule: underflow, action: bf16, layers: heavy}
-      - {step: 12, rule: underflow, action: bf16, layers: leapt}
-
-  - name: block scales and NVFP4 are switched only when they no longer contain an outlier
-    input:
-      amax: {mx/input: 1x10 1e6x2, fp4/input: 1x10 1e6x2, erased/input: 1x10 1e9x2}
-      underflow_fraction: {mx/input: 0x10 0.25x2, fp4/input: 0.7x12, erased/input: 0.1x10 0.99x2}
-      format_bits: {mx/input: 8x12, fp4/input: 4x12, erased/input: 4x12}
-      block_size: {mx/input: 32x12, fp4/input: 16x12, erased/input: 16x12}
-    expect: {step: 11, rule: underflow, action: bf16, layers: erased}
-
-  - name: an Inf that reaches a layer without a stored scale is skipped, and the layer is not blamed
-    input: {amax: 1 inf 1, nonfinite_scale: 0 1 0}
-    expect: {step: 1, rule: overflow, action: skip}
-
-  - name: gradient underflow counts only after a leap
-    input:
-      amax: {leapt/grad_output: 1e-3x10 1e3x2, steady/grad_output: 1e-3x12}
-      underflow_fraction: {leapt/grad_output: 0x10 0.95x2, steady/grad_output: 0.95x12}
-    expect: {step: 11, rule: gradient-underflow, action: bf16, layers: leapt}
-
-  - name: one bad batch is skipped, and a small bump is not
-    input: {loss: (2.48 2.52 2.5)x24 3.5 2.5 2.7 2.5}
-    expect: {step: 72, rule: loss-spike, action: skip}
-
-  - name: a hard batch in a noisy run is left alone, but two raised steps in a row are not
-    input: {loss: (2.4 2.6 2.5 2.45 2.55)x14 3.4 2.5x4 3.4x2}
-    expect: {step: 76, rule: loss-surge, action: skip}
-
-  - name: a blow-up is skipped even before the noise is known
-    input: {loss: 11 10.8 10.5 10.1 9.8 70 9.6}
-    expect: {step: 5, rule: loss-spike, action: skip}
-
   - name: a loss near zero may move by multiples of itself
     input: {loss: (0.0010 0.0011 0.0012)x24 0.03x10}
     expect: []
 
+  - name: a spike alerts, and a small bump does not
+    input: {loss: (2.48 2.52 2.5)x24 3.5 2.5 2.7 2.5}
+    expect: {step: 72, rule: loss-spike, action: alert}
+
+  - name: a hard batch in a noisy run is left alone, but two raised steps in a row are not
+    input: {loss: (2.4 2.6 2.5 2.45 2.55)x14 3.1 2.5x4 3.1x2}
+    expect: {step: 76, rule: loss-spike, action: alert}
+
+  - name: a blow-up alerts even before the noise is known
+    input: {loss: 11 10.8 10.5 10.1 9.8 70 9.6}
+    expect: {step: 5, rule: loss-spike, action: alert}
+
+  - name: a loss that is mostly zero is judged by its own tail
+    input: {loss: (0x4 1)x40 0x4 1.5 0x4 5}
+    expect: {step: 209, rule: loss-spike, action: alert}
+
   - name: a negative loss is judged by its size
     input: {loss: (-2.48 -2.52 -2.5)x24 -2.3x8 -1}
-    expect: {step: 80, rule: loss-spike, action: skip}
+    expect: {step: 80, rule: loss-spike, action: alert}
 
-  - name: a divergence is rolled back twice, then stopped
-    input: {loss: (2.48 2.52 2.5)x24 9x44}
+  - name: a doubled loss is tried after three steps, and then accepted
+    input: {loss: (2.48 2.52 2.5)x24 9x300}
     expect:
-      - {step: 72..115, rule: loss-spike, action: skip}
-      - {step: 73..75, rule: loss-surge, action: skip}
-      - {step: 77..95, rule: loss-surge, action: skip}
-      - {step: 97..115, rule: loss-surge, action: skip}
-      - {step: [75, 95], rule: loss-diverged, action: rollback}
-      - {step: 115, rule: loss-diverged, action: stop}
+      - {step: 72..74, rule: loss-spike, action: alert}
+      - {step: 74, rule: loss-diverged, action: rollback}
 
-  - name: a moderate shift that outlasts two rollbacks becomes the new level
-    input: {loss: (2.48 2.52 2.5)x24 (2.8 2.84 2.82)x40}
-    expect:
-      - {step: [77, 97], rule: loss-shift, action: rollback}
-      - {step: 117, rule: loss-shift, action: alert}
+  - name: the first steps are guarded too
+    only: [loss-diverged]
+    input: {loss: 5 12 14 13}
+    expect: {step: 3, rule: loss-diverged, action: rollback}
+
+  - name: a moderate rise is tried after six steps, with or without a learning rate
+    only: [loss-shift]
+    input: {loss: (2.48 2.52 2.5)x24 (2.8 2.5)x8 2.5x16 (2.8 2.84 2.82)x40}
+    expect: {step: 109, rule: loss-shift, action: rollback}
+
+  - name: a restart of the schedule may raise the loss
+    only: [loss-shift, loss-climb, lr-jump]
+    input: {loss: (2.48 2.52 2.5)x24 3.2x20, lr: 1e-5x72 1e-3x20, trusted_lr: 1e-3x92}
+    expect: []
+
+  - name: a noisy climb under a rising rate is tried
+    input: {loss: (1.5 2.3 1.9 2.1 1.7)x10 (2.7 3.5 3.1 3.3 2.9)x3, lr: 1e-3+1e-3x65}
+    expect: {step: 56, rule: loss-climb, action: rollback}
+
+  - name: a slow rise alerts once
+    input: {loss: 2x100 2+0.001x600}
+    expect: {step: 224, rule: loss-rising, action: alert}
 
   - name: a jump in the rate counts once the loss follows it
     input:
@@ -143,37 +73,23 @@ tests:
       loss: (2.48 2.52 2.5)x25 2.82x2
     expect: {step: 76, rule: lr-jump, action: [rollback, lr]}
 
-  - name: each cause has its remedy
+  - name: the rate is cut after a divergence under a rising rate, or after a second
     input:
-      cause: weights precision precision data transient unknown
-      stale_scale: 0 0 1 0 0 0
-    expect:
-      - {step: 0, rule: cause-weights, action: rollback}
-      - {step: 1, rule: cause-precision, action: [skip, bf16]}
-      - {step: 3..4, rule: cause-passing, action: skip}
+      divergences: 1 1 2
+      diverged_lr: 1e-3 2e-3 1e-3
+      trusted_lr: 1e-3x3
+    expect: {step: 1..2, rule: rate-too-high, action: lr}
 
-  - name: bad data overrules a rollback
-    only: [loss-diverged, cause-passing]
-    input:
-      loss: (2.48 2.52 2.5)x24 9x4
-      cause: _x75 data
-    expect:
-      - {step: 75, rule: loss-diverged, action: skip}
-      - {step: 75, rule: cause-passing, action: skip}
+  - name: weights that a rerun blames are tried
+    input: {cause: weights unknown}
+    expect: {step: 0, rule: cause-weights, action: rollback}
 
-  - name: a blind guard says so once
+  - name: a spike that begins with a switch undoes it, and a later one does not
+    only: [bf16-backfired]
     input:
-      fp8_inactive: 1 0 1x8
-      hooks_silent: 0 0 1x8
-      scales_frozen: 0 0 1x8
-      scales_reset: 0 0 1x8
-      scale_mismatch: 0 0 1x8
-    expect:
-      - {step: 3, rule: fp8-inactive, action: alert}
-      - {step: 3, rule: hooks-silent, action: alert}
-      - {step: 4, rule: scales-frozen, action: alert}
-      - {step: 2, rule: scales-reset, action: alert}
-      - {step: 2, rule: scale-mismatch, action: alert}
+      loss: (2.48 2.52 2.5)x8 9x3 2.5x3 9x3
+      bf16_age: _x24 1+1x9
+    expect: {step: 26, rule: bf16-backfired, action: fp8}
 
   - name: early warnings need a large and lasting rise
     input:

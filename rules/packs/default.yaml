@@ -27,7 +27,7 @@ let:
 
   spike_bar: greater(spike_share * loss_size, least_rise)
   rise_bar: greater(greater(rise_share * loss_size, least_rise), rise_sigmas * loss_noise)
-  loss_is_raised: loss_excess > least_rise and loss_excess > greater(rise_bar, earlier_loss_tail / 2)
+  loss_is_raised: loss_excess > least_rise and loss_excess > rise_bar and loss_excess > earlier_loss_tail / 2
 
   # In a steady run, nine steps in ten are within 10% of the level. Hard batches come alone, so there a
   # second step in a row halves the bar. Until the noise is known, only a fourfold loss counts.
@@ -39,11 +39,13 @@ let:
 
   # A restart or a cycle of the schedule raises the loss by design, at a rate that the run has borne before.
   rate_growth: fallback(lr / min(lr, 32, 1), 1)
-  rate_is_new: fallback(lr / trusted_lr, 2) > 1
+  rate_over_trusted: fallback(lr / trusted_lr, inf)
+  rate_is_new: rate_over_trusted > 1
   rate_has_returned: rate_growth > 1.2 and not rate_is_new
 
   recent_best_loss: min(loss_level, 32, 32)
   loss_climb: median(loss, 8) - recent_best_loss
+  climb_bar: 0.2 * recent_best_loss
   long_loss_level: median(loss, 64, 64)
   best_loss_level: min(long_loss_level, 2000, 1)
   slow_loss_rise: median(loss, 32, 32) - best_loss_level
@@ -87,10 +89,10 @@ rules:
   # Under a rate that is not rising the loss must grow by half, since some objectives climb by themselves.
   - name: loss-climb
     when: >-
-      loss_climb > greater(0.2 * abs(recent_best_loss), least_rise)
+      loss_climb > greater(climb_bar, least_rise)
       and loss_climb > greater(rise_sigmas * loss_noise, fallback(previous(loss_tail, 16), 0))
+      and (rate_growth > 1.05 or loss_climb > 2.5 * climb_bar)
       and recent_best_loss > 0 and not rate_has_returned
-      and (rate_growth > 1.05 or loss_climb > 0.5 * recent_best_loss)
     for: 2
     baseline: all
     action: rollback
@@ -101,7 +103,7 @@ rules:
   - name: loss-rising
     when: >-
       slow_loss_rise > greater(0.05 * abs(best_loss_level), least_rise)
-      and slow_loss_rise > rise_sigmas * loss_noise
+      and slow_loss_rise > greater(rise_sigmas * loss_noise, loss_shoulder)
     for: 8
     baseline: all
     action: alert

@@ -95,6 +95,9 @@ def check_demo(capsys, *arguments):
     assert {"rescale", "bf16", "rollback"} <= {name for one in result["incidents"] for name in one["actions"]}
     assert set(result["bf16_layers"]) == set(faults.OutlierChannel.layers)
     assert result["validation_loss"]["guarded"] < result["validation_loss"]["unguarded"] - 0.15
+    collapse = result["collapse"]
+    assert {"rollback", "lr"} <= {name for one in collapse["incidents"] for name in one["actions"]}
+    assert collapse["validation_loss"]["guarded"] < collapse["validation_loss"]["unguarded"] / 2
     return result
 
 
@@ -127,6 +130,7 @@ def test_serve_keeps_the_run_visible_until_ctrl_c(tmp_path, monkeypatch, capsys)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(show, "STEPS", 2)
+    monkeypatch.setattr(show.collapse, "STEPS", 2)
     monkeypatch.setattr(command, "time", SimpleNamespace(sleep=look_then_interrupt))
     assert main(["demo", "--run-dir", str(tmp_path / "run"), "--serve", "--port", "0"]) == 0
     assert "Validation loss" in seen[0] and "fp8guard_" in seen[1]

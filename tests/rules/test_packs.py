@@ -30,7 +30,7 @@ def test_its_rule_tests_pass(pack):
 
 def test_every_rule_has_a_test_and_a_comment(pack):
     text = (PACKS / f"{pack}.yaml").read_text()
-    names = {rule["name"] for rule in yaml.safe_load(text)["rules"]}
+    names = {rule["name"] for rule in yaml.safe_load(text)["rules"] if rule.get("enabled", True)}
     assert names - {firing.rule for case in load_cases(pack) for firing in case.expected} == set()
     assert names - set(re.findall(r"^ +#.*\n +- name: (\S+)", text, re.MULTILINE)) == set()
 

@@ -1,4 +1,4 @@
-"""Train a small model in FP8 through injected faults, with the guard and without.
+"""Train in FP8 through injected faults and through a collapse, with the guard and without.
 
 Uses the compiled Transformer Engine and the GPU if they are there, and otherwise the reference kernels.
 """
@@ -12,9 +12,13 @@ import json
 import sys
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fp8guard.daemon.settings import DEFAULT_PORT
 from fp8guard.errors import GuardError
+
+if TYPE_CHECKING:
+    from fp8guard.demo.show import Result
 
 _STORIES = {
     "activation-poison": "one evaluation batch, a million times too large, poisons the FP8 scales",
@@ -80,8 +84,11 @@ def _show(run_dir: Path, as_json: bool) -> None:
         for fault in show.FAULTS:
             print(f"  step {fault.step:>3}: {_STORIES[fault.name]}")
         result = show.compare(run_dir)
-    page = run_dir / "report.html"
-    write_report(run_dir, page)
+        print("Now nothing is injected: a run diverges as its warm-up climbs to too high a rate.")
+        collapse = show.compare_collapse(run_dir / "collapse")
+    page, collapse_page = run_dir / "report.html", run_dir / "collapse" / "report.html"
+    for each in (page, collapse_page):
+        write_report(each.parent, each)
     if as_json:
         report = {
             "run_dir": str(run_dir),
@@ -89,26 +96,34 @@ def _show(run_dir: Path, as_json: bool) -> None:
             "kernels": kernels,
             "steps": show.STEPS,
             "injected_faults": [{"name": fault.name, **dataclasses.asdict(fault)} for fault in show.FAULTS],
-            "validation_loss": {"guarded": result.guarded_loss, "unguarded": result.unguarded_loss},
-            "bf16_layers": result.bf16_layers,
-            "incidents": [
-                {
-                    key: getattr(incident, key)
-                    for key in ("first_step", "rule", "layers", "actions", "summary")
-                }
-                for incident in result.incidents
-            ],
+            **_as_json(result),
+            "collapse": {"report": str(collapse_page), **_as_json(collapse)},
         }
         print(json.dumps(jsonable(report), indent=2, allow_nan=False))
         return
-    print("\nIncidents")
-    for incident in result.incidents:
-        print(f"  {incident.summary}")
-    print(f"\nValidation loss after {len(show.FAULTS)} injected faults")
+    _print(f"after {len(show.FAULTS)} injected faults", result)
+    _print("of the run that diverges by itself", collapse)
+    print(f"\nRun directory: {run_dir}")
+    print(f"Report of the collapse: {collapse_page}")
+    print(f"Report: {page}")
+
+
+def _as_json(result: "Result") -> dict[str, object]:
+    keys = ("first_step", "rule", "layers", "actions", "summary")
+    return {
+        "validation_loss": {"guarded": result.guarded_loss, "unguarded": result.unguarded_loss},
+        "bf16_layers": result.bf16_layers,
+        "incidents": [{key: getattr(incident, key) for key in keys} for incident in result.incidents],
+    }
+
+
+def _print(what: str, result: "Result") -> None:
+    print(f"\nValidation loss {what}")
     print(f"  guarded    {result.guarded_loss:.3f}  (layers left in BF16: {len(result.bf16_layers)})")
     print(f"  unguarded  {result.unguarded_loss:.3f}  (clips gradients and skips non-finite steps)")
-    print(f"\nRun directory: {run_dir}")
-    print(f"Report: {page}")
+    print("Incidents")
+    for incident in result.incidents:
+        print(f"  {incident.summary}")
 
 
 def _require_packages() -> None:

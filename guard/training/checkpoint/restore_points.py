@@ -23,24 +23,27 @@ class RestorePoints:
     ) -> None:
         self._progress, self._trust, self._ranks = progress, trust, ranks
         self._snapshots, self._checkpoints, self._cursor = snapshots, checkpoints, cursor
+        self._starting = False
 
     def flags(self) -> dict[str, bool]:
         """What this rank knows from a clock or a disk, and all must agree on."""
         snapshot = self._snapshots.wanted(self._progress.step)
         return {"snapshot": snapshot, "saved": self._checkpoints.saver.ready}
 
-    def keep_start(self, run: Mapping[str, float]) -> None:
-        """Before the first update since the start or a load. By then the user has loaded all they will."""
-        if not (self._snapshots.wants_first and self._cursor.untrained) or run["nonfinite"]:
-            return
-        position = self._progress.position
-        peak = max(position.peak_lr, run.get("lr", 0.0))
-        with self._cursor.taken_back():
-            own = self._snapshots.take_first(
-                dataclasses.replace(position, loss=run.get("loss"), peak_lr=peak)
+    def before_measuring(self) -> None:
+        """Keep the state from before the first update. By now the user has loaded all that they will."""
+        self._starting = self._snapshots.wants_first and self._cursor.untrained
+        if self._starting:
+            with self._cursor.taken_back():
+                self._snapshots.take(self._progress.position)
+
+    def after_agreeing(self, run: Mapping[str, float]) -> None:
+        if self._starting:
+            now = self._progress.position
+            start = dataclasses.replace(
+                now, loss=run.get("loss"), peak_lr=max(now.peak_lr, run.get("lr", 0.0))
             )
-        if not any(self._ranks.all_gather_object(own)):
-            self._snapshots.trust_first()
+            self._snapshots.settle_first(None if run["nonfinite"] or run["corrupt_state"] else start)
 
     def follow(self, flags: Mapping[str, int], *, healthy: bool, corrupt: bool) -> None:
         """Count one step towards trust, before its remedies."""

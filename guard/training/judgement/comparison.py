@@ -12,7 +12,6 @@ LEAST_GAP = 0.05  # a loss near zero moves by multiples of itself
 # The share of the rise that may remain on the snapshot. Under harder data, older and less confident
 # weights do better too, but they are raised as well.
 _REMAINDER = 1 / 3
-_STANDARD_ERRORS = 3.0
 # One batch settles it only with a gap of this many spreads, and of more than both the level and 1.
 _DECISIVE_SPREADS = 15.0
 
@@ -26,15 +25,18 @@ class Yardstick:
     def of(cls, snapshot: Snapshot, baseline: Baseline) -> "Yardstick":
         """A snapshot is sound if it is as good as it was, or as good as the run has been since."""
         levels = [level for level in (snapshot.position.loss, baseline.long_loss()) if level is not None]
-        return cls(max(levels, default=math.inf), baseline.spread())
+        return cls(max(levels, default=0.0), baseline.spread())
+
+    def is_raised(self, loss: float) -> bool:
+        return not loss - self.level <= max(LOSS_SHARE * abs(self.level), LEAST_GAP)
 
     def explains(self, present: float, snapshot: float, error: float = 0.0) -> bool:
-        """Whether the snapshot is clearly better, and back near the level. `error` is that of the gap."""
+        """Whether the loss is raised, and on the snapshot clearly lower and back near the level."""
         if not math.isfinite(snapshot) or not math.isfinite(present):
             return math.isfinite(snapshot)
         least = max(LOSS_SHARE * abs(snapshot), LEAST_GAP, error)
         near = snapshot - self.level <= max(_REMAINDER * (present - self.level), self.spread)
-        return near and present - snapshot > least
+        return self.is_raised(present) and near and present - snapshot > least
 
     def wins_pair(self, present: float, snapshot: float) -> bool:
         """On the same batch."""
@@ -45,15 +47,15 @@ class Yardstick:
         least = max(abs(self.level), 1.0, _DECISIVE_SPREADS * self.spread)
         return self.wins_pair(present, snapshot) and not present - snapshot <= least
 
-    def wins_apart(self, present: Sequence[float], snapshot: Sequence[float]) -> bool:
-        """On different batches, whose own differences the gap must exceed too."""
+    def wins_apart(self, present: Sequence[float], snapshot: Sequence[float], errors: float) -> bool:
+        """On different batches, and so only by this many standard errors."""
         if not all(map(math.isfinite, snapshot)):
             return False
         spread = max(self.spread, statistics.stdev(snapshot))
-        error = _STANDARD_ERRORS * spread * math.sqrt(1 / len(present) + 1 / len(snapshot))
+        error = errors * spread * math.sqrt(1 / len(present) + 1 / len(snapshot))
         return self.explains(typical(present), statistics.fmean(snapshot), error)
 
 
 def typical(losses: Sequence[float]) -> float:
     """The median, with NaN counted as the worst. Ruined weights can still be right about one batch."""
-    return statistics.median_low([math.inf if math.isnan(loss) else loss for loss in losses])
+    return statistics.median([math.inf if math.isnan(loss) else loss for loss in losses])

@@ -11,7 +11,9 @@ from fp8guard.training.state.training_state import Snapshot
 
 _PAIRS = 3  # with `replay`, the side that first wins this many batches wins the trial
 # Without it, each batch on the snapshot costs an update. Those on the present weights cost nothing.
-_FEWEST_BATCHES, _MOST_ON_SNAPSHOT, _MOST_ON_PRESENT = 2, 4, 6
+_FEWEST_BATCHES, _ON_SNAPSHOT, _ON_PRESENT = 2, 4, 8
+# A gap of this many standard errors is proof. The smaller one earns a second round of batches.
+_PROOF, _HINT = 3.0, 1.5
 _MOST_SPOILT = 2
 
 
@@ -35,6 +37,7 @@ class Trial:
     wants_snapshot: bool = False  # for the next step's passes
     blind: bool = False  # batches have gone to the snapshot alone
     _before: float = 0.0  # the raised loss when they began to
+    _round: int = 1
     _wins: int = 0
     _spoilt: int = 0
 
@@ -63,14 +66,19 @@ class Trial:
         self.present.append(recent[-1])
         if len(self.present) < min(len(self.earlier), _PAIRS):
             return Result.OPEN
-        if self.yardstick.wins_apart(self.present, self.earlier):
+        if self.yardstick.wins_apart(self.present, self.earlier, _PROOF):
             return Result.WON
-        return Result.OPEN if len(self.present) < _MOST_ON_PRESENT else Result.LOST
+        if len(self.present) < self._round * _ON_PRESENT:
+            return Result.OPEN
+        if self._round == 1 and self.yardstick.wins_apart(self.present, self.earlier, _HINT):
+            self._round, self.wants_snapshot = 2, True
+            return Result.OPEN
+        return Result.LOST
 
     def _wait_or_begin(self, loss: float) -> Result:
         if self.wait:
             self.wait -= 1
-            return Result.OPEN if self.yardstick.explains(loss, self.yardstick.level) else Result.PASSED
+            return Result.OPEN if self.yardstick.is_raised(loss) else Result.PASSED
         self.present, self.earlier, self._before = [], [], loss
         self.blind = self.wants_snapshot = True
         return Result.OPEN
@@ -85,7 +93,7 @@ class Trial:
             return Result.OPEN
         mean, spread = statistics.fmean(self.earlier), self.yardstick.spread
         # Two batches give a rough mean, so the snapshot has the benefit of the doubt until the last.
-        last = len(self.earlier) == _MOST_ON_SNAPSHOT
+        last = len(self.earlier) == self._round * _ON_SNAPSHOT
         if not self.yardstick.explains(self._before, mean if last else mean - spread / 2):
             return Result.LOST
         if last or self.yardstick.is_decisive(self._before, max(self.earlier)):

@@ -24,7 +24,8 @@ from fp8guard.training.state.weight_swap import WeightSwap
 _RECENT = 16  # steps
 _ACCEPTED = 4  # the latest losses, which are taken for a new level
 # Data that keeps changing must not keep costing updates. So for a long while after a lost trial, a rise
-# has to last this many steps more, and twice that after another.
+# has to last this many steps more, and twice that after another. For as long, only a rise of twice the
+# size is worth another alert.
 _FIRST_WAIT, _LONGEST_WAIT, _WAIT_LASTS = 16, 64, 1000
 
 
@@ -60,6 +61,7 @@ class Trials:
         self._rates: deque[float] = deque(maxlen=_RECENT)
         self._accepting = False
         self._wait, self._lost_at = 0, 0
+        self._alerted_at, self._alerted_rise = 0, 0.0
 
     @property
     def on_snapshot(self) -> bool:
@@ -103,8 +105,8 @@ class Trials:
             known = finding.losses if finding is not None and finding.snapshot is trial.snapshot else None
             if (pair := known or self._diagnosis.compare_weights(replay, trial.snapshot)) is not None:
                 return self._conclude(trial, trial.add_pair(*pair))
-        result = trial.add_present(list(self._losses))
-        if trial.wants_snapshot:
+        blind, result = trial.blind, trial.add_present(list(self._losses))
+        if trial.blind and not blind:
             self._note(
                 trial,
                 f"{next(iter(trial.verdicts.values())).reason} -> trying the weights of step "
@@ -165,14 +167,15 @@ class Trials:
             self._divergences.expect(trial.rate)
             verdicts = [_proved(first, evidence), *(_without_rollback(verdict) for verdict in others)]
             return TrialStep(verdicts, Finding("weights", evidence), fields, trial.snapshot)
-        repeated = self._wait > 0
+        step, rise = self._progress.step, present - trial.yardstick.level
         if trial.blind:
-            self._wait, self._lost_at = min(2 * self._wait or _FIRST_WAIT, _LONGEST_WAIT), self._progress.step
+            self._wait, self._lost_at = min(2 * self._wait or _FIRST_WAIT, _LONGEST_WAIT), step
         lasting = any("loss" in verdict.signals for verdict in trial.verdicts.values())
-        self._accepting = lasting and trial.yardstick.explains(present, trial.yardstick.level)
+        self._accepting = lasting and trial.yardstick.is_raised(present)
         text = f"{evidence}, so nothing is rolled back"
         text += " and the higher loss is accepted" if self._accepting else ""
-        if self._accepting and not repeated:
+        if self._accepting and (step - self._alerted_at > _WAIT_LASTS or rise > 2 * self._alerted_rise):
+            self._alerted_at, self._alerted_rise = step, rise
             return TrialStep([_as_alert(first, text)], Finding("data", evidence), fields)
         self._note(trial, text, quiet=not trial.blind, **fields)
         return TrialStep()

@@ -1,7 +1,7 @@
 """Cuts of the learning rate: for a while and then a ramp back, or for good."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from fp8guard.training.mode import Mode
@@ -15,11 +15,14 @@ class Cut:
     ceiling: float | None
     steps: int | None  # None: for good
     ramp: int
+    # Of a cut for good: the schedule's highest rate since. The ceiling takes its place, and a decay from it
+    # is followed in proportion, so that the run still anneals.
+    peak: float = 0.0
 
     def multiplier(self, step: int, rate: float) -> float:
         low = self.factor
         if self.ceiling is not None and rate > 0:
-            low = min(low, self.ceiling / rate)
+            low = min(low, self.ceiling / max(rate, self.peak))
         if self.steps is None:
             return low
         into_ramp = step - self.start - self.steps + 1
@@ -39,7 +42,7 @@ class LastingCuts:
     """
 
     def __init__(self, journal: Iterable[Mapping[str, Any]], lineage: Callable[[], str]) -> None:
-        self._lineage = lineage
+        self._lineage, self._last_rate = lineage, 0.0
         self._cuts = {line["lineage"]: _from_data(line["lasting_cut"]) for line in journal}
 
     @property
@@ -55,6 +58,12 @@ class LastingCuts:
     def set(self, cut: Cut | None) -> None:
         self._cuts[self._lineage()] = cut
 
+    def follow(self, rate: float) -> None:
+        """Note the schedule's rate. If it has just halved, the peak was a burst or an earlier stage."""
+        if (cut := self.current) is not None and (rate > cut.peak or rate < self._last_rate / 2):
+            self.set(replace(cut, peak=rate))
+        self._last_rate = rate
+
     def journal_fields(self, cut: Cut | None) -> dict[str, Any]:
         return {"lineage": self._lineage(), "lasting_cut": _to_data(cut) or {}}
 
@@ -62,7 +71,10 @@ class LastingCuts:
         return _to_data(self.current)
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
-        self._cuts.setdefault(self._lineage(), _from_data(state))
+        saved = _from_data(state)
+        known = self._cuts.setdefault(self._lineage(), saved)
+        if known is not None and saved is not None and known.start == saved.start:
+            self.set(saved)  # the same cut, and the checkpoint knows its peak
 
 
 def _to_data(cut: Cut | None) -> dict[str, Any] | None:
@@ -92,6 +104,7 @@ class LearningRate:
 
     def lower(self, step: int, rate: float) -> float:
         """Apply the cuts to this step's update. Returns the factor."""
+        self.lasting.follow(rate)
         if (factor := self.factor(step, rate)) == 1:
             return 1.0
         for group in self._optimization.groups:

@@ -63,16 +63,16 @@ class Snapshots:
     def wants_first(self) -> bool:
         return bool(self._memory.slots) and self._last_step < 0
 
-    def take_first(self, position: Position) -> Corruption | None:
-        """The state from before the first update. No step can vouch for it, so its values are checked now."""
-        self.take(position)
-        if self._candidate is not None:
-            self._candidate.host.guard_sources()
-        self._bounds = None
-        return self.inspect(self._state.live()[0])
+    def settle_first(self, position: Position | None) -> None:
+        """No step can vouch for the state from before the first update, so sane values are enough.
 
-    def trust_first(self) -> None:
-        if self._candidate is not None:
+        `position` is None if they were not, or the step's passes may have spoilt its buffers.
+        """
+        if position is None or self._candidate is None:
+            self._drop_candidate()
+            self._last_step = -1
+        else:
+            self._candidate.position = position
             self.trusted.append(self._candidate)
             self._candidate = None
 

@@ -1,6 +1,10 @@
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import pytest
 
 import fp8guard
+from fp8guard.cli.main import main
+from tests.support.classifier import Classifier
 
 
 @pytest.fixture
@@ -24,3 +28,30 @@ def attach(tmp_path, run_dir):
     yield attach
     for guard in guards:
         guard.close()
+
+
+@pytest.fixture
+def trained(attach):
+    """A classifier and its guard, after some healthy steps."""
+
+    def trained(steps=100, rules=None, job=None, **options):
+        job = job or Classifier()
+        guard = attach(job, rules, **{"expect_fp8": False, "snapshot_every": 10, **options})
+        job.train(guard, steps)
+        return job, guard
+
+    return trained
+
+
+@pytest.fixture
+def ctl(run_dir):
+    """Send a command, and train until it is answered. Returns the exit code."""
+
+    def ctl(step, *words):
+        with ThreadPoolExecutor(1) as pool:
+            sent = pool.submit(main, ["ctl", str(run_dir), *words])
+            while not wait([sent], timeout=0.5).done:
+                step()
+        return sent.result()
+
+    return ctl
