@@ -155,7 +155,7 @@ class Grpo(TrlJob):
     """
 
     steps, ruin_step = 64, 40
-    margins, learns = {"prose loss": 0.15, "unrewarded": 0.2}, "unrewarded"
+    margins, learns = {"prose loss": 0.15, "unrewarded": 0.1}, "unrewarded"
     PROMPT, COMPLETION = 6, 6
 
     def __init__(self, seed, folder, beta):
