@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint requirements/pin
 OLDEST_TE := 2.5.0
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo test test-oldest-te test-install view lint bench faults causes dashboards signals gpu-check
+.PHONY: demo test test-oldest-te test-install view lint bench faults causes healthy collapse finetune dashboards signals gpu-check
 
 demo: .venv/.demo
 	$(BIN)/fp8guard demo
@@ -45,6 +45,16 @@ faults: .venv/.demo
 
 causes: .venv/.demo
 	$(BIN)/python benchmarks/causes.py
+
+healthy: .venv/.demo
+	$(BIN)/python benchmarks/healthy.py --seeds 0 1 2 --jobs 2
+
+collapse: .venv/.demo
+	$(BIN)/python benchmarks/collapse.py
+
+finetune: .venv/.dev
+	$(INSTALL) --requirement requirements/benchmarks.txt
+	$(BIN)/python benchmarks/finetune.py
 
 # Runs in the GPU machine's own Python, with its own torch.
 gpu-check:

@@ -60,8 +60,9 @@ tests:
     expect: []
 
   - name: a noisy climb under a rising rate is tried
+    only: [loss-climb]
     input: {loss: (1.5 2.3 1.9 2.1 1.7)x10 (2.7 3.5 3.1 3.3 2.9)x3, lr: 1e-3+1e-3x65}
-    expect: {step: 56, rule: loss-climb, action: rollback}
+    expect: {step: 55, rule: loss-climb, action: rollback}
 
   - name: a slow rise alerts once
     input: {loss: 2x100 2+0.001x600}

@@ -55,7 +55,7 @@ rules:
   - name: loss-spike
     when: >-
       loss_excess > spike_bar
-      and (beyond_the_tail or (loss_is_steady and (loss_excess > steady_spike_bar or loss_surges)))
+      and (beyond_the_tail or ((loss_excess > steady_spike_bar or loss_surges) and loss_is_steady))
     baseline: all
     action: alert
     alert: {every: 300}
@@ -96,7 +96,7 @@ rules:
     for: 2
     baseline: all
     action: rollback
-    rollback: {trial: true}
+    rollback: {trial: true, min_steps_back: 16} # the newest snapshot may be from within the climb
     cooldown: 16
 
   # Too slow for any snapshot to be from before it. Low precision often fails this way.

@@ -1,6 +1,7 @@
 """One trial of a snapshot against the present weights: what has been seen, and what that proves."""
 
 import enum
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ _FEWEST_BATCHES, _ON_SNAPSHOT, _ON_PRESENT = 2, 4, 8
 # A gap of this many standard errors is proof. The smaller one earns a second round of batches.
 _PROOF, _HINT = 3.0, 1.5
 _MOST_SPOILT = 2
+_LASTING = 1 / 3  # of the rise
 
 
 class Result(enum.Enum):
@@ -30,6 +32,7 @@ class Trial:
     verdicts: dict[str, Verdict]  # by rule: those that wait for the result
     snapshot: Snapshot
     yardstick: Yardstick
+    rise: float  # of the loss above the level, when the trial was asked for
     rate: float  # the highest that led up to it
     wait: int  # steps that the rise must still last before any update is given up for it
     present: list[float] = field(default_factory=list)
@@ -47,10 +50,14 @@ class Trial:
         present = typical(self.present) if self.present else self._before
         return present, statistics.fmean(self.earlier) if self.blind else typical(self.earlier)
 
+    def stays_raised(self, loss: float) -> bool:
+        """After a burst of hard data the weights are a little worse for a while, and mend by themselves."""
+        return self.yardstick.is_raised(loss) and not loss - self.yardstick.level < _LASTING * self.rise
+
     def add_pair(self, present: float, earlier: float) -> Result:
         self.present.append(present)
         self.earlier.append(earlier)
-        self._wins += self.yardstick.wins_pair(present, earlier)
+        self._wins += self.stays_raised(present) and self.yardstick.wins_pair(present, earlier)
         if self.yardstick.is_decisive(present, earlier):
             self.present, self.earlier = [present], [earlier]
             return Result.WON
@@ -66,11 +73,12 @@ class Trial:
         self.present.append(recent[-1])
         if len(self.present) < min(len(self.earlier), _PAIRS):
             return Result.OPEN
-        if self.yardstick.wins_apart(self.present, self.earlier, _PROOF):
+        lasts = self.stays_raised(typical(self.present))
+        if lasts and self.yardstick.wins_apart(self.present, self.earlier, _PROOF):
             return Result.WON
         if len(self.present) < self._round * _ON_PRESENT:
             return Result.OPEN
-        if self._round == 1 and self.yardstick.wins_apart(self.present, self.earlier, _HINT):
+        if lasts and self._round == 1 and self.yardstick.wins_apart(self.present, self.earlier, _HINT):
             self._round, self.wants_snapshot = 2, True
             return Result.OPEN
         return Result.LOST
@@ -78,7 +86,7 @@ class Trial:
     def _wait_or_begin(self, loss: float) -> Result:
         if self.wait:
             self.wait -= 1
-            return Result.OPEN if self.yardstick.is_raised(loss) else Result.PASSED
+            return Result.OPEN if self.stays_raised(loss) else Result.PASSED
         self.present, self.earlier, self._before = [], [], loss
         self.blind = self.wants_snapshot = True
         return Result.OPEN
@@ -91,10 +99,10 @@ class Trial:
         self.earlier.append(loss)
         if len(self.earlier) < _FEWEST_BATCHES:
             return Result.OPEN
-        mean, spread = statistics.fmean(self.earlier), self.yardstick.spread
-        # Two batches give a rough mean, so the snapshot has the benefit of the doubt until the last.
+        # A few batches give a rough mean, so the snapshot has the benefit of the doubt for now.
+        doubt = _HINT * self.yardstick.spread / math.sqrt(len(self.earlier))
         last = len(self.earlier) == self._round * _ON_SNAPSHOT
-        if not self.yardstick.explains(self._before, mean if last else mean - spread / 2):
+        if not self.yardstick.explains(self._before, statistics.fmean(self.earlier) - doubt):
             return Result.LOST
         if last or self.yardstick.is_decisive(self._before, max(self.earlier)):
             self.wants_snapshot = False

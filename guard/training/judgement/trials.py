@@ -14,6 +14,7 @@ from fp8guard.training.judgement.baseline import Baseline
 from fp8guard.training.judgement.cause import Diagnosis, Finding
 from fp8guard.training.judgement.comparison import Yardstick, typical
 from fp8guard.training.judgement.divergences import Divergences
+from fp8guard.training.judgement.lost_trials import LostTrials
 from fp8guard.training.judgement.rerun import LossClosure
 from fp8guard.training.judgement.trial import Result, Trial
 from fp8guard.training.progress import Progress
@@ -22,11 +23,7 @@ from fp8guard.training.state.training_state import Snapshot
 from fp8guard.training.state.weight_swap import WeightSwap
 
 _RECENT = 16  # steps
-_ACCEPTED = 4  # the latest losses, which are taken for a new level
-# Data that keeps changing must not keep costing updates. So for a long while after a lost trial, a rise
-# has to last this many steps more, and twice that after another. For as long, only a rise of twice the
-# size is worth another alert.
-_FIRST_WAIT, _LONGEST_WAIT, _WAIT_LASTS = 16, 64, 1000
+_LATEST = 3  # losses, which stand for the present level
 
 
 @dataclass(frozen=True)
@@ -60,8 +57,7 @@ class Trials:
         self._losses: deque[float] = deque(maxlen=_RECENT)  # of the present weights
         self._rates: deque[float] = deque(maxlen=_RECENT)
         self._accepting = False
-        self._wait, self._lost_at = 0, 0
-        self._alerted_at, self._alerted_rise = 0, 0.0
+        self._lost = LostTrials()
 
     @property
     def on_snapshot(self) -> bool:
@@ -118,30 +114,17 @@ class Trials:
         """Returns why there can be no trial."""
         if not self._losses:
             return "the guard is given no loss"
-        if (snapshot := self._choose(verdict)) is None:
+        step = self._progress.step
+        if (snapshot := self._snapshots.choose(step, verdict.rollback.min_steps_back)) is None:
             return "no trusted snapshot is in memory"
         if not self._swap.has_room(copies=1 if replay is None else 2):  # a rerun sets the gradients aside too
             return "host memory has no room for a copy of the present weights"
-        if self._progress.step - self._lost_at > _WAIT_LASTS:
-            self._wait = 0
-        yardstick = Yardstick.of(snapshot, self._baseline)
-        self._trial = Trial({}, snapshot, yardstick, max(self._rates), self._wait)
+        self._lost.expire(step)
+        yardstick, loss = Yardstick.of(snapshot, self._baseline), typical(list(self._losses)[-_LATEST:])
+        self._trial = Trial(
+            {}, snapshot, yardstick, loss - yardstick.level, max(self._rates), self._lost.wait(loss)
+        )
         return None
-
-    def _choose(self, verdict: Verdict) -> Snapshot | None:
-        """The one that a rollback would get, unless a gradual rise had already reached it."""
-        newest = self._snapshots.choose(self._progress.step, verdict.rollback.min_steps_back)
-        if newest is None:
-            return None
-        levels = [
-            (snapshot.position.loss, snapshot)
-            for snapshot in self._snapshots.trusted
-            if self._baseline.changed_at < snapshot.position.step <= newest.position.step
-            and snapshot.position.loss is not None
-        ]
-        best = min((level for level, _ in levels), default=0.0)
-        limit = best + max(typical(list(self._losses)[-_ACCEPTED:]) - best, 0.0) / 3
-        return next((snapshot for level, snapshot in reversed(levels) if level <= limit), newest)
 
     def _without_trial(self, verdict: Verdict, why: str) -> TrialStep:
         """A rollback that nothing has proved may throw away hours of sound training, so a person decides."""
@@ -167,15 +150,15 @@ class Trials:
             self._divergences.expect(trial.rate)
             verdicts = [_proved(first, evidence), *(_without_rollback(verdict) for verdict in others)]
             return TrialStep(verdicts, Finding("weights", evidence), fields, trial.snapshot)
-        step, rise = self._progress.step, present - trial.yardstick.level
-        if trial.blind:
-            self._wait, self._lost_at = min(2 * self._wait or _FIRST_WAIT, _LONGEST_WAIT), step
         lasting = any("loss" in verdict.signals for verdict in trial.verdicts.values())
-        self._accepting = lasting and trial.yardstick.is_raised(present)
+        news = self._lost.is_news(trial.rise)
+        if lasting or trial.blind:
+            raised = trial.yardstick.level + trial.rise
+            self._lost.add(self._progress.step, raised, trial.rise, cost_updates=trial.blind)
+        self._accepting = lasting and trial.stays_raised(present)
         text = f"{evidence}, so nothing is rolled back"
         text += " and the higher loss is accepted" if self._accepting else ""
-        if self._accepting and (step - self._alerted_at > _WAIT_LASTS or rise > 2 * self._alerted_rise):
-            self._alerted_at, self._alerted_rise = step, rise
+        if self._accepting and news:
             return TrialStep([_as_alert(first, text)], Finding("data", evidence), fields)
         self._note(trial, text, quiet=not trial.blind, **fields)
         return TrialStep()
@@ -189,7 +172,7 @@ class Trials:
         """The step's loss is in the windows now, so they can be moved to it."""
         if self._accepting:
             self._accepting = False
-            self._baseline.accept([loss for loss in list(self._losses)[-_ACCEPTED:] if math.isfinite(loss)])
+            self._baseline.accept([loss for loss in list(self._losses)[-_LATEST:] if math.isfinite(loss)])
 
     def begin_step(self, *, enforcing: bool) -> None:
         """The very last thing before the loop gets control back."""

@@ -3,7 +3,6 @@
 All but `wanted` and the check for corruption, which the ranks exchange, follows from shared facts.
 """
 
-import math
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -57,7 +56,8 @@ class Snapshots:
 
     def _is_young(self, step: int) -> bool:
         age, last = step - self._first_step, self._last_step - self._first_step
-        return _FIRST_AGE <= age < (self._every or math.inf) and age.bit_length() > last.bit_length()
+        doubled = age >= _FIRST_AGE and age.bit_length() > last.bit_length()
+        return doubled and (self._every is None or 1.5 * age <= self._every)
 
     @property
     def wants_first(self) -> bool:

@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from benchmarks.healthy import train_guarded
 
 import fp8guard
+from benchmarks.healthy import train_guarded
 from fp8guard.rules import load_rules
 from tests.support.classifier import Classifier, lines
 from tests.support.toys import Toy, differing, interventions

@@ -85,6 +85,17 @@ def test_bursts_that_keep_coming_cost_one_trial(trained):
     assert job.updates == 578
 
 
+@either_way
+def test_weights_that_a_burst_has_unsettled_are_left_to_mend(trained, run_dir, replay):
+    job, guard = trained()
+    for length in (3, 8, 20, 30, 12):
+        job.noise = 20
+        job.train(guard, length, replay)
+        job.noise = 1
+        job.train(guard, 60, replay)
+    assert not lines(run_dir, action="rollback")
+
+
 @pytest.mark.te
 def test_a_lost_trial_leaves_every_bit_as_if_its_batches_had_been_skipped(attach, run_dir):
     def train(name, rules):
