@@ -46,6 +46,8 @@ class Engine:
         self._windows = WindowPool(usable)
         self._evaluators = [Evaluator(rule, self.tensors, self._windows.of_rules[rule]) for rule in usable]
         self._scoped = {scope: [e for e in self._evaluators if e.rule.scope == scope] for scope in _SCOPES}
+        self._mixed = [evaluator for evaluator in self._scoped["tensor"] if evaluator.rule.is_mixed]
+        self._unmixed = [evaluator for evaluator in self._scoped["tensor"] if not evaluator.rule.is_mixed]
         self._windowed = [evaluator for evaluator in self._evaluators if evaluator.tensor_windows]
         self._diagnoses = {rule.name for rule in rules if rule.scope == "cause"}
         self._awaited = {name for name in self.rules.signals if not is_built_in(name)} - self._seen
@@ -59,13 +61,17 @@ class Engine:
         self._tensor_frame: Frame | None = None
         self._held: dict[Evaluator, Indices] = {}
 
-    def match_tensors(self, frame: Frame) -> list[Verdict]:
-        """The verdicts of the rules that read tensor signals, before budgets."""
+    def match_tensors(self, frame: Frame, *, mixed: bool | None = None) -> list[Verdict]:
+        """The verdicts of the rules that read tensor signals, before budgets.
+
+        `mixed` picks those that also read run signals, or those that do not. Ranks judge the first kind
+        only once they have agreed on the run signals.
+        """
         self._frames.append(frame)
         self._tensor_frame = frame
         verdicts: list[Verdict] = []
         with np.errstate(all="ignore"):
-            for evaluator in self._scoped["tensor"]:
+            for evaluator in {None: self._scoped["tensor"], True: self._mixed, False: self._unmixed}[mixed]:
                 held = evaluator.holding(frame, evaluator.selection)
                 if held.size or evaluator.trigger.running:
                     verdicts += self._judge(evaluator, frame, held)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import yaml
 
 from fp8guard.rules import tree
-from fp8guard.rules.catalog import ACTION_SPECS
+from fp8guard.rules.catalog import ACTION_SPECS, TENSOR_SIGNALS
 from fp8guard.rules.lets import LetTexts, definitions, resolve
 from fp8guard.rules.problems import Problem, RuleError
 from fp8guard.rules.syntax import Parsed, parse_condition, parse_quantity
@@ -104,6 +104,11 @@ class Rule:
         return "cause" if tree.reads_cause(self.condition) else "run"
 
     @cached_property
+    def is_mixed(self) -> bool:
+        """Whether it reads both tensor signals and run signals other than `step`."""
+        return self.scope == "tensor" and bool(self.signals - TENSOR_SIGNALS.keys() - {"step"})
+
+    @cached_property
     def ladder(self) -> tuple[tuple[str, ...], ...]:
         """The actions of each stage, the rule's own first."""
         return (self.actions, *(stage.to for stage in self.escalate))
@@ -162,6 +167,10 @@ class RuleSet:
     def signals(self) -> frozenset[str]:
         """Every numeric signal that a rule reads."""
         return frozenset(name for rule in self.rules for name in rule.signals)
+
+    @cached_property
+    def has_mixed_rules(self) -> bool:
+        return any(rule.is_mixed for rule in self.rules)
 
     @cached_property
     def digest(self) -> str:

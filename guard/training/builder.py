@@ -175,7 +175,7 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
     trials = Trials(progress, snapshots, store, swap, baseline, diagnosis, divergences, events)
     derived = DerivedSignals(options, ranks.size, fallbacks, rate, snapshots, divergences, diagnosis, events)
     blindness = BlindnessAlerts(engine, events)
-    judge = Judge(engine, mode, derived, facts, diagnosis, baseline, fallbacks, trials, blindness)
+    judge = Judge(engine, consensus, mode, derived, facts, diagnosis, baseline, fallbacks, trials, blindness)
 
     # Act.
     bad_batches, targets = BadBatches(), RollbackTargets(snapshots, checkpoints, ranks)
@@ -271,6 +271,7 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         optimization=optimization,
         commands=commands,
         trials=trials,
+        integrity=state.integrity,
         snapshots=snapshots,
         checkpoints=checkpoints,
         guard_state=guard_state,

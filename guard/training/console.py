@@ -4,6 +4,8 @@ import contextlib
 import logging
 import sys
 
+from fp8guard.record.summary import printable
+
 logger = logging.getLogger("fp8guard")
 
 
@@ -28,6 +30,11 @@ if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
 
 
+def _one_line(text: str) -> str:
+    """Names of rules and layers are the user's text, and must not drive the terminal."""
+    return printable(" ".join(text.splitlines()))
+
+
 class Console:
     def __init__(self, *, is_rank0: bool) -> None:
         self._is_rank0 = is_rank0
@@ -36,7 +43,7 @@ class Console:
     def say(self, line: str, level: int = logging.INFO) -> None:
         """What all ranks know, so only the first says it."""
         if self._is_rank0:
-            logger.log(level, " ".join(line.splitlines()))
+            logger.log(level, _one_line(line))
 
     def warn(self, message: str) -> None:
         """On whichever rank it happens, and once. Inside an `except`, the traceback goes to debug level."""
@@ -44,6 +51,6 @@ class Console:
         key = message.replace(str(error), "") if error else message  # an error's text may vary
         if key not in self._warned:
             self._warned.add(key)
-            logger.warning("warning: %s", " ".join(message.splitlines()))
+            logger.warning("warning: %s", _one_line(message))
             if error:
                 logger.debug("the error behind that warning", exc_info=error)

@@ -32,6 +32,7 @@ from fp8guard.training.resume import Resumer
 from fp8guard.training.shutdown import Shutdown
 from fp8guard.training.state.data_loader import Batches, DataCursor
 from fp8guard.training.state.fallbacks import Bf16Fallbacks
+from fp8guard.training.state.integrity import Integrity
 from fp8guard.training.state.snapshots import Snapshots
 from fp8guard.training.step import OpenStep, StepRunner
 
@@ -59,6 +60,7 @@ class Guard:
         optimization: Optimization,
         commands: Commands,
         trials: Trials,
+        integrity: Integrity,
         snapshots: Snapshots,
         checkpoints: CheckpointManager,
         guard_state: GuardState,
@@ -72,6 +74,7 @@ class Guard:
         self._optimization, self._commands, self._snapshots = optimization, commands, snapshots
         self._checkpoints, self._guard_state, self._resumer = checkpoints, guard_state, resumer
         self._trials, self._shutdown, self._ranks, self._events = trials, shutdown, ranks, events
+        self._integrity = integrity
         self._open: OpenStep | None = None
 
     @property
@@ -135,6 +138,7 @@ class Guard:
 
     def _decide(self, loss: Any, grad_norm: Any, replay: LossClosure | None) -> OpenStep:
         self._require_attached()
+        self._integrity.require_whole()
         if self._open is not None:
             raise GuardError(f"Step {self.steps} was decided but not finished. Call guard.finish(decision).")
         if replay is not None and not callable(replay):
@@ -170,7 +174,7 @@ class Guard:
 
     def snapshot(self) -> None:
         """Keep the present state for `rollback()`, in a buffer of its own."""
-        self._require_between_steps()
+        self._require_whole_state()
         self._snapshots.take_by_hand(self._progress.position)
 
     def rollback(self) -> None:
@@ -194,7 +198,7 @@ class Guard:
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the model's present weights alone, whole, to a `.safetensors` or `.pt` file."""
-        self._require_between_steps()
+        self._require_whole_state()
         self._checkpoints.export(Path(path).expanduser())
 
     @contextlib.contextmanager
@@ -206,7 +210,7 @@ class Guard:
 
     def state_dict(self) -> dict[str, Any]:
         """The guard's own state and the FP8 scales, for a checkpoint that you write yourself."""
-        self._require_between_steps()
+        self._require_whole_state()
         return self._guard_state.save_with_scales()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -220,7 +224,7 @@ class Guard:
         """
         # In a `finally` or `except` block, the other ranks may be anywhere and the state half changed.
         error = sys.exc_info()[1]
-        self._shutdown.close(failed=_is_failure(error), may_save=error is None and self._runner.intact)
+        self._shutdown.close(failed=_is_failure(error), may_save=error is None and self._is_intact)
 
     def __enter__(self) -> "Guard":
         return self
@@ -228,11 +232,19 @@ class Guard:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._shutdown.close(failed=kind is not None, may_save=kind is None and self._runner.intact)
+        self._shutdown.close(failed=kind is not None, may_save=kind is None and self._is_intact)
+
+    @property
+    def _is_intact(self) -> bool:
+        return self._runner.intact and self._integrity.whole
 
     def _require_attached(self) -> None:
         if self._shutdown.closed:
             raise GuardError("This guard is closed. Call fp8guard.attach again for a new one.")
+
+    def _require_whole_state(self) -> None:
+        self._require_between_steps()
+        self._integrity.require_whole()
 
     def _require_between_steps(self) -> None:
         self._require_attached()

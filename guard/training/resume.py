@@ -45,6 +45,10 @@ class Resumer:
     def load(self, state: Mapping[str, Any]) -> None:
         """The guard's own part."""
         check(state)
+        with self._state.integrity.restoring("guard.load_state_dict", everything=False):
+            self._load(state)
+
+    def _load(self, state: Mapping[str, Any]) -> None:
         self._checkpoints.continue_from(state["lineage"], state["progress"]["step"])
         self._guard_state.load(state)
         self._snapshots.clear()
@@ -55,7 +59,7 @@ class Resumer:
 
     def resume(self) -> int:
         """Collective. Returns the steps of data that the loaded state had consumed."""
-        self._checkpoints.saver.wait()
+        self._checkpoints.saver.wait(last=True)
         if (found := self._checkpoints.store.open_newest()) is None:
             if not self._named_run_dir:
                 self._events.warn(
@@ -64,12 +68,13 @@ class Resumer:
             return 0
         entry, loaded = found
         check(loaded.guard_state)
-        with self._ranks.together(f"load checkpoint {entry.name}"):
-            loaded.prepare_optimizer()
-            self._state.restore(loaded.tensors, loaded.values)
-            self._optimization.load_schedule_state(loaded.values["schedule"])
-        self.load(loaded.guard_state)
-        self._checks.fp8_state_loaded()
+        with self._state.integrity.restoring("guard.resume", everything=True):
+            with self._ranks.together(f"load checkpoint {entry.name}"):
+                loaded.prepare_optimizer()
+                self._state.restore(loaded.tensors, loaded.values)
+                self._optimization.load_schedule_state(loaded.values["schedule"])
+            self._load(loaded.guard_state)
+            self._checks.fp8_state_loaded()
         consumed = loaded.position.data_steps
         message = f"resumed from checkpoint {entry.name}, after {consumed} steps of data"
         self._events.note("resume", message, checkpoint_step=entry.step, data_steps=consumed)

@@ -109,7 +109,8 @@ class Rollback(Action):
             self._engine.rolled_back()
         if applied := [each for each in plan if each.applied]:
             furthest = min(applied, key=_depth)
-            self._go(furthest.target, by_rule=furthest.source == "rule")
+            with self._state.integrity.restoring("A rollback", everything=True):
+                self._go(furthest.target, by_rule=furthest.source == "rule")
 
     def _go(self, route: _Route, *, by_rule: bool) -> None:
         saved = route.target.saved

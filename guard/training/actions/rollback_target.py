@@ -50,13 +50,14 @@ class RollbackTargets:
             latest = min(latest, last_origin - 1)
         if snapshot is None or snapshot.position.step > latest:
             before = step + 1 if snapshot is None else snapshot.position.step
-            if found := self._find_on_disk(latest, before):
+            # While the disk hangs, a snapshot that is too new is better than waiting for it.
+            answers = self._checkpoints.saver.wait() or snapshot is None
+            if answers and (found := self._find_on_disk(latest, before)):
                 return found
         return None if snapshot is None else RollbackTarget(snapshot)
 
     def _find_on_disk(self, latest: int, before: int) -> RollbackTarget | None:
         """The newest that is old enough, or failing that the oldest."""
-        self._checkpoints.saver.wait()
         store = self._checkpoints.store
         entries = [entry for entry in store.past if entry.origin < before]
         old_enough = [entry for entry in entries if entry.origin <= latest]

@@ -98,11 +98,11 @@ def export_live(state: TrainingState, ranks: Ranks, scratch: Path, output: Path)
     worker = Worker()
     try:
         job = Job(stages(), ranks, worker)
+        job.start()
         job.finish()
     finally:
-        worker.close()
-        if ranks.is_rank0:
-            shutil.rmtree(draft, ignore_errors=True)
+        worker.wait(None)
+        shutil.rmtree(draft, ignore_errors=True)
     if job.failure:
         raise GuardError(f"The weights were not exported: {job.failure}")
 

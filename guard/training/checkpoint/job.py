@@ -5,10 +5,10 @@ the end of a stage, so no step waits for a disk and all see the save end at the 
 """
 
 import os
-import queue
 import threading
+import time
 from collections.abc import Callable, Generator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
 from fp8guard.errors import GuardError
@@ -18,33 +18,34 @@ Stages = Generator[bytes, list[bytes], None]
 
 
 class Worker:
-    """One thread that does its tasks in order. Unlike an executor's, it is still there at exit."""
+    """Does its tasks in order, each on a thread that waits for the last. A hung one does not hold up exit."""
 
     def __init__(self) -> None:
-        self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
-    def submit(self, task: Callable[[], Any]) -> Future[Any]:
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._work, name="fp8guard-checkpoints", daemon=True)
-            self._thread.start()
+    def submit(
+        self,
+        task: Callable[[], Any],
+    ) -> Future[Any]:
         future: Future[Any] = Future()
-        self._tasks.put((task, future))
+        arguments = self._thread, task, future
+        thread = threading.Thread(target=_work, args=arguments, name="fp8guard-checkpoints", daemon=True)
+        thread.start()
+        self._thread = thread
         return future
 
-    def _work(self) -> None:
-        for task, future in iter(self._tasks.get, None):
-            try:
-                future.set_result(task())
-            except Exception as error:
-                future.set_exception(error)
-
-    def close(self) -> None:
-        """Waits for the tasks that are left."""
+    def wait(self, timeout: float | None) -> None:
         if self._thread is not None:
-            self._tasks.put(None)
-            self._thread.join()
-            self._thread = None
+            self._thread.join(timeout)
+
+
+def _work(after: threading.Thread | None, task: Callable[[], Any], future: Future[Any]) -> None:
+    if after is not None:
+        after.join()
+    try:
+        future.set_result(task())
+    except Exception as error:
+        future.set_exception(error)
 
 
 class _Outcome(NamedTuple):
@@ -67,7 +68,12 @@ class Job:
         self._stages, self._ranks, self._worker = stages, ranks, worker
         self.over = False
         self.failure: str | None = None
-        self._stage = worker.submit(lambda: self._run(None))
+        # As it stands if an interrupt keeps `start` from running.
+        self._stage: Future[_Outcome] = Future()
+        self._stage.set_result(_Outcome(None, "it was interrupted"))
+
+    def start(self) -> None:
+        self._stage = self._worker.submit(lambda: self._run(None))
 
     def _run(self, messages: list[bytes] | None) -> _Outcome:
         try:
@@ -96,6 +102,12 @@ class Job:
         if not self.over:
             self._stage = self._worker.submit(lambda: self._run(messages))
 
-    def finish(self) -> None:
+    def finish(self, seconds: float | None = None) -> bool:
+        """Collective. Whether all stages ended within that time, on every rank."""
+        deadline = None if seconds is None else time.monotonic() + seconds
         while not self.over:
+            wait([self._stage], None if deadline is None else max(deadline - time.monotonic(), 0))
+            if not all(self._ranks.all_gather_object(self.ready)):
+                return False
             self.advance()
+        return True

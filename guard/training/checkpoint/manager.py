@@ -52,7 +52,7 @@ class CheckpointManager:
         self._buffer = Snapshot()
         self._last_step = 0
         self._restored: int | None = None  # the origin of a trusted state that this step went back to
-        self._asked = False
+        self._asked = self._due = False
         self._first = True
         self._pid = os.getpid()
         if self.every:
@@ -89,48 +89,54 @@ class CheckpointManager:
         self.saver.drain()
         self.store.adopt(lineage, step)
         self._trust.restart()
-        self._last_step, self._restored = step, None
+        self._last_step, self._restored, self._due = step, None, False
 
     def end_step(self, position: Position) -> None:
         """Start the save that is due, once the step's remedies have been applied."""
-        restored, asked, self._restored, self._asked = self._restored, self._asked, None, False
-        if asked and self._snapshots.trusted:
-            self._save_trusted("asked for")
-        elif asked and self._trust.streak and restored is None:
-            self._save_present(position, "asked for", SETTLED)
-        if not self.every:
+        restored, self._restored = self._restored, None
+        if self.every and (
+            restored is not None or position.step // self.every > self._last_step // self.every
+        ):
+            self._due = True
+        if self._asked and self.saver.wait():
+            self._asked = False
+            if self._snapshots.trusted:
+                self._save_trusted("asked for")
+            elif self._trust.streak and restored is None:
+                self._save_present(position, "asked for", SETTLED)
+        if not self._due:
             return
-        if restored is not None:
-            # A restart must not forget the batches left out or the budgets spent, nor load what was undone.
-            self._save_present(position, "after a rollback", 0, restored)
-        elif position.step // self.every > self._last_step // self.every:
-            if self._trust.streak:
-                self._last_step = position.step
-                probation = checkpoint_probation(self.every)
-                self._save_present(position, "periodic", probation)
-            elif position.step - self._last_step == self.every + _PATIENCE:
+        if restored is None and not self._trust.streak:
+            if position.step - self._last_step == self.every + _PATIENCE:
                 message = f"warning: no checkpoint since step {self._last_step}, as no step has been healthy"
                 self._events.note("warning", message)
+        elif self.saver.wait():  # or it stays due, and the first step after the stall saves its own state
+            self._due = False
+            if restored is not None:
+                # A restart must not forget batches left out or budgets spent, nor load what was undone.
+                self._save_present(position, "after a rollback", 0, restored)
+            else:
+                self._last_step = position.step
+                self._save_present(position, "periodic", checkpoint_probation(self.every))
 
     def save_last(self, position: Position, why: str) -> None:
         """The run may end here: save as much as can be trusted, and wait for it."""
-        self.saver.wait()
         if self._trust.settled:
             self.saver.trust_all()
-            if self.every and position.step > (self.store.past[-1].step if self.store.past else 0):
-                self._last_step = position.step
-                self._save_present(position, why, 0)
-                self.saver.wait()
-        if (
-            self.every
-            and self._snapshots.trusted
-            and self._snapshots.trusted[-1].position.step > self.saver.origin
-        ):
+        if not self.saver.wait(last=True):
+            return
+        newest = self.store.past[-1].step if self.store.past else 0
+        if self.every and self._trust.settled and position.step > newest:
+            self._last_step = position.step
+            self._save_present(position, why, 0)
+            if not self.saver.wait(last=True):
+                return
+        trusted = self._snapshots.trusted
+        if (self.every or self._asked) and trusted and trusted[-1].position.step > self.saver.origin:
             self._save_trusted(why)
-            self.saver.wait()
+            self.saver.wait(last=True)
 
     def _save_trusted(self, why: str) -> None:
-        self.saver.wait()
         snapshot = self._snapshots.trusted[-1]
         step = snapshot.position.step
         if step > self.store.origin:
@@ -142,9 +148,9 @@ class CheckpointManager:
             self._events.note("checkpoint", f"checkpoint {name} already holds the newest trusted state")
 
     def _save_present(self, position: Position, why: str, probation: int, origin: int | None = None) -> None:
-        self.saver.wait()
+        in_place = not self._memory.buffered
         live = self._state.capture(
-            self._buffer, position, self._guard_state.save(position), in_place=not self._memory.buffered
+            self._buffer, position, self._guard_state.save(position), in_place=in_place
         )
         self._buffer.host.guard_sources()
         own = self._snapshots.inspect(live)
@@ -154,9 +160,13 @@ class CheckpointManager:
             self._events.note("warning", message)
             return
         save = Save(position.step, position.step if origin is None else origin, why, probation)
-        self._write(save, self._buffer, self._buffer.guard_state)
-        if not self._memory.buffered:
-            self.saver.wait()
+        try:
+            self._write(save, self._buffer, self._buffer.guard_state)
+            if in_place:
+                self.saver.wait(last=True)
+        except BaseException:
+            save.given_up |= in_place  # training may go on, and change the tensors as they are written
+            raise
 
     def _write(self, save: Save, snapshot: Snapshot, guard_state: dict[str, Any]) -> None:
         from fp8guard.training.checkpoint.writer import Contents
@@ -187,6 +197,7 @@ class CheckpointManager:
         if self._ranks.size == 1:
             if self._trust.settled:
                 self.saver.trust_all()
+                self.saver.wait(last=True)
             self.saver.drain()
         self.saver.close()
         self._buffer = Snapshot()

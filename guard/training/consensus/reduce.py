@@ -26,13 +26,14 @@ from fp8guard.training.optim.grad_norm import Gradients
 from fp8guard.training.optim.optimizers import Optimization
 from fp8guard.training.state.corruption import Corruption
 
+_Dated = tuple[tuple[float, ...], Verdict]  # with its onset; the least came first
+
 
 @dataclass(frozen=True)
 class RankReport:
     """What one rank has to add on a flagged step."""
 
-    verdicts: Sequence[Verdict]
-    onsets: Sequence[tuple[float, ...]]  # by verdict; the least came first
+    verdicts: Sequence[_Dated]
     corruption: Corruption | None
     messages: ControlMessages | None
     location: NanLocation | None
@@ -106,13 +107,9 @@ class Consensus:
             shared, compare, learn = self._exchange(local, flags)
         if not (compare or learn or shared.flags["flagged"] or shared.flags["messages"]):
             return shared
-        index, loss = self._topology.shared_index, local.run.get("loss", 0.0)
+        loss = local.run.get("loss", 0.0)
         report = RankReport(
-            [
-                dataclasses.replace(v, tensors=tuple(index[own] for own in v.tensors), rank=self._ranks.rank)
-                for v in verdicts
-            ],
-            [self._onset(verdict) for verdict in verdicts],
+            self._numbered(verdicts),
             local.corruption,
             messages,
             self._tracer.location(loss, local.numerics.signals) if shared.run["nonfinite"] else None,
@@ -127,6 +124,23 @@ class Consensus:
             run = {**shared.run, **combine(fresh)}
             shared = dataclasses.replace(shared, run=run, columns=shared.columns | fresh)
         return _merged(shared, reports)
+
+    def share(self, verdicts: Sequence[Verdict], *, troubled: bool) -> tuple[list[Verdict], bool]:
+        """A second exchange, for verdicts on this rank's tensors that needed the shared run signals."""
+        any_verdict, any_trouble = map(any, self._ranks.all_gather([bool(verdicts), troubled]).T)
+        by_rank = self._ranks.all_gather_object(self._numbered(verdicts)) if any_verdict else []
+        return _one_a_rule([dated for each in by_rank for dated in each]), any_trouble
+
+    def _numbered(self, verdicts: Sequence[Verdict]) -> list[_Dated]:
+        """With their tensors numbered as all ranks number them."""
+        index, rank = self._topology.shared_index, self._ranks.rank
+        return [
+            (
+                self._onset(v),
+                dataclasses.replace(v, tensors=tuple(index[own] for own in v.tensors), rank=rank),
+            )
+            for v in verdicts
+        ]
 
     def _onset(self, verdict: Verdict) -> tuple[float, ...]:
         """Damage travels up the layers in the forward pass, and then back down them."""
@@ -197,30 +211,37 @@ class Consensus:
         self._tracer.close()
 
 
-def _merged(shared: SharedMetrics, reports: Sequence[RankReport]) -> SharedMetrics:
-    """One verdict for each rule, in the words of the rank where the damage began."""
-    found = [pair for report in reports for pair in zip(report.onsets, report.verdicts, strict=True)]
+def _by_onset(found: Sequence[_Dated]) -> list[Verdict]:
+    return [verdict for _, verdict in sorted(found, key=lambda dated: dated[0])]
+
+
+def _one_a_rule(found: Sequence[_Dated]) -> list[Verdict]:
+    """In the words of the rank where the damage began."""
     alike: dict[tuple[str, tuple[str, ...]], list[Verdict]] = {(v.rule, v.actions): [] for _, v in found}
-    by_onset = [verdict for _, verdict in sorted(found, key=lambda pair: pair[0])]
-    for verdict in by_onset:
+    for verdict in _by_onset(found):
         alike[verdict.rule, verdict.actions].append(verdict)
+    return [
+        dataclasses.replace(
+            verdicts[0],
+            tensors=tuple(dict.fromkeys(tensor for each in verdicts for tensor in each.tensors)),
+            layers=tuple(dict.fromkeys(layer for each in verdicts for layer in each.layers)),
+        )
+        for verdicts in alike.values()
+    ]
+
+
+def _merged(shared: SharedMetrics, reports: Sequence[RankReport]) -> SharedMetrics:
+    found = [dated for report in reports for dated in report.verdicts]
     origin = first_of({rank: each.location for rank, each in enumerate(reports) if each.location})
     corrupt = [rank for rank, report in enumerate(reports) if report.corruption]
     witnesses = (
         *corrupt,
         *([origin.rank] if origin else []),
-        *(verdict.rank for verdict in by_onset if verdict.actions != ("alert",)),
+        *(verdict.rank for verdict in _by_onset(found) if verdict.actions != ("alert",)),
     )
     return dataclasses.replace(
         shared,
-        verdicts=[
-            dataclasses.replace(
-                verdicts[0],
-                tensors=tuple(dict.fromkeys(tensor for each in verdicts for tensor in each.tensors)),
-                layers=tuple(dict.fromkeys(layer for each in verdicts for layer in each.layers)),
-            )
-            for verdicts in alike.values()
-        ],
+        verdicts=_one_a_rule(found),
         messages=reports[0].messages,
         corruption=reports[corrupt[0]].corruption if corrupt else None,
         origin=origin,

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import numpy.typing as npt
 
+from fp8guard.record.table import ABSENT, present
 from fp8guard.rules.catalog import SIGNALS, TENSOR_SIGNALS
 from fp8guard.training.distributed.replicas import digest
 
@@ -40,8 +41,8 @@ class SignalRow:
 
     def fill(self, run: Mapping[str, float]) -> list[float]:
         fresh = self.unknown(run)
-        row = [digest(list(fresh)) if fresh else 0, *(run.get(n, math.nan) for n in (*self.names, *fresh))]
-        return row + [math.nan] * (self.width - len(row))
+        row = [digest(list(fresh)) if fresh else 0, *(run.get(n, ABSENT) for n in (*self.names, *fresh))]
+        return row + [ABSENT] * (self.width - len(row))
 
     def read(self, rows: npt.NDArray[np.float64], run: Mapping[str, float]) -> tuple[Columns, bool]:
         """Each signal by rank, and whether the ranks have logged different new names, for `learn`."""
@@ -54,25 +55,24 @@ class SignalRow:
         """Give columns to what each rank's `unknown` returned."""
         fresh = sorted({name for each in by_rank for name in each})[: _SPARE - len(self._logged)]
         self._logged += fresh
-        return {name: np.array([each.get(name, math.nan) for each in by_rank]) for name in fresh}
+        return {name: np.array([each.get(name, ABSENT) for each in by_rank]) for name in fresh}
 
 
 def combine(columns: Columns) -> dict[str, float]:
-    """One value for each signal that any rank has."""
+    """One value for each signal that any rank has. A NaN on one rank is a reading, and the result."""
     if not columns:
         return {}
     table = np.array(list(columns.values()))
-    highest, lowest = np.fmax.reduce(table, 1).tolist(), np.fmin.reduce(table, 1).tolist()
+    given = present(table)
+    with np.errstate(invalid="ignore", over="ignore"):
+        highest = np.max(table, 1, where=given, initial=-math.inf).tolist()
+        lowest = np.min(table, 1, where=given, initial=math.inf).tolist()
+        sums = np.sum(table, 1, where=given).tolist()
     run = {}
-    for (name, column), high, low in zip(columns.items(), highest, lowest, strict=True):
-        if math.isnan(high):
-            continue
+    for name, count, high, low, total in zip(
+        columns, given.sum(1).tolist(), highest, lowest, sums, strict=True
+    ):
         way = SIGNALS[name].across_ranks if name in SIGNALS else "mean"
-        if way == "sum":
-            run[name] = float(np.nansum(column))
-        elif high == low or way == "max":
-            run[name] = high
-        else:
-            given = [value for value in column.tolist() if not math.isnan(value)]
-            run[name] = sum(given) / len(given)
+        if count:
+            run[name] = total if way == "sum" else high if way == "max" or high == low else total / count
     return run

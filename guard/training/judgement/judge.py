@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fp8guard.hooks.protocol import Array
 from fp8guard.rules import Engine, Frame, Verdict
 from fp8guard.rules.catalog import DIAGNOSED, DROPPING, SIGNALS
-from fp8guard.training.consensus.reduce import SharedMetrics
+from fp8guard.training.consensus.reduce import Consensus, SharedMetrics
 from fp8guard.training.judgement.baseline import Baseline
 from fp8guard.training.judgement.blindness import BlindnessAlerts
 from fp8guard.training.judgement.cause import Diagnosis, Finding
@@ -36,6 +36,7 @@ class Judge:
     def __init__(
         self,
         engine: Engine,
+        consensus: Consensus,
         mode: Mode,
         derived: DerivedSignals,
         facts: IncidentFacts,
@@ -47,14 +48,14 @@ class Judge:
     ) -> None:
         self._engine, self._mode, self._derived, self._facts = engine, mode, derived, facts
         self._diagnosis, self._baseline, self._trials = diagnosis, baseline, trials
-        self._fallbacks, self._blindness = fallbacks, blindness
+        self._consensus, self._fallbacks, self._blindness = consensus, fallbacks, blindness
 
     def judge_tensors(self, step: int, local: LocalMetrics) -> tuple[list[Verdict], dict[str, bool]]:
         """This rank's own verdicts, and the flags that the others must hear of."""
         self._engine.begin_step()
         verdicts = []
         if not self._trials.on_snapshot:  # or the signals say nothing about the present weights
-            verdicts = self._engine.match_tensors(Frame(step, local.run, local.numerics.signals))
+            verdicts = self._engine.match_tensors(Frame(step, local.run, local.numerics.signals), mixed=False)
         return verdicts, {
             "troubled": self._engine.troubled,
             "ran_on_snapshot": self._trials.on_snapshot and self._trials.end_passes(),
@@ -75,11 +76,13 @@ class Judge:
             self._baseline.restart()
         if trial is not None:
             return Judgement(run, trial.verdicts, trial.finding, troubled=True, trial=trial)
-        on_the_run = self._engine.match_run(Frame(step, run))
-        troubled = self._engine.troubled or bool(
-            shared.flags["troubled"] or run["nonfinite"] or run["corrupt_state"]
-        )
-        verdicts = [*shared.verdicts, *(self._attribute(verdict, shared) for verdict in on_the_run)]
+        verdicts, troubled = list(shared.verdicts), bool(shared.flags["troubled"])
+        if self._engine.rules.has_mixed_rules:
+            own = self._engine.match_tensors(Frame(step, run, local.numerics.signals), mixed=True)
+            mixed, troubled = self._consensus.share(own, troubled=troubled or self._engine.troubled)
+            verdicts += mixed
+        verdicts += [self._attribute(verdict, shared) for verdict in self._engine.match_run(Frame(step, run))]
+        troubled |= self._engine.troubled or bool(run["nonfinite"] or run["corrupt_state"])
         if shared.corruption:  # the rest are its symptoms, so the journal names it first
             verdicts.sort(key=lambda verdict: "corrupt_state" not in verdict.signals)
         finding = None

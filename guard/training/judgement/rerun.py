@@ -22,6 +22,7 @@ from fp8guard.training.state.training_state import Snapshot, TrainingState, flat
 
 LossClosure = Callable[[], Any]
 _MOST_CALLS = 256
+_ON_SNAPSHOT = "A rerun on a snapshot's weights"
 
 
 class RerunFailed(Exception):
@@ -142,13 +143,17 @@ class Reruns:
 
     @contextlib.contextmanager
     def weights_of(self, snapshot: Snapshot) -> Iterator[None]:
-        parameters = self._state.parameters()
-        with _preserved(parameters), self._state.buffers_kept():
-            self._state.restore_weights(snapshot.tensors, parameters)
+        parameters, integrity = self._state.parameters(), self._state.integrity
+        own = {name: part.to("cpu", copy=True) for name, part in flat(parameters).items()}
+        with self._state.buffers_kept():
             try:
+                integrity.begin(_ON_SNAPSHOT)
+                self._state.restore_weights(snapshot.tensors, parameters)
                 yield
             finally:
-                self._state.reshard()
+                with integrity.restoring(_ON_SNAPSHOT, everything=False):
+                    self._state.reshard()
+                    self._state.restore_weights(own, parameters)
 
     def run(
         self,

@@ -186,8 +186,8 @@ class Trials:
 
     def cancel(self) -> None:
         if self._trial is not None:
-            self._trial = None
             self._swap.release()
+            self._trial = None
 
     def forget(self) -> None:
         """The weights have been replaced."""

@@ -104,6 +104,7 @@ class LearningRate:
 
     def lower(self, step: int, rate: float) -> float:
         """Apply the cuts to this step's update. Returns the factor."""
+        self.restore()  # after an interrupted update
         self.lasting.follow(rate)
         if (factor := self.factor(step, rate)) == 1:
             return 1.0

@@ -95,9 +95,10 @@ class Snapshots:
         self._next_time = now + max(now - started, snapshot.host.copy_seconds()) / TIME_SHARE
 
     def take_by_hand(self, position: Position) -> None:
-        self.by_hand = self.by_hand or Snapshot()
-        self._state.capture(self.by_hand, position, self._guard_state(position))
-        self.by_hand.host.guard_sources()
+        snapshot, self.by_hand = self.by_hand or Snapshot(), None  # half refilled, it is of no use
+        self._state.capture(snapshot, position, self._guard_state(position))
+        snapshot.host.guard_sources()
+        self.by_hand = snapshot
 
     def collect(self, transfer: Transfer) -> None:
         if self._candidate is not None:

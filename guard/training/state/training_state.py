@@ -16,6 +16,7 @@ from fp8guard.training.optim.optimizers import SCHEDULED, Optimization
 from fp8guard.training.progress import Position
 from fp8guard.training.state import rng
 from fp8guard.training.state.host_buffers import HostBuffers
+from fp8guard.training.state.integrity import Integrity
 
 MODEL, BUFFER, OPTIMIZER, FP8, EXTRA = "model/", "buffer/", "optimizer/", "fp8/", "state/"
 _NOT_STATE = SCHEDULED | {"params", "param_names"}
@@ -57,6 +58,7 @@ class TrainingState:
         self._sharded = [m for m in modules.values() if callable(getattr(m, "reshard", None))]
         self._with_extra_state = {name: m for name, m in modules.items() if _has_extra_state(m)}
         self._modules = modules
+        self.integrity = Integrity()
 
     def reshard(self) -> None:
         """After an evaluation FSDP2 keeps gathered weights, which would hide what is restored."""

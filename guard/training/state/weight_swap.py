@@ -38,13 +38,14 @@ class WeightSwap:
         return all(self._ranks.all_gather_object(self._memory.fits(size)))
 
     def begin(self, snapshot: Snapshot) -> None:
+        self.end()
         self._snapshot, self._training = snapshot, False
-        self._put_in(snapshot)
         saving = InertInCopies(lambda *_: self.put_back())
         self._handles = [module.register_state_dict_pre_hook(saving) for module in self._state.modules()]
         if self._model._compiled_call_impl is None:  # a hook would break its graph
             calling = untraced(self._on_call, Tracing())
             self._handles.append(self._model.register_forward_pre_hook(calling, prepend=True))
+        self._put_in(snapshot)
 
     def _on_call(self, *_: Any) -> None:
         if self._training or self._snapshot is None:
@@ -64,9 +65,10 @@ class WeightSwap:
 
     def put_back(self) -> None:
         if self.active:
-            self._state.load_weights(self._own.tensors)
-            self._watch.last_amax[:] = self._own_amax
-            self.active = False
+            with self._state.integrity.restoring("The end of a trial's step", everything=False):
+                self._state.load_weights(self._own.tensors)
+                self._watch.last_amax[:] = self._own_amax
+                self.active = False
 
     def end(self) -> None:
         """The step's passes are over."""
