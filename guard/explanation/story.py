@@ -8,7 +8,7 @@ from fp8guard.explanation import actions
 from fp8guard.explanation.advice import advise
 from fp8guard.explanation.words import counted, listed, named, sentence
 from fp8guard.record import Incident, RunReader, RunSeries, jsonable
-from fp8guard.record.incidents import QUIET_STEPS, first_step, was_applied
+from fp8guard.record.incidents import QUIET_STEPS, first_step, main_finding, was_applied
 from fp8guard.record.jsonfiles import Json
 
 _CAUSES = {
@@ -104,21 +104,35 @@ def _signal(event: Json, distributed: bool) -> str:
 
 
 def _turns(incident: Incident) -> list[Json]:
-    """The later lines that changed the incident's course: the decisive one, and one that stopped the run."""
+    """The later lines that changed its course: the decisive one, what led to its cause, and a stop."""
     stops = [event for event in incident.events if event["action"] == "stop"]
-    by_rule = {event["rule"]: event for event in [*stops[:1], actions.decisive(incident)]}
+    finding = main_finding(incident.events)
+    diagnosed = [e for e in incident.events if finding and e["action"] and _same_finding(e, finding)]
+    by_rule = {event["rule"]: event for event in [*stops[:1], *diagnosed[:1], actions.decisive(incident)]}
     return sorted((e for rule, e in by_rule.items() if rule != incident.events[0]["rule"]), key=first_step)
 
 
+def _same_finding(event: Json, finding: Json) -> bool:
+    return (event["step"], event.get("cause")) == (finding["step"], finding["cause"])
+
+
 def _cause(incident: Incident) -> dict[str, str]:
-    if incident.cause is None:
+    """The cause behind the strongest action, and then each other cause that was found."""
+    if (main := main_finding(incident.events)) is None:
         return {}
-    finding = next(event for event in incident.events if str(event.get("cause")) == incident.cause)
-    text = _CAUSES.get(incident.cause, incident.cause)
-    if finding.get("batch") is not None:
-        text += f" (batch {finding['batch']})"
-    evidence = finding.get("evidence")
-    return {"Cause": f"{text}.", "Evidence": sentence(str(evidence)) if evidence else ""}
+    findings = {str(main["cause"]): main}
+    for event in incident.events:
+        if event.get("cause") and event["cause"] != "unknown":
+            findings.setdefault(str(event["cause"]), event)
+    texts = []
+    for cause, finding in findings.items():
+        notes = [f"step {first_step(finding):,}"] if len(findings) > 1 else []
+        notes += [f"batch {finding['batch']}"] if finding.get("batch") is not None else []
+        texts.append(_CAUSES.get(cause, cause) + (f" ({', '.join(notes)})." if notes else "."))
+    evidence = next(
+        (e["evidence"] for e in incident.events if _same_finding(e, main) and e.get("evidence")), ""
+    )
+    return {"Cause": " ".join(texts), "Evidence": sentence(str(evidence)) if evidence else ""}
 
 
 def _lost(incident: Incident, tokens: RunSeries | None) -> str:

@@ -32,6 +32,7 @@ class Incident:
     applied: bool
     """False if the guard only observed: `actions` is what it would have done."""
     cause: str | None
+    """What was diagnosed for the strongest action. Other lines may have causes of their own."""
     rank: int | None
     host: str | None
     steps_lost: int
@@ -86,6 +87,16 @@ def total(events: Iterable[Json], field: str) -> int:
     return int(sum(e.get(field, 0) for e in events if e["action"] == "rollback" and was_applied(e)))
 
 
+def main_finding(events: Iterable[Json]) -> Json | None:
+    """The diagnosed line with the strongest action. Faults that come close together share an incident."""
+
+    def weight(event: Json) -> tuple[int, bool]:
+        spec = ACTION_SPECS.get(event["action"])
+        return spec.strength if spec else 0, event["cause"] != "unknown"
+
+    return max((event for event in events if event.get("cause")), key=weight, default=None)
+
+
 def group(events: Sequence[Json], step: int | None, running: bool) -> list[Incident]:
     """The incidents of a run that has reached `step`, oldest first."""
     sessions: list[list[Json]] = [[]]
@@ -137,7 +148,7 @@ def _build(events: list[Json], outcome: str, recovered_step: int | None) -> Inci
     if outcome == "recovered" and all(event["action"] == "alert" for event in applied):
         outcome, recovered_step = "quiet", None
     start = number(first.get("first_time"), first["time"])
-    causes = [str(event["cause"]) for event in events if event.get("cause")]
+    finding = main_finding(events)
     located = next((event for event in acts if isinstance(event.get("rank"), int)), {})
     return Incident(
         id=f"{first_step(first)}-{start * 1000:.0f}",
@@ -151,7 +162,7 @@ def _build(events: list[Json], outcome: str, recovered_step: int | None) -> Inci
         layers=tuple(dict.fromkeys(layer for event in events for layer in event["layers"])),
         actions=count_actions(applied if intervened else acts),
         applied=intervened,
-        cause=next((cause for cause in causes if cause != "unknown"), causes[0] if causes else None),
+        cause=str(finding["cause"]) if finding else None,
         rank=located.get("rank"),
         host=str(located["host"]) if located.get("host") else None,
         steps_lost=total(events, "steps_lost"),

@@ -46,6 +46,21 @@ def test_an_incident_in_full(tmp_path):
     assert explain(explanation.incident).lines["Outcome"] == "Recovered by step 12."
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_cause_is_that_of_the_strongest_action_and_the_others_follow(tmp_path, order):
+    data = ("nonfinite", ["skip"], [], "nonfinite", {"cause": "data", "batch": 7, "evidence": "loss nan"})
+    weights = ("spike", ["rollback"], [], "loss 9 > 6", {"cause": "weights", "evidence": "loss 9"})
+    explanation = told(tmp_path, *[data, weights][::order])
+    skipped, rolled_back = [10, 11][::order]
+    assert explanation.incident.cause == "weights"
+    assert explanation.lines["Cause"].startswith(
+        f"Weights: the batch is healthy on the last trusted snapshot (step {rolled_back}). Data: "
+    )
+    assert explanation.lines["Cause"].endswith(f"(step {skipped}, batch 7).")
+    assert explanation.lines["Evidence"] == "Loss 9."
+    assert "lower the learning rate" in explanation.lines["Change"]
+
+
 @pytest.mark.parametrize(
     ("reason", "fields", "advice"),
     [
