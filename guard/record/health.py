@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fp8guard.record.ages import Ages
 from fp8guard.record.incidents import Incident
 from fp8guard.record.jsonfiles import Json, jsonable, number
 from fp8guard.record.table import Array
@@ -74,17 +75,18 @@ def duration(seconds: float) -> str:
     return f"{max(0, seconds):.0f} s"
 
 
-def is_alive(state: Json, locked: bool | None, now: float) -> bool:
+def is_alive(state: Json, locked: bool | None, ages: Ages, *, process_ended: bool) -> bool:
     if state.get("status", "running") != "running":
         return False
     # Some shared file systems show a lock only on the host that holds it.
-    if locked or (locked is False and state.get("host") == socket.gethostname()):
-        return bool(locked)
-    return now - number(state.get("heartbeat"), 0.0) < HEARTBEAT_SECONDS
+    if locked is False and state.get("host") == socket.gethostname():
+        return False
+    # A reader can hold the lock of a trainer that has died.
+    return bool(locked and not process_ended) or ages.heartbeat < HEARTBEAT_SECONDS
 
 
 def judge(
-    state: Json, alive: bool, incident: Incident | None, now: float, stall_seconds: float | None
+    state: Json, alive: bool, incident: Incident | None, ages: Ages, stall_seconds: float | None
 ) -> tuple[str, str]:
     """The status, and a sentence that says why."""
     step, ended = state.get("step"), state.get("status")
@@ -101,15 +103,17 @@ def judge(
     if ended == "failed":
         return "dead", f"The trainer ended with an error {at}."
     if not alive:
-        silent = now - number(state.get("heartbeat"))
+        silent = ages.heartbeat
         seen = f" It was last seen {duration(silent)} ago." if math.isfinite(silent) else ""
         return "dead", f"The trainer died {at}, without closing the run.{seen}"
-    idle = now - number(state.get("step_time", state.get("started")), now)
     if stall_seconds is None:
         floor = STARTUP_SECONDS if step == state.get("first_step") else STALL_SECONDS
         stall_seconds = max(floor, 5 * number(state.get("slowest_step_seconds"), 0.0))
-    if idle > stall_seconds:
-        return "stalled", f"The trainer is alive but has taken no step for {duration(idle)}, {at}."
+    if ages.step > stall_seconds:
+        text = f"The trainer is alive but has taken no step for {duration(ages.step)}, {at}."
+        if ages.heartbeat >= HEARTBEAT_SECONDS:
+            text += " Its heartbeat is late too: check the file system and the hosts' clocks."
+        return "stalled", text
     if incident and incident.outcome == "ongoing":
         return "incident", f"Incident at {incident.summary}."
     return "healthy", "Waiting for the first step." if step is None else f"Training normally {at}."

@@ -26,6 +26,7 @@ FRESH_SECONDS = 15.0
 POLL_SECONDS = 0.1
 _SLOW_POLL_SECONDS = 1.0
 _KEEP_SECONDS = 3600.0
+_CLOSE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def worst_readings(readings: Iterable[Mapping[str, float]]) -> dict[str, float]:
 
 
 class Inbox:
-    """Polls the inbox on a thread of its own. No method but `close` touches the disk."""
+    """Polls the inbox on a thread of its own. No method touches the disk, and only `close` waits."""
 
     def __init__(self, run_dir: str | os.PathLike[str], warn: Callable[[str], None]) -> None:
         self._folder = Path(run_dir).absolute() / directory.INBOX
@@ -78,7 +79,7 @@ class Inbox:
         if self._closing.is_set() or os.getpid() != self._pid:
             return
         self._closing.set()
-        self._thread.join(5)
+        self._thread.join(_CLOSE_SECONDS)
 
     def _work(self) -> None:
         due = 0.0

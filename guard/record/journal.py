@@ -57,11 +57,14 @@ class _Allowance:
 
 
 class Journal:
-    """The writer. `add` and `advance` only queue lines; `write` puts them in the file."""
+    """The writer. `add` and `advance` only queue lines; `write` puts them in the file.
+
+    The mutex that `add` takes is never held during a call on the file system.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._mutex = threading.RLock()
+        self._mutex, self._writing = threading.RLock(), threading.Lock()
         self._allowances: dict[tuple[str, ...], _Allowance] = {}
         self._unwritten: deque[bytes] = deque()
         self._unsynced = False
@@ -122,13 +125,19 @@ class Journal:
             for fold in folds:
                 self._queue(fold)
 
+    @property
+    def unwritten(self) -> int:
+        return len(self._unwritten)
+
     def write(self) -> None:
-        with self._mutex:
-            if self._unwritten:
+        with self._writing:
+            with self._mutex:
                 lines = list(self._unwritten)
+            if lines:
                 append_lines(self._path, b"".join(lines))
-                for _ in lines:
-                    self._unwritten.popleft()
+                with self._mutex:
+                    for _ in lines:
+                        self._unwritten.popleft()
                 self._unsynced = True
 
     def sync(self) -> None:

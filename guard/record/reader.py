@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from fp8guard.record import directory, health, incidents, journal, precision
+from fp8guard.record.ages import Ages, AgeTracker
 from fp8guard.record.health import Health, LayerHealth
 from fp8guard.record.incidents import Incident
 from fp8guard.record.jsonfiles import Json, LineFollower, read_json
-from fp8guard.record.lock import is_locked
+from fp8guard.record.lock import has_ended, is_locked
 from fp8guard.record.precision import PrecisionSpan
 from fp8guard.record.series import Heatmap, RunColumns, RunSeries, TensorSeries
 from fp8guard.record.shard import NO_STEP, Shard, View
@@ -43,6 +44,7 @@ class RunReader:
         """Stays the same across restarts and copies."""
         self._stall_seconds = stall_seconds
         self._mutex = threading.RLock()
+        self._ages = AgeTracker()
         self._journal = LineFollower(self.path / directory.JOURNAL)
         self._precision = LineFollower(self.path / directory.PRECISION)
         self._signals = Shard(self.path / directory.SIGNALS)
@@ -61,8 +63,9 @@ class RunReader:
         """The live state. Any key may be absent.
 
         status ("running", "finished", "stopped" or "failed"), host, pid, started, heartbeat, first_step
-        (of this process), step, step_time, run (the latest of each run signal), ranks (signal: a value for
-        each rank), totals, and what the guard has set: mode, layers, bf16_layers, snapshot_step...
+        (of this process), step, step_time, idle_seconds (from that step to the heartbeat), run (the latest of
+        each run signal), ranks (signal: a value for each rank), totals, and what the guard has set: mode,
+        layers, bf16_layers, snapshot_step...
         """
         return read_state(self.path / directory.STATE)
 
@@ -70,13 +73,19 @@ class RunReader:
         """Whether a trainer is writing this run now."""
         return self._look()[1]
 
-    def _look(self) -> tuple[Json, bool]:
+    def _look(self) -> tuple[Json, bool, Ages]:
+        began = time.monotonic()
         # The lock first: a trainer that closes in between has then already said so in the state.
         locked = is_locked(self.path / directory.LOCK)
         state = self.state()
         if locked is False and state.get("status") == "running":  # or has one only just started?
             locked, state = is_locked(self.path / directory.LOCK), self.state()
-        return state, health.is_alive(state, locked, time.time())
+        try:
+            modified = (self.path / directory.STATE).stat().st_mtime
+        except OSError:
+            modified = time.time()
+        ages = self._ages.ages(state, modified, began)
+        return state, health.is_alive(state, locked, ages, process_ended=has_ended(state)), ages
 
     def events(self) -> list[Json]:
         """The journal's lines in the order written. Do not change them.
@@ -99,7 +108,7 @@ class RunReader:
 
     def incidents(self) -> list[Incident]:
         """The journal grouped into incidents, oldest first."""
-        state, alive = self._look()
+        state, alive, _ = self._look()
         return self._incidents(self._events_with(state), state, alive)
 
     def _incidents(self, events: list[Json], state: Json, alive: bool) -> list[Incident]:
@@ -223,11 +232,11 @@ class RunReader:
 
         With `worst_layers=0` it reads no signals, which is quick enough to do every second.
         """
-        state, alive = self._look()
+        state, alive, ages = self._look()
         events = self._events_with(state)
         found = self._incidents(events, state, alive)
         last = found[-1] if found else None
-        status, message = health.judge(state, alive, last, time.time(), self._stall_seconds)
+        status, message = health.judge(state, alive, last, ages, self._stall_seconds)
         layers, worst = state.get("layers", []), tuple[LayerHealth, ...]()
         if worst_layers:
             self.signal_names()  # notices damage

@@ -18,12 +18,15 @@ from fp8guard.record.store import Limits
 from fp8guard.record.table import Array, TensorName
 from fp8guard.record.writer import Writer
 
+_MAX_PRECISION_LINES = 1000
+
 
 class Recorder:
     """Writes one run directory, or appends to the one that is there.
 
     Only construction raises (GuardError). Later, trouble with the disk costs one call of `warn`, which may
-    come from another thread, and recording goes on when it can.
+    come from another thread, and recording goes on when it can. No later call touches the disk itself, or
+    waits for it without a limit.
 
     Args:
         info: What does not change while this process runs, such as `world_size` and `ranks`.
@@ -70,20 +73,22 @@ class Recorder:
         self._incident_steps, self._calm_steps = 0, 0
         self._bf16: frozenset[str] = frozenset()
         self._recorded_bf16: frozenset[str] | None = None
+        self._deferred_bf16: frozenset[str] | None = None
         self._latest: dict[str, float] = {}
         self._finalizer = weakref.finalize(self, _close_unclosed, self._writer)
 
     def event(
         self, step: int, rule: str | None, action: str | None, layers: Iterable[str] = (), **fields: Any
     ) -> None:
-        """Add a journal line. It is in the file on return, unless it is one of very many repeats."""
+        """Add a journal line. It is in the file on return, unless it is folded or the disk is stalled."""
         writer = self._writer
         if writer.closed or not writer.lead:
             return
         try:
             line = {"time": self._clock(), "step": int(step), "rule": rule, "action": action}
             writer.journal.add({**line, "layers": list(layers), **fields})
-            writer.write_journal()
+            applied = fields.get("applied") is not False
+            writer.write_journal(intervention=applied and action not in (None, "alert"))
         except Exception as error:
             writer.failed(error)
 
@@ -111,6 +116,7 @@ class Recorder:
                 self._record_run(step, now, run, incident, ranks)
             if writer.tensors.pressing or writer.signals.pressing:
                 writer.hurry()
+            writer.check_delay()
         except Exception as error:
             writer.failed(error)
 
@@ -139,17 +145,22 @@ class Recorder:
             self._latest = {name: values.get(name, old) for name, old in self._latest.items()}
         if ranks is not None:
             state["ranks"] = {name: np.array(signal) for name, signal in ranks.items()}
-        # A slow step among quick ones, such as one with an evaluation, sets the pace for a long while.
-        gap = now - state.get("step_time", now)
-        pace = max(gap, state.get("slowest_step_seconds", 0.0) * 0.999)
+        pace = writer.pace.step(now)
         state.setdefault("first_step", step)
         state.update(step=step, step_time=now, slowest_step_seconds=pace, incident=incident, run=self._latest)
 
-    def _record_precision(self, step: int) -> None:
-        if self._bf16 is not self._recorded_bf16:
-            if self._bf16 != self._recorded_bf16:
-                self._writer.precision.append(precision.change(step, self._recorded_bf16, self._bf16))
-            self._recorded_bf16 = self._bf16
+    def _record_precision(self, step: int, *, last: bool = False) -> None:
+        writer = self._writer
+        if self._bf16 is self._recorded_bf16:
+            return
+        if self._bf16 != self._recorded_bf16:
+            if len(writer.precision) >= _MAX_PRECISION_LINES and not last:
+                # The first line that fits again holds the sum of the changes that did not.
+                writer.dropped_precision += self._bf16 != self._deferred_bf16
+                self._deferred_bf16 = self._bf16
+                return
+            writer.precision.append(precision.change(step, self._recorded_bf16, self._bf16))
+        self._recorded_bf16, self._deferred_bf16 = self._bf16, None
 
     def update(self, **state: Any) -> None:
         """Set parts of the live state. A change of `bf16_layers` dates from the next step recorded."""
@@ -161,7 +172,7 @@ class Recorder:
             self._writer.failed(error)
 
     def flush(self) -> None:
-        """Write everything queued, and wait for that."""
+        """Write everything queued, and wait for that unless the disk is stalled."""
         self._writer.flush()
 
     def save_evidence(self, step: int) -> None:
@@ -173,7 +184,7 @@ class Recorder:
         """Write everything, set the status to "finished", "stopped" or "failed", and release the lock."""
         self._finalizer.detach()
         if self._recorded_bf16 is not None:
-            self._record_precision(self._writer.state.get("step", 0) + 1)
+            self._record_precision(self._writer.state.get("step", 0) + 1, last=True)
         self._writer.close(status)
 
 

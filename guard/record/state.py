@@ -6,7 +6,7 @@ from typing import Any
 
 from fp8guard.record.jsonfiles import Json, number, read_json
 
-_TIMES = ("started", "heartbeat", "step_time", "slowest_step_seconds")
+_TIMES = ("started", "heartbeat", "step_time", "slowest_step_seconds", "idle_seconds")
 
 
 def read_state(path: Path) -> Json:
