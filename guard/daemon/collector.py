@@ -40,21 +40,20 @@ class GuardCollector(Collector):
         return samples.families()
 
     def _add_runs(self, samples: Samples) -> None:
-        watches = self._runs.refresh()
-        live = [watch for watch in watches if (look := watch.look) and look.alive]
+        looks = [(watch, watch.look) for watch in self._runs.refresh()]
+        live = [watch for watch, look in looks if look and look.alive]
         cap = self._settings.max_layers
         budget = _RUNS_WITH_LAYERS * cap
         share = min(cap, budget // max(1, len(live)))
-        for watch in live + [watch for watch in watches if watch not in live]:
+        for watch, look in sorted(looks, key=lambda pair: pair[0] not in live):
             run = label(watch.name)
-            with watch.mutex:
-                samples.add("run_readable", (run,), watch.look is not None)
-                if watch.look is None:
-                    continue
-                try:
-                    add_run(samples, run, watch.look, watch.signals.peak())
-                    layers = self._layers.setdefault(watch, LayerMetrics())
-                    budget -= layers.add(samples, run, watch.look, watch.shards.values(), min(share, budget))
-                except Exception as error:  # damage that the reader could not see must not fail the scrape
-                    samples.add("run_readable", (run,), 0)
-                    self._complaint.make(f"cannot export {watch.path}: {error!r}")
+            samples.add("run_readable", (run,), look is not None)
+            if look is None:
+                continue
+            try:
+                add_run(samples, run, look)
+                layers = self._layers.setdefault(watch, LayerMetrics())
+                budget -= layers.add(samples, run, look, min(share, budget))
+            except Exception as error:  # damage that the reader could not see must not fail the scrape
+                samples.add("run_readable", (run,), 0)
+                self._complaint.make(f"cannot export {watch.path}: {error!r}")

@@ -18,6 +18,7 @@ from fp8guard.daemon.settings import GRAFANA_VARIABLE, WEBHOOK_VARIABLE, Setting
 from fp8guard.errors import GuardError
 from fp8guard.record import directory
 from fp8guard.record.state import read_state
+from fp8guard.record.worker import Worker
 
 LINGER_SECONDS = 45.0  # three scrapes, so that Prometheus learns how the run ended
 _SCRAPED_SECONDS = 90.0
@@ -59,9 +60,17 @@ def _trainer_died(trainer: int, stop: threading.Event) -> bool:
 
 
 def _linger(run_dir: Path, trainer: int, request: Path, stop: threading.Event) -> None:
-    deadline = time.monotonic() + LINGER_SECONDS
+    deadline, succeeded = time.monotonic() + LINGER_SECONDS, threading.Event()
+
+    def check_run() -> None:
+        with contextlib.suppress(OSError):
+            if read_state(run_dir / directory.STATE).get("pid") != trainer:
+                succeeded.set()
+
+    checker = Worker(check_run, "fp8guard-linger")  # a stalled directory must not keep the port taken
     while time.monotonic() < deadline and not stop.wait(_CHECK_SECONDS):
-        if request.exists() or read_state(run_dir / directory.STATE).get("pid") != trainer:
+        checker.run(_CHECK_SECONDS)
+        if request.exists() or succeeded.is_set():
             return  # another trainer wants the port or has the run, or the directory is gone
 
 

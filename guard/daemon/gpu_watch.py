@@ -5,6 +5,8 @@ import logging
 import socket
 import time
 from collections.abc import Iterable
+from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from fp8guard.daemon.log_once import Complaint
 from fp8guard.daemon.nvml import Gpu, NoDriver, Nvml
@@ -12,7 +14,8 @@ from fp8guard.daemon.run_metrics import ranks_of
 from fp8guard.daemon.samples import Samples, label
 from fp8guard.daemon.watch import Look, Runs, Watch
 from fp8guard.record import directory, inbox
-from fp8guard.record.jsonfiles import write_json
+from fp8guard.record.jsonfiles import Json, write_json
+from fp8guard.record.worker import Worker
 
 _RETRY_SECONDS = 60.0
 _COUNTS = ("gpu_ecc_errors", "gpu_xid_errors")
@@ -47,6 +50,28 @@ def _signals(gpu: Gpu) -> dict[str, float]:
     return {name: float(value) for name, value in signals.items() if value is not None}
 
 
+class _Feed:
+    """Writes the latest readings to one run's inbox. Nothing waits, so a stalled run delays no other."""
+
+    def __init__(self, unwritable: Complaint) -> None:
+        self._unwritable = unwritable
+        self._worker = Worker(self._write, "fp8guard-gpus")
+
+    def send(self, path: Path, readings: Json) -> None:
+        self._latest = path, readings
+        self._worker.request()
+
+    def _write(self) -> None:
+        try:
+            write_json(*self._latest)
+        except FileNotFoundError:
+            return  # the trainer has no inbox yet
+        except OSError as error:
+            self._unwritable.make(
+                f"rules will not see gpu_* signals: {error}. Run the daemon as the trainer's user."
+            )
+
+
 class GpuWatch:
     """`poll` may hang in the driver, so it gets a thread of its own and its readings expire."""
 
@@ -56,14 +81,15 @@ class GpuWatch:
         self._retry_due = 0.0
         self._readings: tuple[float, list[Gpu], list[tuple[Gpu, str, str]]] = (0.0, [], [])
         self._baselines: dict[tuple[str, float], dict[tuple[int, str], float]] = {}
+        self._feeds: WeakKeyDictionary[Watch, _Feed] = WeakKeyDictionary()
         self._no_driver, self._unwritable = Complaint(), Complaint()
 
     def poll(self) -> None:
         gpus = self._read()
         taken, users = time.time(), []
-        looks = [
-            (watch, look) for watch in self._runs.watches().values() if (look := watch.look) and look.alive
-        ]
+        # The last look, so that a stall does not reset the baselines and hide the errors that came during it.
+        watches = self._runs.watches().values()
+        looks = [(watch, look) for watch in watches if (look := watch.last_look) and look.alive]
         sessions = [(watch.name, look.state.get("started", 0.0)) for watch, look in looks]
         self._baselines = {session: self._baselines.get(session, {}) for session in sessions}
         for (watch, look), session in zip(looks, sessions, strict=True):
@@ -108,17 +134,10 @@ class GpuWatch:
         node = hashlib.sha256(" ".join([self._host, *uuids]).encode()).hexdigest()[
             :16
         ]  # pods may share a name
-        try:
-            write_json(
-                watch.path / directory.INBOX / f"{node}{inbox.READINGS}",
-                {"time": taken, "host": self._host, "signals": inbox.worst_readings(readings)},
-            )
-        except FileNotFoundError:
-            return  # the trainer has no inbox yet
-        except OSError as error:
-            self._unwritable.make(
-                f"rules will not see gpu_* signals: {error}. Run the daemon as the trainer's user."
-            )
+        self._feeds.setdefault(watch, _Feed(self._unwritable)).send(
+            watch.path / directory.INBOX / f"{node}{inbox.READINGS}",
+            {"time": taken, "host": self._host, "signals": inbox.worst_readings(readings)},
+        )
 
     def add_metrics(self, samples: Samples) -> None:
         taken, gpus, users = self._readings

@@ -2,17 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import compress
 
 import numpy as np
 
-from fp8guard.daemon.peaks import Window
+from fp8guard.daemon.peaks import Readings
 from fp8guard.daemon.run_metrics import MAX_INCIDENTS
 from fp8guard.daemon.samples import Samples, label
 from fp8guard.daemon.watch import Look
 from fp8guard.record.health import severity
-from fp8guard.record.table import Array, Table, worst
+from fp8guard.record.table import Array, worst
 from fp8guard.rules import TENSOR_KINDS
 
 _SAMPLED = ("overflow_fraction", "underflow_fraction", "quantization_error", "kurtosis")
@@ -23,21 +22,16 @@ _SIGNALS = ("amax", "scale", "overflow_ratio", *_SAMPLED)
 _BF16_BONUS, _INCIDENT_BONUS, _EXPORTED_BONUS = 1.0, 0.5, 0.05
 
 
-@dataclass(frozen=True)
-class _Readings:
-    peak: Table
-    latest: Table
-
-
 class LayerMetrics:
     """Remembers which of one run's layers it exported last."""
 
     def __init__(self) -> None:
         self._exported: set[str] = set()
 
-    def add(self, samples: Samples, run: str, look: Look, shards: Iterable[Window], most: int) -> int:
+    def add(self, samples: Samples, run: str, look: Look, most: int) -> int:
         """Export at most `most` layers, and return how many that was."""
-        readings = _current(shards, look.state.get("started", 0.0))
+        started = look.state.get("started", 0.0)  # earlier shards are of ranks that this process lacks
+        readings = [shard for shard in look.shards if shard.latest.heads["time"][0] >= started]
         recorded = (name[0] for shard in readings for name in shard.peak.schema.members)
         layers = list(dict.fromkeys([*look.state.get("layers", ()), *recorded]))
         bf16 = _mask(layers, look.health.bf16_layers)
@@ -72,15 +66,7 @@ def _mask(layers: list[str], names: Iterable[str]) -> Array:
     return np.array([layer in wanted for layer in layers], bool)
 
 
-def _current(shards: Iterable[Window], started: float) -> list[_Readings]:
-    """Leave out the shards of ranks that only an earlier process had."""
-    pairs = ((shard.peak(), shard.latest()) for shard in shards)
-    return [
-        _Readings(peak, last) for peak, last in pairs if peak and last and last.heads["time"][0] >= started
-    ]
-
-
-def _gather(layers: list[str], readings: list[_Readings], bf16: Array) -> dict[str, Array]:
+def _gather(layers: list[str], readings: list[Readings], bf16: Array) -> dict[str, Array]:
     """For each signal, layers x TENSOR_KINDS: the worst over parts and ranks."""
     position = {layer: index for index, layer in enumerate(layers)}
     values = {signal: np.full((len(layers), len(TENSOR_KINDS)), np.nan, np.float32) for signal in _SIGNALS}

@@ -4,9 +4,9 @@ import contextlib
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Protocol
-from weakref import WeakKeyDictionary
 
 from fp8guard.daemon.log_once import Complaint
 from fp8guard.daemon.notices import Notice, notices
@@ -14,7 +14,9 @@ from fp8guard.daemon.watch import Look, Runs, Watch
 from fp8guard.record import directory
 from fp8guard.record.jsonfiles import read_json, write_json
 from fp8guard.record.lock import Lock, LockedError
+from fp8guard.record.worker import Worker, run_all
 
+_PATIENCE_SECONDS = 5.0
 _LONGEST_BACKOFF_SECONDS = 60.0
 
 
@@ -46,33 +48,42 @@ class Notifier:
     def __init__(self, sink: Sink, runs: Runs) -> None:
         self.sink, self._runs = sink, runs
         self.delivered = self.failures = 0
-        self._progress: WeakKeyDictionary[Watch, _Progress] = WeakKeyDictionary()
+        self._progress: dict[Watch, _Progress] = {}
+        self._workers: dict[Watch, Worker] = {}  # the note of what was delivered is on the run's file system
+        self._final = False
         self._unwritable = Complaint()
 
     def poll(self, *, final: bool = False) -> None:
-        for watch in self._runs.watches().values():
-            if (look := watch.look) is None:
-                continue
-            progress = self._progress.get(watch)
-            if progress is None or progress.run_id != look.reader.id:
-                progress = self._progress[watch] = _Progress(look.reader.id)
-            seen = (len(look.events), look.incidents[-1:], look.health.status, look.alive or look.state)
-            if seen == progress.settled or (time.monotonic() < progress.due and not final):
-                continue
-            try:
-                self._catch_up(watch, look, progress)
-            except LockedError:
-                continue  # another daemon is delivering these
-            except Exception as error:
-                self.failures += 1
-                progress.backoff = min(_LONGEST_BACKOFF_SECONDS, 2 * progress.backoff or 1.0)
-                progress.due = time.monotonic() + progress.backoff
-                progress.complaint.make(
-                    f"cannot notify {self.sink.name} of {watch.name}: {error}. Will retry."
-                )
-            else:
-                progress.settled, progress.backoff = seen, 0.0
-                progress.complaint.drop()
+        self._final = final
+        self._workers = {
+            watch: self._workers.get(watch) or Worker(partial(self._notify, watch), "fp8guard-notifier")
+            for watch in self._runs.watches().values()
+        }
+        for gone in set(self._progress) - set(self._workers):
+            del self._progress[gone]
+        run_all(self._workers.values(), _PATIENCE_SECONDS)
+
+    def _notify(self, watch: Watch) -> None:
+        if (look := watch.last_look) is None:
+            return
+        progress = self._progress.get(watch)
+        if progress is None or progress.run_id != look.reader.id:
+            progress = self._progress[watch] = _Progress(look.reader.id)
+        seen = (len(look.events), look.incidents[-1:], look.health.status, look.alive or look.state)
+        if seen == progress.settled or (time.monotonic() < progress.due and not self._final):
+            return
+        try:
+            self._catch_up(watch, look, progress)
+        except LockedError:
+            return  # another daemon is delivering these
+        except Exception as error:
+            self.failures += 1
+            progress.backoff = min(_LONGEST_BACKOFF_SECONDS, 2 * progress.backoff or 1.0)
+            progress.due = time.monotonic() + progress.backoff
+            progress.complaint.make(f"cannot notify {self.sink.name} of {watch.name}: {error}. Will retry.")
+        else:
+            progress.settled, progress.backoff = seen, 0.0
+            progress.complaint.drop()
 
     def _catch_up(self, watch: Watch, look: Look, progress: _Progress) -> None:
         cursor = watch.path / directory.DAEMON / f"{self.sink.name}.json"

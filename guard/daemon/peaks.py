@@ -5,6 +5,7 @@ run that has stopped keeps its last readings.
 """
 
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,14 @@ _BUCKET_SECONDS = 10.0
 _FIRST = np.zeros(1, np.intp)
 
 
+@dataclass(frozen=True)
+class Readings:
+    peak: Table
+    """One row: the window's rows merged."""
+    latest: Table
+    """One row: the last reading of each signal and member, however old."""
+
+
 class Window:
     """Follows one folder of rows, in memory that does not depend on how fast they come."""
 
@@ -24,10 +33,16 @@ class Window:
         self._tail = Tail(folder, since=time.time() - PEAK_SECONDS - _BUCKET_SECONDS)
         self._buckets: Table | None = None
         self._latest: Table | None = None
+        self._readings: Readings | None = None
 
-    def poll(self) -> None:
+    def poll(self) -> Readings | None:
+        """None until there is a row. The result never changes, so a scrape needs no lock to use it."""
         for rows in self._tail.poll():
+            self._readings = None
             self._add(rows.summarized())
+        if self._readings is None and self._buckets and self._latest:
+            self._readings = Readings(self._buckets.merged(_FIRST), self._latest)
+        return self._readings
 
     def _add(self, rows: Table) -> None:
         schema = self._buckets.schema.union(rows.schema) if self._buckets else rows.schema
@@ -38,14 +53,6 @@ class Window:
         buckets = _bucketed(joined([self._buckets.conformed(schema), rows])) if self._buckets else rows
         age = buckets.heads["time"][-1] - buckets.heads["time"]
         self._buckets = buckets[np.abs(age) <= PEAK_SECONDS]  # a clock can be set back
-
-    def peak(self) -> Table | None:
-        """One row: the window's rows merged."""
-        return self._buckets.merged(_FIRST) if self._buckets else None
-
-    def latest(self) -> Table | None:
-        """One row: the last reading of each signal and member, however old."""
-        return self._latest
 
 
 def _bucketed(rows: Table) -> Table:

@@ -1,19 +1,21 @@
 """What each URL answers. All of them only read."""
 
-import threading
-import time
 from dataclasses import dataclass, field
+from functools import partial
 from http import HTTPStatus
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from weakref import WeakKeyDictionary
 
 from prometheus_client.registry import Collector
 
 from fp8guard.daemon import exposition
 from fp8guard.daemon.pages import message_page, runs_page
+from fp8guard.daemon.run_pages import RunPages
 from fp8guard.daemon.settings import Settings
-from fp8guard.daemon.watch import Runs, Watch
-from fp8guard.record import RunReader, is_run
+from fp8guard.daemon.watch import Runs, Watch, refresh
+from fp8guard.record import RunReader
 from fp8guard.record.jsonfiles import Json, encode
+from fp8guard.record.search import no_answer
 
 _CACHE_SECONDS = 1.0
 _RUN_ROUTES = ("", "data.json", "status.json")
@@ -43,8 +45,7 @@ def failure(path: str, status: HTTPStatus, message: str) -> Response:
 class Routes:
     def __init__(self, settings: Settings, runs: Runs, collector: Collector) -> None:
         self._settings, self._runs, self._collector = settings, runs, collector
-        self._drawing = threading.Lock()  # many open pages must not starve the scrapes
-        self._cache: dict[tuple[str, str, str], tuple[float, Response]] = {}
+        self._pages: WeakKeyDictionary[Watch, RunPages[Response]] = WeakKeyDictionary()
 
     def get(self, target: str) -> Response:
         url = urlsplit(target)
@@ -62,12 +63,10 @@ class Routes:
             if watch and not slash:  # the page's links are relative
                 location = quote(watch.name, safe="", errors="surrogateescape") + "/"
                 return Response(b"", "text/plain", HTTPStatus.FOUND, {"Location": location})
-        elif is_run(self._runs.root):
-            watch = next((watch for watch in watches.values() if watch.path == self._runs.root), None)
-        elif route in _RUN_ROUTES:
-            return self._folder(route)
         else:
-            watch = None
+            watch = next((watch for watch in watches.values() if watch.path == self._runs.root), None)
+            if watch is None and route in _RUN_ROUTES:
+                return self._folder(route)
         if watch is None or route not in _RUN_ROUTES:
             return failure(target, HTTPStatus.NOT_FOUND, "Nothing is here. Try / or /metrics.")
         return self._run(watch, route, url.query)
@@ -88,22 +87,18 @@ class Routes:
         return _html(runs_page(runs) if runs else message_page(f"No run in {self._runs.root} yet."))
 
     def _run(self, watch: Watch, route: str, query: str) -> Response:
-        watch.refresh()
+        refresh([watch])
         if (look := watch.look) is None:
             return failure(route, HTTPStatus.SERVICE_UNAVAILABLE, watch.error or "")
-        if route == "status.json":
-            return _json(look.reader.health().to_json())
-        with self._drawing:
-            now = time.monotonic()
-            self._cache = {key: entry for key, entry in self._cache.items() if entry[0] > now}
-            key = (watch.name, route, query)
-            if key not in self._cache:
-                response = _draw(look.reader, route, query)
-                self._cache[key] = (time.monotonic() + _CACHE_SECONDS, response)
-            return self._cache[key][1]
+        keep_seconds = 0.0 if route == "status.json" else _CACHE_SECONDS
+        pages = self._pages.setdefault(watch, RunPages())
+        page = pages.get((route, query), partial(_draw, look.reader, route, query), keep_seconds)
+        return page or failure(route, HTTPStatus.SERVICE_UNAVAILABLE, no_answer(watch.path))
 
 
 def _draw(reader: RunReader, route: str, query: str) -> Response:
+    if route == "status.json":
+        return _json(reader.health().to_json())
     from fp8guard import report  # brings in plotly, which a daemon that is only scraped never needs
 
     if not route:

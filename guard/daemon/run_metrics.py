@@ -44,7 +44,7 @@ _RANKS = {
 _HAVE_METRICS = {*_LATEST.values(), *_PEAKS.values(), *_MEANS.values(), "guard_seconds", "tokens"}
 
 
-def add_run(samples: Samples, run: str, look: Look, peak: Table | None) -> None:
+def add_run(samples: Samples, run: str, look: Look) -> None:
     health, state, info = look.health, look.state, look.info
     described = (health.mode, info.get("rules"), state.get("recipe") or info.get("recipe"), state.get("host"))
     samples.add("run_info", (run, *map(label, described)), 1)
@@ -58,7 +58,7 @@ def add_run(samples: Samples, run: str, look: Look, peak: Table | None) -> None:
         "world_size": _finite(info.get("world_size")),
         **{metric: health.signals.get(signal) for metric, signal in _LATEST.items()},
         **{f"{name}_total": health.totals.get(name, 0) for name in totals.NAMES},
-        **(_over_window(peak) if peak else {}),
+        **(_over_window(look.signals.peak) if look.signals else {}),
     }
     for metric, value in plain.items():
         samples.add(metric, (run,), value)

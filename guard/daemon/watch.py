@@ -1,21 +1,26 @@
 """Find the runs under a folder and keep up with them."""
 
 import logging
-import os
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from fp8guard.daemon.log_once import Complaint
-from fp8guard.daemon.peaks import Window
+from fp8guard.daemon.peaks import Readings, Window
 from fp8guard.daemon.settings import Settings
 from fp8guard.errors import GuardError
 from fp8guard.record import Health, Incident, RunReader, directory
 from fp8guard.record.jsonfiles import Json
+from fp8guard.record.search import Search, Stamp, no_answer, stamp
+from fp8guard.record.worker import Worker, run_all
 
 MAX_RUNS = 100
+PATIENCE_SECONDS = 3.0
+_RETRY_SECONDS = 10.0
 _SEARCH_SECONDS = 2.0
+_FOLDERS_A_SEARCH = 200  # a larger tree is searched less often
 _QUIET = logging.INFO  # `serve` prints these; a trainer has had its one warning about its own directory
 
 
@@ -29,78 +34,110 @@ class Look:
     info: Json
     events: list[Json]
     incidents: list[Incident]
+    signals: Readings | None
+    shards: list[Readings]
 
     @property
     def alive(self) -> bool:
         return self.health.status in ("healthy", "incident", "stalled")
 
 
-def _stamp(path: Path) -> tuple[int, int, int]:
-    """(modification time, size, inode), which changes whenever the file does."""
-    try:
-        stat = os.stat(path)
-    except OSError:
-        return 0, 0, 0
-    return stat.st_mtime_ns, stat.st_size, stat.st_ino
-
-
-class Watch:
-    """One run. `look` is None while it cannot be read, and `error` then says why."""
+class _Follower:
+    """Reads one run, on its worker's thread. `result` is a look, or why there is none."""
 
     def __init__(self, name: str, path: Path, settings: Settings) -> None:
-        self.name, self.path, self._settings = name, path, settings
-        self.look: Look | None = None
-        self.mutex = threading.Lock()  # held while the windows change or are read
-        self.signals = Window(path / directory.SIGNALS)
-        self.shards: dict[Path, Window] = {}
-        self._stamps: dict[str, tuple[int, int, int]] = {}
-        self._unreadable, self._damage = Complaint(), Complaint()
-
-    @property
-    def error(self) -> str | None:
-        return self._unreadable.message
-
-    def refresh(self) -> None:
-        with self.mutex:
-            try:
-                self._refresh()
-                self._unreadable.drop()
-            except Exception as error:  # one broken run must not blind the daemon to the others
-                self.look = None
-                known = isinstance(error, GuardError)
-                self._unreadable.make(str(error) if known else f"cannot read {self.path}: {error!r}", _QUIET)
+        self._name, self._path, self._settings = name, path, settings
+        self.result: Look | str = no_answer(path)
+        self.worker = Worker(self._refresh, "fp8guard-watch", quick=PATIENCE_SECONDS)
+        self._windows: dict[Path, Window] = {}
+        self._stamps: dict[str, Stamp] = {}
 
     def _refresh(self) -> None:
+        try:
+            self.result = self._look(self.result if isinstance(self.result, Look) else None)
+        except Exception as error:  # one broken run must not blind the daemon to the others
+            known = isinstance(error, GuardError)
+            self.result = str(error) if known else f"cannot read {self._path}: {error!r}"
+
+    def _look(self, old: Look | None) -> Look:
         names = (directory.MANIFEST, directory.SESSION, directory.STATE, directory.JOURNAL)
-        stamps = {name: _stamp(self.path / name) for name in names}
+        stamps = {name: stamp(self._path / name) for name in names}
         changed = {name for name in names if stamps[name] != self._stamps.get(name)}
-        old = self.look
         if old and not old.alive and not changed:
-            return
+            return old
         if old is None or directory.MANIFEST in changed:
-            old, reader = None, RunReader(self.path, stall_seconds=self._settings.stall_seconds)
-            reader.name = self.name
+            old, reader = None, RunReader(self._path, stall_seconds=self._settings.stall_seconds)
+            reader.name = self._name
         else:
             reader = old.reader
         if old is None or directory.SESSION in changed:  # the last process's peaks are not this one's
-            self.signals, self.shards, info = Window(self.path / directory.SIGNALS), {}, reader.info()
+            self._windows, info = {}, reader.info()
             if not self._settings.gpus_only:
                 reader.problems()  # looks into every file once
         else:
             info = old.info
         health = reader.health(worst_layers=0)
-        if not self._settings.gpus_only:
-            self._poll_windows()
-        self.look = Look(reader, health, reader.state(), info, reader.events(), reader.incidents())
+        signals, *shards = [None] if self._settings.gpus_only else self._poll_windows()
+        state, events, incidents = reader.state(), reader.events(), reader.incidents()
         self._stamps = stamps
-        if health.problems:
-            self._damage.make(" ".join(health.problems), _QUIET)
+        return Look(reader, health, state, info, events, incidents, signals, [one for one in shards if one])
 
-    def _poll_windows(self) -> None:
-        folders = sorted((self.path / directory.TENSORS).glob("rank-*"))
-        self.shards = {folder: self.shards.get(folder) or Window(folder) for folder in folders}
-        for window in (self.signals, *self.shards.values()):
-            window.poll()
+    def _poll_windows(self) -> list[Readings | None]:
+        folders = [self._path / directory.SIGNALS, *sorted((self._path / directory.TENSORS).glob("rank-*"))]
+        self._windows = {folder: self._windows.get(folder) or Window(folder) for folder in folders}
+        return [window.poll() for window in self._windows.values()]
+
+
+class Watch:
+    """One run. `look` is None while it cannot be read, and `error` then says why. Neither reads a file."""
+
+    def __init__(self, name: str, path: Path, settings: Settings) -> None:
+        self.name, self.path, self._settings = name, path, settings
+        self._follower = _Follower(name, path, settings)
+        self._retry_seconds = _RETRY_SECONDS
+        self._unreadable, self._damage = Complaint(), Complaint()
+
+    @property
+    def look(self) -> Look | None:
+        return None if self._stalled else self.last_look
+
+    @property
+    def last_look(self) -> Look | None:
+        """Even if the file system has stalled since."""
+        return result if isinstance(result := self._follower.result, Look) else None
+
+    @property
+    def error(self) -> str | None:
+        result = no_answer(self.path) if self._stalled else self._follower.result
+        return result if isinstance(result, str) else None
+
+    @property
+    def _stalled(self) -> bool:
+        return self._follower.worker.delay >= PATIENCE_SECONDS
+
+    def worker(self) -> Worker:
+        # A call may stay stuck after the mount was replaced, so begin afresh. Each attempt may cost a
+        # thread, so the pause doubles.
+        if self._follower.worker.delay > self._retry_seconds:
+            self._retry_seconds *= 2
+            self._follower = _Follower(self.name, self.path, self._settings)
+        return self._follower.worker
+
+    def log_problems(self) -> None:
+        if error := self.error:
+            self._unreadable.make(error, _QUIET)
+        elif look := self.look:
+            self._unreadable.drop()
+            self._retry_seconds = _RETRY_SECONDS
+            if look.health.problems:
+                self._damage.make(" ".join(look.health.problems), _QUIET)
+
+
+def refresh(watches: Sequence[Watch]) -> None:
+    """Bring each up to date, or find that it does not answer."""
+    run_all([watch.worker() for watch in watches], PATIENCE_SECONDS)
+    for watch in watches:
+        watch.log_problems()
 
 
 class Runs:
@@ -111,29 +148,29 @@ class Runs:
         self.root = settings.root
         self._mutex = threading.Lock()
         self._watches: dict[str, Watch] = {}
-        self._search_due = 0.0
+        self._search, self._search_due = Search(self.root), 0.0
         self._too_many = Complaint()
 
     def watches(self) -> dict[str, Watch]:
         """By name, the most recently written first."""
         with self._mutex:
             if time.monotonic() >= self._search_due or not self._watches:
-                self._search()
+                self._find()
             return self._watches
 
     def refresh(self) -> list[Watch]:
         watches = list(self.watches().values())
-        for watch in watches:
-            watch.refresh()
+        refresh(watches)
         return watches
 
-    def _search(self) -> None:
-        found = directory.find_runs(self.root)
-        names = sorted(found, key=lambda name: _stamp(found[name] / directory.STATE), reverse=True)
-        if len(names) > MAX_RUNS:
-            self._too_many.make(f"{self.root} has {len(names)} runs; following the {MAX_RUNS} most recent")
+    def _find(self) -> None:
+        found = self._search.runs()
+        if len(found) > MAX_RUNS:
+            self._too_many.make(f"{self.root} has {len(found)} runs; following the {MAX_RUNS} most recent")
+        known = {watch.path: watch for watch in self._watches.values()}
         self._watches = {
-            name: self._watches.get(name) or Watch(name, found[name], self._settings)
-            for name in names[:MAX_RUNS]
+            name: known.get(path) or Watch(name, path, self._settings)
+            for name, path in list(found.items())[:MAX_RUNS]
         }
-        self._search_due = time.monotonic() + _SEARCH_SECONDS
+        pause = _SEARCH_SECONDS * max(1.0, self._search.folders / _FOLDERS_A_SEARCH)
+        self._search_due = time.monotonic() + pause

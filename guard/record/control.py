@@ -10,6 +10,7 @@ from fp8guard.errors import GuardError
 from fp8guard.record import directory, inbox
 from fp8guard.record.jsonfiles import read_json, write_json
 from fp8guard.record.reader import RunReader
+from fp8guard.record.summary import printable
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,14 @@ def send(
     """Raises GuardError if no trainer is listening."""
     folder = reader.path / directory.INBOX
     if not reader.alive():
-        raise GuardError(f"{reader.path} has no live trainer to command. {reader.health(0).message}")
+        raise GuardError(
+            printable(f"{reader.path} has no live trainer to command. {reader.health(0).message}")
+        )
     token = _token(folder)
     if token is None:
-        raise GuardError(f"the trainer of {reader.path} is not listening yet. Try again in a moment.")
+        raise GuardError(
+            printable(f"the trainer of {reader.path} is not listening yet. Try again in a moment.")
+        )
     identity = f"{time.time_ns()}-{uuid.uuid4().hex[:8]}"  # sorts in the order sent
     command, answer = folder / f"{identity}{inbox.COMMAND}", folder / f"{identity}{inbox.REPLY}"
     write_json(command, {"token": token, "name": name, "layers": layers, "steps": steps, "reason": reason})

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fp8guard.errors import GuardError
 from fp8guard.record.jsonfiles import Json, read_json
+from fp8guard.record.summary import printable
 
 FORMAT = 1
 
@@ -25,45 +26,29 @@ def is_run(path: str | os.PathLike[str]) -> bool:
     return os.path.isfile(Path(path, MANIFEST))
 
 
-def find_runs(root: Path) -> dict[str, Path]:
-    """`root` if it is a run, or else the runs one or two levels below it, by name."""
-    if is_run(root):
-        return {Path(os.path.abspath(root)).name: root}
-    runs = {}
-    for child in _folders(root):
-        for path in [child] if is_run(child) else filter(is_run, _folders(child)):
-            runs[path.relative_to(root).as_posix()] = path
-    return runs
-
-
-def _folders(path: Path) -> list[Path]:
-    try:
-        with os.scandir(path) as entries:
-            return sorted(Path(entry) for entry in entries if entry.is_dir())
-    except OSError:
-        return []
-
-
 def read_manifest(path: Path) -> Json:
     """Return the manifest, or raise GuardError if this release cannot use the directory."""
+    shown = printable(str(path))
     if not path.exists():
-        raise GuardError(f"{path} does not exist. Give the directory that was passed to attach(run_dir=...).")
+        raise GuardError(
+            f"{shown} does not exist. Give the directory that was passed to attach(run_dir=...)."
+        )
     if not path.is_dir():
-        raise GuardError(f"{path} is a file, not a run directory. Give the directory that holds {MANIFEST}.")
+        raise GuardError(f"{shown} is a file, not a run directory. Give the directory that holds {MANIFEST}.")
     if not is_run(path):
         inside = sorted(found.parent.name for found in path.glob(f"*/{MANIFEST}"))
         remedy = f"Did you mean {path / inside[0]}?" if inside else "Give the run_dir of a guarded run."
-        raise GuardError(f"{path} is not a run directory: it has no {MANIFEST}. {remedy}")
+        raise GuardError(printable(f"{path} is not a run directory: it has no {MANIFEST}. {remedy}"))
     manifest = read_json(path / MANIFEST) or {}
     version = manifest.get("format")
     if type(version) is not int or version < 1:
         raise GuardError(
-            f"{path / MANIFEST} is damaged or belongs to another program: it states no format version. "
+            f"{shown}/{MANIFEST} is damaged or belongs to another program: it states no format version. "
             f'If this is a run of this fp8guard release, replace its text with {{"format": {FORMAT}}}.'
         )
     if version > FORMAT:
         raise GuardError(
-            f"{path} has the newer format {version}, and this fp8guard knows format {FORMAT}. "
+            f"{shown} has the newer format {version}, and this fp8guard knows format {FORMAT}. "
             "Upgrade fp8guard, or use another directory."
         )
     return manifest

@@ -58,11 +58,12 @@ def _layer_table(health: Health) -> list[str]:
     if not health.worst_layers:
         return []
     title = f"worst layers, last {RECENT_STEPS} steps"
-    width = max(len(title), *(len(layer.layer) for layer in health.worst_layers))
+    width = max(len(title), *(len(printable(layer.layer)) for layer in health.worst_layers))
     lines = ["", f"  {title:<{width}}  precision  overflow ratio  underflow"]
     for layer in health.worst_layers:
         overflow = "-" if layer.overflow_ratio is None else f"{layer.overflow_ratio:.3g}"
         underflow = "-" if layer.underflow_fraction is None else f"{layer.underflow_fraction:.1%}"
         note = "  in an incident" if layer.blamed else ""
-        lines.append(f"  {layer.layer:<{width}}  {layer.precision:<9}  {overflow:>14}  {underflow:>9}{note}")
+        name = printable(layer.layer)
+        lines.append(f"  {name:<{width}}  {layer.precision:<9}  {overflow:>14}  {underflow:>9}{note}")
     return lines

@@ -76,10 +76,13 @@ def run(args: argparse.Namespace) -> int:
 
         print(unit(settings, args.host, args.port), end="")
         return 0
+    from fp8guard.record.summary import printable
+
+    root = printable(str(args.root))
     if not args.root.is_dir():
         problem = "is not a directory" if args.root.exists() else "does not exist"
         raise GuardError(
-            f"{args.root} {problem}. Give a run directory or a folder of runs; an empty folder is watched "
+            f"{root} {problem}. Give a run directory or a folder of runs; an empty folder is watched "
             "until a run appears."
         )
     from fp8guard.daemon.listener import listen, url_of
@@ -89,6 +92,6 @@ def run(args: argparse.Namespace) -> int:
     logging.getLogger("fp8guard.daemon").setLevel(logging.INFO)
     stop = stop_on_signals()
     with listen(args.host, args.port) as listener, Service(settings, listener):
-        print(f"serving {args.root} at {url_of(listener)} (metrics at /metrics)", flush=True)
+        print(f"serving {root} at {url_of(listener)} (metrics at /metrics)", flush=True)
         stop.wait()
     return 0

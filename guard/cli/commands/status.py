@@ -5,10 +5,13 @@ For a folder of runs, print one line for each.
 
 import argparse
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fp8guard.errors import GuardError
+
+_PATIENCE_SECONDS = 10.0
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -17,24 +20,39 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from fp8guard.record import RunReader, is_run
-    from fp8guard.record.directory import find_runs
+    from fp8guard.record import RunReader
+    from fp8guard.record.search import Search
     from fp8guard.record.summary import printable, summary_lines
 
-    if is_run(args.run_dir) or not (runs := find_runs(args.run_dir)):
+    runs = Search(args.run_dir).runs()
+    if not runs or args.run_dir in runs.values():
         health = RunReader(args.run_dir).health()
         print(json.dumps(health.to_json()) if args.json else "\n".join(summary_lines(health)))
         return 0
-    found: list[dict[str, Any]] = []
-    for name, path in runs.items():
-        try:
-            found.append({**RunReader(path).health(5 if args.json else 0).to_json(), "run": name})
-        except (GuardError, OSError) as error:
-            found.append({"run": name, "status": "unreadable", "message": str(error)})
+    found = _summaries(dict(sorted(runs.items(), key=lambda run: run[1])), 5 if args.json else 0)
     if args.json:
         print(json.dumps({"runs": found}))
     else:
-        width = max(map(len, runs))
+        width = max(len(printable(name)) for name in runs)
         for one in found:
-            print(printable(f"{one['run']:<{width}}  {one['status'].upper():<10}  {one['message']}"))
+            print(
+                printable(f"{printable(one['run']):<{width}}  {one['status'].upper():<10}  {one['message']}")
+            )
     return 0
+
+
+def _summaries(runs: dict[str, Path], worst_layers: int) -> list[dict[str, Any]]:
+    from fp8guard.record import RunReader
+    from fp8guard.record.search import no_answer
+    from fp8guard.record.worker import Worker, run_all
+
+    found = {name: {"run": name, "status": "unreadable", "message": no_answer(runs[name])} for name in runs}
+
+    def read(name: str) -> None:
+        try:
+            found[name] = {**RunReader(runs[name]).health(worst_layers).to_json(), "run": name}
+        except Exception as error:
+            found[name]["message"] = str(error) if isinstance(error, GuardError | OSError) else repr(error)
+
+    run_all([Worker(partial(read, name), "fp8guard-status") for name in runs], _PATIENCE_SECONDS)
+    return list(found.values())
