@@ -1,6 +1,7 @@
 """Log a lasting problem when it begins, not every second."""
 
 import logging
+import threading
 
 from fp8guard.record.summary import printable
 
@@ -18,11 +19,13 @@ log.addFilter(_escape)
 class Complaint:
     def __init__(self) -> None:
         self.message: str | None = None
+        self._mutex = threading.Lock()  # a poll and a scrape give up on a stalled run at the same moment
 
     def make(self, message: str, level: int = logging.WARNING) -> None:
-        if self.message is None:
+        with self._mutex:
+            earlier, self.message = self.message, message
+        if earlier is None:
             log.log(level, message)
-        self.message = message
 
     def drop(self) -> None:
         self.message = None
