@@ -37,7 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (fp8guard.GuardError, RuleError, OSError) as error:
-        print(f"fp8guard: {error}", file=sys.stderr)
+        from fp8guard.record.summary import printable
+
+        print("fp8guard:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

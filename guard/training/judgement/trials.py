@@ -115,7 +115,7 @@ class Trials:
         if not self._losses:
             return "the guard is given no loss"
         step = self._progress.step
-        if (snapshot := self._snapshots.choose(step, verdict.rollback.min_steps_back)) is None:
+        if (snapshot := self._snapshots.choose_for_trial(step, verdict.rollback.min_steps_back)) is None:
             return "no trusted snapshot is in memory"
         if not self._swap.has_room(copies=1 if replay is None else 2):  # a rerun sets the gradients aside too
             return "host memory has no room for a copy of the present weights"

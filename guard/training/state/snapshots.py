@@ -40,6 +40,7 @@ class Snapshots:
         self._bounds: Bounds | None = None
         self._found: Corruption | None = None  # which the next step has yet to report
         self._probation = 0  # healthy steps in a row that the candidate needs
+        self._passed = 0  # those that directly followed it
         self._first_step = self._last_step = -1  # of the snapshots since the start or a load
         self._next_time = 0.0
         self._failed_until = -1  # a rollback up to this step means that the last one failed
@@ -90,7 +91,7 @@ class Snapshots:
             self._first_step = self._last_step = position.step
         interval = position.step - self._last_step
         self._probation = snapshot_probation(min(interval, self._every or interval))
-        self._candidate, self._last_step = snapshot, position.step
+        self._candidate, self._last_step, self._passed = snapshot, position.step, 0
         now = time.monotonic()
         self._next_time = now + max(now - started, snapshot.host.copy_seconds()) / TIME_SHARE
 
@@ -126,7 +127,9 @@ class Snapshots:
             self._drop_candidate()
         if self._candidate is None:
             return
-        if min(self._trust.streak, step - self._candidate.position.step) >= self._probation:
+        age = step - self._candidate.position.step
+        self._passed = age if self._trust.streak >= age else self._passed
+        if min(self._trust.streak, age) >= self._probation:
             self.trusted.append(self._candidate)
             self._candidate, self._failed_until = None, -1
 
@@ -144,8 +147,18 @@ class Snapshots:
         old_enough = [snapshot for snapshot in usable if step - snapshot.position.step >= min_steps_back]
         return old_enough[-1] if old_enough else next(iter(usable), None)
 
+    def choose_for_trial(self, step: int, min_steps_back: int) -> Snapshot | None:
+        """One that was half-way through its probation when trouble began will do: the trial is its proof."""
+        newest = self._candidate
+        if newest is None or 2 * self._passed < self._probation or self.failed(step):
+            return self.choose(step, min_steps_back)
+        return newest if step - newest.position.step >= min_steps_back else self.choose(step, min_steps_back)
+
     def returned_to(self, origin: int, step: int, *, by_rule: bool) -> None:
         """Forget every state that came after the one restored."""
+        if by_rule and self._candidate is not None and self._candidate.position.step == origin:
+            self.trusted.append(self._candidate)  # it has won a trial
+            self._candidate = None
         self._drop_candidate()
         while self.trusted and self.trusted[-1].position.step > origin:
             self._spare.append(self.trusted.pop())
