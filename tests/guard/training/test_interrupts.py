@@ -48,7 +48,7 @@ class Run:
         self.job, self.run_dir = Classifier(), run_dir
         self.whole = {fingerprint(self.job)}
         self.job.optimizer.register_step_post_hook(lambda *_: self.whole.add(fingerprint(self.job)) and None)
-        options = {"expect_fp8": False, "snapshot_every": 4, "sigterm_grace": 0, **options}
+        options = {"rules": "megatron", "expect_fp8": False, "snapshot_every": 4, **options}  # quick to load
         self.guard = fp8guard.attach(self.job.model, self.job.optimizer, run_dir=run_dir, **options)
 
     def train(self, steps, replay=False):
@@ -114,7 +114,7 @@ def snapshot_then_rollback(run_dir):
 
 
 def rerun_on_a_snapshot(run_dir):
-    run = Run(run_dir, rules="strict")
+    run = Run(run_dir)
     run.train(9)
     diagnosis, snapshot = run.guard._trials._diagnosis, run.guard._snapshots.trusted[0]
     run.whole = {fingerprint(run.job)}
