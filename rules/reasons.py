@@ -20,7 +20,7 @@ class Reason:
     value: float | None = None
     threshold: float | None = None
     relevance: int = 0  # the most relevant comparison gives a verdict its value and threshold
-    subject: str | None = None  # what is compared, and how
+    subject: str | None = None  # what is compared
     step_only: bool = False  # says when a rule applies, not why it fired
     signals: tuple[str, ...] = ()
 
@@ -103,12 +103,12 @@ class Explainer:
         is_literal = isinstance(node.right, tree.Number) and not _NAME.search(node.right_text)
         source = "" if is_literal or len(node.right_text) > _LONGEST_FORMULA else f" ({node.right_text})"
         step_only = tree.all_signals(node) == {"step"}
-        subject = f"{node.left_text} {node.operator}"
+        subject = None if step_only else node.left_text
         return Reason(text + source, value, threshold, self._relevance, subject, step_only)
 
 
 def _tightest(reason: Reason, among: Sequence[Reason]) -> Reason:
-    """Of several bounds on one side of one value, the nearest says it all."""
+    """Of several bounds on one value, the nearest says it all."""
     alike = [
         other for other in among if other is reason or (other.subject and other.subject == reason.subject)
     ]

@@ -25,7 +25,8 @@ def verdict(health: Health, incidents: Sequence[Incident], latest: Explanation |
     standing = [text for signal, text in _STANDING.items() if health.signals.get(signal, 0) > 0]
     if not math.isfinite(health.signals.get("loss", 0)) and not health.signals.get("nonfinite"):
         standing.append(_STANDING["nonfinite"])
-    if (factor := health.signals.get("lr_factor", 1)) < 1:
+    cut = any(line.get("lasting_cut") for incident in incidents for line in incident.events)
+    if cut and (factor := health.signals.get("lr_factor", 1)) < 1:
         standing.append(f"The guard has cut the learning rate to {factor:.0%} of the schedule's.")
     if health.status == "incident":
         message = f"The run is at step {health.step:,}." if health.step is not None else ""

@@ -28,7 +28,7 @@ def fired(result):
 
 def test_a_spike_is_listed_by_index_and_step(tmp_path, capsys):
     result = command_json(capsys, "replay", log_of(tmp_path, [*quiet(3, 40), 6, *quiet(3, 9)]))
-    assert (result["points"], fired(result)) == (50, [(40, 400, "loss-spike", "skip")])
+    assert (result["points"], fired(result)) == (50, [(40, 400, "loss-spike", "alert")])
     assert "overflow" in result["idle_rules"] and "loss-spike" not in result["idle_rules"]
 
 
@@ -82,7 +82,7 @@ def test_the_report_shows_every_run_of_a_log(tmp_path, capsys):
         capsys, "replay", log
     )
     page = (tmp_path / "out" / "r.html").read_text()
-    assert "loss 6.5" in page and "loss 7.5" in page and "observing only" in page
+    assert "loss_excess 3.5" in page and "loss_excess 4.5" in page and "observing only" in page
 
 
 def test_the_report_never_replaces_the_log(tmp_path, capsys):

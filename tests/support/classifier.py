@@ -20,11 +20,14 @@ class Classifier:
     def _note_rate(self, *_):
         self.rates[self.step] = self.optimizer.param_groups[0]["lr"]
 
+    def forward(self, x):
+        return self.model(x)
+
     def loss(self):
         generator = torch.Generator().manual_seed(10_000 * self.seed + self.step)
         x = torch.randn(256, 16, generator=generator)
         labels = (x @ self.teacher + self.noise * torch.randn(256, 8, generator=generator)).argmax(-1)
-        return F.cross_entropy(self.model(x), labels)
+        return F.cross_entropy(self.forward(x), labels)
 
     def train(self, guard, steps, replay=False):
         decisions = []

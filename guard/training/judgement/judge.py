@@ -72,8 +72,7 @@ class Judge:
             whole = shared.flags["ran_on_snapshot"] == shared.size and not shared.flags["change_expected"]
             trial = self._trials.judge_snapshot(run.get("loss") if whole else None)
         if shared.flags["change_expected"]:
-            self._trials.cancel()
-            self._baseline.restart()
+            self._trials.expect_change()
         if trial is not None:
             return Judgement(run, trial.verdicts, trial.finding, troubled=True, trial=trial)
         verdicts, troubled = list(shared.verdicts), bool(shared.flags["troubled"])

@@ -16,14 +16,17 @@ class LostTrials:
             self._wait, self._loss, self._rise = 0, -math.inf, 0.0
 
     def wait(self, loss: float) -> int:
-        """How many steps more such a loss must last before updates are given up for a trial."""
+        """How many steps more such a loss must last before it is tried."""
         return self._wait if self._wait and loss <= self._loss + abs(self._loss) / 2 else 0
 
     def is_news(self, rise: float) -> bool:
         return not rise <= 2 * self._rise
 
+    def confirm(self, step: int) -> None:
+        """A rise like those has passed by itself, so the data still behaves that way."""
+        self._step = step
+
     def add(self, step: int, loss: float, rise: float, *, cost_updates: bool) -> None:
         if math.isfinite(loss):
             self._step, self._loss, self._rise = step, max(self._loss, loss), max(self._rise, rise)
-            if cost_updates:
-                self._wait = min(2 * self._wait or _FIRST_WAIT, _LONGEST_WAIT)
+            self._wait = min(max(self._wait * (2 if cost_updates else 1), _FIRST_WAIT), _LONGEST_WAIT)

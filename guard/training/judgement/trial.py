@@ -13,6 +13,9 @@ from fp8guard.training.state.training_state import Snapshot
 _PAIRS = 3  # with `replay`, the side that first wins this many batches wins the trial
 # Without it, each batch on the snapshot costs an update. Those on the present weights cost nothing.
 _FEWEST_BATCHES, _ON_SNAPSHOT, _ON_PRESENT = 2, 4, 8
+# If easy and hard data take turns, the snapshot may just have drawn the easy batches. So the present weights
+# must stay bad for longer than it was good. A leap of the rate is evidence of its own, and halves that.
+_FEWEST_ON_PRESENT, _LEAP = 6, 2.0
 # A gap of this many standard errors is proof. The smaller one earns a second round of batches.
 _PROOF, _HINT = 3.0, 1.5
 _MOST_SPOILT = 2
@@ -34,12 +37,14 @@ class Trial:
     yardstick: Yardstick
     rise: float  # of the loss above the level, when the trial was asked for
     rate: float  # the highest that led up to it
-    wait: int  # steps that the rise must still last before any update is given up for it
+    wait: int  # steps that the rise must last before it is tried
     present: list[float] = field(default_factory=list)
     earlier: list[float] = field(default_factory=list)  # the snapshot's losses
     wants_snapshot: bool = False  # for the next step's passes
     blind: bool = False  # batches have gone to the snapshot alone
     _before: float = 0.0  # the raised loss when they began to
+    _waited: int = 0
+    _mark: float | None = None  # the loss when the wait last began
     _round: int = 1
     _wins: int = 0
     _spoilt: int = 0
@@ -53,6 +58,18 @@ class Trial:
     def stays_raised(self, loss: float) -> bool:
         """After a burst of hard data the weights are a little worse for a while, and mend by themselves."""
         return self.yardstick.is_raised(loss) and not loss - self.yardstick.level < _LASTING * self.rise
+
+    def keep_waiting(self, recent: Sequence[float]) -> Result:
+        """Weights that relearn a returning source mend by themselves. While they do, the wait goes on."""
+        loss = typical(recent[-_PAIRS:])
+        if not self.stays_raised(loss):
+            return Result.PASSED
+        self._mark = loss if self._mark is None else self._mark
+        self._waited += 1
+        if self._waited == self.wait:
+            mending = loss < self._mark - _LASTING * (self._mark - self.yardstick.level)
+            self.wait, self._waited, self._mark = self.wait * mending, 0, loss
+        return Result.OPEN
 
     def add_pair(self, present: float, earlier: float) -> Result:
         self.present.append(present)
@@ -68,10 +85,16 @@ class Trial:
     def add_present(self, recent: Sequence[float]) -> Result:
         """Without `replay`. `recent` are the present weights' latest losses, this step's last."""
         if not self.blind:
-            return self._wait_or_begin(typical(recent[-_PAIRS:]))
+            self.present, self.earlier, self._before = [], [], typical(recent[-_PAIRS:])
+            self.blind = self.wants_snapshot = True
+            return Result.OPEN
         # A burst of hard data may just have ended, so the present weights get the later batches too.
         self.present.append(recent[-1])
-        if len(self.present) < min(len(self.earlier), _PAIRS):
+        if len(self.present) > 1 and not any(map(self.stays_raised, self.present[-2:])):
+            self.present = self.present[-2:]
+            return Result.LOST
+        leapt = self.rate > _LEAP * self.snapshot.position.peak_lr > 0
+        if len(self.present) < _FEWEST_ON_PRESENT / (2 if leapt else 1):
             return Result.OPEN
         lasts = self.stays_raised(typical(self.present))
         if lasts and self.yardstick.wins_apart(self.present, self.earlier, _PROOF):
@@ -82,14 +105,6 @@ class Trial:
             self._round, self.wants_snapshot = 2, True
             return Result.OPEN
         return Result.LOST
-
-    def _wait_or_begin(self, loss: float) -> Result:
-        if self.wait:
-            self.wait -= 1
-            return Result.OPEN if self.stays_raised(loss) else Result.PASSED
-        self.present, self.earlier, self._before = [], [], loss
-        self.blind = self.wants_snapshot = True
-        return Result.OPEN
 
     def add_snapshot(self, loss: float | None) -> Result:
         """None if some rank's passes did not run on the snapshot."""

@@ -24,6 +24,7 @@ from fp8guard.training.state.weight_swap import WeightSwap
 
 _RECENT = 16  # steps
 _LATEST = 3  # losses, which stand for the present level
+_DOUBT = 0.5
 
 
 @dataclass(frozen=True)
@@ -66,9 +67,7 @@ class Trials:
 
     def end_passes(self) -> bool:
         """Give the model its own weights back. Returns whether the passes ran on the snapshot's."""
-        active = self._swap.active
-        self._swap.end()
-        return active
+        return self._swap.end_passes()
 
     def judge_snapshot(self, loss: float | None) -> TrialStep:
         """A step that belongs to the snapshot. Its gradients are of no use, so it is dropped."""
@@ -97,6 +96,8 @@ class Trials:
         trial.verdicts.update({verdict.rule: verdict for verdict in asking})
         if "loss" not in run:
             return TrialStep(running=True)
+        if trial.wait:
+            return self._conclude(trial, trial.keep_waiting(list(self._losses)))
         if replay is not None and not trial.blind:
             known = finding.losses if finding is not None and finding.snapshot is trial.snapshot else None
             if (pair := known or self._diagnosis.compare_weights(replay, trial.snapshot)) is not None:
@@ -120,19 +121,20 @@ class Trials:
         if not self._swap.has_room(copies=1 if replay is None else 2):  # a rerun sets the gradients aside too
             return "host memory has no room for a copy of the present weights"
         self._lost.expire(step)
+        wait = self._lost.wait(self._losses[-1])
         yardstick, loss = Yardstick.of(snapshot, self._baseline), typical(list(self._losses)[-_LATEST:])
-        self._trial = Trial(
-            {}, snapshot, yardstick, loss - yardstick.level, max(self._rates), self._lost.wait(loss)
-        )
+        self._trial = Trial({}, snapshot, yardstick, loss - yardstick.level, max(self._rates), wait)
         return None
 
     def _without_trial(self, verdict: Verdict, why: str) -> TrialStep:
         """A rollback that nothing has proved may throw away hours of sound training, so a person decides."""
-        text = f"no trial is possible, since {why}, so training goes on"
-        if (kept := self._store.pin_newest()) is not None:
-            text += f"; checkpoint {kept.name} is kept, in case the weights are damaged"
         self._accepting = True
+        text = f"no trial is possible, since {why}, so training goes on{self._keep_checkpoint()}"
         return TrialStep([_as_alert(verdict, text)])
+
+    def _keep_checkpoint(self) -> str:
+        kept = self._store.pin_newest()
+        return "" if kept is None else f"; checkpoint {kept.name} is kept, in case the weights are damaged"
 
     def _conclude(self, trial: Trial, result: Result) -> TrialStep:
         if result is Result.OPEN:
@@ -140,6 +142,7 @@ class Trials:
         self.cancel()
         first, *others = trial.verdicts.values()
         if result is Result.PASSED:
+            self._lost.confirm(self._progress.step)
             return TrialStep()
         if result is Result.SPOILT:
             return self._without_trial(first, "the loop keeps saving or evaluating the model within a step")
@@ -158,8 +161,12 @@ class Trials:
         self._accepting = lasting and trial.stays_raised(present)
         text = f"{evidence}, so nothing is rolled back"
         text += " and the higher loss is accepted" if self._accepting else ""
+        # A snapshot that is clearly better, and yet far from the level, may know only earlier data.
+        doubtful = self._accepting and present - earlier > _DOUBT * abs(earlier)
+        text += self._keep_checkpoint() if doubtful else ""
         if self._accepting and news:
-            return TrialStep([_as_alert(first, text)], Finding("data", evidence), fields)
+            finding = Finding("unknown" if doubtful else "data", evidence)
+            return TrialStep([_as_alert(first, text)], finding, fields)
         self._note(trial, text, quiet=not trial.blind, **fields)
         return TrialStep()
 
@@ -172,6 +179,7 @@ class Trials:
         """The step's loss is in the windows now, so they can be moved to it."""
         if self._accepting:
             self._accepting = False
+            self._snapshots.take_one_soon(self._progress.step)
             self._baseline.accept([loss for loss in list(self._losses)[-_LATEST:] if math.isfinite(loss)])
 
     def begin_step(self, *, enforcing: bool) -> None:
@@ -188,6 +196,12 @@ class Trials:
         if self._trial is not None:
             self._swap.release()
             self._trial = None
+
+    def expect_change(self) -> None:
+        """On each step at which an announced change may come."""
+        self.cancel()
+        self._baseline.restart()
+        self._snapshots.take_one_soon(self._progress.step)
 
     def forget(self) -> None:
         """The weights have been replaced."""

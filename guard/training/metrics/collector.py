@@ -85,7 +85,7 @@ class Collector:
 
         def queue(value: Scalar | None) -> Callable[[], float]:
             if not isinstance(value, torch.Tensor):
-                return lambda: math.nan if value is None else value
+                return lambda: math.nan if value is None else float(value)
             ticket = transfer.add(value)
             return lambda: float(transfer[ticket][0])
 

@@ -19,6 +19,7 @@ from fp8guard.training.state.trust import LONGEST_PROBATION, Trust, snapshot_pro
 TIME_SHARE = 0.005
 # A young run has little to fall back on, so it gets snapshots at this age, at twice that, and so on.
 _FIRST_AGE = 4
+_AFTER_A_CHANGE = 16  # steps
 
 
 class Snapshots:
@@ -42,6 +43,7 @@ class Snapshots:
         self._probation = 0  # healthy steps in a row that the candidate needs
         self._passed = 0  # those that directly followed it
         self._first_step = self._last_step = -1  # of the snapshots since the start or a load
+        self._extra_step = -1
         self._next_time = 0.0
         self._failed_until = -1  # a rollback up to this step means that the last one failed
 
@@ -49,11 +51,15 @@ class Snapshots:
         """Whether this rank would take one at the end of `step`."""
         if not self._memory.slots:
             return False
-        if self._last_step < 0 or self._is_young(step + 1):
+        if self._last_step < 0 or self._is_young(step + 1) or self._last_step < self._extra_step <= step:
             return True
         if self._every is None:
             return time.monotonic() >= self._next_time
         return (step + 1) // self._every > self._last_step // self._every
+
+    def take_one_soon(self, step: int) -> None:
+        """The data has changed, and a later trial needs a snapshot that knows the new data."""
+        self._extra_step = step + _AFTER_A_CHANGE
 
     def _is_young(self, step: int) -> bool:
         age, last = step - self._first_step, self._last_step - self._first_step
@@ -171,4 +177,4 @@ class Snapshots:
         self._drop_candidate()
         self._spare += self.trusted
         self.trusted, self.by_hand, self._last_step, self._failed_until = [], None, -1, -1
-        self._check = CorruptionCheck()
+        self._check, self._extra_step = CorruptionCheck(), -1

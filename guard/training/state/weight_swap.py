@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from fp8guard.hooks.compilation import Tracing, untraced
+from fp8guard.hooks.compilation import Tracing, is_compiled, untraced
 from fp8guard.hooks.inert import InertInCopies
 from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.training.distributed.comm import Ranks
@@ -17,8 +17,9 @@ from fp8guard.training.state.training_state import Snapshot, TrainingState
 class WeightSwap:
     """Only `has_room` communicates. The optimizer's state is not touched, so no update may land meanwhile.
 
-    The loop is the user's, and between two steps it may evaluate or save the model. Both must see the
-    present weights, so hooks put those back for a `state_dict()` and for a call without gradients.
+    The loop is the user's, and between two steps it may evaluate, copy, save or load the model. So the
+    snapshot goes in only as the first training pass begins. Where no hook sees that, as in a compiled model,
+    it goes in at once, and other hooks put the present weights back for whoever looks.
     """
 
     def __init__(
@@ -30,8 +31,8 @@ class WeightSwap:
         self._snapshot: Snapshot | None = None
         self._handles: list[RemovableHandle] = []
         self._training = False  # a training pass has begun on the snapshot
-        self.active = False
-        """Whether the model holds the snapshot's weights now."""
+        self._hooks_see_passes = not is_compiled(model)
+        self._active = False  # the model holds the snapshot's weights now
 
     def has_room(self, copies: int) -> bool:
         size = copies * sum(tensor.nbytes for tensor in self._state.weights().values())
@@ -40,12 +41,15 @@ class WeightSwap:
     def begin(self, snapshot: Snapshot) -> None:
         self.end()
         self._snapshot, self._training = snapshot, False
-        saving = InertInCopies(lambda *_: self.put_back())
-        self._handles = [module.register_state_dict_pre_hook(saving) for module in self._state.modules()]
-        if self._model._compiled_call_impl is None:  # a hook would break its graph
-            calling = untraced(self._on_call, Tracing())
-            self._handles.append(self._model.register_forward_pre_hook(calling, prepend=True))
-        self._put_in(snapshot)
+        looking, calling = InertInCopies(lambda *_: self.put_back()), untraced(self._on_call, Tracing())
+        for module in self._state.modules():
+            self._handles.append(module.register_state_dict_pre_hook(looking))
+            self._handles.append(module.register_load_state_dict_pre_hook(looking))
+        for module in self._model.modules() if self._hooks_see_passes else [self._model]:
+            if module._compiled_call_impl is None:  # a hook would break its graph
+                self._handles.append(module.register_forward_pre_hook(calling, prepend=True))
+        if not self._hooks_see_passes:
+            self._put_in(snapshot)
 
     def _on_call(self, *_: Any) -> None:
         if self._training or self._snapshot is None:
@@ -54,24 +58,30 @@ class WeightSwap:
             self.put_back()
             return
         self._training = True
-        if not self.active:
+        if not self._active:
             self._put_in(self._snapshot)
 
     def _put_in(self, snapshot: Snapshot) -> None:
         self._own.fill(self._state.weights(), steady=())
         self._own_amax = self._watch.last_amax.copy()
-        self.active = True
+        self._active = True
         self._state.load_weights(snapshot.tensors)
 
     def put_back(self) -> None:
-        if self.active:
+        if self._active:
             with self._state.integrity.restoring("The end of a trial's step", everything=False):
                 self._state.load_weights(self._own.tensors)
                 self._watch.last_amax[:] = self._own_amax
-                self.active = False
+                self._active = False
+
+    def end_passes(self) -> bool:
+        """Returns whether they ran on the snapshot."""
+        active = self._active
+        self._hooks_see_passes &= self._training
+        self.end()
+        return active
 
     def end(self) -> None:
-        """The step's passes are over."""
         self.put_back()
         for handle in self._handles:
             handle.remove()

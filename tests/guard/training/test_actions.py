@@ -147,7 +147,7 @@ def test_micro_batches_make_one_step(attach):
     assert (
         signals["loss"] == pytest.approx((losses[0] + 3 * losses[1]).item() / 4) and signals["tokens"] == 40
     )
-    guard.observe(toy.backward() * float("inf"), tokens=0)
+    guard.observe(toy.backward() * float("inf"), tokens=1)
     guard.observe(toy.backward(), tokens=10)
     assert guard.step().actions == ("skip",)
 

@@ -130,7 +130,7 @@ def test_steps_go_on_while_a_snapshot_is_written_and_leave_it_alone(attach, run_
 
 def test_the_checkpoint_action_escalates_when_nothing_is_trusted(attach, run_dir):
     toy = Toy()
-    toy.guarded(attach(toy, rule("step == 1", "checkpoint")), 2)
+    spoil(toy, attach(toy, rule("step == 1", "checkpoint")), 2)
     (event,) = events(run_dir, rule="r")
     assert event["action"] == "alert" and "no snapshot is trusted yet" in event["message"]
 

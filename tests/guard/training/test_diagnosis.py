@@ -72,7 +72,7 @@ def test_ruined_weights_are_rolled_back_at_once(attach, run_dir):
 
 
 def test_a_run_of_bad_data_is_skipped_and_never_rolled_back(attach, run_dir):
-    toy, guard = warmed_up(attach)
+    toy, guard = warmed_up(attach, "extends: strict")
     usual = toy.batch
     toy.batch = lambda index: (usual(index)[0] * (30 if 24 <= index < 34 else 1), usual(index)[1])
     decisions = toy.guarded(guard, 14, replay=True)

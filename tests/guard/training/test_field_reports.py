@@ -146,7 +146,7 @@ def test_a_switch_that_spikes_the_loss_is_undone_without_replay(attach, run_dir)
     guard = attach(toy, "{extends: default, rules: [{name: r, when: step == 20, action: bf16}]}")
     decisions = toy.guarded(guard, 40)
     assert guard.bf16_layers == [] and all(decision.updated for decision in decisions[-10:])
-    assert [action for *_, action in interventions(run_dir) if action != "skip"] == ["bf16", "fp8"]
+    assert [action for *_, action in interventions(run_dir) if action != "skip"] == ["bf16", "alert", "fp8"]
 
 
 def test_zero_padding_and_idle_experts_are_no_fault(attach, run_dir):
@@ -194,7 +194,7 @@ def test_a_nan_step_is_counted_and_changes_neither_weights_nor_baseline(attach, 
     loss.backward()
     assert guard.step(loss).signals["nonfinite"] == 1 and differing(before, toy.learned()) == []
     assert toy.guarded(guard, 1)[0].updated
-    assert guard.step(toy.backward() * 5).actions == ("skip",)
+    assert guard.step(toy.backward() * 5).actions == ("alert",)
     assert interventions(run_dir)[0] == (20, "nonfinite", "skip")
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 import fp8guard
 from benchmarks.healthy import train_guarded
 from fp8guard.rules import load_rules
+from fp8guard.trainers.window import Window
 from tests.support.classifier import Classifier, lines
 from tests.support.toys import Toy, differing, interventions
 
@@ -87,7 +89,7 @@ def test_an_announced_change_is_accepted_with_no_trial_and_no_alert(trained, run
     assert interventions(run_dir) == [] and lines(run_dir, kind="expect-change")[0]["reason"] == "prose"
     job.ruin()
     job.model[2].weight.data.mul_(10)
-    job.train(guard, 15)
+    job.train(guard, 20)
     assert lines(run_dir, action="rollback")
 
 
@@ -226,3 +228,19 @@ def test_a_threshold_of_the_default_pack_changes_in_one_place(trained, run_dir):
 def test_the_numerics_pack_never_reads_the_loss():
     assert "loss" not in load_rules("numerics").signals
     assert {rule.name for rule in load_rules("numerics").rules} < {r.name for r in load_rules().rules}
+
+
+def test_a_rate_that_is_a_numpy_number_leaves_the_state_safe_to_load(trained, tmp_path):
+    job = Classifier()
+    job.schedule = lambda step: np.float64(0.01)
+    torch.save(trained(10, job=job)[1].state_dict(), tmp_path / "guard.pt")
+    assert torch.load(tmp_path / "guard.pt", weights_only=True)["progress"]["peak_lr"] == 0.01
+
+
+@pytest.mark.parametrize("summed", [False, True])
+def test_a_trainers_micro_batch_with_no_label_carries_no_weight(summed):
+    window = Window(summed=summed)
+    for labels, loss in (([-100, -100], math.nan), ([-100, 3], 2.0), ([1, 3], 4.0)):
+        window.begin({"labels": torch.tensor(labels)}, None, lambda loss=loss: torch.tensor(loss))
+        window.add(torch.tensor(loss))
+    assert window.loss == window.replay() == (6 if summed else 3)

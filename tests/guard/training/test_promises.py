@@ -161,7 +161,7 @@ def test_a_snapshot_of_ruined_weights_is_never_restored(attach, run_dir):
     )  # just before the snapshot of step 20
     toy.guarded(guard, 1)
     handle.remove()
-    last = toy.guarded(guard, 12)[-1]
+    last = toy.guarded(guard, 16)[-1]
     assert [restored for _, restored in rollbacks(run_dir)] == [15]
     assert last.updated and last.signals["loss"] < 2.5
 
@@ -213,17 +213,16 @@ def test_a_fault_that_nothing_cures_ends_in_a_stop(attach, run_dir, rules):
     assert all(tensor.isfinite().all() for tensor in toy.learned().values())
 
 
-def test_a_rollback_with_nowhere_to_go_escalates(attach, run_dir):
+def test_a_rollback_with_nowhere_to_go_alerts(attach, run_dir):
     toy = Toy()
     guard = attach(toy, "rules: [{name: r, when: step == 2, action: rollback}]", snapshot_every=0)
-    with pytest.raises(fp8guard.TrainingStopped, match="cannot rollback"):
-        toy.guarded(guard, 5)
-    assert interventions(run_dir) == [(2, "r", "stop")]
+    assert all(decision.updated for decision in toy.guarded(guard, 5))
+    assert interventions(run_dir) == [(2, "r", "alert")]
 
 
 def test_harder_data_is_accepted_once_rollbacks_have_not_helped(attach, run_dir):
     toy = Toy()
-    guard = attach(toy)
+    guard = attach(toy, "extends: strict")
     toy.guarded(guard, 40)
     decisions = [guard.step(toy.backward() * 1.6) for _ in range(90)]
     assert all(decision.updated for decision in decisions[-20:])

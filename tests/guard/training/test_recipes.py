@@ -204,7 +204,7 @@ def test_a_model_without_fp8_gets_the_loss_and_gradient_rules(attach, run_dir, d
         scaler.scale(loss).backward()
         guard.step(loss)
     assert interventions(run_dir) == [
-        (20, "loss-spike", "skip"),
+        (20, "loss-spike", "alert"),
         (26, "corrupt-state", "rollback"),
         (26, "nonfinite", "skip"),
     ]

@@ -1,7 +1,10 @@
 """A rollback on the loss needs a trial that the snapshot wins."""
 
+import copy
+
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fp8guard
 from fp8guard.hooks.storage import plain_parts
@@ -18,11 +21,15 @@ def until_on_snapshot(job, guard):
     """Train until the next step's passes belong to the snapshot. Returns the present weights."""
     seen = []
     with job.optimizer.register_step_post_hook(lambda *_: seen.append(job.weights())):
-        for _ in range(10):
-            job.train(guard, 1)
-            if differing(seen[-1], job.weights()):
-                return seen[-1]
-    raise AssertionError("no trial began")
+        while not lines(guard.run_dir, kind="trial"):
+            assert job.train(guard, 1)[0].step < 120
+    return seen[-1]
+
+
+def compiled():
+    job = Classifier()
+    job.model.compile(backend="eager")
+    return job
 
 
 @either_way
@@ -135,7 +142,11 @@ def close(job, guard):
     return job.weights()
 
 
-@pytest.mark.parametrize("look", [save, evaluate, save_the_guard, close])
+def copy_the_model(job, guard):
+    return {name: parameter.detach() for name, parameter in copy.deepcopy(job.model).named_parameters()}
+
+
+@pytest.mark.parametrize("look", [save, evaluate, save_the_guard, close, copy_the_model])
 def test_whoever_looks_between_the_steps_of_a_trial_sees_the_present_weights(trained, look):
     job, guard = trained()
     job.noise = 8
@@ -143,10 +154,51 @@ def test_whoever_looks_between_the_steps_of_a_trial_sees_the_present_weights(tra
     assert differing(present, look(job, guard)) == []
 
 
+@pytest.mark.parametrize("make", [Classifier, compiled])
+def test_a_trial_saves_the_present_weights_and_never_overwrites_those_that_the_user_loads(trained, make):
+    job, guard = trained(job=make())
+    best = save(job, guard)
+    job.noise = 8
+    assert differing(until_on_snapshot(job, guard), save(job, guard)) == []
+    job.train(guard, 1)
+    job.model.load_state_dict(best)
+    guard.close()
+    assert differing(best, job.weights()) == []
+
+
+def test_a_model_that_is_never_called_still_gets_its_trial(trained, run_dir):
+    job, guard = trained()
+    first, _, last = job.model
+    job.forward = lambda x: F.linear(F.gelu(F.linear(x, first.weight, first.bias)), last.weight, last.bias)
+    job.ruin()
+    job.train(guard, 20)
+    assert len(lines(run_dir, action="rollback")) == 1
+
+
+@pytest.mark.parametrize(("hard", "easy"), [(3, 2), (3, 3), (3, 4), (3, 5), (5, 5), (6, 4)])
+def test_easy_and_hard_data_that_take_turns_do_not_fool_a_trial(trained, run_dir, hard, easy):
+    job, guard = trained()
+    for step in range(200):
+        job.noise = 5 if step % (hard + easy) < hard else 1
+        job.train(guard, 1)
+    assert job.updates >= 294 and not lines(run_dir, action="rollback")
+
+
+@either_way
+@pytest.mark.parametrize("block", [30, 50, 100])
+def test_forgetting_a_source_that_then_returns_is_no_divergence(trained, run_dir, replay, block):
+    job, guard = trained(snapshot_every=150)
+    sources = job.teacher + torch.randn(16, 8), job.teacher
+    for step in range(500):
+        job.teacher = sources[step // block % 2]
+        job.train(guard, 1, replay)
+    assert not lines(run_dir, action="rollback")
+
+
 def test_a_loop_that_saves_and_evaluates_after_every_step_still_gets_its_trial(trained, run_dir):
     job, guard = trained()
     job.ruin()
-    for _ in range(15):
+    for _ in range(20):
         job.train(guard, 1)
         save(job, guard)
         evaluate(job, guard)
@@ -184,7 +236,7 @@ def test_without_a_trial_training_goes_on_and_the_last_sound_checkpoint_is_kept(
 def test_a_replay_that_fails_leaves_the_trial_to_batches_of_its_own(trained, run_dir):
     job, guard = trained()
     job.ruin()
-    for job.step in range(100, 115):
+    for job.step in range(100, 120):
         loss = job.loss()
         loss.backward()
         guard.step(loss, replay=lambda: 1 / 0)
@@ -224,7 +276,7 @@ def test_all_ranks_hold_a_trial_together(layout, tmp_path, replay):
             for name, parameter in trainer.net.named_parameters():
                 if name.endswith("head.weight"):
                     plain_parts(parameter)[""].mul_(-12)
-            for _ in range(12):
+            for _ in range(15):
                 decisions += trainer.guarded(guard, 1, replay)
                 if rank == 0:  # as a trainer saves
                     guard.state_dict()

@@ -58,7 +58,7 @@ def train(job):
 
     guard = None
     if job.guard is not None:
-        guard = fp8guard.trainers.accelerate.attach(accelerator, replay=replay, **job.guard)
+        guard = fp8guard.trainers.accelerate.attach(accelerator, **{"replay": replay, **job.guard})
     if job.resume:
         accelerator.load_state(job.folder / "saved")
     batches = job.batches(accelerator.process_index, accelerator.num_processes)
