@@ -47,13 +47,10 @@ class Yardstick:
         least = max(abs(self.level), 1.0, _DECISIVE_SPREADS * self.spread)
         return self.wins_pair(present, snapshot) and not present - snapshot <= least
 
-    def wins_apart(self, present: Sequence[float], snapshot: Sequence[float], errors: float) -> bool:
-        """On different batches, and so only by this many standard errors."""
-        if not all(map(math.isfinite, snapshot)):
-            return False
+    def standard_error(self, present: Sequence[float], snapshot: Sequence[float]) -> float:
+        """Of a gap between different batches. Ruined weights are erratic, so their own spread is left out."""
         spread = max(self.spread, statistics.stdev(snapshot))
-        error = errors * spread * math.sqrt(1 / len(present) + 1 / len(snapshot))
-        return self.explains(typical(present), statistics.fmean(snapshot), error)
+        return spread * math.sqrt(1 / len(present) + 1 / len(snapshot))
 
 
 def typical(losses: Sequence[float]) -> float:

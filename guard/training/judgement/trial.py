@@ -55,6 +55,11 @@ class Trial:
         present = typical(self.present) if self.present else self._before
         return present, statistics.fmean(self.earlier) if self.blind else typical(self.earlier)
 
+    @property
+    def _rate_is_new(self) -> bool:
+        """Under a rate that the run has never borne, divergence is too likely to give up early."""
+        return self.rate > self.snapshot.position.peak_lr
+
     def stays_raised(self, loss: float) -> bool:
         """After a burst of hard data the weights are a little worse for a while, and mend by themselves."""
         return self.yardstick.is_raised(loss) and not loss - self.yardstick.level < _LASTING * self.rise
@@ -96,12 +101,17 @@ class Trial:
         leapt = self.rate > _LEAP * self.snapshot.position.peak_lr > 0
         if len(self.present) < _FEWEST_ON_PRESENT / (2 if leapt else 1):
             return Result.OPEN
-        lasts = self.stays_raised(typical(self.present))
-        if lasts and self.yardstick.wins_apart(self.present, self.earlier, _PROOF):
+        present = typical(self.present)
+        error = self.yardstick.standard_error(self.present, self.earlier)
+        earlier, lasts = statistics.fmean(self.earlier), self.stays_raised(present)
+        if lasts and self.yardstick.explains(present, earlier, _PROOF * error):
             return Result.WON
         if len(self.present) < self._round * _ON_PRESENT:
             return Result.OPEN
-        if lasts and self._round == 1 and self.yardstick.wins_apart(self.present, self.earlier, _HINT):
+        # The gap is a hint if the snapshot may still prove to be near the level.
+        least = error if self._rate_is_new else _HINT * error
+        hint = present - earlier > least and self.yardstick.explains(present, earlier - _HINT * error)
+        if lasts and hint and self._round == 1:
             self._round, self.wants_snapshot = 2, True
             return Result.OPEN
         return Result.LOST
@@ -112,12 +122,16 @@ class Trial:
             self._spoilt += 1
             return Result.SPOILT if self._spoilt == _MOST_SPOILT else Result.OPEN
         self.earlier.append(loss)
+        if not math.isfinite(loss):
+            self.earlier = [math.nan]
+            return Result.LOST
         if len(self.earlier) < _FEWEST_BATCHES:
             return Result.OPEN
         # A few batches give a rough mean, so the snapshot has the benefit of the doubt for now.
         doubt = _HINT * self.yardstick.spread / math.sqrt(len(self.earlier))
         last = len(self.earlier) == self._round * _ON_SNAPSHOT
-        if not self.yardstick.explains(self._before, statistics.fmean(self.earlier) - doubt):
+        hopeful = self.yardstick.explains(self._before, statistics.fmean(self.earlier) - doubt)
+        if not hopeful and not self._rate_is_new:
             return Result.LOST
         if last or self.yardstick.is_decisive(self._before, max(self.earlier)):
             self.wants_snapshot = False
