@@ -22,7 +22,7 @@ from xml.etree import ElementTree
 ROOT = Path(__file__).resolve().parent.parent
 PURE_WHEELS = (
     *("transformer-engine", "einops", "packaging", "torchao", "nvidia-ml-py", "prometheus-client", "tqdm"),
-    *("pytest", "pluggy", "iniconfig", "pygments"),
+    *("charset-normalizer", "pytest", "pluggy", "iniconfig", "pygments"),
 )
 BENCHMARKS = (["gpu.py"], ["faults.py", "--only-guarded", "--no-healthy", "--seeds", "0"])
 KERNELS = """

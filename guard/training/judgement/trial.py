@@ -109,8 +109,7 @@ class Trial:
         if len(self.present) < self._round * _ON_PRESENT:
             return Result.OPEN
         # The gap is a hint if the snapshot may still prove to be near the level.
-        least = error if self._rate_is_new else _HINT * error
-        hint = present - earlier > least and self.yardstick.explains(present, earlier - _HINT * error)
+        hint = present - earlier > _HINT * error and self.yardstick.explains(present, earlier - _HINT * error)
         if lasts and hint and self._round == 1:
             self._round, self.wants_snapshot = 2, True
             return Result.OPEN
