@@ -24,7 +24,7 @@ from fp8guard.training.state.weight_swap import WeightSwap
 
 _RECENT = 16  # steps
 _LATEST = 3  # losses, which stand for the present level
-_DOUBT = 0.5
+_DOUBT = 0.5  # a lost trial leaves doubt if the present loss is this much above the snapshot's
 
 
 @dataclass(frozen=True)
