@@ -11,6 +11,7 @@ from fp8guard.training.judgement.comparison import Yardstick, typical
 from fp8guard.training.state.training_state import Snapshot
 
 _PAIRS = 3  # with `replay`, the side that first wins this many batches wins the trial
+_PAIRS_UNDER_NEW_RATE = 8  # that the present weights must win instead
 # Without it, each batch on the snapshot costs an update. Those on the present weights cost nothing.
 _FEWEST_BATCHES, _ON_SNAPSHOT, _ON_PRESENT = 2, 4, 8
 # If easy and hard data take turns, the snapshot may just have drawn the easy batches. So the present weights
@@ -85,7 +86,8 @@ class Trial:
             return Result.WON
         if self._wins == _PAIRS:
             return Result.WON
-        return Result.LOST if len(self.present) - self._wins == _PAIRS else Result.OPEN
+        most_lost = _PAIRS_UNDER_NEW_RATE if self._rate_is_new else _PAIRS
+        return Result.LOST if len(self.present) - self._wins == most_lost else Result.OPEN
 
     def add_present(self, recent: Sequence[float]) -> Result:
         """Without `replay`. `recent` are the present weights' latest losses, this step's last."""
@@ -96,6 +98,8 @@ class Trial:
         # A burst of hard data may just have ended, so the present weights get the later batches too.
         self.present.append(recent[-1])
         if len(self.present) > 1 and not any(map(self.stays_raised, self.present[-2:])):
+            if self._rate_is_new and len(self.present) < self._round * _ON_PRESENT:
+                return Result.OPEN
             self.present = self.present[-2:]
             return Result.LOST
         leapt = self.rate > _LEAP * self.snapshot.position.peak_lr > 0
