@@ -1,5 +1,6 @@
 """Read a checkpoint tensor by tensor, so that loading needs no room for a second copy of the state."""
 
+import enum
 import io
 import pickle
 from pathlib import Path
@@ -19,10 +20,18 @@ from fp8guard.training.checkpoint.sharding import Place, name_of
 from fp8guard.training.checkpoint.writer import VALUES
 
 
+def _enum_member(kind: Any, name: str) -> enum.Enum:
+    if not isinstance(kind, enum.EnumType) or name not in kind.__members__:
+        raise folder.Damaged(f".metadata asks for the attribute {name!r}, which no checkpoint index holds")
+    return kind.__members__[name]
+
+
 class _IndexUnpickler(pickle.Unpickler):
     """torch keeps its index of a checkpoint as a pickle. Accept only the records that belong there."""
 
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("builtins", "getattr"):  # how early Python 3.11 pickles a member of an enum
+            return _enum_member
         if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
             return getattr(torch, name)
         if module == "torch.distributed.checkpoint.metadata" and name.isidentifier():

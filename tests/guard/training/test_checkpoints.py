@@ -333,17 +333,33 @@ def test_plain_data_survives_a_safe_load():
     assert back == state and repr(list(back.values())) == repr(list(state.values()))
 
 
-def test_an_index_that_names_other_code_is_damage(attach, run_dir):
+def test_an_index_opens_whose_enums_were_pickled_by_name(attach, monkeypatch):
+    """As Python 3.11.2 pickles them, which is Debian 12's."""
+    toy = Toy()
+    with monkeypatch.context() as patch, attach(toy, checkpoint_every=5) as guard:
+        patch.setattr(enum.Enum, "__reduce_ex__", lambda self, _: (getattr, (type(self), self.name)))
+        toy.guarded(guard, 1)
+    assert resumed(attach)[0].step == 1
+
+
+@pytest.mark.parametrize(
+    ("index", "named"),
+    [
+        (b"ccollections\nCounter\n.", "collections.Counter"),
+        (b"cbuiltins\ngetattr\n(ctorch\nSize\nVnumel\ntR.", "attribute 'numel'"),
+    ],
+)
+def test_an_index_that_names_other_code_is_damage(attach, run_dir, index, named):
     toy = Toy()
     with attach(toy, checkpoint_every=5) as guard:
         toy.guarded(guard, 1)
     path = run_dir / "checkpoints/000001-step-1"
     manifest = folder.read_manifest(path)
-    (path / ".metadata").write_bytes(b"ccollections\nCounter\n.")
+    (path / ".metadata").write_bytes(index)
     manifest["files"][".metadata"] = folder.fingerprint(path / ".metadata")
     folder.write_manifest(path, manifest)
     assert resumed(attach)[0].step == 0
-    assert "collections.Counter" in events(run_dir, rule="checkpoint-damaged")[0]["reason"]
+    assert named in events(run_dir, rule="checkpoint-damaged")[0]["reason"]
 
 
 def test_sigterm_saves_and_then_reaches_the_handler_that_close_restores(attach, run_dir):
