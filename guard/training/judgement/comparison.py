@@ -20,12 +20,14 @@ _DECISIVE_SPREADS = 15.0
 class Yardstick:
     level: float  # the loss that sound weights are expected to have
     spread: float  # its standard deviation from batch to batch
+    erratic: bool = False  # the spread rivals the usual loss, as with a batch size of 1
 
     @classmethod
     def of(cls, snapshot: Snapshot, baseline: Baseline) -> "Yardstick":
         """A snapshot is sound if it is as good as it was, or as good as the run has been since."""
-        levels = [level for level in (snapshot.position.loss, baseline.long_loss()) if level is not None]
-        return cls(max(levels, default=0.0), baseline.spread())
+        usual, spread = baseline.long_loss(), baseline.spread()
+        levels = [level for level in (snapshot.position.loss, usual) if level is not None]
+        return cls(max(levels, default=0.0), spread, erratic=spread > abs(usual or 0.0))
 
     def is_raised(self, loss: float) -> bool:
         return not loss - self.level <= max(LOSS_SHARE * abs(self.level), LEAST_GAP)

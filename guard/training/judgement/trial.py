@@ -81,7 +81,9 @@ class Trial:
         self.present.append(present)
         self.earlier.append(earlier)
         self._wins += self.stays_raised(present) and self.yardstick.wins_pair(present, earlier)
-        if self.yardstick.is_decisive(present, earlier):
+        # An erratic loss has a tail that its spread does not show, so no finite gap on one batch is proof.
+        may_be_chance = self.yardstick.erratic and math.isfinite(present)
+        if self.yardstick.is_decisive(present, earlier) and not may_be_chance:
             self.present, self.earlier = [present], [earlier]
             return Result.WON
         if self._wins == _PAIRS:

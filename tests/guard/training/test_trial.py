@@ -44,3 +44,10 @@ def test_a_rise_that_has_passed_is_not_rolled_back_under_a_new_rate(run):
 
 def test_a_rise_that_passes_late_in_a_trial_is_not_rolled_back():
     assert blind(NEW_RATE, [RAISED] * 4 + [LEVEL] * 4) is Result.LOST
+
+
+@pytest.mark.parametrize(("erratic", "result"), [(False, Result.WON), (True, Result.OPEN)])
+def test_one_batch_is_no_proof_where_single_examples_swing_the_loss(erratic, result):
+    trial = trial_at(BORNE_RATE)
+    trial.yardstick = Yardstick(LEVEL, spread=0.3, erratic=erratic)
+    assert trial.add_pair(10 * LEVEL, LEVEL) is result
