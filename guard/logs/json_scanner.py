@@ -81,9 +81,8 @@ class Scanner:
         except json.JSONDecodeError:
             self._refill()
             text, at = self._text, self._at
-            if text.startswith(
-                "{", at
-            ):  # the next record begins as the others did, and a nested object does not
+            if text.startswith("{", at):
+                # The next record begins as the others did, and a nested object does not.
                 keys = self._first_keys or {opening[1] if opening else ""}
                 resume = next((m for m in _OPENING.finditer(text, at + 1) if m[1] in keys), None)
             else:

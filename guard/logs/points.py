@@ -160,9 +160,8 @@ class _Assembler:
     ) -> Point | None:
         """Take a row with a training loss. Returns the point that this completes."""
         loss = run["loss"]
-        if (
-            layout.rank is not None and loss < 0 and loss.is_integer()
-        ):  # a pipeline stage with no loss prints -1
+        # A pipeline stage with no loss prints -1.
+        if layout.rank is not None and loss < 0 and loss.is_integer():
             return None
         if step is not None and self._merged(layout, values, step, run):
             return None

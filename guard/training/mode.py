@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from fp8guard.rules import Verdict
+
 
 @dataclass
 class Mode:
@@ -10,3 +12,6 @@ class Mode:
     @property
     def name(self) -> str:
         return "enforce" if self.enforcing else "observe"
+
+    def applies(self, verdict: Verdict) -> bool:
+        return self.enforcing and not verdict.observes

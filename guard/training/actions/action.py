@@ -27,6 +27,11 @@ class Intervention:
         """If it is applied. A rollback that would first need a trial may well come to nothing."""
         return self.action in DROPPING and not self.verdict.needs_trial
 
+    @property
+    def would_drop(self) -> bool:
+        """Whether an enforcing guard drops the update for it. A rule that only observes never does."""
+        return self.drops_update and not self.verdict.observes
+
 
 class NotApplicable(Exception):
     """This action would have no effect."""

@@ -26,16 +26,14 @@ class Planner:
         self._precision, self._warn = precision, warn
 
     def from_rules(self, step: int, judgement: Judgement, replay: LossClosure | None) -> list[Intervention]:
-        verdicts = [self._precision.without_repeats(v, applied=self._applies(v)) for v in judgement.verdicts]
+        verdicts = [
+            self._precision.without_repeats(v, applied=self._mode.applies(v)) for v in judgement.verdicts
+        ]
         verdicts = [verdict for verdict in verdicts if verdict.actions]
         if not judgement.trial.on_snapshot:  # a trial's own skips are no remedy, and are bounded by the trial
             verdicts = self._engine.charge(step, verdicts)
         plan = [each for verdict in verdicts for each in self._resolve(step, verdict, judgement, replay)]
-        rolled_back_by = {
-            each.verdict.rule
-            for each in plan
-            if each.action == "rollback" and each.drops_update and not each.verdict.observes
-        }
+        rolled_back_by = {each.verdict.rule for each in plan if each.action == "rollback" and each.would_drop}
         if not rolled_back_by:
             return plan
         # Tensor signals that other rules saw describe the state that is about to be thrown away.
@@ -51,9 +49,6 @@ class Planner:
             raise NotApplicable("no layer that matches is in the other precision")
         return found
 
-    def _applies(self, verdict: Verdict) -> bool:
-        return self._mode.enforcing and not verdict.observes
-
     def _resolve(
         self, step: int, verdict: Verdict, judgement: Judgement, replay: LossClosure | None
     ) -> Iterator[Intervention]:
@@ -66,7 +61,7 @@ class Planner:
             tried.add(action)
             winner = judgement.trial.winner if action == "rollback" else None
             target = winner and RollbackTarget(winner)
-            wish = Intervention(verdict, action, "rule", self._applies(verdict), target=target)
+            wish = Intervention(verdict, action, "rule", self._mode.applies(verdict), target=target)
             try:
                 if found := self._actions[action].plan(replace(wish, instead_of=instead_of), replay):
                     yield found

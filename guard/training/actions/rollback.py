@@ -105,7 +105,7 @@ class Rollback(Action):
         )
 
     def after_update(self, plan: Sequence[Intervention]) -> None:
-        if any(each.drops_update and not each.verdict.observes for each in plan):
+        if any(each.would_drop for each in plan):
             self._engine.rolled_back()
         if applied := [each for each in plan if each.applied]:
             furthest = min(applied, key=_depth)

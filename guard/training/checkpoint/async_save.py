@@ -89,9 +89,12 @@ class AsyncSaver:
         if save.entry is not None and self._ranks.is_rank0 and not save.given_up:
             folder.publish(save.draft, save.entry)
 
+    def _unpublished(self) -> list[Save]:
+        return [*self._on_probation, self._running[0]] if self._running else self._on_probation
+
     def follow(self, *, all_ready: bool) -> None:
         """Count one step."""
-        for save in (*self._on_probation, *(self._running[:1] if self._running else ())):
+        for save in self._unpublished():
             save.passed += self._trust.streak > 0
         if self._running is not None and (all_ready or (self._ranks.size == 1 and self.ready)):
             self._running[1].advance()
@@ -133,7 +136,7 @@ class AsyncSaver:
 
     def trust_all(self) -> None:
         """The run is ending in good health, which is all the proof that there will be."""
-        for save in (*self._on_probation, *(self._running[:1] if self._running else ())):
+        for save in self._unpublished():
             save.passed = save.probation
         if self._running is None:
             self._publish_next()

@@ -23,10 +23,7 @@ class Worker:
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
 
-    def submit(
-        self,
-        task: Callable[[], Any],
-    ) -> Future[Any]:
+    def submit(self, task: Callable[[], Any]) -> Future[Any]:
         future: Future[Any] = Future()
         arguments = self._thread, task, future
         thread = threading.Thread(target=_work, args=arguments, name="fp8guard-checkpoints", daemon=True)

@@ -154,7 +154,7 @@ class CheckpointManager:
         )
         self._buffer.host.guard_sources()
         own = self._snapshots.inspect(live)
-        if corruption := next(filter(None, self._ranks.all_gather_object(own)), None):
+        if corruption := self._ranks.first_problem(own):
             self._trust.follow(healthy=False)
             message = f"warning: no checkpoint of step {position.step}: {corruption.text}"
             self._events.note("warning", message)

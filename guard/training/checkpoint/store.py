@@ -82,21 +82,18 @@ class CheckpointStore:
             folder.verify(path, self._ranks.rank, self._ranks.size)
         except Damaged as error:
             problem = str(error)
-        if not (problem := self._first(problem)):
+        if not (problem := self._ranks.first_problem(problem)):
             try:
                 stored = Stored(path)
             except (Damaged, OSError) as error:
                 problem = str(error)
-            problem = self._first(problem)
+            problem = self._ranks.first_problem(problem)
         if problem or stored is None:
             self._report(entry.name, str(problem))
             self.past = [each for each in self.past if each != entry]
             self._earlier = [each for each in self._earlier if each[1] != entry]
             return None
         return LoadedCheckpoint(stored, self._state, self._ranks)
-
-    def _first(self, problem: str | None) -> str | None:
-        return next(filter(None, self._ranks.all_gather_object(problem)), None)
 
     def _report(self, name: str, problem: str) -> None:
         self._events.alert("checkpoint-damaged", f"checkpoint {name} is damaged and passed over: {problem}")

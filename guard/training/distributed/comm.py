@@ -96,6 +96,10 @@ class Ranks:
             dist.all_gather_object(values, value, group=self._group)
         return values
 
+    def first_problem(self, own: T | None) -> T | None:
+        """That of the lowest rank which has one."""
+        return next(filter(None, self.all_gather_object(own)), None)
+
     @contextlib.contextmanager
     def together(self, doing: str) -> Iterator[None]:
         """If the block raises on one rank, it raises on all. It must not communicate itself."""
@@ -105,7 +109,7 @@ class Ranks:
             with contextlib.suppress(RankLost):
                 self.all_gather_object(f"Rank {self.rank} on {self.host} cannot {doing}: {error}")
             raise
-        if problem := next(filter(None, self.all_gather_object("")), None):
+        if problem := self.first_problem(""):
             raise GuardError(problem)
 
     def close(self) -> None:

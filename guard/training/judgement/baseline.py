@@ -50,12 +50,12 @@ class Baseline:
         noise = float(np.median(np.abs(np.diff(self._losses)))) * 1.05 if len(self._losses) > 1 else 0.0
         return max(LOSS_SHARE * abs(usual), _LOSS_SIGMAS * noise)
 
-    def accepts(self, outcome: Outcome, usual: float | None = None) -> bool:
+    def accepts(self, outcome: Outcome) -> bool:
         if outcome.impossible:
             return False
         if self._norms and outcome.grad_norm > _NORM_FACTOR * np.median(self._norms):
             return False
-        usual = self.loss() if usual is None else usual
+        usual = self.loss()
         return usual is None or outcome.loss <= usual + self.margin(usual)
 
     def cures(self, before: Outcome, after: Outcome) -> bool:

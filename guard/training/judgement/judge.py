@@ -98,7 +98,7 @@ class Judge:
 
     def _hold_back(self, verdicts: Sequence[Verdict]) -> tuple[list[Verdict], list[Verdict]]:
         """Those that stand as they are, and those that wait for a trial."""
-        enforced = [verdict for verdict in verdicts if self._mode.enforcing and not verdict.observes]
+        enforced = [verdict for verdict in verdicts if self._mode.applies(verdict)]
         asking = [verdict for verdict in enforced if verdict.needs_trial]
         standing = [verdict for verdict in verdicts if verdict not in asking]
         if any("rollback" in verdict.actions and not verdict.needs_trial for verdict in enforced):

@@ -10,6 +10,7 @@ from fp8guard.rules import Verdict
 from fp8guard.training.judgement.comparison import Yardstick, typical
 from fp8guard.training.state.training_state import Snapshot
 
+LATEST = 3  # losses, which stand for the present level
 _PAIRS = 3  # with `replay`, the side that first wins this many batches wins the trial
 _PAIRS_UNDER_NEW_RATE = 8  # that the present weights must win instead
 # Without it, each batch on the snapshot costs an update. Those on the present weights cost nothing.
@@ -67,7 +68,7 @@ class Trial:
 
     def keep_waiting(self, recent: Sequence[float]) -> Result:
         """Weights that relearn a returning source mend by themselves. While they do, the wait goes on."""
-        loss = typical(recent[-_PAIRS:])
+        loss = typical(recent[-LATEST:])
         if not self.stays_raised(loss):
             return Result.PASSED
         self._mark = loss if self._mark is None else self._mark
@@ -94,7 +95,7 @@ class Trial:
     def add_present(self, recent: Sequence[float]) -> Result:
         """Without `replay`. `recent` are the present weights' latest losses, this step's last."""
         if not self.blind:
-            self.present, self.earlier, self._before = [], [], typical(recent[-_PAIRS:])
+            self.present, self.earlier, self._before = [], [], typical(recent[-LATEST:])
             self.blind = self.wants_snapshot = True
             return Result.OPEN
         # A burst of hard data may just have ended, so the present weights get the later batches too.

@@ -16,14 +16,13 @@ from fp8guard.training.judgement.comparison import Yardstick, typical
 from fp8guard.training.judgement.divergences import Divergences
 from fp8guard.training.judgement.lost_trials import LostTrials
 from fp8guard.training.judgement.rerun import LossClosure
-from fp8guard.training.judgement.trial import Result, Trial
+from fp8guard.training.judgement.trial import LATEST, Result, Trial
 from fp8guard.training.progress import Progress
 from fp8guard.training.state.snapshots import Snapshots
 from fp8guard.training.state.training_state import Snapshot
 from fp8guard.training.state.weight_swap import WeightSwap
 
 _RECENT = 16  # steps
-_LATEST = 3  # losses, which stand for the present level
 _DOUBT = 0.5  # a lost trial leaves doubt if the present loss is this much above the snapshot's
 
 
@@ -122,7 +121,7 @@ class Trials:
             return "host memory has no room for a copy of the present weights"
         self._lost.expire(step)
         wait = self._lost.wait(self._losses[-1])
-        yardstick, loss = Yardstick.of(snapshot, self._baseline), typical(list(self._losses)[-_LATEST:])
+        yardstick, loss = Yardstick.of(snapshot, self._baseline), typical(list(self._losses)[-LATEST:])
         self._trial = Trial({}, snapshot, yardstick, loss - yardstick.level, max(self._rates), wait)
         return None
 
@@ -180,7 +179,7 @@ class Trials:
         if self._accepting:
             self._accepting = False
             self._snapshots.take_one_soon(self._progress.step)
-            self._baseline.accept([loss for loss in list(self._losses)[-_LATEST:] if math.isfinite(loss)])
+            self._baseline.accept([loss for loss in list(self._losses)[-LATEST:] if math.isfinite(loss)])
 
     def begin_step(self, *, enforcing: bool) -> None:
         """The very last thing before the loop gets control back."""

@@ -27,7 +27,7 @@ class StepResult:
     @property
     def would_drop(self) -> bool:
         """Whether it would, if it enforced its rules."""
-        return any(each.drops_update and not each.verdict.observes for each in self.plan)
+        return any(each.would_drop for each in self.plan)
 
     @property
     def updated(self) -> bool:

@@ -48,7 +48,7 @@ def open_recorder(
                     undo.callback(recorder.close, "failed")
             except GuardError as error:
                 problem = str(error)
-            if problem := next(filter(None, ranks.all_gather_object(problem)), None):
+            if problem := ranks.first_problem(problem):
                 raise GuardError(problem)
         undo.pop_all()
     return recorder
