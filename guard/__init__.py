@@ -25,6 +25,7 @@ def attach(
     rules: str | os.PathLike[str] | None = None,
     run_dir: str | os.PathLike[str] | None = None,
     *,
+    name: str | None = None,
     mode: str | None = "enforce",
     clip_grad_norm: float | None = None,
     scheduler: Any = None,
@@ -48,8 +49,8 @@ def attach(
     a type error, and at run time a `GuardError` that suggests the right name.
     """
     given = dict(locals())
-    for name in ("model", "optimizer", "unknown"):
-        del given[name]
+    for taken in ("model", "optimizer", "unknown"):
+        del given[taken]
     from fp8guard.training.builder import build
     from fp8guard.training.guard import Guard
     from fp8guard.training.options import Options

@@ -24,6 +24,8 @@ class Options:
     """A YAML file or the name of a pack."""
     run_dir: str | os.PathLike[str] | None = None
     """Where the record, the journal and the checkpoints go. Default: a new folder under `runs/`."""
+    name: str | None = None
+    """What every view calls the run. Default: the name of its directory."""
     mode: str = "enforce"
     """`observe` records what would have been done and changes nothing."""
     clip_grad_norm: float | None = None
@@ -64,6 +66,7 @@ class Options:
     def __post_init__(self) -> None:
         self._need("mode", self.mode in MODES, " or ".join(map(repr, MODES)))
         self._need("expect_fp8", isinstance(self.expect_fp8, bool), "True or False")
+        self._need("name", isinstance(self.name, str) and bool(self.name.strip()), "some text")
         for name in ("rules", "run_dir"):
             self._need(name, isinstance(getattr(self, name), str | os.PathLike), "a path")
         for name in ("clip_grad_norm", "flops_per_token", "peak_flops"):
