@@ -1,7 +1,7 @@
-"""Compare two runs: is the gap in quality larger than the noise, and what was gained in speed?"""
+"""Compare two runs: is there a consistent gap in quality, and what was gained in speed?"""
 
 from fp8guard.comparison.curves import Curves, read_curves
 from fp8guard.comparison.gaps import Comparison, compare
-from fp8guard.comparison.presentation import plot_page, summary_lines
+from fp8guard.comparison.presentation import plot_page, summary_lines, verdict_sentence
 
-__all__ = ["Comparison", "Curves", "compare", "plot_page", "read_curves", "summary_lines"]
+__all__ = ["Comparison", "Curves", "compare", "plot_page", "read_curves", "summary_lines", "verdict_sentence"]

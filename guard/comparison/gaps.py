@@ -14,6 +14,10 @@ from fp8guard.rules.run_windows import NOISE_SCALE
 FINAL_SHARE = 0.2
 LEAST_POINTS = 8
 _BLOCKS = 8
+# With 8 independent blocks, chance exceeds this once in 600. A gap that wanders slowly does so more often.
+STANDARD_ERRORS = 5
+# Of the loss. Less than this can come from the digits that a log keeps.
+_LEAST_GAP = 1e-4
 
 
 class Pair(NamedTuple):
@@ -38,6 +42,10 @@ class Gap:
     """One sigma of the training loss from one point to the next."""
     standard_error: float | None
     """Of `gap`, within these two runs. It says nothing about other seeds."""
+    margin: float | None
+    """The least gap that these points could tell from none."""
+    consistent: bool
+    """Whether the gap exceeds `margin`."""
 
 
 @dataclass(frozen=True)
@@ -104,14 +112,16 @@ def _gap(pair: Pair, start: int, curves: tuple[Curve, Curve]) -> Gap:
     finite = np.isfinite(a) & np.isfinite(b)
     if finite.any():
         a, b = a[finite], b[finite]
-    mean_a, mean_b, noise, error = float(a.mean()), float(b.mean()), None, None
+    mean_a, mean_b, noise, error, margin = float(a.mean()), float(b.mean()), None, None, None
     if finite.sum() >= LEAST_POINTS:
         noise = math.hypot(*(_own_noise(curve, first, last) for curve in curves)) / math.sqrt(2)
         # Neighbouring gaps are correlated, and the means of long blocks much less so.
         blocks = [block.mean() for block in np.array_split(b - a, _BLOCKS)]
         error = float(np.std(blocks, ddof=1)) / math.sqrt(_BLOCKS)
+        margin = max(STANDARD_ERRORS * error, _LEAST_GAP * abs(mean_a))
     gap = mean_b - mean_a
-    return Gap(first, last, len(a), mean_a, mean_b, gap, gap / abs(mean_a) if mean_a else None, noise, error)
+    relative, consistent = gap / abs(mean_a) if mean_a else None, margin is not None and abs(gap) > margin
+    return Gap(first, last, len(a), mean_a, mean_b, gap, relative, noise, error, margin, consistent)
 
 
 def _validation(a: Curves, b: Curves) -> Validation | None:
@@ -147,7 +157,10 @@ def _verdict(pair: Pair, final: Gap) -> str:
         return "same"
     if final.noise is None:
         return "too_short"
-    return "within_noise" if abs(final.gap) <= final.noise else "b_worse" if final.gap > 0 else "b_better"
+    # Runs on the same batches share their noise, so a gap far below it can still be certain.
+    if not final.consistent and abs(final.gap) <= final.noise:
+        return "within_noise"
+    return "b_worse" if final.gap > 0 else "b_better"
 
 
 @np.errstate(all="ignore")

@@ -8,9 +8,6 @@ from fp8guard.dashboards.page import Line, Plot, plots_page
 
 _VERDICTS = {
     "same": "The losses are identical at every shared step.",
-    "within_noise": "The final loss gap is within the step-to-step noise.",
-    "b_worse": "B ends with a higher loss than A, by more than the step-to-step noise.",
-    "b_better": "B ends with a lower loss than A, by more than the step-to-step noise.",
     "nonfinite": "A run ends with a loss that is NaN or Inf, so the gap says little.",
     "too_short": "The runs share too few points to measure the noise.",
 }
@@ -47,12 +44,28 @@ def _rows(result: Comparison) -> list[tuple[str, str, str, str]]:
     return rows
 
 
+def verdict_sentence(result: Comparison) -> str:
+    if result.verdict in _VERDICTS:
+        return _VERDICTS[result.verdict]
+    loss = result.loss
+
+    def size(value: float) -> str:
+        return f"{value:.3g}" + (f" ({value / abs(loss.a):.2%})" if loss.a else "")
+
+    if result.verdict == "within_noise":
+        return f"There is no consistent gap in the final loss. One above {size(loss.margin or 0)} would show."
+    side = "higher" if loss.gap > 0 else "lower"
+    if loss.consistent:
+        return f"B ends with a consistently {side} loss than A, by {size(abs(loss.gap))}."
+    return f"B ends with a {side} loss than A, by {size(abs(loss.gap))} on average, but the gap is unsteady."
+
+
 def _findings(result: Comparison) -> list[str]:
-    lines, loss = [_VERDICTS[result.verdict]], result.loss
+    lines, loss = [verdict_sentence(result)], result.loss
     if loss.noise and result.verdict != "same":
         lines.append(
-            f"The gap is {abs(loss.gap) / loss.noise:.2f} times the noise of {loss.noise:.3g}, "
-            f"and has a standard error of {loss.standard_error:.2g}."
+            f"The gap has a standard error of {loss.standard_error:.2g}, and is "
+            f"{abs(loss.gap) / loss.noise:.2f} times the step-to-step noise of {loss.noise:.3g}."
         )
         if val := result.validation:
             lines.append(f"The validation gap is {abs(val.gap) / loss.noise:.2f} times that noise.")
@@ -76,9 +89,10 @@ def plot_page(a: Curves, b: Curves, result: Comparison) -> str:
 
     pair = paired(a.signals["loss"], b.signals["loss"])
     gap = [Line("B - A", pair.steps, pair.b - pair.a)]
-    if noise := result.loss.noise:
-        ends = pair.steps[[0, -1]]
-        gap += [Line("+ final noise", ends, [noise] * 2), Line("- final noise", ends, [-noise] * 2)]
+    ends = [result.loss.first_step, result.loss.last_step]
+    gap.append(Line("final mean", ends, [result.loss.gap] * 2))
+    if margin := result.loss.margin:
+        gap += [Line("+ margin", ends, [margin] * 2), Line("- margin", ends, [-margin] * 2)]
     plots = [
         Plot("Training loss", both("loss")),
         Plot("Loss gap", gap),

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from fp8guard.cli.main import main
+from fp8guard.comparison import Curves, compare
+from fp8guard.comparison.curves import Curve
 from fp8guard.record import Recorder
 from tests.support.logs import command_json, saved
 
@@ -27,7 +29,8 @@ def baseline(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("shift", "verdict"), [(0, "same"), (0.01, "within_noise"), (0.2, "b_worse"), (-0.2, "b_better")]
+    ("shift", "verdict"),
+    [(0, "same"), (1e-6, "within_noise"), (0.01, "b_worse"), (0.2, "b_worse"), (-0.2, "b_better")],
 )
 def test_the_gap_is_judged_against_the_noise(tmp_path, capsys, baseline, shift, verdict):
     result = command_json(capsys, "compare", baseline, table(tmp_path, "b", BASE + shift))
@@ -36,6 +39,30 @@ def test_the_gap_is_judged_against_the_noise(tmp_path, capsys, baseline, shift, 
     assert (loss["gap"], loss["relative_gap"]) == pytest.approx((shift, shift / BASE[800:].mean()))
     assert loss["noise"] == pytest.approx(NOISE, rel=0.2)
     assert loss["standard_error"] < 1e-9  # the batches are the same, so their noise cancels
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1.01, "b_worse"), (0.99, "b_better"), (1, "within_noise")])
+def test_a_steady_gap_below_the_noise_is_told_from_none(tmp_path, capsys, baseline, factor, verdict):
+    other = table(tmp_path, "b", BASE * factor + np.random.default_rng(1).normal(0, 0.005, len(STEPS)))
+    result = command_json(capsys, "compare", baseline, other)
+    assert abs(result["loss"]["gap"]) < result["loss"]["noise"]
+    assert (result["verdict"], result["loss"]["consistent"]) == (verdict, factor != 1)
+    assert result["loss"]["relative_gap"] == pytest.approx(factor - 1, abs=5e-4)
+
+
+@pytest.mark.parametrize("memory", [0, 0.9])
+def test_chance_is_seldom_called_consistent(memory):
+    gaps = np.random.default_rng(2).normal(0, 0.005, (len(STEPS), 200))
+    for step in STEPS[1:]:
+        gaps[step] += memory * gaps[step - 1]
+    a, *others = (Curves("", {"loss": Curve(STEPS, BASE + gap)}, []) for gap in (0, *gaps.T))
+    assert sum(compare(a, b).loss.consistent for b in others) <= 4
+
+
+def test_one_spike_is_an_unsteady_gap(tmp_path, capsys, baseline):
+    other = table(tmp_path, "b", BASE + 5 * (abs(STEPS - 910) < 5))
+    assert main(["compare", str(baseline), str(other)]) == 0
+    assert "on average, but the gap is unsteady" in capsys.readouterr().out
 
 
 def test_a_run_directory_against_a_log(tmp_path, capsys):
@@ -104,7 +131,8 @@ def test_the_text_and_the_plot(tmp_path, capsys, baseline):
     assert main(["compare", str(baseline), str(other), "--plot", str(tmp_path / "plot.html")]) == 0
     text, page = " ".join(capsys.readouterr().out.split()), (tmp_path / "plot.html").read_text()
     assert "tokens/s 1,000 1,500 x1.500" in text and "MFU (%) 40.0 unknown" in text
-    assert "within the step-to-step noise" in text and "within the step-to-step noise" in page
+    verdict = "consistently higher loss than A, by 0.01 (0.33%)"
+    assert verdict in text and verdict in page
     assert "Loss gap" in page and str(other) not in page
 
 

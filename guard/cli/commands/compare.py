@@ -1,4 +1,4 @@
-"""Compare two runs or logs: the loss gap against the noise, with speed and memory where known.
+"""Compare two runs or logs: the loss gap and its uncertainty, with speed and memory where known.
 
 Give the baseline first, such as the BF16 run. Each may be anything that `fp8guard replay` reads.
 """
