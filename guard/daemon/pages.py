@@ -36,7 +36,7 @@ def runs_page(runs: Sequence[Json]) -> str:
     rows = []
     for run in sorted(runs, key=lambda run: (_ATTENTION.index(run["status"]), run["run"])):
         loss = run.get("signals", {}).get("loss", "")
-        link = quote(run["run"], safe="", errors="surrogateescape")
+        link = quote(run["place"], safe="", errors="surrogateescape")
         cells = [
             f'<a href="runs/{link}/">{escape(run["run"])}</a>',
             f'<span class="status {run["status"]}">{run["status"]}</span>',

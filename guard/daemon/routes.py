@@ -73,9 +73,14 @@ class Routes:
 
     def _folder(self, route: str) -> Response:
         runs = [
-            look.health.to_json()
+            {**look.health.to_json(), "place": watch.name}
             if (look := watch.look)
-            else {"run": watch.name, "status": "unreadable", "message": watch.error or ""}
+            else {
+                "run": watch.name,
+                "place": watch.name,
+                "status": "unreadable",
+                "message": watch.error or "",
+            }
             for watch in self._runs.refresh()
         ]
         if route == "status.json":

@@ -13,8 +13,9 @@ from fp8guard.record import directory, health, incidents, journal, precision
 from fp8guard.record.ages import Ages, AgeTracker
 from fp8guard.record.health import Health, LayerHealth
 from fp8guard.record.incidents import Incident
-from fp8guard.record.jsonfiles import Json, LineFollower, read_json
+from fp8guard.record.jsonfiles import Json, LineFollower, number, read_json
 from fp8guard.record.lock import has_ended, is_locked
+from fp8guard.record.names import run_name
 from fp8guard.record.precision import PrecisionSpan
 from fp8guard.record.series import Heatmap, RunColumns, RunSeries, TensorSeries
 from fp8guard.record.shard import NO_STEP, Shard, View
@@ -34,13 +35,17 @@ class RunReader:
 
     Raises GuardError if `run_dir` is no run directory, or is of a newer format. Damaged parts of a run are
     skipped and named by `problems`. `stall_seconds` replaces the limit that `health` derives from the pace.
+    `place` is the run's path in a folder of runs, which names a run that was given no name.
     """
 
-    def __init__(self, run_dir: str | os.PathLike[str], *, stall_seconds: float | None = None) -> None:
+    def __init__(
+        self, run_dir: str | os.PathLike[str], *, stall_seconds: float | None = None, place: str = ""
+    ) -> None:
         self.path = Path(run_dir)
         self.manifest = directory.read_manifest(self.path)
-        self.name = Path(os.path.abspath(run_dir)).name
-        self.id = str(self.manifest.get("id", self.name))
+        self.name = run_name(run_dir, self.info(), place)
+        self.created = number(self.manifest.get("created"), 0.0)
+        self.id = str(self.manifest.get("id", Path(os.path.abspath(run_dir)).name))
         """Stays the same across restarts and copies."""
         self._stall_seconds = stall_seconds
         self._mutex = threading.RLock()

@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps({"runs": found}))
     else:
-        width = max(len(printable(name)) for name in runs)
+        width = max(len(printable(one["run"])) for one in found)
         for one in found:
             print(
                 printable(f"{printable(one['run']):<{width}}  {one['status'].upper():<10}  {one['message']}")
@@ -43,16 +43,20 @@ def run(args: argparse.Namespace) -> int:
 
 def _summaries(runs: dict[str, Path], worst_layers: int) -> list[dict[str, Any]]:
     from fp8guard.record import RunReader
+    from fp8guard.record.names import distinct_names
     from fp8guard.record.search import no_answer
     from fp8guard.record.worker import Worker, run_all
 
     found = {name: {"run": name, "status": "unreadable", "message": no_answer(runs[name])} for name in runs}
+    named: dict[str, tuple[str, float]] = {}
 
     def read(name: str) -> None:
         try:
-            found[name] = {**RunReader(runs[name]).health(worst_layers).to_json(), "run": name}
+            reader = RunReader(runs[name], place=name)
+            found[name], named[name] = reader.health(worst_layers).to_json(), (reader.name, reader.created)
         except Exception as error:
             found[name]["message"] = str(error) if isinstance(error, GuardError | OSError) else repr(error)
 
     run_all([Worker(partial(read, name), "fp8guard-status") for name in runs], _PATIENCE_SECONDS)
-    return list(found.values())
+    names = distinct_names(dict(named))
+    return [{**one, "run": names.get(place, place), "place": place} for place, one in found.items()]
