@@ -1,6 +1,17 @@
 """The plain tensors behind a tensor subclass, which are what a bit-exact copy must read and write."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
+
+_TE_FORMATS = {"kFloat8E4M3": torch.float8_e4m3fn, "kFloat8E5M2": torch.float8_e5m2}
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor, and any other tensor itself."""
+    shard: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
+    return shard
 
 
 def plain_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -27,3 +38,35 @@ def plain_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
             for suffix, part in plain_parts(value).items()
         }
     return {"": tensor.data}
+
+
+def flat(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name + suffix: part for name, t in tensors.items() for suffix, part in plain_parts(t).items()}
+
+
+def elements(tensor: torch.Tensor, at: torch.Tensor) -> torch.Tensor | None:
+    """The FP32 values at these flat indices of the local shard. None for a format that is not known here."""
+    shard: Any = local(tensor)
+    parts = plain_parts(shard)
+    if "" in parts:
+        return _take(parts[""], at).float()
+    if "._data" in parts and "._scale_inv" in parts:  # TE's, with one scale
+        format = _TE_FORMATS[shard._fp8_dtype.name]
+        return _take(parts["._data"], at).view(format).float() * parts["._scale_inv"]
+    if ".codes" not in parts:
+        return None
+    # torchao's optimizer state, with one scale for each block.
+    if parts[".codes"].numel() == shard.numel():
+        codes = _take(parts[".codes"], at)
+    else:
+        pairs = _take(parts[".codes"], at // 2)
+        codes = torch.where(at % 2 == 0, pairs >> 4, pairs & 15)
+    values = parts[".qmap"][codes.long()] if ".qmap" in parts else codes.float()
+    scaled: torch.Tensor = values * parts[".scale"][at // shard.block_size]
+    return scaled
+
+
+def _take(tensor: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
+    if tensor.element_size() == 1:  # `take` has no kernel for FP8 types
+        return torch.take(tensor.view(torch.uint8), at).view(tensor.dtype)
+    return torch.take(tensor, at)

@@ -1,36 +1,24 @@
 """The user's optimizers, schedulers and loss scaler, driven as their own loop would drive them."""
 
 import copy
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from fp8guard.training.options import OptionError, Options, listed
+from fp8guard.training.optim.nesting import every_optimizer, host_copies, innermost
+from fp8guard.training.optim.slots import Slot
+from fp8guard.training.options import Options, listed
 
 # These follow the schedule, and so the data, rather than the weights.
 SCHEDULED = frozenset({"lr", "initial_lr", "max_lr", "min_lr", "betas", "momentum", "weight_decay"})
 
 
-def _innermost(optimizer: Any) -> Iterator[Any]:
-    """Look through the containers and wrappers of torchtitan, Megatron, Accelerate and Lightning."""
-    for name in ("optimizers", "chained_optimizers", "optimizer", "optim"):
-        if (inner := getattr(optimizer, name, None)) is not None and inner is not optimizer:
-            for each in listed(inner):
-                yield from _innermost(each)
-            return
-    if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "state")):
-        raise OptionError(
-            f"The optimizer is a {type(optimizer).__name__}, which has no param_groups. "
-            "Call attach(model, optimizer) with a torch optimizer, or a list of them."
-        )
-    yield optimizer
-
-
 class Optimization:
     def __init__(self, model: torch.nn.Module, optimizer: Any, options: Options) -> None:
         self._outer = listed(optimizer) or [None]
-        self.optimizers = [inner for outer in self._outer for inner in _innermost(outer)]
+        self.optimizers = [inner for outer in self._outer for inner in innermost(outer)]
+        # Their gradients repeat the model's, so they must not count towards the norm.
+        self.host_copies = [twin for each in self.every_optimizer() for twin in host_copies(each).values()]
         self._schedulers = listed(options.scheduler)
         self.scaler = options.scaler if options.scaler is not None and options.scaler.is_enabled() else None
         for module in model.modules():  # after an evaluation, FSDP2 shows gathered stand-ins
@@ -39,6 +27,21 @@ class Optimization:
         self._own = list(model.parameters())
         self._known = -1
         self._parameters: list[torch.Tensor] = []
+
+    def every_optimizer(self) -> list[Any]:
+        """All that may hold state: wrappers too, and the parts of one that offloads."""
+        return every_optimizer([*self.optimizers, *self._outer])
+
+    def slots(self) -> list[Slot]:
+        """Each parameter that is updated where it trains. Keep the list: it takes a pass over them all."""
+        offloaded = set(map(id, self.host_copies))
+        return [
+            Slot(optimizer, index, parameter)
+            for optimizer in self.optimizers
+            for index, group in enumerate(optimizer.param_groups)
+            for parameter in group["params"]
+            if id(parameter) not in offloaded
+        ]
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -49,7 +52,7 @@ class Optimization:
         """The model's first, in its order, so that the norm equals `clip_grad_norm_`'s bit for bit."""
         if (count := sum(len(group["params"]) for group in self.groups)) != self._known:
             self._known = count
-            optimized = [parameter for group in self.groups for parameter in group["params"]]
+            optimized = [slot.parameter for slot in self.slots()]
             self._parameters = list({id(p): p for p in (*self._own, *optimized)}.values())
         return self._parameters
 
