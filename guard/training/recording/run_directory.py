@@ -31,6 +31,7 @@ def open_recorder(
     """Collective. The first rank opens it first. If any rank cannot, all fail together."""
     recorder, tensors = None, topology.recorded_tensors
     info = {
+        "name": options.name,
         "mode": options.mode,
         "rules": os.fspath(options.rules or "default"),
         "world_size": ranks.size,
