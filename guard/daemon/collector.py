@@ -46,7 +46,7 @@ class GuardCollector(Collector):
         budget = _RUNS_WITH_LAYERS * cap
         share = min(cap, budget // max(1, len(live)))
         for watch, look in sorted(looks, key=lambda pair: pair[0] not in live):
-            run = label(watch.name)
+            run = label(watch.title or watch.name)
             samples.add("run_readable", (run,), look is not None)
             if look is None:
                 continue

@@ -94,7 +94,7 @@ class GpuWatch:
         self._baselines = {session: self._baselines.get(session, {}) for session in sessions}
         for (watch, look), session in zip(looks, sessions, strict=True):
             if matched := self._match(gpus, look):
-                users += [(gpu, watch.name, rank) for gpu, rank in matched]
+                users += [(gpu, look.health.run, rank) for gpu, rank in matched]
                 self._feed(watch, (gpu for gpu, _ in matched), self._baselines[session], taken)
         self._readings = (taken, gpus, users)
 

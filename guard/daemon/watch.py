@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fp8guard.daemon.log_once import Complaint
@@ -13,6 +13,7 @@ from fp8guard.daemon.settings import Settings
 from fp8guard.errors import GuardError
 from fp8guard.record import Health, Incident, RunReader, directory
 from fp8guard.record.jsonfiles import Json
+from fp8guard.record.names import distinct_names
 from fp8guard.record.search import Search, Stamp, no_answer, stamp
 from fp8guard.record.worker import Worker, run_all
 
@@ -65,17 +66,14 @@ class _Follower:
         changed = {name for name in names if stamps[name] != self._stamps.get(name)}
         if old and not old.alive and not changed:
             return old
-        if old is None or directory.MANIFEST in changed:
-            old, reader = None, RunReader(self._path, stall_seconds=self._settings.stall_seconds)
-            reader.name = self._name
-        else:
-            reader = old.reader
-        if old is None or directory.SESSION in changed:  # the last process's peaks are not this one's
+        # A new process may have another name, and the last one's peaks are not its own.
+        if old is None or changed & {directory.MANIFEST, directory.SESSION}:
+            reader = RunReader(self._path, stall_seconds=self._settings.stall_seconds, place=self._name)
             self._windows, info = {}, reader.info()
             if not self._settings.gpus_only:
                 reader.problems()  # looks into every file once
         else:
-            info = old.info
+            reader, info = old.reader, old.info
         health = reader.health(worst_layers=0)
         signals, *shards = [None] if self._settings.gpus_only else self._poll_windows()
         state, events, incidents = reader.state(), reader.events(), reader.incidents()
@@ -89,10 +87,14 @@ class _Follower:
 
 
 class Watch:
-    """One run. `look` is None while it cannot be read, and `error` then says why. Neither reads a file."""
+    """One run. `look` is None while it cannot be read, and `error` then says why. Neither reads a file.
+
+    `name` is its place under the root, which its URL has. `title` is what metrics and messages call it.
+    """
 
     def __init__(self, name: str, path: Path, settings: Settings) -> None:
         self.name, self.path, self._settings = name, path, settings
+        self.title = ""  # until it has been told from the others
         self._follower = _Follower(name, path, settings)
         self._retry_seconds = _RETRY_SECONDS
         self._unreadable, self._damage = Complaint(), Complaint()
@@ -104,7 +106,9 @@ class Watch:
     @property
     def last_look(self) -> Look | None:
         """Even if the file system has stalled since."""
-        return result if isinstance(result := self._follower.result, Look) else None
+        if not isinstance(look := self._follower.result, Look):
+            return None
+        return replace(look, health=replace(look.health, run=self.title)) if self.title else look
 
     @property
     def error(self) -> str | None:
@@ -161,6 +165,10 @@ class Runs:
     def refresh(self) -> list[Watch]:
         watches = list(self.watches().values())
         refresh(watches)
+        readers = {watch.name: look.reader for watch in watches if (look := watch.last_look)}
+        titles = distinct_names({place: (one.name, one.created) for place, one in readers.items()})
+        for watch in watches:
+            watch.title = titles.get(watch.name, watch.title)
         return watches
 
     def _find(self) -> None:
