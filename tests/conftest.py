@@ -1,7 +1,13 @@
+import os
+
 import pytest
 import torch
 
 from fp8guard.hooks import reference
+from tests.support.trackers import OFFLINE
+
+# A trainer may find W&B or MLflow by itself, and no test may reach their servers.
+os.environ.update(OFFLINE)
 
 # Before any test imports a trainer: their own import of TE's bare Python wheel would raise.
 reference.install()

@@ -6,8 +6,20 @@ user. "Peak" is the worst over the last `PEAK_SECONDS` of steps, so that one bad
 
 from dataclasses import dataclass
 
+from fp8guard.rules.catalog import SIGNALS
+
 PEAK_SECONDS = 60.0
 THROTTLE_REASONS = ("power_cap", "hardware_slowdown", "thermal", "power_brake")
+
+# These describe the format, or are worked out from the others for the rules' sake.
+_NOT_CHARTED = {
+    *("next_overflow_ratio", "range_bits", "next_range_bits", "history_max"),
+    *("format_bits", "block_size", "scale_mismatch", "nonfinite_scale"),
+}
+LAYER_SIGNALS = tuple(
+    name for name, signal in SIGNALS.items() if signal.scope == "tensor" and name not in _NOT_CHARTED
+)
+"""The tensor signals that metrics, trackers and dashboards show. A new row of the catalogue is among them."""
 
 RUN = ("run",)
 # `index` is the layer's place in the model, padded with zeros so that it sorts as text.

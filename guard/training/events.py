@@ -1,7 +1,8 @@
 """Tell the user: one line on the console, and one in the journal."""
 
 import logging
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fp8guard.record import Recorder
@@ -10,9 +11,16 @@ from fp8guard.training.progress import Progress
 
 
 class EventLog:
-    def __init__(self, console: Console, recorder: Recorder | None, progress: Progress) -> None:
-        """`recorder` is None on every rank but the first."""
+    def __init__(
+        self,
+        console: Console,
+        recorder: Recorder | None,
+        progress: Progress,
+        listener: Callable[[dict[str, Any]], None] | None = None,
+    ) -> None:
+        """`recorder` is None on every rank but the first. `listener` gets each entry that it records."""
         self._console, self._recorder, self._progress = console, recorder, progress
+        self._listener = listener
         self.warn = console.warn
 
     def note(self, kind: str, message: str, *, quiet: bool = False, **fields: Any) -> None:
@@ -39,4 +47,8 @@ class EventLog:
     def _journal(self, rule: str | None, action: str | None, layers: Sequence[str], **fields: Any) -> None:
         if self._recorder is not None:
             given = {name: value for name, value in fields.items() if value is not None}
-            self._recorder.event(self._progress.step, rule, action, list(layers), **given)
+            head = {"time": time.time(), "step": self._progress.step, "rule": rule, "action": action}
+            entry: dict[str, Any] = {**head, "layers": list(layers), **given}
+            self._recorder.event(**entry)
+            if self._listener is not None:
+                self._listener(entry)

@@ -7,7 +7,10 @@ from fp8guard.record import Recorder
 from fp8guard.rules.catalog import ACTION_SPECS
 from fp8guard.training.distributed.topology import Topology
 from fp8guard.training.events import EventLog
+from fp8guard.training.recording.figures import Figures
 from fp8guard.training.recording.result import StepResult
+from fp8guard.training.recording.trackers.tracking import Tracking
+from fp8guard.training.state.fallbacks import Bf16Fallbacks
 from fp8guard.training.state.snapshots import Snapshots
 from fp8guard.training.state.trust import Trust
 
@@ -23,15 +26,19 @@ class StepRecorder:
         snapshots: Snapshots,
         trust: Trust,
         events: EventLog,
+        figures: Figures | None = None,
+        tracking: Tracking | None = None,
     ) -> None:
         """`recorder` is None on a rank whose layers a lower rank records."""
         self._recorder, self._topology, self._snapshots = recorder, topology, snapshots
         self._trust, self._events = trust, events
+        self._figures, self._tracking = figures or Figures(Bf16Fallbacks()), tracking
         self._last_remedy: int | None = None  # its step, until the incident is over
         self._published: dict[str, Any] = {}
 
     def record(self, result: StepResult, run: Mapping[str, float]) -> None:
         self._follow_incident(result)
+        self._figures.count(result)
         if self._recorder is None:
             return
         numerics, trusted = result.local.numerics, self._snapshots.trusted
@@ -39,6 +46,9 @@ class StepRecorder:
         self._recorder.record(
             result.step, run, signals, incident=bool(result.plan), ranks=result.shared.by_rank
         )
+        if self._tracking is not None:
+            done = [each.action for each in result.plan if each.applied and not each.repeat]
+            self._tracking.step(result.step, {**run, **self._figures.values()}, done)
         now = {
             "snapshot_step": trusted[-1].position.step if trusted else None,
             "recipe": numerics.recipe or self._published.get("recipe"),

@@ -1,0 +1,1 @@
+"""Write the run to experiment trackers, each through its library's own client."""
