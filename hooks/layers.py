@@ -143,6 +143,18 @@ class Fp8Layers:
             if fp8:
                 self._returned.append(layer)
 
+    def safer_recipes(self, layer: str) -> dict[str, str | None]:
+        """Those that one of this rank's layers could move to, best first, and why it cannot. Else None."""
+        fixed = self.cannot_switch(layer)
+        return {name: fixed or why for name, why in self._owner[layer].safer_recipes(layer).items()}
+
+    def set_recipe(self, layer: str, recipe: str | None) -> None:
+        """None is the layer's own. A layer that another rank holds is passed over."""
+        if layer in self._owner:
+            self._owner[layer].set_recipe(layer, recipe)
+            if recipe is None:
+                self._returned.append(layer)
+
     @property
     def all_switched(self) -> bool:
         return len(self._switched) == len(self.layers)

@@ -73,6 +73,12 @@ class Adapter(Protocol):
     def set_precision(self, layer: str, *, fp8: bool) -> None:
         """Run a layer outside FP8, or hand it back."""
 
+    def safer_recipes(self, layer: str) -> dict[str, str | None]:
+        """The recipes that are safer than a layer's present one, best first, and why it cannot take each."""
+
+    def set_recipe(self, layer: str, recipe: str | None) -> None:
+        """Run a layer in one of its `safer_recipes`, or in its own again. Being outside FP8 comes first."""
+
     def state(self) -> dict[str, torch.Tensor]:
         """The live FP8 state, as plain tensors."""
 

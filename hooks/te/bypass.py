@@ -6,9 +6,8 @@ Only sampled layers can tell, so what a layer has shown holds until its next tur
 from collections.abc import Callable, Iterable, Mapping
 
 from fp8guard.hooks.protocol import Numerics
-from fp8guard.hooks.te import private
 from fp8guard.hooks.te.layers import WEIGHT, Layer
-from fp8guard.hooks.te.precision import HighPrecision
+from fp8guard.hooks.te.precision import Switch
 from fp8guard.hooks.te.sampler import Findings
 
 BYPASSED = "its hooks do not run, since they were removed or its forward() is called directly"
@@ -25,11 +24,11 @@ class Bypasses:
         self._recomputed: set[Layer] = set()
 
     def follow(
-        self, sampled: Iterable[Layer], findings: Findings, switched: Mapping[str, object], into: Numerics
+        self, sampled: Iterable[Layer], findings: Findings, switched: Mapping[str, Switch], into: Numerics
     ) -> None:
         amax = into.signals.get("amax")
         for layer in sampled:
-            if isinstance(switched.get(layer.name), HighPrecision) and private.ran_in_fp8(layer.module):
+            if layer.name in switched and switched[layer.name].missed:
                 self._bypass(layer)
             elif layer in findings.heard:
                 self._unheard.pop(layer, None)

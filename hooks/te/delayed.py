@@ -1,7 +1,7 @@
 """The every-step signals of delayed scaling, for all layers at once."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,6 +53,7 @@ class DelayedScaling:
     def __init__(self, layers: list[Layer], tensors: int, warn: Callable[[str], None]) -> None:
         self._layers, self._size = layers, tensors
         self._firsts = np.array([layer.first for layer in layers], np.intp)
+        self._numbers = {layer.name: number for number, layer in enumerate(layers)}
         self.listener = Listener(warn)
         self.used: dict[str, Updates] = {}  # the updates of the step last collected
         self._shape: Any = None
@@ -173,7 +174,7 @@ class DelayedScaling:
         updated = self._reduced and self._buffers.keys() <= self.used.keys()
         self._reduced_ticket = transfer.add(torch.cat(self._reduced)) if updated else None
 
-    def decode(self, transfer: Transfer, into: Numerics) -> None:
+    def decode(self, transfer: Transfer, into: Numerics, switched: Collection[str]) -> None:
         into.scales_frozen |= self._garbled
         if not self._sent:
             return
@@ -192,7 +193,10 @@ class DelayedScaling:
                 scale[row][tensors] = scales[row % sent.rows][columns]
             into.scales_frozen |= not sent.updated and bool(amax[0, tensors].any())
         unused = amax[0] == 0
-        into.fp8_layers = int(np.count_nonzero(np.logical_or.reduceat(~unused, self._firsts)))
+        cast = np.logical_or.reduceat(~unused, self._firsts)
+        # An optimizer that casts the weights itself leaves an amax for a layer outside FP8 too.
+        cast[[self._numbers[name] for name in switched]] = False
+        into.fp8_layers = int(np.count_nonzero(cast))
         blank = np.where(unused, np.float32(np.nan), np.float32(1))
         amax *= blank
         peak, highest, lowest, last = (row % rows for row in (PEAK, HIGHEST, LOWEST, LAST))

@@ -1,53 +1,90 @@
-"""Run single TE modules outside FP8."""
+"""Run single TE layers outside FP8, or in another recipe than the autocast's."""
 
-from contextlib import AbstractContextManager
+import contextlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 
 from fp8guard.hooks.inert import InertInCopies
-from fp8guard.hooks.te import private
+from fp8guard.hooks.te import private, stored_weights
+from fp8guard.hooks.te.private import Op
+from fp8guard.hooks.te.recipes import SaferRecipe, name_of
 
 
-class HighPrecision:
-    """Wraps each call of a module in a disabled autocast, until `remove`.
+class Switch:
+    """Until `remove`, a layer runs in the `safer` recipe, or outside FP8 if that is None.
 
-    Where ranks reduce their amaxes together, the module still plays its part in that: the other ranks
-    may hold other layers, which stay in FP8 and would wait for it for ever.
+    Its own scales wait unchanged meanwhile.
     """
 
-    def __init__(self, module: Any) -> None:
-        self._module, self._marks = module, private.fp8_marks(module)
-        private.set_fp8_marks(module, (False, self._marks[1]))  # if it comes back, the hooks were missed
-        self._entered: list[tuple[AbstractContextManager[Any], bool]] = []
-        self._handles = [
-            module.register_forward_pre_hook(InertInCopies(self._enter)),
-            module.register_forward_hook(InertInCopies(self._leave), always_call=True),
+    def __init__(self, module: Any, safer: SaferRecipe | None) -> None:
+        self._module, self._safer = module, safer
+        self._calls: list[tuple[ExitStack, bool]] = []
+        self._undo: list[Callable[[], None]] = []
+        if isinstance(module, Op):
+            self._undo.append(private.divert(module, self._around_op))
+            return
+        self._undo += [
+            module.register_forward_pre_hook(InertInCopies(self._enter), with_kwargs=True).remove,
+            module.register_forward_hook(InertInCopies(self._leave), always_call=True).remove,
         ]
+        if safer is None:
+            marks = private.fp8_marks(module)
+            private.set_fp8_marks(module, (False, marks[1]))  # if it comes back, the hooks were missed
+            self._undo.append(lambda: private.set_fp8_marks(module, marks))
 
-    def _enter(self, module: Any, args: tuple[Any, ...]) -> None:
-        updates = False
-        if private.autocast_reduces():
-            if private.position(module, private.FORWARD) is None:  # or the ranks' buffers differ in length
-                gemms = 2 if hasattr(module, "fc2_weight") else getattr(module, "num_gemms", 1)
-                private.create_state(module, gemms)
-            operands = (*args[:1], *module.parameters())
-            if torch.is_grad_enabled() and any(operand.requires_grad for operand in operands):
-                updates = private.claim_backward_update(module)
-        context = private.outside_fp8()
-        context.__enter__()
-        self._entered.append((context, updates))
+    @property
+    def missed(self) -> bool:
+        """Whether the layer has kept its recipe all the same."""
+        if isinstance(self._module, Op):
+            return False
+        if (safer := self._safer) is None:
+            return private.ran_in_fp8(self._module)
+        return safer.casts.fp8 and name_of(safer.casts) != safer.name
+
+    @contextlib.contextmanager
+    def _around_op(self, args: tuple[Any, ...]) -> Iterator[None]:
+        safer = self._safer
+        recipe = None if safer is None else safer.for_call(args, {})
+        with private.swapped(self._module, safer and safer.casts), private.autocast(recipe):
+            yield
+
+    def _enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        safer = self._safer
+        recipe = None if safer is None else safer.for_call(args, kwargs)
+        if private.fp8_enabled():
+            private.note_recipe(module)
+        # Where ranks reduce their amaxes together, the module still plays its part in that: the other ranks
+        # may hold other layers, which keep their recipe and would wait for it for ever.
+        reduces, updates = private.autocast_reduces(), False
+        if (reduces or recipe is not None) and private.position(module, private.FORWARD) is None:
+            private.create_state(module, private.gemms(module))  # or the ranks' buffers differ in length
+        if reduces and recipe is None and torch.is_grad_enabled():
+            trains = any(operand.requires_grad for operand in (*args[:1], *module.parameters()))
+            updates = trains and private.claim_backward_update(module)
+        contexts: list[AbstractContextManager[Any]] = [private.autocast(recipe)]
+        if safer is not None:
+            contexts.append(private.swapped(module, safer.casts))
+        if recipe is None:
+            contexts.append(private.shadowed(module, stored_weights.dequantized(module)))
+        if recipe is not None or not private.has_plain_userbuffers():
+            contexts.append(private.without_overlap(module))
+        with ExitStack() as stack:
+            for context in contexts:
+                stack.enter_context(context)
+            self._calls.append((stack.pop_all(), updates))
 
     def _leave(self, _module: Any, _args: Any, output: Any) -> None:
-        if not self._entered:  # an earlier pre-hook may have raised before ours ran
+        if not self._calls:  # an earlier pre-hook may have raised before ours ran
             return
-        context, updates = self._entered.pop()
-        context.__exit__(None, None, None)
+        stack, updates = self._calls.pop()
+        stack.close()
         result = output[0] if isinstance(output, tuple) else output
         if updates and result is not None and result.grad_fn is not None:
             result.grad_fn.register_hook(lambda *_: private.update_backward_scales())
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-        private.set_fp8_marks(self._module, self._marks)
+        for undo in self._undo:
+            undo()

@@ -6,9 +6,9 @@ import importlib.metadata
 import inspect
 import itertools
 import types
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -26,9 +26,12 @@ _MODULE_NEEDS = ("fp8", "fp8_meta", "quantizers", "_fp8_workspaces", "_get_weigh
 _FORMATS = {7: E4M3, 8: E5M2}  # by TE's DType
 _GROUPED: Any = getattr(te.ops, "GroupedLinear", ())
 _MODES = {FORWARD: "forward", BACKWARD: "backward"}
-_OUTSIDE = "_fp8guard_outside"
+_DIVERTED = "_fp8guard_diverted"
+_RECOMPUTE_POSITION = "global_fp8_buffer_pos_fwd_recompute"
+_SUPPORT = {"current": "fp8", "block": "fp8_block_scaling", "mxfp8": "mxfp8"}
 
 _fp8 = importlib.import_module("transformer_engine.pytorch.fp8")
+_base = importlib.import_module("transformer_engine.pytorch.module.base")
 _distributed = importlib.import_module("transformer_engine.pytorch.distributed")
 _QuantizedTensor: Any = importlib.import_module("transformer_engine.pytorch.tensor").QuantizedTensor
 _manager: Any = getattr(_fp8, "FP8GlobalStateManager", None)
@@ -154,6 +157,11 @@ def recipe(module: Any) -> Any:
     return module.fp8_meta.get("recipe")
 
 
+def note_recipe(module: Any) -> None:
+    """Inside an enabled autocast: a module that has only run outside FP8 knows of no recipe."""
+    module.fp8_meta.setdefault("recipe", active_recipe())
+
+
 def cast_format(module: Any, direction: str) -> Format:
     limits = getattr(recipe(module), "fp8_format", None)
     if limits is None:
@@ -203,6 +211,10 @@ def create_state(module: Any, gemms: int) -> None:
     _manager.add_fp8_tensors_to_global_buffer(module.fp8_meta)
 
 
+def gemms(module: Any) -> int:
+    return 2 if hasattr(module, "fc2_weight") else getattr(module, "num_gemms", 1)
+
+
 def weights(module: Any) -> list[torch.Tensor]:
     """One weight a GEMM. A Linear that splits its parameter gives several for its one GEMM."""
     return list(module._get_weight_tensors())
@@ -216,6 +228,16 @@ def has_fp8_weights(module: Any) -> bool:
     if hasattr(module, "primary_weights_in_fp8"):
         return bool(module.primary_weights_in_fp8)
     return any(is_quantized(getattr(weight, "_local_tensor", weight)) for weight in weights(module))
+
+
+def delays_wgrad(module: Any) -> bool:
+    store = getattr(module, "wgrad_store", None)
+    return store is not None and bool(store.delay_wgrad_compute())
+
+
+def lends_main_grad(weight: torch.Tensor) -> bool:
+    """Whether TE asks the weight for its gradient buffer in the backward pass, as under Megatron's FSDP."""
+    return hasattr(weight, "__fsdp_param__") or hasattr(weight, "grad_buffer")
 
 
 def ran_in_fp8(module: Any) -> bool:
@@ -245,7 +267,7 @@ def drop_abandoned_recomputes(modules: list[Any]) -> None:
     """A checkpointed forward without its backward leaves scales queued for the wrong recompute."""
     queues = _globals().fp8_tensors_recompute_buffer
     for module in modules:
-        index = module.fp8_meta.get("global_fp8_buffer_pos_fwd_recompute")
+        index = module.fp8_meta.get(_RECOMPUTE_POSITION)
         if index is not None and index < len(queues):
             queues[index].clear()
     if not any(queues):
@@ -268,9 +290,96 @@ def in_checkpoint() -> bool:
     )
 
 
-def outside_fp8() -> AbstractContextManager[Any]:
-    context: AbstractContextManager[Any] = (getattr(te, "autocast", None) or te.fp8_autocast)(enabled=False)
-    return context
+def unsupported(recipe_name: str) -> str | None:
+    """TE's reason why this device cannot run a recipe. Else None."""
+    works, why = getattr(_manager, f"is_{_SUPPORT[recipe_name]}_available")()
+    return None if works else str(why).rstrip(".")
+
+
+def _first_module() -> tuple[Any, str]:
+    state = _globals()
+    return state, "IS_FIRST_FP8_MODULE" if state is _manager else "is_first_fp8_module"
+
+
+@contextmanager
+def autocast(its_recipe: Any) -> Iterator[None]:
+    """Within the user's autocast: another recipe, or high precision if it is None."""
+    options: dict[str, Any] = {"enabled": its_recipe is not None}
+    if its_recipe is not None:
+        names = ("recipe", "amax_reduction_group") if hasattr(te, "autocast") else ("fp8_recipe", "fp8_group")
+        options |= dict(zip(names, (its_recipe, _manager.get_fp8_group()), strict=True))
+    nested = fp8_enabled()
+    with (getattr(te, "autocast", None) or te.fp8_autocast)(**options):
+        yield
+        unclaimed = getattr(*_first_module())
+    if nested:  # TE forgets that a layer in here will trigger the backward update, so a second one would
+        setattr(*_first_module(), unclaimed)
+
+
+@contextmanager
+def shadowed(module: Any, values: Mapping[str, Any]) -> Iterator[None]:
+    """Give a module other attributes or parameters for a while."""
+    own = vars(module)
+    before = {name: own[name] for name in values if name in own}
+    own.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            own.pop(name, None)  # FSDP may have set a parameter meanwhile
+        own.update(before)
+
+
+def has_plain_userbuffers() -> bool:
+    """Whether communication can overlap outside FP8. Megatron sets up an FP8 job's buffers for FP8 alone."""
+    return any(isinstance(key, tuple) and key[1].name == "NONE" for key in _base._ub_communicators or ())
+
+
+def without_overlap(module: Any) -> AbstractContextManager[None]:
+    """The module gathers and scatters by ordinary collectives, and not through userbuffers."""
+    options = [name for name in vars(module) if name.startswith(("ub_overlap_", "ub_bulk_"))]
+    return shadowed(module, dict.fromkeys(options, False))
+
+
+@dataclass
+class Casts:
+    """How a layer cast its tensors on its last call. The functions here take one in place of a module."""
+
+    fp8: bool = False
+    fp8_meta: dict[str, Any] = field(default_factory=dict)
+    quantizers: dict[str, list[Any]] = field(default_factory=lambda: {FORWARD: [], BACKWARD: []})
+    op_state: tuple[Any, Any] = (None, None)
+
+
+@contextmanager
+def swapped(module: Any, casts: Casts | None) -> Iterator[None]:
+    """Let a layer build and use the state in `casts`, or an op none, in place of its own.
+
+    TE drops the state of a module whose recipe changes, and of an op that runs outside FP8. The scales
+    that it builds on their return are never updated.
+    """
+    if isinstance(module, Op):
+        op, own = module.op, (module.op._fp8_metas, module.op._quantizers)
+        op._fp8_metas, op._quantizers = casts.op_state if casts else (None, None)
+        try:
+            yield
+        finally:
+            if casts is not None:
+                casts.op_state, casts.quantizers = (op._fp8_metas, op._quantizers), module.quantizers
+                casts.fp8, casts.fp8_meta = op._fp8_metas is not None, module.fp8_meta
+            op._fp8_metas, op._quantizers = own
+        return
+    assert casts is not None
+    built = FORWARD in casts.fp8_meta
+    if not built:
+        state = (FORWARD, BACKWARD, POSITION, _RECOMPUTE_POSITION)
+        casts.fp8_meta = {key: value for key, value in module.fp8_meta.items() if key not in state}
+        casts.fp8_meta["recipe"] = active_recipe()
+    casts.fp8 = fp8_enabled()
+    marks = dict.fromkeys(("fp8_initialized", "fp8_meta_tensors_initialized"), built)
+    state_of_ours = {"fp8": built and casts.fp8, "fp8_meta": casts.fp8_meta, "quantizers": casts.quantizers}
+    with shadowed(module, marks | state_of_ours):
+        yield
 
 
 def _ranks(group: Any) -> tuple[int, ...]:
@@ -292,6 +401,11 @@ def gathering_ranks(module: Any) -> tuple[int, ...]:
     return _ranks(group) if group is not None and getattr(module, "sequence_parallel", False) else ()
 
 
+def scattering_ranks(module: Any) -> int:
+    """How many ranks share the rows of a module's output, under sequence parallelism. Else 0."""
+    return len(gathering_ranks(module)) if getattr(module, "parallel_mode", None) == "row" else 0
+
+
 def autocast_reduces() -> bool:
     """Whether the present autocast is enabled and reduces its amaxes over several ranks."""
     if not fp8_enabled() or not getattr(_manager.get_fp8_recipe(), "reduce_amax", False):
@@ -303,8 +417,7 @@ def claim_backward_update(module: Any) -> bool:
     """Ask, as an FP8 module does, whether its backward pass is to trigger the scale update."""
     first = bool(_manager.is_first_fp8_module())
     if recomputing() and not isinstance(module, te.GroupedLinear):
-        state = _globals()
-        setattr(state, "IS_FIRST_FP8_MODULE" if state is _manager else "is_first_fp8_module", first)
+        setattr(*_first_module(), first)
     return first
 
 
@@ -340,12 +453,13 @@ class Op:
         self.gemms: int = op.num_groups if self.grouped else 1
         self.tp_group = getattr(op, "tensor_parallel_group", None)
         self.sequence_parallel = getattr(op, "sequence_parallel", False)
+        self.parallel_mode = getattr(op, "tensor_parallel_mode", None)
         self.register_forward_pre_hook = caller.register_forward_pre_hook
         self._fp8_workspaces: dict[str, Any] = {}
 
     @property
     def fp8(self) -> bool:
-        return self.op._fp8_metas is not None and _OUTSIDE not in vars(self.unit)
+        return self.op._fp8_metas is not None and _DIVERTED not in vars(self.unit)
 
     @property
     def fp8_meta(self) -> dict[str, Any]:
@@ -381,7 +495,7 @@ class Op:
         if len(linears(self.unit)) > 1:
             return "it shares a fused operation with another linear"
         if self.caller is self.unit:
-            replaced = "forward" in vars(self.unit) and _OUTSIDE not in vars(self.unit)
+            replaced = "forward" in vars(self.unit) and _DIVERTED not in vars(self.unit)
             return "it has a forward of its own in place of TE's" if replaced else None
         others = [op for ops in self.chain() for op in ops if is_fusible(op)]
         wired = any(any(getattr(op, "_extra_input_channels", ())) for op in (self.op, *others))
@@ -392,64 +506,63 @@ class Op:
         return None
 
 
-@contextmanager
-def _outside(op: Any) -> Iterator[None]:
-    """TE erases an op's scales when it runs outside FP8, and would register new ones on its return."""
-    state = op._fp8_metas, op._quantizers
-    op._fp8_metas = op._quantizers = None
-    try:
-        with outside_fp8():
-            yield
-    finally:
-        op._fp8_metas, op._quantizers = state
+class _Diversion:
+    """The context in which an op runs. In a copy of the model it does nothing."""
+
+    def __init__(
+        self, around: Callable[[tuple[Any, ...]], AbstractContextManager[None]] | None = None
+    ) -> None:
+        self.around = around or (lambda _: nullcontext())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Diversion, ()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _forward_outside(unit: Any, *args: Any, **kwargs: Any) -> Any:
-    with _outside(linears(unit)[0]):
+def _diverted_forward(unit: Any, *args: Any, **kwargs: Any) -> Any:
+    with vars(unit)[_DIVERTED].around(args or (kwargs["input"],)):
         return type(unit).forward(unit, *args, **kwargs)
 
 
 @functools.cache
-def _fuser_outside(kind: type) -> type:
+def _diverted_fuser(kind: type) -> type:
     """A subclass, because a Sequential tells its fusers by their class."""
 
     def call(fuser: Any, *args: Any, **kwargs: Any) -> Any:
-        with _outside(next(op for op in fuser._basic_ops if linears(op))):
+        with vars(fuser)[_DIVERTED].around(args):
             return kind.__call__(fuser, *args, **kwargs)
 
     return type(kind.__name__, (kind,), {"__call__": torch.compiler.disable(call)})
 
 
 def _regroup(sequential: Any) -> None:
-    """Give each switched op a fuser of its own, so that its neighbours stay in FP8."""
+    """Give each diverted op a fuser of its own, so that its neighbours keep their recipe."""
     groups = []
-    for switched, units in itertools.groupby(sequential, lambda unit: _OUTSIDE in vars(unit)):
-        if not switched:
+    for diverted, units in itertools.groupby(sequential, lambda unit: _DIVERTED in vars(unit)):
+        if not diverted:
             groups += sequential._make_module_groups(list(units))
             continue
         for unit in units:
             (fuser,) = sequential._make_module_groups([unit])
-            fuser.__class__ = _fuser_outside(fuser.__class__)
+            fuser.__class__ = _diverted_fuser(fuser.__class__)
+            vars(fuser)[_DIVERTED] = vars(unit)[_DIVERTED]
             groups.append(fuser)
     sequential._module_groups = groups
 
 
-class OpOutsideFp8:
-    """Runs one op outside FP8, until `remove`."""
+def divert(op: Op, around: Callable[[tuple[Any, ...]], AbstractContextManager[None]]) -> Callable[[], None]:
+    """Run each call of one op inside `around(args)`. Returns the undo."""
+    vars(op.unit)[_DIVERTED] = _Diversion(around)
+    if op.caller is op.unit:
+        op.unit.forward = types.MethodType(_diverted_forward, op.unit)
+    else:
+        _regroup(op.caller)
 
-    def __init__(self, op: Op) -> None:
-        self._op = op
-        vars(op.unit)[_OUTSIDE] = True
-        if op.caller is op.unit:
-            op.unit.forward = types.MethodType(_forward_outside, op.unit)
-        else:
-            _regroup(op.caller)
-
-    def remove(self) -> None:
-        op = self._op
-        del vars(op.unit)[_OUTSIDE]
+    def undo() -> None:
+        del vars(op.unit)[_DIVERTED]
         if op.caller is op.unit:
             del op.unit.forward
         else:
             _regroup(op.caller)
+
+    return undo

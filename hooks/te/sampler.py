@@ -41,8 +41,15 @@ class Findings:
 
 class Sampler:
     def __init__(
-        self, layers: Sequence[Layer], tensors: int, tracing: Tracing, warn: Callable[[str], None]
+        self,
+        layers: Sequence[Layer],
+        tensors: int,
+        casts_of: Callable[[Layer], Any],
+        tracing: Tracing,
+        warn: Callable[[str], None],
     ) -> None:
+        """`casts_of` gives the module that holds a layer's quantizers, or the `Casts` in its place."""
+        self._casts_of = casts_of
         self.findings = Findings(SampleQueue(tensors))
         self.captured: set[Any] = set()
         self._callers = {layer.caller for layer in layers}
@@ -83,7 +90,7 @@ class Sampler:
         self.findings.heard.update(self._wanted[module])
         if not is_training_pass(module):
             if module.training and private.fp8_enabled():
-                cast = (layer for layer in self._wanted[module] if private.ran_in_fp8(layer.module))
+                cast = (layer for layer in self._wanted[module] if private.ran_in_fp8(self._casts_of(layer)))
                 self.findings.cast_without_grad.update(cast)
             return
         if capturing():
@@ -94,12 +101,13 @@ class Sampler:
 
     def _sample(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         findings, is_op = self.findings, isinstance(layer.module, Op)
-        fp8 = private.ran_in_fp8(layer.module) and (not is_op or private.fp8_enabled())
+        casts = self._casts_of(layer)
+        fp8 = private.ran_in_fp8(casts) and (not is_op or private.fp8_enabled())
         findings.called = True
         (findings.fp8_layers if fp8 else findings.other_layers).add(layer)
         if not fp8 and layer in findings.cast_without_grad and _in_backward():
             findings.recomputed_outside_fp8.add(layer)
-        stored = private.delayed(layer.module, private.FORWARD) is not None
+        stored = private.delayed(casts, private.FORWARD) is not None
         if not fp8 and not stored:
             return
         call = OpPass(layer) if is_op else Pass(layer)
@@ -115,10 +123,11 @@ class Sampler:
                 if not keep:
                     continue
                 direction, slot = layer.slot(operand.tensor)
-                if state := private.delayed(layer.module, direction):
+                casts = self._casts_of(layer)
+                if state := private.delayed(casts, direction):
                     self._queue_stored(layer, operand, state, fp8=fp8)
                 elif fp8:
-                    self._queue_dynamic(layer, operand, private.quantizer(layer.module, direction, slot))
+                    self._queue_dynamic(layer, operand, private.quantizer(casts, direction, slot))
 
     def _queue_stored(self, layer: Layer, operand: Operand, state: private.Delayed, *, fp8: bool) -> None:
         queue, (direction, slot) = self.findings.queue, layer.slot(operand.tensor)
