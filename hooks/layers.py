@@ -38,7 +38,9 @@ def _adapters(model: torch.nn.Module, warn: Callable[[str], None]) -> list[Adapt
 
 
 class Fp8Layers:
-    def __init__(self, model: torch.nn.Module, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, model: torch.nn.Module, warn: Callable[[str], None], graphs: GraphedModules | None = None
+    ) -> None:
         self._adapters = _adapters(model, warn)
         self._owner = {layer: adapter for adapter in self._adapters for layer in adapter.layers}
         self._starts = [0, *itertools.accumulate(len(adapter.tensors) for adapter in self._adapters)]
@@ -53,7 +55,7 @@ class Fp8Layers:
         self._silent_steps = 0
         self.ran_in_fp8 = False  # on the last step
         self.restores = 0
-        self._graphed = GraphedModules(model)
+        self.graphs = graphs or GraphedModules(model)
         self.plan()
         for why, count in collections.Counter(map(self.cannot_switch, self.layers)).items():
             if why is not None:
@@ -129,7 +131,7 @@ class Fp8Layers:
         """Why leaving FP8 would not change this layer, or these kinds of its tensors. Else None."""
         if layer not in self._owner:
             return None
-        if self._graphed.hold(layer):
+        if self.graphs.hold(layer):
             return CAPTURED
         if self._silent_steps >= _SILENT_STEPS:
             return "the hooks have seen no training pass, so a switch would not reach it either"
