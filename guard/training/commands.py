@@ -56,6 +56,10 @@ class Commands:
             )
         if messages.rules is not None and messages.rules.digest != self._engine.rules.digest:
             self._reload(messages.rules)
+        elif messages.rules is not None:
+            self._events.note(
+                "rules", f"step {self._progress.step}: the rules file is sound again, and unchanged"
+            )
         return [done for command in messages.commands if (done := self._obey(command))]
 
     def _reload(self, rules: RuleSet) -> None:
