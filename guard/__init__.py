@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from fp8guard import trainers
@@ -37,6 +37,8 @@ def attach(
     sigterm_grace: float | None = 25.0,
     expect_fp8: bool | None = True,
     port: int | None = None,
+    trackers: Sequence[str] | None = None,
+    on_event: Callable[[dict[str, Any]], object] | None = None,
     probe_every: int | None = None,
     flops_per_token: float | None = None,
     peak_flops: float | None = None,

@@ -60,8 +60,11 @@ from fp8guard.training.optim.optimizers import Optimization
 from fp8guard.training.optim.update import Update
 from fp8guard.training.options import OptionError, Options, listed
 from fp8guard.training.progress import Progress
+from fp8guard.training.recording.callback import Callback
+from fp8guard.training.recording.figures import Figures
 from fp8guard.training.recording.run_directory import lasting_cuts, open_recorder
 from fp8guard.training.recording.steps import StepRecorder
+from fp8guard.training.recording.trackers.tracking import Tracking
 from fp8guard.training.resume import Resumer
 from fp8guard.training.shutdown import Shutdown
 from fp8guard.training.state.data_loader import DataCursor
@@ -120,7 +123,13 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         status = final
         undo.close()
 
-    events = EventLog(console, recorder if ranks.is_rank0 else None, progress)
+    tracking, listener = None, None
+    if options.trackers and recorder is not None and ranks.is_rank0:
+        tracking = Tracking(listed(options.trackers), options.name, recorder, warn)
+        daemon.callback(lambda: tracking.close(status))
+    if options.on_event is not None and ranks.is_rank0:
+        listener = daemon.enter_context(contextlib.closing(Callback(options.on_event, warn))).send
+    events = EventLog(console, recorder if ranks.is_rank0 else None, progress, listener)
     control = undo.enter_context(contextlib.closing(Control(run_dir, rules, warn, is_rank0=ranks.is_rank0)))
     if options.port is not None and ranks.is_rank0:
         from fp8guard.daemon.process import start
@@ -136,7 +145,9 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
     undo.callback(rate.restore)
     rescale = Rescale(ranks, topology, watch, fallbacks)
     precision = Precision(fallbacks, progress, topology, watch, engine, rescale, events)
+    figures = Figures(fallbacks)
     owners: dict[str, Stateful] = {
+        "counts": figures,
         "probation": precision,
         "engine": engine,
         "lr": rate,
@@ -217,7 +228,7 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
     )
 
     # Record, and the loop itself.
-    steps = StepRecorder(recorder, topology, snapshots, trust, events)
+    steps = StepRecorder(recorder, topology, snapshots, trust, events, figures, tracking)
     shutdown = Shutdown(
         run_dir, progress, checkpoints, preemption, cursor, steps, trials, blindness, ranks, events, release
     )
@@ -276,6 +287,7 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         checkpoints=checkpoints,
         guard_state=guard_state,
         resumer=resumer,
+        figures=figures,
         shutdown=shutdown,
         ranks=ranks,
         events=events,

@@ -28,6 +28,7 @@ from fp8guard.training.optim.optimizers import Optimization
 from fp8guard.training.optim.update import Update
 from fp8guard.training.options import OptionError
 from fp8guard.training.progress import Progress
+from fp8guard.training.recording.figures import Figures
 from fp8guard.training.resume import Resumer
 from fp8guard.training.shutdown import Shutdown
 from fp8guard.training.state.data_loader import Batches, DataCursor
@@ -65,6 +66,7 @@ class Guard:
         checkpoints: CheckpointManager,
         guard_state: GuardState,
         resumer: Resumer,
+        figures: Figures,
         shutdown: Shutdown,
         ranks: Ranks,
         events: EventLog,
@@ -74,7 +76,7 @@ class Guard:
         self._optimization, self._commands, self._snapshots = optimization, commands, snapshots
         self._checkpoints, self._guard_state, self._resumer = checkpoints, guard_state, resumer
         self._trials, self._shutdown, self._ranks, self._events = trials, shutdown, ranks, events
-        self._integrity = integrity
+        self._integrity, self._figures = integrity, figures
         self._open: OpenStep | None = None
 
     @property
@@ -95,6 +97,10 @@ class Guard:
     def bf16_layers(self) -> list[str]:
         """The layers that the guard now runs outside FP8."""
         return list(self._fallbacks.real.active)
+
+    def figures(self) -> dict[str, float]:
+        """The headline figures, for a logger. They are the same on every rank."""
+        return {f"fp8guard/{name}": value for name, value in self._figures.values().items()}
 
     def observe(self, loss: Any, tokens: Any = None) -> None:
         """Count one micro-batch. The step's loss is their mean, weighted by `tokens` if all give it."""

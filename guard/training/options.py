@@ -2,16 +2,19 @@
 
 import dataclasses
 import difflib
+import importlib.util
+import inspect
 import math
 import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from fp8guard.errors import GuardError
 
 MODES = ("enforce", "observe")
+TRACKERS = ("tensorboard", "wandb", "mlflow")
 
 
 class OptionError(GuardError, ValueError, TypeError):
@@ -46,6 +49,10 @@ class Options:
     """False for a baseline run, where finding no FP8 is no alert."""
     port: int | None = None
     """Start the daemon beside the trainer on this port."""
+    trackers: Sequence[str] = ()
+    """Also write to these: `tensorboard`, `wandb` or `mlflow`."""
+    on_event: Callable[[dict[str, Any]], object] | None = None
+    """Receives each journal entry, on the first rank."""
     probe_every: int | None = None
     """Steps between runs of one batch in both FP8 and BF16. Needs `replay`."""
     flops_per_token: float | None = None
@@ -90,6 +97,14 @@ class Options:
                     f"state[{name!r}] is a {type(value).__name__}, which cannot be snapshotted. "
                     "Give it state_dict() and load_state_dict()."
                 )
+        self._need("on_event", callable(self.on_event), "a function that takes a journal entry")
+        if inspect.iscoroutinefunction(self.on_event):
+            raise OptionError("on_event is called and never awaited, so it cannot be an async function.")
+        for tracker in listed(self.trackers):
+            if tracker not in TRACKERS:
+                raise OptionError(f"trackers takes a list of {', '.join(TRACKERS)}, and not {tracker!r}.")
+            if importlib.util.find_spec(tracker) is None:
+                raise OptionError(f"The tracker {tracker} is not installed: pip install {tracker}.")
         if (self.flops_per_token is None) != (self.peak_flops is None):
             raise OptionError("MFU needs both flops_per_token and peak_flops.")
 
