@@ -61,6 +61,10 @@ class Fp8Layers:
             if why is not None:
                 warn(f"`bf16` cannot switch {count} of {len(self.layers)} layers, and will escalate: {why}")
 
+    @property
+    def adapters(self) -> tuple[Adapter, ...]:
+        return tuple(self._adapters)
+
     def plan(self, tensors: Iterable[int] = (), layers: Iterable[str] = (), *, sweep: bool = False) -> None:
         """Choose the next step's samples: these `layers`, the likeliest of these `tensors`, or all."""
         suspects = (self.tensors[index][0] for index in itertools.chain(tensors, self._jumped))

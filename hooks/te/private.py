@@ -302,18 +302,38 @@ def _first_module() -> tuple[Any, str]:
 
 
 @contextmanager
-def autocast(its_recipe: Any) -> Iterator[None]:
+def autocast(its_recipe: Any, group: Any = None) -> Iterator[None]:
     """Within the user's autocast: another recipe, or high precision if it is None."""
     options: dict[str, Any] = {"enabled": its_recipe is not None}
     if its_recipe is not None:
         names = ("recipe", "amax_reduction_group") if hasattr(te, "autocast") else ("fp8_recipe", "fp8_group")
-        options |= dict(zip(names, (its_recipe, _manager.get_fp8_group()), strict=True))
+        options |= dict(zip(names, (its_recipe, group or _manager.get_fp8_group()), strict=True))
     nested = fp8_enabled()
     with (getattr(te, "autocast", None) or te.fp8_autocast)(**options):
         yield
         unclaimed = getattr(*_first_module())
     if nested:  # TE forgets that a layer in here will trigger the backward update, so a second one would
         setattr(*_first_module(), unclaimed)
+
+
+@contextmanager
+def alone(its_recipe: Any, group: Any) -> Iterator[None]:
+    """An autocast in which neither pass of a layer sets off an update of all the scales."""
+    with autocast(None):  # only the outermost autocast updates
+        _manager.is_first_fp8_module()  # and only the first module to ask does so in its backward pass
+        with autocast(its_recipe, group):
+            yield
+
+
+@contextmanager
+def plain_gradients(module: Any) -> Iterator[None]:
+    """Have a module or op return its weight gradient, rather than add it to `main_grad` or put it off."""
+    flags = dict.fromkeys(
+        {"fuse_wgrad_accumulation", "_accumulate_into_main_grad"} & vars(module).keys(), False
+    )
+    store = getattr(module, "wgrad_store", None)
+    with shadowed(module, flags), nullcontext() if store is None else shadowed(store, {"enabled": False}):
+        yield
 
 
 @contextmanager
@@ -513,6 +533,7 @@ class _Diversion:
         self, around: Callable[[tuple[Any, ...]], AbstractContextManager[None]] | None = None
     ) -> None:
         self.around = around or (lambda _: nullcontext())
+        self.hook: Callable[[Any, Any, Any], Any] = lambda _args, _kwargs, result: result
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Diversion, ()
@@ -521,7 +542,7 @@ class _Diversion:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _diverted_forward(unit: Any, *args: Any, **kwargs: Any) -> Any:
     with vars(unit)[_DIVERTED].around(args or (kwargs["input"],)):
-        return type(unit).forward(unit, *args, **kwargs)
+        return vars(unit)[_DIVERTED].hook(args, kwargs, type(unit).forward(unit, *args, **kwargs))
 
 
 @functools.cache
@@ -530,7 +551,7 @@ def _diverted_fuser(kind: type) -> type:
 
     def call(fuser: Any, *args: Any, **kwargs: Any) -> Any:
         with vars(fuser)[_DIVERTED].around(args):
-            return kind.__call__(fuser, *args, **kwargs)
+            return vars(fuser)[_DIVERTED].hook(args, kwargs, kind.__call__(fuser, *args, **kwargs))
 
     return type(kind.__name__, (kind,), {"__call__": torch.compiler.disable(call)})
 
@@ -548,6 +569,11 @@ def _regroup(sequential: Any) -> None:
             vars(fuser)[_DIVERTED] = vars(unit)[_DIVERTED]
             groups.append(fuser)
     sequential._module_groups = groups
+
+
+def hook_diverted(op: Op, hook: Callable[[Any, Any, Any], Any]) -> None:
+    """While this diversion lasts, `hook` gets each call's arguments, keywords and result, and replaces that."""
+    vars(op.unit)[_DIVERTED].hook = hook
 
 
 def divert(op: Op, around: Callable[[tuple[Any, ...]], AbstractContextManager[None]]) -> Callable[[], None]:
