@@ -35,6 +35,7 @@ class Commands:
         rate: LowerRate,
         topology: Topology,
         events: EventLog,
+        **others: Callable[[Command], str],
     ) -> None:
         self._control, self._progress, self._mode, self._engine = control, progress, mode, engine
         self._consensus, self._planner, self._executor = consensus, planner, executor
@@ -46,6 +47,7 @@ class Commands:
             "disarm": self._set_mode,
             "expect-change": lambda command: self.expect_change(command.steps, command.reason, "operator"),
             "restore-lr": lambda _: rate.undo(),
+            **others,
         }
 
     def apply(self, messages: ControlMessages) -> list[Intervention]:
