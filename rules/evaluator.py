@@ -105,6 +105,8 @@ class Evaluator:
             rollback=rule.rollback,
             next_actions=rule.escalate[level].to if level < len(rule.escalate) else (),
             observes=rule.observes,
+            subject=reason.subject,
+            cooldown=rule.cooldown,
         )
 
     def _lr(self, frame: Frame) -> LrOptions:

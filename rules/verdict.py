@@ -71,6 +71,8 @@ class Verdict:
     signals: tuple[str, ...] = ()  # those in the comparisons that decided, as the rule orders them
     observes: bool = False  # of a rule with `mode: observe`: to be recorded, and never acted on
     alert: AlertOptions = field(default_factory=AlertOptions)
+    subject: str | None = None  # what `value` is the value of: a signal, a let or a formula
+    cooldown: int = 0  # for this many steps the rule's silence proves nothing
 
     @property
     def needs_trial(self) -> bool:

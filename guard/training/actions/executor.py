@@ -34,6 +34,8 @@ class Executor:
             signals=list(verdict.signals),
             value=verdict.value,
             threshold=verdict.threshold,
+            subject=verdict.subject,
+            cooldown=verdict.cooldown or None,
             tensors=self._tensor_names(each) or None,
             targets=list(each.layers) or None,
             applied=each.applied,

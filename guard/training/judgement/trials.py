@@ -75,7 +75,8 @@ class Trials:
         reason = f"this batch went to the weights of step {trial.snapshot.position.step}, on trial"
         skip = Verdict(next(iter(trial.verdicts)), ("skip",), reason=reason, value=loss, signals=("loss",))
         outcome = self._conclude(trial, trial.add_snapshot(loss))
-        return dataclasses.replace(outcome, verdicts=[skip, *outcome.verdicts], on_snapshot=True)
+        verdicts, fields = [skip, *outcome.verdicts], {**outcome.fields, "on_snapshot": True}
+        return dataclasses.replace(outcome, verdicts=verdicts, fields=fields, on_snapshot=True)
 
     def judge(
         self,
@@ -128,12 +129,13 @@ class Trials:
     def _without_trial(self, verdict: Verdict, why: str) -> TrialStep:
         """A rollback that nothing has proved may throw away hours of sound training, so a person decides."""
         self._accepting = True
-        text = f"no trial is possible, since {why}, so training goes on{self._keep_checkpoint()}"
-        return TrialStep([_as_alert(verdict, text)])
+        text, kept = f"no trial is possible, since {why}, so training goes on", self._keep_checkpoint()
+        fields = {"accepted": True, "no_trial": why, "kept_checkpoint": kept}
+        return TrialStep([_as_alert(verdict, text + _keeping(kept))], fields=fields)
 
-    def _keep_checkpoint(self) -> str:
+    def _keep_checkpoint(self) -> str | None:
         kept = self._store.pin_newest()
-        return "" if kept is None else f"; checkpoint {kept.name} is kept, in case the weights are damaged"
+        return None if kept is None else kept.name
 
     def _conclude(self, trial: Trial, result: Result) -> TrialStep:
         if result is Result.OPEN:
@@ -146,7 +148,7 @@ class Trials:
         if result is Result.SPOILT:
             return self._without_trial(first, "the loop keeps saving or evaluating the model within a step")
         (present, earlier), then = trial.losses, trial.snapshot.position.step
-        fields = {"present_loss": present, "snapshot_loss": earlier, "snapshot_step": then}
+        fields: dict[str, Any] = {"present_loss": present, "snapshot_loss": earlier, "snapshot_step": then}
         evidence = f"loss {present:.4g} on the present weights, {earlier:.4g} on those of step {then}"
         if result is Result.WON:
             self._divergences.expect(trial.rate)
@@ -162,7 +164,9 @@ class Trials:
         text += " and the higher loss is accepted" if self._accepting else ""
         # A snapshot that is clearly better, and yet far from the level, may know only earlier data.
         doubtful = self._accepting and present - earlier > _DOUBT * abs(earlier)
-        text += self._keep_checkpoint() if doubtful else ""
+        kept = self._keep_checkpoint() if doubtful else None
+        text += _keeping(kept)
+        fields |= {"accepted": self._accepting or None, "kept_checkpoint": kept}
         if self._accepting and news:
             finding = Finding("unknown" if doubtful else "data", evidence)
             return TrialStep([_as_alert(first, text)], finding, fields)
@@ -207,6 +211,10 @@ class Trials:
         self.cancel()
         self._losses.clear()
         self._rates.clear()
+
+
+def _keeping(checkpoint: str | None) -> str:
+    return f"; checkpoint {checkpoint} is kept, in case the weights are damaged" if checkpoint else ""
 
 
 def _as_alert(verdict: Verdict, text: str) -> Verdict:
