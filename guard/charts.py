@@ -13,7 +13,7 @@ POINTS = 1000
 BINS = 200
 ROWS = 16
 _LINES = ("loss", "val_loss", "grad_norm", "lr", "tokens_per_second", "precision_gap")
-_URGENCY = ("recovered", "quiet", "unresolved", "ongoing", "stopped")
+_URGENCY = ("commanded", "recovered", "quiet", "raised", "unresolved", "ongoing", "stopped")
 
 
 class Charts:

@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fp8guard.logs import Log, Point
 from fp8guard.record import Recorder
+from fp8guard.record.grouping import CLOSE_STEPS
 from fp8guard.record.jsonfiles import Json
 from fp8guard.rules import RUN_SIGNALS, TENSOR_SIGNALS, Engine, Frame, RuleSet, Verdict
 from fp8guard.rules.tree import can_hold
@@ -102,49 +103,108 @@ def replay(log: Log, rules: RuleSet) -> Replay:
 
 
 def replay_with_report(log: Log, rules: RuleSet, *, name: str, report: str | os.PathLike[str]) -> Replay:
-    """Also write the HTML report, which shows the log under `name` as a run that was only observed."""
+    """Also write the HTML report, which shows the log under `name`."""
     from fp8guard.report import write_report
 
     judging = _Judging(log, rules)
     with tempfile.TemporaryDirectory() as scratch:
-        run_dir, info = Path(scratch, name), {"mode": "observe", "rules": rules.name}
+        run_dir, info = Path(scratch, "run"), {"name": name, "mode": "observe", "rules": rules.name}
         recorder = Recorder(run_dir, info=info, tensors=log.tensors, warn=judging.result.notes.append)
         try:
-            _record(judging, recorder, log)
+            transcript = _Transcript(recorder, log)
+            for point, verdicts in judging:
+                transcript.add(point, verdicts)
+            transcript.finish(judging.result, rules)
         finally:
             recorder.close("finished")
         write_report(run_dir, report)
     return judging.result
 
 
-def _record(judging: _Judging, recorder: Recorder, log: Log) -> None:
-    recorder.update(mode="observe", layers=list(dict.fromkeys(layer for layer, _, _ in log.tensors)))
-    last, offset = -math.inf, 0
-    for count, (point, verdicts) in enumerate(judging, 1):
-        # A record hides steps that were taken back, so the runs of one log are laid end to end.
-        if point.step + offset <= last:
-            offset = int(last) + 1 - point.step
-        last = step = point.step + offset
+class _Transcript:
+    """Writes a log and its verdicts as a run directory, under the log's own step numbers.
+
+    A record hides steps that were taken back, so each later run of one log is shifted to follow the last.
+    """
+
+    def __init__(self, recorder: Recorder, log: Log) -> None:
+        self._recorder, self._tensors = recorder, log.tensors
+        self._waiting: Point | None = None  # more may come for its step
+        self._points = self._rows = self._shift = 0
+        self._fired: int | None = None  # the latest point with a verdict, until its incident is over
+        self._marked = False
+        self._restarts: list[tuple[int, int]] = []  # the shifted step at which a run begins, and its shift
+        self._steps: tuple[int, int] | None = None
+        recorder.update(mode="observe")
+
+    def add(self, point: Point, verdicts: Sequence[Verdict]) -> None:
+        last = self._waiting
+        again = last is not None and (point.restart or point.step + self._shift < last.step)
+        if last is not None and again:
+            self._shift = max(0, last.step + 1 - point.step)
+            self._restarts.append((point.step + self._shift, self._shift))
+        self._steps = (point.step if self._steps is None else self._steps[0], point.step)
+        point = point._replace(step=point.step + self._shift)
+        if last is not None and last.step == point.step:
+            point = _joined(last, point)
+        elif last is not None:
+            self._write(last)
+        self._waiting, self._marked = point, self._marked or bool(verdicts)
+        if last is None or again:
+            self._fired = None
+            self._line(point.step, None, None, kind="start")
         for verdict in verdicts:
-            tensors = ["/".join(filter(None, log.tensors[index])) for index in verdict.tensors]
-            for action in verdict.actions:
-                event = _event(0, step, verdict, action)
-                recorder.event(
-                    step,
-                    verdict.rule,
-                    action,
-                    verdict.layers,
-                    message=f"step {point.step} [{verdict.rule}] {verdict.reason} -> would {event.deed}",
-                    reason=verdict.reason,
-                    signals=verdict.signals,
-                    trial=event.trial,
-                    value=verdict.value,
-                    threshold=verdict.threshold,
-                    tensors=tensors,
-                    applied=False,
-                    escalated=verdict.escalated,
-                    source="rule",
-                )
-        recorder.record(step, point.run, point.tensors, incident=bool(verdicts))
-        if count % _FLUSH_EVERY == 0 or (point.tensors and count % 64 == 0):
-            recorder.flush()
+            self._fired = self._points
+            self._journal(point.step, verdict)
+        if self._fired is not None and self._points >= self._fired + CLOSE_STEPS:
+            self._fired = None
+            self._line(point.step, None, None, kind="recovered")
+        self._points += 1
+
+    def finish(self, result: Replay, rules: RuleSet) -> None:
+        if self._waiting is not None:
+            self._write(self._waiting)
+            self._line(self._waiting.step, None, None, kind="close")
+        counts = {"points": result.points, "rules": len(rules.rules), "steps": self._steps or (0, 0)}
+        remarks = {"idle_rules": result.idle_rules, "notes": result.notes, "restarts": self._restarts}
+        self._recorder.update(replay=counts | remarks)
+
+    def _write(self, point: Point) -> None:
+        self._recorder.record(point.step, point.run, point.tensors, incident=self._marked)
+        self._rows, self._marked = self._rows + 1, False
+        if self._rows % _FLUSH_EVERY == 0 or (point.tensors and self._rows % 64 == 0):
+            self._recorder.flush()
+
+    def _line(self, step: int, rule: str | None, action: str | None, **fields: Any) -> None:
+        self._recorder.event(step, rule, action, point=self._points, shift=self._shift, **fields)
+
+    def _journal(self, step: int, verdict: Verdict) -> None:
+        named = (self._tensors[index] for index in verdict.tensors)
+        tensors = ["/".join(filter(None, (layer, part, kind))) for layer, kind, part in named]
+        for action in verdict.actions:
+            event = _event(0, step - self._shift, verdict, action)
+            self._line(
+                step,
+                verdict.rule,
+                action,
+                layers=verdict.layers,
+                message=f"step {event.step} [{verdict.rule}] {verdict.reason} -> would {event.deed}",
+                reason=verdict.reason,
+                signals=verdict.signals,
+                subject=verdict.subject or "",
+                trial=event.trial,
+                value=verdict.value,
+                threshold=verdict.threshold,
+                tensors=tensors,
+                applied=False,
+                escalated=verdict.escalated,
+                source="rule",
+            )
+
+
+def _joined(first: Point, second: Point) -> Point:
+    """Two points of one step. The worse loss stays, so that no peak is lost."""
+    run = {**first.run, **second.run}
+    if "loss" in first.run and (math.isnan(first.run["loss"]) or first.run["loss"] > run["loss"]):
+        run["loss"] = first.run["loss"]
+    return second._replace(run=run)

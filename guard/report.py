@@ -10,13 +10,14 @@ from fp8guard.dashboards.page import run_page
 from fp8guard.errors import GuardError
 from fp8guard.explanation import Explanation, explain_run
 from fp8guard.explanation.actions import tensors_of
-from fp8guard.explanation.banner import key_figures, verdict
+from fp8guard.explanation.banner import key_figures, replay_figures, replay_verdict, verdict
 from fp8guard.explanation.words import counted
 from fp8guard.record import Incident, RunReader
 from fp8guard.record.jsonfiles import Json, publish
 
 INCIDENTS_LISTED = 200
 CLOSE_UPS = 20
+_JOURNAL_LINES = 12
 _MARGIN = 32  # the record keeps every tensor for this many steps around an incident
 
 
@@ -58,7 +59,11 @@ def write_page(html: str, path: Path) -> None:
 
 
 def _data(reader: RunReader, start: int | None, stop: int | None, *, close_ups: int) -> Json:
-    health, incidents, steps = reader.health(worst_layers=1), reader.incidents(), reader.step_range()
+    health, incidents, steps = (
+        reader.health(worst_layers=1),
+        reader.incidents(by_hand=True),
+        reader.step_range(),
+    )
     listed = explain_run(reader, incidents[-INCIDENTS_LISTED:])
     charts = Charts(reader, incidents)
     low = steps.start if start is None else min(max(start, steps.start), steps.stop)
@@ -66,13 +71,16 @@ def _data(reader: RunReader, start: int | None, stop: int | None, *, close_ups: 
     views = [charts.between(low, high)]
     if close_ups and len(steps) > BINS:
         views += charts.close_ups([_around(incident, steps) for incident in incidents[-close_ups:]])
+    replay, latest = reader.state().get("replay"), listed[-1] if listed else None
     first = len(incidents) - len(listed) + 1
     return {
         "run": reader.name,
         "about": _about(reader.info() | reader.state(), health.mode),
         "time": time.time(),
-        "verdict": verdict(health, incidents, listed[-1] if listed else None),
-        "figures": key_figures(health, incidents),
+        "verdict": replay_verdict(replay, incidents, latest)
+        if replay
+        else verdict(health, incidents, latest),
+        "figures": replay_figures(replay, health) if replay else key_figures(health),
         "steps": [steps.start, steps.stop],
         "layers": health.layers,
         "views": views,
@@ -94,6 +102,7 @@ def _card(number: int, explanation: Explanation, steps: range) -> Json:
         "number": number,
         "title": explanation.title,
         "lines": list(explanation.lines.items()),
+        "journal": [str(line["message"]) for line in incident.events[:_JOURNAL_LINES] if line.get("message")],
         "outcome": incident.outcome,
         "time": incident.start_time,
         "around": _around(incident, steps),

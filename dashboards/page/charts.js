@@ -2,7 +2,7 @@
 
 const ROW_HEIGHT = 14;
 const LONGEST_BRIDGE = 8;
-const TONES = { recovered: "good", quiet: "neutral", ongoing: "warn", unresolved: "warn", stopped: "bad" };
+const TONES = { recovered: "good", quiet: "neutral", commanded: "neutral", raised: "warn", ongoing: "warn", unresolved: "warn", stopped: "bad" };
 const RATIO = {
   place: (value) => Math.min(Math.max(Math.log2(value), 0), 8) / 8,
   stops: [[0, "calm"], [0.125, "calm"], [0.3, "mild"], [0.5, "high"], [1, "peak"]],

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fp8guard.explanation.words import counted, listed, named
 from fp8guard.record import Incident
-from fp8guard.record.incidents import was_applied
+from fp8guard.record.incidents import by_hand, skipped_steps, targets, was_applied
 from fp8guard.record.jsonfiles import Json
 from fp8guard.rules.catalog import ACTION_SPECS
 
@@ -15,10 +15,15 @@ def decisive(incident: Incident) -> Json:
         event
         for event in incident.events
         if event["action"]
-        and event.get("source") not in ("operator", "user")
+        and not is_trial_step(event)
         and "cause" not in event["signals"][:1]  # such a rule only acts on another's signal
     ]
     return max(lines or incident.events[:1], key=_strength)
+
+
+def is_trial_step(event: Json) -> bool:
+    """Such a skip is the price of a trial, and no remedy."""
+    return bool(event.get("on_snapshot")) and event["action"] == "skip"
 
 
 def _strength(event: Json) -> int:
@@ -31,32 +36,20 @@ def tensors_of(event: Json) -> list[str]:
     return [str(name) for name in tensors] if isinstance(tensors, list) else []
 
 
-def skipped_steps(events: Sequence[Json]) -> list[range]:
-    """The steps whose update these lines drop. Several rules may drop the same one."""
-    spans = []
-    for event in events:
-        if event["action"] == "skip":
-            try:
-                spans += [(int(first), int(last)) for first, last in event["steps"]]  # a folded line
-            except (KeyError, TypeError, ValueError):
-                spans.append((event["step"], event["step"]))
-    merged: list[range] = []
-    for first, last in sorted(spans):
-        if merged and first <= merged[-1].stop:
-            merged[-1] = range(merged[-1].start, max(merged[-1].stop, last + 1))
-        else:
-            merged.append(range(first, last + 1))
-    return merged
-
-
 def describe(incident: Incident) -> str:
     """Such as "skipped 2 updates and moved mlp.up to BF16", or "would have ..." for what was only seen."""
     acts = [event for event in incident.events if event["action"]]
     done = _phrases([event for event in acts if was_applied(event)])
     withheld = _phrases([e for e in acts if not was_applied(e) and e["action"] != "alert"])
+    if withheld and is_replayed(incident):
+        return f"would have {withheld}"
     if withheld:
         return "; ".join(filter(None, (done, f"only observing; would have {withheld}")))
-    return done or ACTION_SPECS["alert"].done
+    return done or ("would have " if is_replayed(incident) else "") + ACTION_SPECS["alert"].done
+
+
+def is_replayed(incident: Incident) -> bool:
+    return "point" in incident.events[0]
 
 
 def _phrases(events: Sequence[Json]) -> str:
@@ -69,6 +62,7 @@ def _phrases(events: Sequence[Json]) -> str:
 def _phrase(action: str, events: Sequence[Json]) -> str:
     if action == "skip":
         text = f"skipped {counted(sum(map(len, skipped_steps(events))), 'update')}"
+        text += " to try older weights" if all(map(is_trial_step, events)) else ""
     elif action == "rollback" and all(event.get("trial") for event in events):
         text = "tried a rollback"
     elif action == "lr" and any(event.get("lasting_cut") for event in events):
@@ -79,14 +73,8 @@ def _phrase(action: str, events: Sequence[Json]) -> str:
         restored = events[-1].get("restored_step")
         text = f"{text} to step {restored:,}" if isinstance(restored, int) else text.removesuffix(", last")
     elif action in ACTION_SPECS:
-        layers = list(dict.fromkeys(layer for event in events for layer in _targets(event)))
+        layers = list(dict.fromkeys(layer for event in events for layer in targets(event)))
         text = ACTION_SPECS[action].done.format(layers=named(layers, 2) or "all layers")
     else:
         text = f"taken the action {action}"
-    by_hand = all(event.get("source") in ("operator", "user") for event in events)
-    return f"{text} (by hand)" if by_hand else text
-
-
-def _targets(event: Json) -> list[str]:
-    targets = event.get("targets")
-    return [str(layer) for layer in (targets if isinstance(targets, list) else event["layers"])]
+    return f"{text} (by hand)" if all(map(by_hand, events)) else text

@@ -2,9 +2,10 @@
 
 import math
 
-from fp8guard.explanation.actions import decisive, tensors_of
+from fp8guard.explanation.actions import decisive, is_replayed, tensors_of
 from fp8guard.record import Incident
 from fp8guard.record.jsonfiles import Json, number
+from fp8guard.record.levels import acceptance
 from fp8guard.rules.catalog import CLIPPED, DAMAGED, DIAGNOSED, OUTLIER, POISONED, SIGNALS, STUCK
 
 _BY_CAUSE = {
@@ -14,13 +15,19 @@ _BY_CAUSE = {
     "weights": "If it returns at the same point, lower the learning rate or clip gradients harder. If one "
     "value jumped for no reason, suspect the GPU's memory.",
 }
+_ACCEPTED = (
+    "Look for a change in the data or the objective at this step. If it was meant, say so with "
+    "`fp8guard ctl DIR expect-change`, or beforehand with guard.expect_change()."
+)
 
 
 def advise(incident: Incident) -> str:
     """Empty if nothing is known beyond what the incident's own message says."""
     event = decisive(incident)
-    if event.get("source") == "guard":
+    if event.get("source") == "guard" or incident.outcome == "commanded":
         return ""
+    if incident.outcome == "raised" and acceptance(incident):
+        return _ACCEPTED
     advice = [_BY_CAUSE.get(incident.cause or "") or _by_signal(event)]
     if incident.cause == "precision" and advice[0] not in (CLIPPED, POISONED, STUCK):
         advice = [OUTLIER]
@@ -28,6 +35,8 @@ def advise(incident: Incident) -> str:
         advice = [SIGNALS["divergences"].advice, "`fp8guard ctl DIR restore-lr` undoes the cut."]
     if incident.outcome == "stopped":
         advice.append("Mend the cause before resuming from the last checkpoint.")
+    if is_replayed(incident):
+        return " ".join(filter(None, advice))
     if not incident.applied and set(incident.actions) != {"alert"}:
         advice.append('To let the guard act, attach with mode="enforce".')
     elif incident.cause is None and not incident.layers and DIAGNOSED.intersection(incident.actions):

@@ -1,62 +1,62 @@
 """The banner and the key figures: is the run healthy, which layer went wrong, what did the guard do."""
 
-import math
 from collections.abc import Sequence
 
-from fp8guard.explanation import actions
 from fp8guard.explanation.story import Explanation
-from fp8guard.explanation.words import counted
+from fp8guard.explanation.words import counted, listed, named
 from fp8guard.record import Health, Incident
-from fp8guard.record.incidents import was_applied
+from fp8guard.record.health import duration
 from fp8guard.record.jsonfiles import Json
-from fp8guard.rules.catalog import BLINDNESS_SIGNALS, SIGNALS
 
-_TONES = {"healthy": "good", "finished": "good", "incident": "warn", "stalled": "bad"}
-# An alert fires once and cools down. These say whether its matter still stands.
-_STANDING = {
-    **{name: SIGNALS[name].blindness for name in BLINDNESS_SIGNALS},
-    "nonfinite": "The latest loss or gradient is not finite.",
-}
+_IDLE_NAMED = 40
 
 
 def verdict(health: Health, incidents: Sequence[Incident], latest: Explanation | None) -> Json:
     """`tone` is good, warn or bad. `notes` are (label, text)."""
-    tone, title, message = _TONES.get(health.status, "bad"), health.status.capitalize(), health.message
-    standing = [text for signal, text in _STANDING.items() if health.signals.get(signal, 0) > 0]
-    if not math.isfinite(health.signals.get("loss", 0)) and not health.signals.get("nonfinite"):
-        standing.append(_STANDING["nonfinite"])
-    cut = any(line.get("lasting_cut") for incident in incidents for line in incident.events)
-    if cut and (factor := health.signals.get("lr_factor", 1)) < 1:
-        standing.append(f"The guard has cut the learning rate to {factor:.0%} of the schedule's.")
-    if health.status == "incident":
-        message = f"The run is at step {health.step:,}." if health.step is not None else ""
-    elif tone == "good" and (standing or any(one.outcome == "unresolved" for one in incidents[-1:])):
-        tone, title = "warn", "Needs a look" if health.status == "healthy" else "Finished, needs a look"
-        message = message.replace("Training normally", "Training")
-    elif tone == "good" and any(not one.applied for one in incidents):
-        tone = "warn"
-    notes = [("Now", " ".join(standing))] if standing else []
-    if latest:
-        why = next(latest.lines[label] for label in ("Cause", "Then", "Signal") if label in latest.lines)
-        notes += [("Latest", latest.title), ("Why", why), ("Action", latest.lines["Action"])]
-    notes += [("Record", problem) for problem in health.problems]
-    message = f"{message} {_tally(incidents)}".strip()
-    return {"tone": tone, "title": title, "message": message, "notes": notes}
+    notes = _latest(latest) + [("Record", problem) for problem in health.problems]
+    message = f"{health.message} {_tally(incidents)}"
+    return {"tone": health.tone, "title": health.title, "message": message, "notes": notes}
+
+
+def replay_verdict(replay: Json, incidents: Sequence[Incident], latest: Explanation | None) -> Json:
+    """For a log, whose run the guard never saw and whose end it does not know."""
+    runs = f" in {len(replay['restarts']) + 1} runs, which are laid end to end" if replay["restarts"] else ""
+    found = (
+        f"would have seen {counted(len(incidents), 'incident')}" if incidents else "would have been silent"
+    )
+    message = f"This is a replay of a log{runs}. The guard never ran with it, and {found}."
+    notes = _latest(latest)
+    if idle := replay["idle_rules"]:
+        text = f"The log lacks the signals that these rules read: {named(idle, _IDLE_NAMED)}."
+        notes.append(("Idle rules", text))
+    notes += [("Note", note) for note in replay["notes"]]
+    return {"tone": "warn" if incidents else "quiet", "title": "Replay", "message": message, "notes": notes}
+
+
+def _latest(latest: Explanation | None) -> list[tuple[str, str]]:
+    if latest is None:
+        return []
+    why = latest.lines.get("Cause") or latest.lines["Signal"]
+    return [("Latest", latest.title), ("Why", why), ("Action", latest.lines["Action"])]
 
 
 def _tally(incidents: Sequence[Incident]) -> str:
-    if not incidents:
+    outcomes = [incident.outcome for incident in incidents if incident.outcome != "commanded"]
+    if not outcomes:
         return "No incidents."
-    words = [incident.outcome for incident in incidents]
-    text, recovered = counted(len(words), "incident"), words.count("recovered")
-    if recovered == len(words):
+    text, recovered, raised = (
+        counted(len(outcomes), "incident"),
+        *map(outcomes.count, ("recovered", "raised")),
+    )
+    if recovered == len(outcomes):
         return f"{text}, {'all ' if recovered > 1 else ''}recovered."
-    if not any(incident.applied for incident in incidents):
+    if not any(incident.applied for incident in incidents if incident.outcome != "commanded"):
         return f"{text}, only observed."
-    return f"{text}, {recovered:,} recovered." if recovered else f"{text}."
+    parts = [f"{recovered:,} recovered"] * bool(recovered) + [f"{raised:,} left the loss high"] * bool(raised)
+    return f"{text}: {listed(parts)}." if parts and len(outcomes) > 1 else f"{text}."
 
 
-def key_figures(health: Health, incidents: Sequence[Incident]) -> list[Json]:
+def key_figures(health: Health) -> list[Json]:
     signals, totals = health.signals, health.totals
     figures = []
 
@@ -64,7 +64,10 @@ def key_figures(health: Health, incidents: Sequence[Incident]) -> list[Json]:
         figures.append({"label": label, "value": value, "note": note})
 
     if health.step is not None:
-        add("Step", f"{health.step:,}", counted(totals["tokens"], "token") if totals.get("tokens") else "")
+        note = counted(totals["tokens"], "token") if totals.get("tokens") else ""
+        if health.tone == "bad" and health.idle_seconds is not None:
+            note = f"{duration(health.idle_seconds)} ago"
+        add("Step", f"{health.step:,}", note)
     if "loss" in signals:
         validation = f"validation {signals['val_loss']:.4g}" if "val_loss" in signals else ""
         add("Loss", f"{signals['loss']:.4g}", validation)
@@ -73,8 +76,7 @@ def key_figures(health: Health, incidents: Sequence[Incident]) -> list[Json]:
         note = f"{len(health.bf16_layers):,} moved to BF16" if health.bf16_layers else ""
         add("Layers in FP8", f"{in_fp8:,} of {health.layers:,}", note)
     if health.step is not None and (health.mode == "enforce" or health.actions):
-        lines = (filter(was_applied, incident.events) for incident in incidents)
-        skipped = sum(len(steps) for events in lines for steps in actions.skipped_steps(list(events)))
+        skipped = health.actions.get("skip", 0)
         note = f"{skipped:,} skipped, {health.steps_lost:,} rolled back"
         add("Steps lost", f"{skipped + health.steps_lost:,}", note)
     if signals.get("step_seconds", 0) > 0:
@@ -84,3 +86,17 @@ def key_figures(health: Health, incidents: Sequence[Incident]) -> list[Json]:
     if totals.get("step_seconds") and totals.get("guard_seconds"):
         add("Guard's cost", f"{totals['guard_seconds'] / totals['step_seconds']:.1%}", "of step time")
     return figures
+
+
+def replay_figures(replay: Json, health: Health) -> list[Json]:
+    idle, (first, last) = len(replay["idle_rules"]), replay["steps"]
+    figures = [
+        ("Points", f"{replay['points']:,}", f"steps {first:,} to {last:,}"),
+        ("Last loss", f"{health.signals['loss']:.4g}" if "loss" in health.signals else "none", ""),
+        (
+            "Rules tried",
+            f"{replay['rules'] - idle:,} of {replay['rules']:,}",
+            f"{idle:,} idle" if idle else "",
+        ),
+    ]
+    return [dict(zip(("label", "value", "note"), figure, strict=True)) for figure in figures]

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fp8guard.explanation import actions
+from fp8guard.explanation import actions, signals
 from fp8guard.explanation.advice import advise
 from fp8guard.explanation.words import counted, listed, named, sentence
 from fp8guard.record import Incident, RunReader, RunSeries, jsonable
-from fp8guard.record.incidents import QUIET_STEPS, first_step, main_finding, was_applied
+from fp8guard.record.concerns import why_accepted
+from fp8guard.record.incidents import QUIET_STEPS, first_step, main_finding, skipped_steps, was_applied
 from fp8guard.record.jsonfiles import Json
+from fp8guard.record.levels import acceptance
 
 _CAUSES = {
     "transient": "Transient: the same computation was healthy when repeated",
@@ -22,6 +24,7 @@ _LOSSES_COMPARED = 8
 _FIELDS = (
     *("id", "first_step", "last_step", "start_time", "rule", "rules", "reason", "layers", "actions"),
     *("applied", "cause", "rank", "host", "steps_lost", "tokens_lost", "outcome", "recovered_step"),
+    "origin",
 )
 
 
@@ -38,6 +41,12 @@ class Explanation:
         """Plain text, in which names are as the user gave them: escape it for wherever it goes."""
         return "\n".join([self.title, *(f"{label}: {text}" for label, text in self.lines.items())])
 
+    @property
+    def summary(self) -> str:
+        """One line, in plain text too."""
+        told = (self.lines[label] for label in ("Signal", "Action", "Outcome") if label in self.lines)
+        return " ".join([f"{self.title}.", *told])
+
     def to_json(self) -> Json:
         facts = {name: getattr(self.incident, name) for name in _FIELDS}
         lines = {label.lower(): text for label, text in self.lines.items()}
@@ -53,31 +62,22 @@ def explain(
     tokens: RunSeries | None = None,
 ) -> Explanation:
     """`distributed` names the rank. The run's `loss` and `tokens` add to the outcome and to what was lost."""
-    first, last = incident.first_step, incident.last_step
-    steps = f"Step {first:,}" if first == last else f"Steps {first:,} to {last:,}"
-    layers = _layers(incident.events[0])
-    where = f" in {named(layers, 1)}" if layers else ""
-    turns = _turns(incident)
-    where += "".join(
-        f", then {event['rule']}"
-        + (f" in {named(event['layers'], 1)}" if event["layers"] and not layers else "")
-        for event in turns
-    )
+    opening, turns = _opening(incident), _turns(incident)
     lines = {
-        "Signal": _signal(incident.events[0], distributed),
-        "Then": " ".join(f"At step {first_step(e):,}, {_signal(e, distributed)}" for e in turns),
+        "Signal": signals.describe(opening, incident.loss, distributed=distributed),
+        "Then": " ".join(_turn(event, opening, distributed) for event in turns).strip(),
         "Action": sentence(actions.describe(incident)),
         **_cause(incident),
         "Lost": _lost(incident, tokens),
-        "Outcome": _outcome(incident) + (_loss_around(incident, loss) if loss else ""),
+        "Outcome": _outcome(incident, loss),
         "Change": advise(incident),
     }
-    return Explanation(incident, f"{steps}: {incident.rule}{where}", {k: v for k, v in lines.items() if v})
+    return Explanation(incident, _title(incident, opening, turns), {k: v for k, v in lines.items() if v})
 
 
 def explain_run(reader: RunReader, incidents: list[Incident] | None = None) -> list[Explanation]:
-    """All of a run's incidents, oldest first, or those given."""
-    incidents = reader.incidents() if incidents is None else incidents
+    """All of a run's incidents and commands, oldest first, or those given."""
+    incidents = reader.incidents(by_hand=True) if incidents is None else incidents
     if not incidents:
         return []
     distributed = reader.info().get("world_size", 1) != 1
@@ -87,29 +87,52 @@ def explain_run(reader: RunReader, incidents: list[Incident] | None = None) -> l
     return [explain(incident, distributed=distributed, loss=loss, tokens=tokens) for incident in incidents]
 
 
-def _layers(event: Json) -> list[str]:
-    """A NaN spreads to every later layer, so the one where it began is the one to name."""
-    origin = event.get("first_bad_layer")
-    return [str(origin)] if origin else list(event["layers"])
+def _opening(incident: Incident) -> Json:
+    """The first signal. A corrupt value comes before the rules that saw its effects at the same step."""
+    acts = [event for event in incident.events if event["action"]]
+    seen = [event for event in acts if not actions.is_trial_step(event)] or acts
+    corrupt = (e for e in seen if e["step"] == seen[0]["step"] and "corrupt_state" in e["signals"])
+    return next(corrupt, seen[0])
 
 
-def _signal(event: Json, distributed: bool) -> str:
-    reason = str(event.get("reason") or event.get("message") or f"rule {event['rule']} fired")
-    text = reason.removesuffix(".")
-    if places := actions.tensors_of(event) or event["layers"]:
-        text += f" in {named(places, 2)}"
-    if distributed and event.get("rank") is not None:
-        text += f", on rank {event['rank']}" + (f" ({event['host']})" if event.get("host") else "")
-    return f"{text}."
+def _title(incident: Incident, opening: Json, turns: list[Json]) -> str:
+    first, last = (step - _shift(opening) for step in (incident.first_step, incident.last_step))
+    steps = f"Step {first:,}" if first == last else f"Steps {first:,} to {last:,}"
+    if incident.outcome == "commanded":
+        where = f" for {named(incident.layers, 1)}" if incident.layers else ""
+        return f"{steps}: {opening['action']}{where}, by hand"
+    # A NaN or a corrupt value spreads to every later layer, so the one where it began is the one to name.
+    layers = [incident.origin] if incident.origin else opening["layers"]
+    title = f"{steps}: {opening['rule'] or incident.rule}" + (f" in {named(layers, 1)}" if layers else "")
+    for event in turns:
+        title += f", then {event['rule']}"
+        title += f" in {named(event['layers'], 1)}" if event["layers"] and not layers else ""
+    return title
+
+
+def _shift(event: Json) -> int:
+    """A replay lays the runs of a log end to end. Less this, a step is the log's own."""
+    return int(event.get("shift", 0))
+
+
+def _turn(event: Json, opening: Json, distributed: bool) -> str:
+    """Nothing, if it is only the trial of the same loss."""
+    if event["signals"] == opening["signals"] == ["loss"] and (
+        "present_loss" in event or "accepted" in event
+    ):
+        return ""
+    text = signals.describe(event, distributed=distributed)
+    return f"At step {first_step(event) - _shift(event):,}, {text[:1].lower()}{text[1:]}"
 
 
 def _turns(incident: Incident) -> list[Json]:
     """The later lines that changed its course: the decisive one, what led to its cause, and a stop."""
-    stops = [event for event in incident.events if event["action"] == "stop"]
+    acts = [event for event in incident.events if event["action"] and not actions.is_trial_step(event)]
+    stops = [event for event in acts if event["action"] == "stop"]
     finding = main_finding(incident.events)
-    diagnosed = [e for e in incident.events if finding and e["action"] and _same_finding(e, finding)]
+    diagnosed = [e for e in acts if finding and _same_finding(e, finding)]
     by_rule = {event["rule"]: event for event in [*stops[:1], *diagnosed[:1], actions.decisive(incident)]}
-    return sorted((e for rule, e in by_rule.items() if rule != incident.events[0]["rule"]), key=first_step)
+    return sorted((e for rule, e in by_rule.items() if rule != _opening(incident)["rule"]), key=first_step)
 
 
 def _same_finding(event: Json, finding: Json) -> bool:
@@ -118,7 +141,7 @@ def _same_finding(event: Json, finding: Json) -> bool:
 
 def _cause(incident: Incident) -> dict[str, str]:
     """The cause behind the strongest action, and then each other cause that was found."""
-    if (main := main_finding(incident.events)) is None:
+    if incident.cause is None or (main := main_finding(incident.events)) is None:
         return {}
     findings = {str(main["cause"]): main}
     for event in incident.events:
@@ -127,7 +150,8 @@ def _cause(incident: Incident) -> dict[str, str]:
     texts = []
     for cause, finding in findings.items():
         notes = [f"step {first_step(finding):,}"] if len(findings) > 1 else []
-        notes += [f"batch {finding['batch']}"] if finding.get("batch") is not None else []
+        one_batch = finding.get("batch") is not None and not acceptance(incident)
+        notes += [f"batch {finding['batch']}"] if one_batch else []
         texts.append(_CAUSES.get(cause, cause) + (f" ({', '.join(notes)})." if notes else "."))
     evidence = next(
         (e["evidence"] for e in incident.events if _same_finding(e, main) and e.get("evidence")), ""
@@ -138,7 +162,7 @@ def _cause(incident: Incident) -> dict[str, str]:
 def _lost(incident: Incident, tokens: RunSeries | None) -> str:
     if not incident.applied or set(incident.actions) == {"alert"}:
         return ""
-    skipped = actions.skipped_steps([event for event in incident.events if was_applied(event)])
+    skipped = skipped_steps([event for event in incident.events if was_applied(event)])
     parts = []
     if skipped:
         each = [tokens.values[_exact(tokens, s.start, s.stop)] for s in skipped] if tokens else []
@@ -160,14 +184,31 @@ def _exact(series: RunSeries, start: int, stop: int) -> slice:
     return slice(low, high if exact else low)
 
 
-def _outcome(incident: Incident) -> str:
-    return {
+def _outcome(incident: Incident, loss: RunSeries | None) -> str:
+    levels, accepted = incident.loss, acceptance(incident)
+    why = f" {why_accepted(accepted)}" if accepted else ""
+    if accepted and accepted.get("kept_checkpoint"):
+        why += f" Checkpoint {accepted['kept_checkpoint']} is kept, in case the weights are damaged."
+    if incident.outcome == "raised" and levels:
+        return f"The loss stayed high: {levels.before:.4g} before and {levels.after:.4g} after.{why}"
+    last, only_alerts = incident.last_step - _shift(incident.events[0]), set(incident.actions) == {"alert"}
+    passed = (
+        levels and levels.came_back and _opening(incident)["signals"] == ["loss"] and levels.peak > levels.bar
+    )
+    if incident.outcome == "quiet" and levels and passed and levels.after <= levels.bar:
+        return f"The loss came back by itself, to {levels.after:.4g}."
+    if incident.events[0].get("source") == "guard" and incident.outcome != "stopped":
+        return ""
+    waiting = "the loss has not come back yet" if levels and not levels.came_back else ""
+    text = {
         "recovered": f"Recovered by step {incident.recovered_step or 0:,}.",
-        "quiet": f"No rule fired after step {incident.last_step:,}, but the problem may remain.",
-        "ongoing": "Still going on: too few healthy steps have followed.",
+        "quiet": f"No rule fired after step {last:,}, but the problem may remain.",
+        "ongoing": f"Still going on: {waiting or 'too few healthy steps have followed'}.",
         "stopped": "Not recovered: the guard stopped the run.",
         "unresolved": "Not known: the run ended before enough healthy steps had followed.",
-    }[incident.outcome]
+    }.get(incident.outcome, "")
+    unrelated = only_alerts and levels is None
+    return (text + (_loss_around(incident, loss) if loss and not unrelated else "") + why).strip()
 
 
 def _loss_around(incident: Incident, loss: RunSeries) -> str:
@@ -177,4 +218,5 @@ def _loss_around(incident: Incident, loss: RunSeries) -> str:
     if not all(map(len, sides)) or loss.times[before][-1] > incident.end_time + 1:  # redone after a restart
         return ""
     with np.errstate(invalid="ignore"):
-        return " Loss {:.4g} before, {:.4g} after.".format(*map(np.median, sides))
+        level = incident.loss.before if incident.loss else np.median(sides[0])
+        return f" The loss was {level:.4g} before and {np.median(sides[1]):.4g} after."

@@ -1,5 +1,6 @@
 """Numbers and lists as people write them."""
 
+import math
 from collections.abc import Sequence
 
 
@@ -16,4 +17,15 @@ def named(names: Sequence[str], most: int = 3) -> str:
 
 
 def sentence(text: str) -> str:
-    return text[:1].upper() + text[1:] + "."
+    return text[:1].upper() + text[1:] + ("" if text.endswith((".", "?", "!")) else ".")
+
+
+def figure(value: float, beside: float = math.nan) -> str:
+    """Three digits, or as many as tell it from the number `beside` it."""
+    if math.isinf(value):
+        return "infinite"
+    digits = 3
+    while value != beside and digits < 17 and f"{value:.{digits}g}" == f"{beside:.{digits}g}":
+        digits += 1
+    rounded = float(f"{value:.{digits}g}")
+    return f"{rounded:,.0f}" if 1000 <= abs(rounded) < 1e9 and rounded.is_integer() else f"{value:.{digits}g}"

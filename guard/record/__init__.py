@@ -4,6 +4,7 @@ The trainer writes through `Recorder` and listens through `Inbox`. Everything el
 `RunReader`. docs/run-directory.md describes the files.
 """
 
+from fp8guard.record.concerns import Concern
 from fp8guard.record.directory import FORMAT, is_run
 from fp8guard.record.health import Health, LayerHealth
 from fp8guard.record.inbox import COMMANDS, Command, Inbox
@@ -20,6 +21,7 @@ __all__ = [
     "COMMANDS",
     "FORMAT",
     "Command",
+    "Concern",
     "Health",
     "Inbox",
     "Incident",

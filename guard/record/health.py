@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fp8guard.record.ages import Ages
-from fp8guard.record.incidents import Incident
+from fp8guard.record.concerns import Concern
+from fp8guard.record.incidents import Incident, name_layers
 from fp8guard.record.jsonfiles import Json, jsonable, number
 from fp8guard.record.table import Array
 
@@ -17,6 +18,9 @@ STALL_SECONDS = 60.0
 STARTUP_SECONDS = 600.0  # the first steps may compile
 HEARTBEAT_SECONDS = 30.0
 RECENT_STEPS = 128
+_SPEED = ("step_seconds", "tokens_per_second", "mfu")
+_BAD = ("stalled", "dead", "stopped")
+_ATTENTION = ("stalled", "incident", "dead", "stopped", "unreadable", "finished")
 
 
 @dataclass(frozen=True)
@@ -24,25 +28,27 @@ class LayerHealth:
     """A layer's worst readings over the last `RECENT_STEPS` steps. None is missing."""
 
     layer: str
-    precision: str  # "fp8" or "bf16"
+    precision: str  # "fp8", "bf16", or "plain" for a module that is no FP8 layer
     overflow_ratio: float | None
     underflow_fraction: float | None
     blamed: bool  # named by an incident in those steps
+    origin: bool = False  # of such an incident: the other layers that it names are victims
 
 
 @dataclass(frozen=True)
 class Health:
     run: str
     status: str
-    """One of `STATUSES`. A trainer that ended with an exception is "dead" too."""
+    """One of `STATUSES`. A trainer that ended with an exception is "dead" too. A live run is "incident"
+    while one is open, and while it has `concerns`."""
     message: str
-    """The status as a sentence."""
+    """The status and the concerns, as sentences."""
     mode: str | None
     step: int | None
     step_time: float | None
     """When the last step ended, in seconds since the epoch."""
     signals: dict[str, float]
-    """The latest value of every run signal."""
+    """The latest value of every run signal. A dead or stalled run has no speed."""
     totals: dict[str, float]
     """steps, loss_spikes, overflow_steps, nonfinite_steps, tokens, step_seconds and guard_seconds."""
     layers: int
@@ -57,6 +63,15 @@ class Health:
     last_incident: Incident | None
     problems: tuple[str, ...]
     """Damage to the directory, and data that could not be recorded."""
+    tone: str = "good"
+    """One of "good", "warn" (it needs a look) or "bad" (it is not training, and has not finished)."""
+    title: str = ""
+    """The verdict in a word or three."""
+    concerns: tuple[Concern, ...] = ()
+    error: str | None = None
+    """The exception that ended the trainer."""
+    idle_seconds: float | None = None
+    """Since the last step."""
 
     def to_json(self) -> Json:
         """Strict JSON data. The last incident has its summary in place of its journal lines."""
@@ -86,7 +101,13 @@ def is_alive(state: Json, locked: bool | None, ages: Ages, *, process_ended: boo
 
 
 def judge(
-    state: Json, alive: bool, incident: Incident | None, ages: Ages, stall_seconds: float | None
+    state: Json,
+    alive: bool,
+    incidents: Sequence[Incident],
+    ages: Ages,
+    stall_seconds: float | None,
+    *,
+    concerned: bool,
 ) -> tuple[str, str]:
     """The status, and a sentence that says why."""
     step, ended = state.get("step"), state.get("status")
@@ -96,16 +117,18 @@ def judge(
     if ended == "finished":
         return "finished", f"The run finished {at}."
     if ended == "stopped":
-        stops = [event for event in incident.events if event["action"] == "stop"] if incident else []
-        by_rule = stops and stops[-1].get("source") != "operator" and stops[-1]["step"] >= (step or 0)
+        stops = [event for one in incidents for event in one.events if event["action"] == "stop"]
+        by_rule = stops and stops[-1]["step"] >= (step or 0)
         why = f" by rule {stops[-1]['rule']}" if by_rule else ""
         return "stopped", f"The run was stopped {at}{why}."
     if ended == "failed":
-        return "dead", f"The trainer ended with an error {at}."
+        error = f": {str(state['error']).removesuffix('.')}" if state.get("error") else ""
+        return "dead", f"The trainer ended with an error {at}{error}."
     if not alive:
         silent = ages.heartbeat
         seen = f" It was last seen {duration(silent)} ago." if math.isfinite(silent) else ""
-        return "dead", f"The trainer died {at}, without closing the run.{seen}"
+        why = "It left no error, as after a kill by the scheduler or for want of memory: see the job's log."
+        return "dead", f"The trainer died {at}, without closing the run.{seen} {why}"
     if stall_seconds is None:
         floor = STARTUP_SECONDS if step == state.get("first_step") else STALL_SECONDS
         stall_seconds = max(floor, 5 * number(state.get("slowest_step_seconds"), 0.0))
@@ -114,9 +137,43 @@ def judge(
         if ages.heartbeat >= HEARTBEAT_SECONDS:
             text += " Its heartbeat is late too: check the file system and the hosts' clocks."
         return "stalled", text
-    if incident and incident.outcome == "ongoing":
-        return "incident", f"Incident at {incident.summary}."
-    return "healthy", "Waiting for the first step." if step is None else f"Training normally {at}."
+    training = "Waiting for the first step." if step is None else f"Training {at}."
+    if ongoing := _ongoing(incidents):
+        where = f" in {name_layers(ongoing.layers, 1)}" if ongoing.layers else ""
+        return (
+            "incident",
+            f"{training} The incident of step {ongoing.first_step} is open: {ongoing.rule}{where}.",
+        )
+    if concerned:
+        return "incident", training
+    return "healthy", training if step is None else f"Training normally {at}."
+
+
+def _ongoing(incidents: Sequence[Incident]) -> Incident | None:
+    return next((one for one in reversed(incidents) if one.outcome == "ongoing"), None)
+
+
+def headline(status: str, incidents: Sequence[Incident], concerns: Sequence[Concern]) -> tuple[str, str]:
+    """The tone and the title."""
+    if status in _BAD:
+        return "bad", status.capitalize()
+    if (ongoing := _ongoing(incidents)) and (set(ongoing.actions) != {"alert"} or not concerns):
+        return "warn", "Incident"
+    unresolved = any(one.outcome == "unresolved" for one in incidents[-1:])
+    if concerns or unresolved or not all(one.applied for one in incidents):
+        return "warn", "Finished, needs a look" if status == "finished" else "Needs a look"
+    return "good", status.capitalize()
+
+
+def latest_signals(state: Json, status: str) -> dict[str, float]:
+    gone = _SPEED if status in ("dead", "stalled") else ()
+    return {name: value for name, value in state.get("run", {}).items() if name not in gone}
+
+
+def troubled_first(run: Json) -> tuple[bool, int, str]:
+    """The order of a list of runs, for `Health.to_json` and for an entry that says "unreadable"."""
+    status = run["status"]
+    return run.get("tone") == "good", _ATTENTION.index(status) if status in _ATTENTION else 1, run["run"]
 
 
 def severity(overflow_ratio: Array, underflow_fraction: Array) -> Array:
@@ -128,21 +185,31 @@ def severity(overflow_ratio: Array, underflow_fraction: Array) -> Array:
 
 
 def rank_layers(
-    layers: Sequence[str], peaks: Mapping[str, Array], bf16: Sequence[str], blamed: Sequence[str], most: int
+    layers: Sequence[str], peaks: Mapping[str, Array], state: Json, recent: Sequence[Incident], most: int
 ) -> tuple[LayerHealth, ...]:
-    """The `most` worst layers: those that incidents name, then those in BF16, then by their readings."""
+    """The `most` worst layers: origins, those that incidents name, those in BF16, then by their readings."""
     overflow, underflow = peaks["overflow_ratio"], peaks["underflow_fraction"]
-    score, demoted, named = severity(overflow, underflow), set(bf16), set(blamed)
-    order = sorted(
-        range(len(layers)), key=lambda i: (layers[i] not in named, layers[i] not in demoted, -score[i])
-    )
+    score, demoted = severity(overflow, underflow), set(state.get("bf16_layers", ()))
+    named, origins = {layer for one in recent for layer in one.layers}, {one.origin for one in recent}
+    guarded = set(state.get("layers", ()))
+
+    def precision(i: int) -> str:
+        if layers[i] in demoted:
+            return "bf16"
+        return "plain" if layers[i] not in guarded and np.isnan([overflow[i], underflow[i]]).all() else "fp8"
+
+    def urgency(i: int) -> tuple[bool, bool, bool, float]:
+        return layers[i] not in origins, layers[i] not in named, layers[i] not in demoted, -score[i]
+
+    listed = [i for i in range(len(layers)) if layers[i] in named or precision(i) != "plain"]
     return tuple(
         LayerHealth(
             layer=layers[i],
-            precision="bf16" if layers[i] in demoted else "fp8",
+            precision=precision(i),
             overflow_ratio=None if np.isnan(overflow[i]) else float(overflow[i]),
             underflow_fraction=None if np.isnan(underflow[i]) else float(underflow[i]),
             blamed=layers[i] in named,
+            origin=layers[i] in origins,
         )
-        for i in order[:most]
+        for i in sorted(listed, key=urgency)[:most]
     )

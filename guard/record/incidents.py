@@ -1,4 +1,4 @@
-"""Group journal lines into incidents: what set the guard off, what it did, and how that ended."""
+"""An incident: what set the guard off, what it did, and how that ended."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,18 @@ from fp8guard.rules.catalog import ACTION_SPECS
 
 QUIET_STEPS = 50
 """An incident is over when the guard says so, or after this many steps without a further action."""
-_OPENING = frozenset(name for name, spec in ACTION_SPECS.items() if spec.opens_incident)
+
+
+@dataclass(frozen=True)
+class LossLevels:
+    """The loss around an incident. `before` and `after` are medians."""
+
+    before: float
+    peak: float
+    after: float
+    bar: float
+    """A level above this counts as raised."""
+    came_back: bool
 
 
 @dataclass(frozen=True)
@@ -28,7 +39,7 @@ class Incident:
     layers: tuple[str, ...]
     """Every layer named, the first one to go wrong first."""
     actions: dict[str, int]
-    """How often each action was taken, in order of first use."""
+    """How often each action was taken, in order of first use. A skip counts once a step."""
     applied: bool
     """False if the guard only observed: `actions` is what it would have done."""
     cause: str | None
@@ -39,10 +50,14 @@ class Incident:
     """Steps undone by rollbacks. Skipped updates are in `actions`."""
     tokens_lost: int
     outcome: str
-    """One of "ongoing", "recovered", "quiet" (the rules fell silent with nothing done, which proves no
-    recovery), "stopped" (by the guard) and "unresolved" (the process ended first)."""
+    """One of "ongoing", "recovered", "raised" (the loss stayed high), "quiet" (the rules fell silent with
+    nothing done, which proves no recovery), "stopped" (by the guard), "unresolved" (the process ended first)
+    and "commanded" (a person asked for the action)."""
     recovered_step: int | None
     events: tuple[Json, ...]
+    origin: str | None = None
+    """The layer in which a corrupt value or a NaN was first seen. The other layers are its victims."""
+    loss: LossLevels | None = None
 
     @property
     def summary(self) -> str:
@@ -74,11 +89,51 @@ def was_applied(event: Json) -> bool:
     return event.get("applied") is not False
 
 
+def by_hand(event: Json) -> bool:
+    return event.get("source") in ("operator", "user")
+
+
+def targets(event: Json) -> list[str]:
+    """The layers that a line's action was taken on."""
+    named = event.get("targets")
+    return [str(layer) for layer in (named if isinstance(named, list) else event["layers"])]
+
+
+def by_process(events: Iterable[Json]) -> list[list[Json]]:
+    processes: list[list[Json]] = [[]]
+    for event in events:
+        if event.get("kind") == "start" and processes[-1]:
+            processes.append([])
+        processes[-1].append(event)
+    return processes
+
+
+def skipped_steps(events: Iterable[Json]) -> list[range]:
+    """The steps whose update these lines of one process drop. Several rules may drop the same one."""
+    spans = []
+    for event in events:
+        if event["action"] == "skip":
+            try:
+                spans += [(int(first), int(last)) for first, last in event["steps"]]  # a folded line
+            except (KeyError, TypeError, ValueError):
+                spans.append((event["step"], event["step"]))
+    merged: list[range] = []
+    for first, last in sorted(spans):
+        if merged and first <= merged[-1].stop:
+            merged[-1] = range(merged[-1].start, max(merged[-1].stop, last + 1))
+        else:
+            merged.append(range(first, last + 1))
+    return merged
+
+
 def count_actions(events: Iterable[Json]) -> dict[str, int]:
     counts: Counter[str] = Counter()
-    for event in events:
-        if event["action"]:
-            counts[event["action"]] += int(event.get("count", 1))
+    for lines in by_process(events):
+        for event in lines:
+            if event["action"]:
+                counts[event["action"]] += 0 if event["action"] == "skip" else int(event.get("count", 1))
+        if skipped := skipped_steps(lines):
+            counts["skip"] += sum(map(len, skipped))
     return dict(counts)
 
 
@@ -97,59 +152,20 @@ def main_finding(events: Iterable[Json]) -> Json | None:
     return max((event for event in events if event.get("cause")), key=weight, default=None)
 
 
-def group(events: Sequence[Json], step: int | None, running: bool) -> list[Incident]:
-    """The incidents of a run that has reached `step`, oldest first."""
-    sessions: list[list[Json]] = [[]]
-    for event in events:
-        if event.get("kind") == "start" and sessions[-1]:
-            sessions.append([])
-        sessions[-1].append(event)
-    incidents = []
-    for session in sessions:
-        reached = max((event["step"] for event in session), default=0)
-        if session is sessions[-1]:
-            incidents += _in_session(session, max(reached, step or 0), running)
-        else:
-            incidents += _in_session(session, reached, False)
-    return incidents
-
-
-def _in_session(events: list[Json], reached: int, running: bool) -> list[Incident]:
-    incidents: list[Incident] = []
-    members: list[Json] = []
-    last = 0
-    for event in sorted(events, key=first_step):  # a folded line is written late
-        if members and first_step(event) > last + QUIET_STEPS and event.get("kind") != "recovered":
-            incidents.append(_build(members, "recovered", last + 1))
-            members = []
-        by_hand = event.get("source") in ("operator", "user")
-        if event["action"] in _OPENING and (members or not by_hand):
-            last = max(last, event["step"]) if members else event["step"]
-            members.append(event)
-        elif members and (event["action"] or event.get("kind") == "recovered"):
-            members.append(event)
-            if event.get("kind") == "recovered" and first_step(event) >= last:
-                incidents.append(_build(members, "recovered", first_step(event)))
-                members = []
-    if not members:
-        return incidents
-    if any(event["action"] == "stop" and was_applied(event) for event in members):
-        return [*incidents, _build(members, "stopped", None)]
-    if reached > last + QUIET_STEPS:
-        return [*incidents, _build(members, "recovered", last + 1)]
-    return [*incidents, _build(members, "ongoing" if running else "unresolved", None)]
-
-
-def _build(events: list[Json], outcome: str, recovered_step: int | None) -> Incident:
-    first = events[0]
+def build(events: Sequence[Json], outcome: str, recovered_step: int | None, *, diagnosed: bool) -> Incident:
+    """Every line of a step carries that step's cause and origin, so only `diagnosed` lines may claim them."""
     acts = [event for event in events if event["action"]]
-    applied = [event for event in acts if was_applied(event)]
+    first, applied = acts[0], [event for event in acts if was_applied(event)]
     intervened = any(event["action"] != "alert" for event in applied) or len(applied) == len(acts)
     if outcome == "recovered" and all(event["action"] == "alert" for event in applied):
         outcome, recovered_step = "quiet", None
     start = number(first.get("first_time"), first["time"])
-    finding = main_finding(events)
+    finding = main_finding(events) if diagnosed else None
+    origins = [str(e["first_bad_layer"]) for e in acts if diagnosed and e.get("first_bad_layer")][:1]
     located = next((event for event in acts if isinstance(event.get("rank"), int)), {})
+    named = [
+        layer for event in acts for layer in event["layers"] or (targets(event) if by_hand(event) else ())
+    ]
     return Incident(
         id=f"{first_step(first)}-{start * 1000:.0f}",
         first_step=first_step(first),
@@ -159,7 +175,7 @@ def _build(events: list[Json], outcome: str, recovered_step: int | None) -> Inci
         rule=first["rule"] or first["action"],
         reason=str(first.get("reason") or first.get("message") or ""),
         rules=tuple(dict.fromkeys(event["rule"] for event in acts if event["rule"])),
-        layers=tuple(dict.fromkeys(layer for event in events for layer in event["layers"])),
+        layers=tuple(dict.fromkeys(origins + named)),
         actions=count_actions(applied if intervened else acts),
         applied=intervened,
         cause=str(finding["cause"]) if finding else None,
@@ -170,4 +186,5 @@ def _build(events: list[Json], outcome: str, recovered_step: int | None) -> Inci
         outcome=outcome,
         recovered_step=recovered_step,
         events=tuple(events),
+        origin=origins[0] if origins else None,
     )

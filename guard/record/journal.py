@@ -5,6 +5,7 @@ into one line with `count`, `first_step` and the exact `steps`, written as soon 
 Meanwhile the open fold is in the live state, so that readers count it and a restart writes it.
 """
 
+import math
 import os
 import re
 import threading
@@ -42,6 +43,7 @@ class _Allowance:
         step = event["step"]
         if (old := self.fold) is None:
             opening = {"first_step": step, "first_time": event["time"], "fold": uuid.uuid4().hex[:12]}
+            opening |= {"first_point": event["point"]} if "point" in event else {}
             self.fold = {**event, **opening, "count": 1, "steps": [[step, step]]}
             return
         *earlier, (first, last) = old["steps"]
@@ -165,6 +167,14 @@ def _signals(line: Json) -> list[str]:
     return [word for word in words if word in SIGNALS or word == "cause"]
 
 
+def _subject(line: Json, signals: list[str]) -> str | None:
+    """What `value` is the value of. Release 0.1 wrote that too only into the reason."""
+    if "subject" in line:
+        return str(line["subject"])
+    first, value, *_ = [*str(line.get("reason")).split(), "", ""]
+    return first if signals == [first] and not math.isnan(number(value)) else None
+
+
 def checked(line: Json) -> Json | None:
     """A journal line with the fields that readers rely on, or None if it is no event."""
     if type(line.get("step")) is not int:
@@ -175,9 +185,10 @@ def checked(line: Json) -> Json | None:
     layers = line.get("layers")
     event["layers"] = [str(name) for name in layers] if isinstance(layers, list) else []
     event["signals"] = _signals(line)
+    event["subject"] = _subject(line, event["signals"])
     time = number(line.get("time"))
     event["time"] = time if 0 <= time < 2**36 else 0.0
-    for name in ("count", "first_step", *_SUMMED):
+    for name in ("count", "first_step", "point", "first_point", "shift", "cooldown", *_SUMMED):
         if name in line and not (type(line[name]) in (int, float) and 0 <= line[name] < 2**63):
             del event[name]
     return event

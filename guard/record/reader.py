@@ -9,17 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
-from fp8guard.record import directory, health, incidents, journal, precision
+from fp8guard.record import concerns, directory, grouping, health, incidents, journal, precision
 from fp8guard.record.ages import Ages, AgeTracker
 from fp8guard.record.health import Health, LayerHealth
 from fp8guard.record.incidents import Incident
 from fp8guard.record.jsonfiles import Json, LineFollower, number, read_json
+from fp8guard.record.levels import LossHistory
 from fp8guard.record.lock import has_ended, is_locked
 from fp8guard.record.names import run_name
 from fp8guard.record.precision import PrecisionSpan
 from fp8guard.record.series import Heatmap, RunColumns, RunSeries, TensorSeries
 from fp8guard.record.shard import NO_STEP, Shard, View
-from fp8guard.record.state import read_state
+from fp8guard.record.state import read_state, run_started
 from fp8guard.record.steps import StepRecord, walk
 from fp8guard.record.table import TensorName
 
@@ -32,6 +33,7 @@ class RunReader:
 
     After a restart the step counter may go back. Series, `steps` and `precision` then show the run as it
     now stands: the steps that the restart took back are left out. The journal keeps everything.
+    A process that begins at step 0 begins a new run. Only `events` and `earlier_incidents` tell of the old.
 
     Raises GuardError if `run_dir` is no run directory, or is of a newer format. Damaged parts of a run are
     skipped and named by `problems`. `stall_seconds` replaces the limit that `health` derives from the pace.
@@ -58,6 +60,7 @@ class RunReader:
         self._lines: list[Json] = []
         self._events: list[Json] = []
         self._grouped: tuple[object, list[Incident]] = (None, [])
+        self._losses = LossHistory(lambda: self.run_series("loss"))
 
     def info(self) -> Json:
         """What the latest process said of itself at its start: mode, rules, world_size, ranks, versions..."""
@@ -111,19 +114,32 @@ class RunReader:
             folds = map(journal.checked, journal.unwritten_folds(state, self._events))
             return self._events + [fold for fold in folds if fold]
 
-    def incidents(self) -> list[Incident]:
-        """The journal grouped into incidents, oldest first."""
-        state, alive, _ = self._look()
-        return self._incidents(self._events_with(state), state, alive)
+    def run_events(self) -> list[Json]:
+        """`events` without those of earlier runs in this directory."""
+        return self._split_events(self.state())[1]
 
-    def _incidents(self, events: list[Json], state: Json, alive: bool) -> list[Incident]:
+    def _split_events(self, state: Json) -> tuple[list[Json], list[Json]]:
+        return grouping.split_runs(self._events_with(state), run_started(state))
+
+    def incidents(self, *, by_hand: bool = False) -> list[Incident]:
+        """The run's journal grouped into incidents, oldest first. `by_hand` adds what people commanded."""
+        state, alive, _ = self._look()
+        return self._incidents(self._split_events(state)[1], state, alive, by_hand=by_hand)
+
+    def earlier_incidents(self) -> list[Incident] | None:
+        """Those of earlier runs in this directory, or None if there was no earlier run."""
+        earlier, _ = self._split_events(self.state())
+        return grouping.group(earlier, None, running=False) if earlier else None
+
+    def _incidents(self, events: list[Json], state: Json, alive: bool, *, by_hand: bool) -> list[Incident]:
         latest = max((event["step"] for event in events), default=0)
         step = min(state.get("step", 0), latest + incidents.QUIET_STEPS + 1)  # later steps change nothing
         key = (len(events), events[-1:], state.get("folds"), step, alive)
         with self._mutex:
             if key != self._grouped[0]:
-                self._grouped = (key, incidents.group(events, step, alive))
-            return list(self._grouped[1])
+                self._grouped = (key, grouping.group(events, step, running=alive))
+            found = self._losses.judged(self._grouped[1], events, state.get("step"), running=alive)
+        return [one for one in found if by_hand or one.outcome != "commanded"]
 
     def signal_names(self) -> list[str]:
         """The run signals that have been recorded."""
@@ -178,13 +194,20 @@ class RunReader:
         return list(dict.fromkeys(name for schema in schemas for name in schema.signals))
 
     def layers(self) -> list[str]:
-        """Every guarded layer of all ranks, in the model's order."""
-        return list(dict.fromkeys([*self.state().get("layers", ()), *(name[0] for name in self.tensors())]))
+        """Every FP8 layer of all ranks, in the model's order. A plain module has only a weight."""
+        recorded = (layer for layer, kind, _ in self.tensors() if kind != "weight")
+        return list(dict.fromkeys([*self.state().get("layers", ()), *recorded]))
 
     def tensor_series(
-        self, signal: str, *, bins: int = 256, start: int | None = None, stop: int | None = None
+        self,
+        signal: str,
+        *,
+        bins: int = 256,
+        start: int | None = None,
+        stop: int | None = None,
+        tensors: Sequence[TensorName] | None = None,
     ) -> TensorSeries:
-        """One signal of every tensor for `start <= step < stop`, in at most `bins` bins of equal width.
+        """One signal of these `tensors`, or all, for `start <= step < stop`, in at most `bins` equal bins.
 
         Recent steps and those around incidents resolve down to single steps. Elsewhere a peak shows in
         every bin that its merged row touches.
@@ -192,7 +215,7 @@ class RunReader:
         if start is None or stop is None:
             whole = self.step_range()
             start, stop = whole.start if start is None else start, whole.stop if stop is None else stop
-        heatmap = Heatmap(signal, self.tensors(), start, stop, bins)
+        heatmap = Heatmap(signal, self.tensors() if tensors is None else tensors, start, stop, bins)
         for view in self._tensor_views():
             heatmap.add(view)
         return heatmap.result()
@@ -235,13 +258,16 @@ class RunReader:
     def health(self, worst_layers: int = 5) -> Health:
         """The summary behind `fp8guard status`, the page and the metrics.
 
-        With `worst_layers=0` it reads no signals, which is quick enough to do every second.
+        With `worst_layers=0` it reads no tensor signals, which is quick enough to do every second.
         """
         state, alive, ages = self._look()
-        events = self._events_with(state)
-        found = self._incidents(events, state, alive)
-        last = found[-1] if found else None
-        status, message = health.judge(state, alive, last, ages, self._stall_seconds)
+        _, events = self._split_events(state)
+        found = self._incidents(events, state, alive, by_hand=False)
+        standing = concerns.standing(state, events, found)
+        status, message = health.judge(
+            state, alive, found, ages, self._stall_seconds, concerned=bool(standing)
+        )
+        tone, title = health.headline(status, found, standing)
         layers, worst = state.get("layers", []), tuple[LayerHealth, ...]()
         if worst_layers:
             self.signal_names()  # notices damage
@@ -251,21 +277,28 @@ class RunReader:
         return Health(
             run=self.name,
             status=status,
-            message=message,
+            message=" ".join([message, *(concern.text for concern in standing)]),
             mode=str(mode) if mode else None,
             step=state.get("step"),
             step_time=state.get("step_time"),
-            signals=state.get("run", {}),
+            signals=health.latest_signals(state, status),
             totals=state.get("totals", {}),
             layers=len(layers),
             bf16_layers=tuple(state.get("bf16_layers", ())),
             worst_layers=worst,
             actions=incidents.count_actions(filter(incidents.was_applied, events)),
-            observed_actions=incidents.count_actions(e for e in events if not incidents.was_applied(e)),
+            observed_actions=incidents.count_actions(
+                e for e in events if not (e["action"] and incidents.was_applied(e))
+            ),
             steps_lost=incidents.total(events, "steps_lost"),
             incidents=len(found),
-            last_incident=last,
+            last_incident=found[-1] if found else None,
             problems=tuple(self._problems(state)),
+            tone=tone,
+            title=title,
+            concerns=tuple(standing),
+            error=str(state["error"]) if state.get("error") else None,
+            idle_seconds=ages.step if "step" in state else None,
         )
 
     def _worst_layers(
@@ -273,18 +306,16 @@ class RunReader:
     ) -> tuple[LayerHealth, ...]:
         stop = state.get("step", 0) + 1
         start = max(0, stop - health.RECENT_STEPS)
+        recent = [one for one in found if one.last_step >= start and one.first_step <= stop]
+        layers = list(
+            dict.fromkeys([*layers, *(one.origin or one.layers[0] for one in recent if one.layers)])
+        )
         peaks = {}
         for signal in ("overflow_ratio", "underflow_fraction"):
             names, values = self.tensor_series(signal, bins=1, start=start, stop=stop).by_layer()
             known = dict(zip(names, np.fmax.reduce(values, axis=0, initial=np.nan), strict=True))
             peaks[signal] = np.array([known.get(layer, np.nan) for layer in layers])
-        blamed = [
-            layer
-            for one in found
-            if one.last_step >= start and one.first_step <= stop
-            for layer in one.layers
-        ]
-        return health.rank_layers(layers, peaks, state.get("bf16_layers", ()), blamed, most)
+        return health.rank_layers(layers, peaks, state, recent, most)
 
 
 def _tensors_of(views: Iterator[View]) -> list[TensorName]:

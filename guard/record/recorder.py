@@ -4,6 +4,7 @@ import copy
 import os
 import sys
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -16,9 +17,11 @@ from fp8guard.record import precision
 from fp8guard.record.backlog import MAX_RUN_SIGNALS
 from fp8guard.record.store import Limits
 from fp8guard.record.table import Array, TensorName
+from fp8guard.record.totals import Totals
 from fp8guard.record.writer import Writer
 
 _MAX_PRECISION_LINES = 1000
+_LONGEST_ERROR = 300
 
 
 class Recorder:
@@ -137,6 +140,8 @@ class Recorder:
         }
         if not writer.signals.add(step, now, values):
             writer.warn_once("names", f"only the first {MAX_RUN_SIGNALS} run signals are recorded")
+        if step == 0 and "first_step" not in state:  # a new run, whatever the directory held
+            writer.totals = Totals(None)
         writer.totals.add(values)
         self._record_precision(step)
         if len(self._latest) < MAX_RUN_SIGNALS:
@@ -181,13 +186,26 @@ class Recorder:
         self._writer.flush(mark=True)
 
     def close(self, status: str) -> None:
-        """Write everything, set the status to "finished", "stopped" or "failed", and release the lock."""
+        """Write everything, set the status to "finished", "stopped" or "failed", and release the lock.
+
+        A run that has failed keeps the exception that is being handled, as its error.
+        """
         self._finalizer.detach()
+        if status == "failed":
+            _keep_error(self._writer)
         if self._recorded_bf16 is not None:
             self._record_precision(self._writer.state.get("step", 0) + 1, last=True)
         self._writer.close(status)
 
 
+def _keep_error(writer: Writer) -> None:
+    if not writer.closed and (error := sys.exception() or getattr(sys, "last_value", None)):
+        line = " ".join("".join(traceback.format_exception_only(error)).split())
+        writer.state["error"] = line if len(line) <= _LONGEST_ERROR else f"{line[:_LONGEST_ERROR]}..."
+
+
 def _close_unclosed(writer: Writer) -> None:
     # The interpreter sets `last_value` when it reports an uncaught exception.
-    writer.close("failed" if hasattr(sys, "last_value") else "finished")
+    if failed := hasattr(sys, "last_value"):
+        _keep_error(writer)
+    writer.close("failed" if failed else "finished")

@@ -6,7 +6,10 @@ from typing import Any
 
 from fp8guard.record.jsonfiles import Json, number, read_json
 
-_TIMES = ("started", "heartbeat", "step_time", "slowest_step_seconds", "idle_seconds")
+_NUMBERS = (
+    *("started", "run_started", "heartbeat", "step_time", "slowest_step_seconds", "idle_seconds"),
+    "loss_level",
+)
 
 
 def read_state(path: Path) -> Json:
@@ -24,10 +27,16 @@ def read_state(path: Path) -> Json:
     for name in ("step", "first_step"):
         if type(state.get(name)) is not int:
             state.pop(name, None)
-    for name in _TIMES:
+    for name in _NUMBERS:
         if isinstance(state.get(name), str) or not math.isfinite(number(state.get(name))):
             state.pop(name, None)
     return state
+
+
+def run_started(state: Json) -> float | None:
+    """When the process that took step 0 started, if that is known. Release 0.1 knew it only of itself."""
+    started = state.get("started") if state.get("first_step") == 0 else state.get("run_started")
+    return started if isinstance(started, int | float) else None
 
 
 def _of(kind: type, value: Any) -> Any:

@@ -1,6 +1,8 @@
 """Counts over a whole run, restarts included. They stay exact after the steps themselves are merged."""
 
 import math
+import statistics
+from collections import deque
 from collections.abc import Mapping
 
 from fp8guard.record.jsonfiles import number
@@ -14,6 +16,7 @@ _SUMS = {
 }
 NAMES = ("steps", "loss_spikes", *_SUMS)
 
+LEVEL_STEPS = 16
 _SPIKE_SIGMAS = 6.0
 _WARM_UP = 32
 _MEMORY = 64
@@ -24,6 +27,12 @@ class Totals:
         known = earlier if isinstance(earlier, dict) else {}
         self.values = {name: max(0.0, number(known.get(name), 0.0)) for name in NAMES}
         self._seen, self._mean, self._variance, self._spiking = 0, 0.0, 0.0, False
+        self._losses: deque[float] = deque(maxlen=LEVEL_STEPS)
+
+    @property
+    def loss_level(self) -> float | None:
+        """The median of this process's latest finite losses."""
+        return statistics.median(losses) if (losses := list(self._losses)) else None
 
     def add(self, run: Mapping[str, float]) -> None:
         self.values["steps"] += 1
@@ -31,6 +40,7 @@ class Totals:
             if 0 < (value := run.get(signal, 0.0)) < math.inf:
                 self.values[total] += value
         if abs(loss := run.get("loss", math.nan)) < 1e100:
+            self._losses.append(loss)
             self._watch(loss)
 
     def _watch(self, loss: float) -> None:

@@ -24,6 +24,7 @@ from fp8guard.record.jsonfiles import (
 )
 from fp8guard.record.lock import Lock
 from fp8guard.record.pace import Pace
+from fp8guard.record.state import run_started
 from fp8guard.record.store import Limits
 from fp8guard.record.table import TensorName
 from fp8guard.record.totals import Totals
@@ -78,6 +79,7 @@ class Writer:
         try:
             earlier = (read_json(path / directory.STATE) if lead else None) or {}
             self.totals = Totals(earlier.get("totals"))
+            self.state["run_started"] = run_started(earlier)
             if earlier.get("folds"):
                 self.journal.adopt(unwritten_folds(earlier, LineFollower(path / directory.JOURNAL).read()))
             self._write_round(mark=False)
@@ -228,6 +230,7 @@ class Writer:
         state = {**self._session, **self.state, "totals": dict(self.totals.values)}
         # Dated now, or a slow round would pass for time without a step.
         state.update(heartbeat=self._clock(), idle_seconds=self.pace.idle_seconds)
+        state["loss_level"] = self.totals.loss_level
         state["folds"] = self.journal.open_folds()
         state["unrecorded"] = self._unrecorded()
         problem: OSError | None = None

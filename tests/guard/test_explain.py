@@ -25,7 +25,15 @@ def told(tmp_path, *verdicts, status="finished", **options):
 
 def test_an_incident_in_full(tmp_path):
     found = {"cause": "weights", "evidence": "rerun: loss 9", "host": "n1", "tensors": ["up/input"]}
-    lost = {"restored_step": 4, "steps_lost": 6, "tokens_lost": 24576, "host": "n1"}
+    found |= {"value": 40, "threshold": 16}
+    lost = {
+        "restored_step": 4,
+        "steps_lost": 6,
+        "tokens_lost": 24576,
+        "host": "n1",
+        "value": 9,
+        "threshold": 6,
+    }
     explanation = told(
         tmp_path,
         ("overflow", ["skip", "rescale"], ["up"], "overflow_ratio 40 > 16", found),
@@ -34,13 +42,14 @@ def test_an_incident_in_full(tmp_path):
     )
     assert explanation.text.splitlines()[:-1] == [
         "Steps 10 to 11: overflow in up, then loss-diverged",
-        "Signal: overflow_ratio 40 > 16 in up/input, on rank 3 (n1).",
-        "Then: At step 11, loss 9 > 6, on rank 3 (n1).",
+        "Signal: Values outgrew their scale in the input of up (overflow ratio 40, limit 16), "
+        "on rank 3 (n1).",
+        "Then: At step 11, the rule loss-diverged fired (loss 9, limit 6), on rank 3 (n1).",
         "Action: Skipped 1 update, reset the scales of up and rolled back to step 4.",
         "Cause: Weights: the batch is healthy on the last trusted snapshot.",
         "Evidence: Rerun: loss 9.",
         "Lost: 1 skipped update (4,096 tokens) and 6 steps rolled back (24,576 tokens).",
-        "Outcome: Recovered by step 12. Loss 3 before, 2.5 after.",
+        "Outcome: Recovered by step 12. The loss was 3 before and 2.5 after.",
     ]
     assert "lower the learning rate" in explanation.lines["Change"]
     assert explain(explanation.incident).lines["Outcome"] == "Recovered by step 12."
@@ -119,7 +128,7 @@ def test_losses_from_after_a_restart_are_not_taken_for_a_recovery(tmp_path):
     build_run(tmp_path / "run", steps=65, status="failed", started=1000.0)
     build_run(tmp_path / "run", steps=50, first_step=40, faults={})
     (explanation,) = explain_run(RunReader(tmp_path / "run"))
-    assert explanation.lines["Outcome"].startswith("Not known") and "Loss" not in explanation.lines["Outcome"]
+    assert explanation.lines["Outcome"].startswith("Not known") and "loss" not in explanation.lines["Outcome"]
 
 
 def test_command_and_page_tell_the_same(tmp_path, capsys):

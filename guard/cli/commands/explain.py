@@ -12,7 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from fp8guard.cli.terminal import paragraph
-    from fp8guard.explanation import explain_run
+    from fp8guard.explanation import explain, explain_run
     from fp8guard.explanation.banner import verdict
     from fp8guard.record import RunReader
     from fp8guard.record.summary import printable
@@ -20,16 +20,21 @@ def run(args: argparse.Namespace) -> int:
     reader = RunReader(args.run_dir)
     health, explanations = reader.health(worst_layers=1), explain_run(reader)
     overall = verdict(health, [one.incident for one in explanations], None)
+    earlier = reader.earlier_incidents() or []
     if args.json:
         report = {"run": health.run, "status": health.status, "message": overall["message"]}
-        report["problems"] = [text for _, text in overall["notes"]]
+        report["problems"] = [*(concern.text for concern in health.concerns), *health.problems]
+        report |= {"title": health.title, "earlier_incidents": [explain(one).to_json() for one in earlier]}
         print(json.dumps({**report, "incidents": [one.to_json() for one in explanations]}))
         return 0
-    print(printable(f"{health.run}: {overall['message']}"))
+    print(printable(f"{health.run}: {health.title.upper()}. {overall['message']}"))
     for label, text in overall["notes"]:
         print(paragraph(f"  {label:<10}", text))
     for number, explanation in enumerate(explanations, 1):
         print(f"\n{number}. {printable(explanation.title)}")
         for label, text in explanation.lines.items():
             print(paragraph(f"  {label:<10}", text))
+    if earlier:
+        print("\nFrom before this run began, in the same directory:")
+        print("\n".join(f"  {printable(explain(one).title)}" for one in earlier))
     return 0

@@ -1,6 +1,6 @@
 """Say whether a run is healthy, which layers are worst and what the guard did.
 
-For a folder of runs, print one line for each.
+For a folder of runs, print one line for each, those in trouble first.
 """
 
 import argparse
@@ -20,24 +20,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from fp8guard.explanation import explain
+    from fp8guard.explanation.status import summary_lines
     from fp8guard.record import RunReader
+    from fp8guard.record.health import troubled_first
     from fp8guard.record.search import Search
-    from fp8guard.record.summary import printable, summary_lines
+    from fp8guard.record.summary import printable
 
     runs = Search(args.run_dir).runs()
     if not runs or args.run_dir in runs.values():
-        health = RunReader(args.run_dir).health()
-        print(json.dumps(health.to_json()) if args.json else "\n".join(summary_lines(health)))
+        reader = RunReader(args.run_dir)
+        health, told = reader.health(), reader.incidents(by_hand=True)
+        lines = summary_lines(health, explain(told[-1]) if told else None)
+        print(json.dumps(health.to_json()) if args.json else "\n".join(lines))
         return 0
     found = _summaries(dict(sorted(runs.items(), key=lambda run: run[1])), 5 if args.json else 0)
     if args.json:
         print(json.dumps({"runs": found}))
     else:
         width = max(len(printable(one["run"])) for one in found)
-        for one in found:
-            print(
-                printable(f"{printable(one['run']):<{width}}  {one['status'].upper():<10}  {one['message']}")
-            )
+        titles = [one.get("title", one["status"]).upper() for one in found]
+        for one, title in sorted(zip(found, titles, strict=True), key=lambda pair: troubled_first(pair[0])):
+            name = printable(one["run"])
+            print(printable(f"{name:<{width}}  {title:<{max(map(len, titles))}}  {one['message']}"))
     return 0
 
 
