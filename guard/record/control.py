@@ -29,6 +29,7 @@ def send(
     *,
     steps: int = 0,
     reason: str = "",
+    budget: float = inbox.AUDIT_BUDGET,
 ) -> Reply:
     """Raises GuardError if no trainer is listening."""
     folder = reader.path / directory.INBOX
@@ -43,7 +44,8 @@ def send(
         )
     identity = f"{time.time_ns()}-{uuid.uuid4().hex[:8]}"  # sorts in the order sent
     command, answer = folder / f"{identity}{inbox.COMMAND}", folder / f"{identity}{inbox.REPLY}"
-    write_json(command, {"token": token, "name": name, "layers": layers, "steps": steps, "reason": reason})
+    options = {"layers": layers, "steps": steps, "reason": reason, "budget": budget}
+    write_json(command, {"token": token, "name": name, **options})
     deadline = time.monotonic() + timeout
     try:
         while True:

@@ -22,6 +22,7 @@ from fp8guard.rules import catalog
 COMMANDS = tuple(catalog.COMMANDS)
 LISTENER = "listener.json"
 COMMAND, REPLY, READINGS = ".command", ".reply", ".gpu"
+AUDIT_BUDGET = 0.15
 FRESH_SECONDS = 15.0
 POLL_SECONDS = 0.1
 _SLOW_POLL_SECONDS = 1.0
@@ -36,6 +37,7 @@ class Command:
     layers: tuple[str, ...] = ()  # patterns; none means the whole model
     steps: int = 0  # these two are for `expect-change`
     reason: str = ""
+    budget: float = AUDIT_BUDGET
 
 
 def worst_readings(readings: Iterable[Mapping[str, float]]) -> dict[str, float]:
@@ -142,7 +144,8 @@ class Inbox:
             else:
                 steps = fields["steps"] if type(fields.get("steps")) is int else 0
                 options = tuple(map(str, layers)), max(steps, 0), str(fields.get("reason", ""))
-                self._commands.append(Command(command.id, command.name, *options))
+                budget = min(1.0, max(0.0, number(fields.get("budget"), AUDIT_BUDGET)))
+                self._commands.append(Command(command.id, command.name, *options, budget=budget))
 
     def _reply(self) -> None:
         while self._replies:
