@@ -42,6 +42,15 @@ class Bf16Options:
     steps: int | None = 200  # until probation; None keeps the layers out of FP8
 
 
+RECIPES = ("safer", "mxfp8", "block", "current")
+
+
+@dataclass(frozen=True)
+class RecipeOptions:
+    to: str = "safer"  # for each layer, the first choice among the recipes that are safer than its own
+    steps: int | None = 200  # until probation; None keeps the layers there
+
+
 @dataclass(frozen=True)
 class RollbackOptions:
     min_steps_back: int = 0
@@ -73,6 +82,7 @@ class Verdict:
     alert: AlertOptions = field(default_factory=AlertOptions)
     subject: str | None = None  # what `value` is the value of: a signal, a let or a formula
     cooldown: int = 0  # for this many steps the rule's silence proves nothing
+    recipe: RecipeOptions = field(default_factory=RecipeOptions)
 
     @property
     def needs_trial(self) -> bool:
