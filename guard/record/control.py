@@ -30,6 +30,7 @@ def send(
     steps: int = 0,
     reason: str = "",
     budget: float = inbox.AUDIT_BUDGET,
+    to: str = "safer",
 ) -> Reply:
     """Raises GuardError if no trainer is listening."""
     folder = reader.path / directory.INBOX
@@ -44,7 +45,7 @@ def send(
         )
     identity = f"{time.time_ns()}-{uuid.uuid4().hex[:8]}"  # sorts in the order sent
     command, answer = folder / f"{identity}{inbox.COMMAND}", folder / f"{identity}{inbox.REPLY}"
-    options = {"layers": layers, "steps": steps, "reason": reason, "budget": budget}
+    options = {"layers": layers, "steps": steps, "reason": reason, "budget": budget, "to": to}
     write_json(command, {"token": token, "name": name, **options})
     deadline = time.monotonic() + timeout
     try:

@@ -38,6 +38,7 @@ class Command:
     steps: int = 0  # these two are for `expect-change`
     reason: str = ""
     budget: float = AUDIT_BUDGET
+    to: str = "safer"  # for `recipe`
 
 
 def worst_readings(readings: Iterable[Mapping[str, float]]) -> dict[str, float]:
@@ -145,7 +146,8 @@ class Inbox:
                 steps = fields["steps"] if type(fields.get("steps")) is int else 0
                 options = tuple(map(str, layers)), max(steps, 0), str(fields.get("reason", ""))
                 budget = min(1.0, max(0.0, number(fields.get("budget"), AUDIT_BUDGET)))
-                self._commands.append(Command(command.id, command.name, *options, budget=budget))
+                to = str(fields.get("to", command.to))
+                self._commands.append(Command(command.id, command.name, *options, budget=budget, to=to))
 
     def _reply(self) -> None:
         while self._replies:

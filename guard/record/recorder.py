@@ -74,9 +74,9 @@ class Recorder:
             ) from error
         self._clock, self._margin = clock, limits.margin
         self._incident_steps, self._calm_steps = 0, 0
-        self._bf16: frozenset[str] = frozenset()
-        self._recorded_bf16: frozenset[str] | None = None
-        self._deferred_bf16: frozenset[str] | None = None
+        self._switched: dict[str, str] = {}  # the precision of each layer that has left its own recipe
+        self._recorded: dict[str, str] | None = None
+        self._deferred: dict[str, str] | None = None
         self._latest: dict[str, float] = {}
         self._finalizer = weakref.finalize(self, _close_unclosed, self._writer)
 
@@ -156,23 +156,24 @@ class Recorder:
 
     def _record_precision(self, step: int, *, last: bool = False) -> None:
         writer = self._writer
-        if self._bf16 is self._recorded_bf16:
+        if self._switched is self._recorded:
             return
-        if self._bf16 != self._recorded_bf16:
+        if self._switched != self._recorded:
             if len(writer.precision) >= _MAX_PRECISION_LINES and not last:
                 # The first line that fits again holds the sum of the changes that did not.
-                writer.dropped_precision += self._bf16 != self._deferred_bf16
-                self._deferred_bf16 = self._bf16
+                writer.dropped_precision += self._switched != self._deferred
+                self._deferred = self._switched
                 return
-            writer.precision.append(precision.change(step, self._recorded_bf16, self._bf16))
-        self._recorded_bf16, self._deferred_bf16 = self._bf16, None
+            writer.precision.append(precision.change(step, self._recorded, self._switched))
+        self._recorded, self._deferred = self._switched, None
 
     def update(self, **state: Any) -> None:
-        """Set parts of the live state. A change of `bf16_layers` dates from the next step recorded."""
+        """Set parts of the live state. A change of `bf16_layers` or `recipes` dates from the next step."""
         try:
-            if "bf16_layers" in state:
-                self._bf16 = frozenset(state["bf16_layers"])
-            self._writer.state.update({name: copy.copy(value) for name, value in state.items()})
+            now = self._writer.state
+            now.update({name: copy.copy(value) for name, value in state.items()})
+            if "bf16_layers" in state or "recipes" in state:
+                self._switched = now.get("recipes", {}) | dict.fromkeys(now.get("bf16_layers", ()), "bf16")
         except Exception as error:
             self._writer.failed(error)
 
@@ -193,7 +194,7 @@ class Recorder:
         self._finalizer.detach()
         if status == "failed":
             _keep_error(self._writer)
-        if self._recorded_bf16 is not None:
+        if self._recorded is not None:
             self._record_precision(self._writer.state.get("step", 0) + 1, last=True)
         self._writer.close(status)
 

@@ -21,6 +21,8 @@ def read_state(path: Path) -> Json:
     for name in ("layers", "bf16_layers"):
         if name in state:
             state[name] = [str(layer) for layer in _of(list, state[name])]
+    if "recipes" in state:
+        state["recipes"] = {layer: str(name) for layer, name in _of(dict, state["recipes"]).items()}
     if "ranks" in state:
         ranks = _of(dict, state["ranks"])
         state["ranks"] = {key: [number(value) for value in _of(list, ranks[key])] for key in ranks}
