@@ -10,7 +10,6 @@ from fp8guard.training.events import EventLog
 from fp8guard.training.recording.figures import Figures
 from fp8guard.training.recording.result import StepResult
 from fp8guard.training.recording.trackers.tracking import Tracking
-from fp8guard.training.state.fallbacks import Bf16Fallbacks
 from fp8guard.training.state.snapshots import Snapshots
 from fp8guard.training.state.trust import Trust
 
@@ -26,13 +25,13 @@ class StepRecorder:
         snapshots: Snapshots,
         trust: Trust,
         events: EventLog,
-        figures: Figures | None = None,
-        tracking: Tracking | None = None,
+        figures: Figures,
+        tracking: Tracking | None,
     ) -> None:
         """`recorder` is None on a rank whose layers a lower rank records."""
         self._recorder, self._topology, self._snapshots = recorder, topology, snapshots
         self._trust, self._events = trust, events
-        self._figures, self._tracking = figures or Figures(Bf16Fallbacks()), tracking
+        self._figures, self._tracking = figures, tracking
         self._last_remedy: int | None = None  # its step, until the incident is over
         self._published: dict[str, Any] = {}
 
