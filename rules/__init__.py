@@ -17,7 +17,7 @@ from fp8guard.rules.engine import Engine
 from fp8guard.rules.problems import Problem, RuleError
 from fp8guard.rules.ruleset import Budget, Rule, RuleSet, Stage, matches_layer
 from fp8guard.rules.sources import load_rules, pack_names, parse_rules
-from fp8guard.rules.verdict import Bf16Options, Frame, LrOptions, RollbackOptions, Verdict
+from fp8guard.rules.verdict import Bf16Options, Frame, LrOptions, RecipeOptions, RollbackOptions, Verdict
 from fp8guard.rules.watcher import RuleWatcher
 
 __all__ = [
@@ -33,6 +33,7 @@ __all__ = [
     "Frame",
     "LrOptions",
     "Problem",
+    "RecipeOptions",
     "RollbackOptions",
     "Rule",
     "RuleError",

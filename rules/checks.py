@@ -12,7 +12,7 @@ from fp8guard.rules.ruleset import Rule, Stage
 from fp8guard.rules.schema import RuleSection
 from fp8guard.rules.syntax import Parsed, parse_condition, parse_quantity
 from fp8guard.rules.validation import validate
-from fp8guard.rules.verdict import AlertOptions, Bf16Options, LrOptions, RollbackOptions
+from fp8guard.rules.verdict import AlertOptions, Bf16Options, LrOptions, RecipeOptions, RollbackOptions
 
 _OFF = ("false", "no", "off", "0", "n", "f")  # as pydantic reads them
 
@@ -92,8 +92,10 @@ class RuleEntry:
     def _check_sense(self, rule: Rule, keys: Collection[str]) -> None:
         """Warn of parts that are valid but can have no effect."""
         actions = {action for stage in rule.ladder for action in stage}
-        if "lr" in keys and "lr" not in actions:
-            self.warnings.append(self.problem(("lr",), "the rule has `lr` options but no `lr` action."))
+        for key in ("lr", "recipe"):
+            if key in keys and key not in actions:
+                message = f"the rule has `{key}` options but no `{key}` action."
+                self.warnings.append(self.problem((key,), message))
         for index, stage in enumerate(rule.escalate):
             if (needed := stage.after * max(rule.cooldown, 1)) > stage.within:
                 message = f"this stage is never reached. Raise `within` to at least {needed}."
@@ -119,6 +121,7 @@ def _build(section: RuleSection, let_texts: Mapping[str, str]) -> Rule:
         lr_ceiling=lr.ceiling and " ".join(lr.ceiling.split()),
         alert=AlertOptions(section.alert.every),
         bf16=Bf16Options(section.bf16.steps),
+        recipe=RecipeOptions(section.recipe.to, section.recipe.steps),
         rollback=RollbackOptions(**section.rollback.model_dump()),
         description=section.description,
         observes=section.mode == "observe",

@@ -17,7 +17,7 @@ from fp8guard.rules.catalog import ACTION_SPECS, TENSOR_SIGNALS
 from fp8guard.rules.lets import LetTexts, definitions, resolve
 from fp8guard.rules.problems import Problem, RuleError
 from fp8guard.rules.syntax import Parsed, parse_condition, parse_quantity
-from fp8guard.rules.verdict import AlertOptions, Bf16Options, LrOptions, RollbackOptions
+from fp8guard.rules.verdict import AlertOptions, Bf16Options, LrOptions, RecipeOptions, RollbackOptions
 
 T = TypeVar("T")
 
@@ -50,6 +50,7 @@ class Budget:
 
 
 DEFAULT_BUDGETS = tuple(Budget(name, *spec.budget) for name, spec in ACTION_SPECS.items() if spec.budget)
+_FIRST_BUDGETS = ("skip", "rescale", "bf16", "fp8", "rollback", "lr", "checkpoint")
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class Rule:
     observes: bool = False  # `mode: observe` in a file
     lets: LetTexts = ()  # those that `when` and `lr_ceiling` read, directly or through others
     alert: AlertOptions = field(default_factory=AlertOptions)
+    recipe: RecipeOptions = field(default_factory=RecipeOptions)
 
     @cached_property
     def condition(self) -> tree.Condition:
@@ -145,6 +147,7 @@ class Rule:
             "baseline": self.baseline,
             "lr": {key: value for key, value in lr.items() if value is not None},
             "bf16": {"steps": self.bf16.steps or "never"},
+            "recipe": {"to": self.recipe.to, "steps": self.recipe.steps or "never"},
             "rollback": rollback,
             "alert": asdict(self.alert),
             "mode": "observe" if self.observes else "enforce",
@@ -178,7 +181,9 @@ class RuleSet:
         return hashlib.sha256(json.dumps(self.to_data()).encode()).hexdigest()[:12]
 
     def to_data(self) -> dict[str, Any]:
-        budgets = {b.action: {"limit": b.limit, "within": b.within, "then": b.then} for b in self.budgets}
+        # Journals hold digests, which the default budget of an action added since must not change.
+        listed = (b for b in self.budgets if b.action in _FIRST_BUDGETS or b not in DEFAULT_BUDGETS)
+        budgets = {b.action: {"limit": b.limit, "within": b.within, "then": b.then} for b in listed}
         declared = {"signals": list(self.declared)} if self.declared else {}
         lets = dict(self.lets) | {name: text for rule in self.rules for name, text in rule.lets}
         named = {"let": {name: _plain(text) for name, text in lets.items()}} if lets else {}

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from fp8guard.rules.catalog import ACTION_SPECS, ACTIONS, TENSOR_KINDS
 from fp8guard.rules.validation import Count, Positive, Section, Text, listed, one_of, or_one, refusal
-from fp8guard.rules.verdict import Bf16Options, LrOptions
+from fp8guard.rules.verdict import RECIPES, Bf16Options, LrOptions, RecipeOptions
 
 MAX_RULES = 500
 MAX_LETS = 200
@@ -84,6 +84,17 @@ class Bf16Section(Section):
     steps: StepsOrNever = Field(Bf16Options.steps, description="Steps until the layers try FP8 again.")
 
 
+class RecipeSection(Section):
+    """Options of the `recipe` action."""
+
+    to: Annotated[str, one_of("recipe", RECIPES), _words(RECIPES)] = Field(
+        RecipeOptions.to, description="`safer` is MXFP8 after NVFP4, and block after per-tensor scaling."
+    )
+    steps: StepsOrNever = Field(
+        RecipeOptions.steps, description="Steps until the layers try their own again."
+    )
+
+
 class RollbackSection(Section):
     """Options of the `rollback` action."""
 
@@ -125,6 +136,7 @@ class RuleSection(Section):
     alert: AlertSection = Field(default_factory=lambda: AlertSection.model_validate({}))
     lr: LrSection = Field(default_factory=lambda: LrSection.model_validate({}))
     bf16: Bf16Section = Field(default_factory=lambda: Bf16Section.model_validate({}))
+    recipe: RecipeSection = Field(default_factory=lambda: RecipeSection.model_validate({}))
     rollback: RollbackSection = Field(default_factory=lambda: RollbackSection.model_validate({}))
 
 

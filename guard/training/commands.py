@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from fp8guard.record import Command
-from fp8guard.rules import Bf16Options, Engine, RuleSet, Verdict, matches_layer
+from fp8guard.rules import Bf16Options, Engine, RecipeOptions, RuleSet, Verdict, matches_layer
 from fp8guard.training.actions.action import Intervention, NotApplicable
 from fp8guard.training.actions.executor import Executor
 from fp8guard.training.actions.learning_rate import LowerRate
@@ -84,6 +84,7 @@ class Commands:
                     reason="commanded",
                     layer_patterns=command.layers,
                     bf16=Bf16Options(None),
+                    recipe=RecipeOptions(command.to, None),
                 )
                 done = self.carry_out(Intervention(verdict, command.name, "operator", applied=True))
                 answer = self._executor.describe(done)

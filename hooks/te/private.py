@@ -572,7 +572,7 @@ def _regroup(sequential: Any) -> None:
 
 
 def hook_diverted(op: Op, hook: Callable[[Any, Any, Any], Any]) -> None:
-    """While this diversion lasts, `hook` gets each call's arguments, keywords and result, and replaces that."""
+    """While the diversion lasts, `hook(args, kwargs, result)` gives the result of each call."""
     vars(op.unit)[_DIVERTED].hook = hook
 
 

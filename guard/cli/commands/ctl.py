@@ -9,13 +9,14 @@ import json
 
 from fp8guard.errors import GuardError
 from fp8guard.rules.catalog import ACTION_SPECS, COMMANDS
+from fp8guard.rules.verdict import RECIPES
 
 _AIMED = tuple(name for name, spec in ACTION_SPECS.items() if spec.takes_layers)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.epilog = "commands:\n" + "\n".join(f"  {name:<15}{text}" for name, text in COMMANDS.items())
+    parser.epilog = "commands:\n" + "\n".join(f"  {name:<16}{text}" for name, text in COMMANDS.items())
     parser.add_argument("run_dir", metavar="DIR", help="the run directory")
     parser.add_argument("command", metavar="COMMAND", choices=COMMANDS, help="one of the commands below")
     parser.add_argument("layers", metavar="LAYER", nargs="*", help="a layer's name, or a pattern: '*.mlp.*'")
@@ -24,6 +25,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--steps", type=int, default=0, metavar="N", help="for expect-change: within N steps")
     parser.add_argument("--reason", default="", metavar="TEXT", help="for expect-change: for the journal")
+    parser.add_argument(
+        "--to", type=str.lower, choices=RECIPES, help="for recipe: which one (default: safer)"
+    )
     parser.add_argument("--json", action="store_true", help="print the answer as JSON")
 
 
@@ -38,10 +42,13 @@ def run(args: argparse.Namespace) -> int:
         raise GuardError(f"--timeout must be 0 or more seconds, not {args.timeout}.")
     if (args.steps or args.reason) and args.command != "expect-change":
         raise GuardError(f"{args.command} takes neither --steps nor --reason. Only expect-change does.")
+    if args.to and args.command != "recipe":
+        raise GuardError(f"{args.command} does not take --to. Only recipe does.")
     if args.steps < 0:
         raise GuardError(f"--steps must be 0 or more, not {args.steps}.")
     reader = RunReader(args.run_dir)
-    reply = send(reader, args.command, args.layers, args.timeout, steps=args.steps, reason=args.reason)
+    options = {"steps": args.steps, "reason": args.reason, "to": args.to or "safer"}
+    reply = send(reader, args.command, args.layers, args.timeout, **options)
     if args.json:
         print(json.dumps({"command": args.command, "layers": args.layers, **vars(reply)}))
     else:

@@ -1,4 +1,4 @@
-"""The `bf16` and `fp8` actions: move layers out of FP8, and back."""
+"""Move layers out of FP8 (`bf16`) or to a safer recipe (`recipe`), and back (`fp8`, `restore-recipe`)."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -9,6 +9,7 @@ from fp8guard.record.incidents import name_layers
 from fp8guard.rules import Engine, Verdict
 from fp8guard.training.actions.action import Action, Intervention, NotApplicable
 from fp8guard.training.actions.rescale import Rescale
+from fp8guard.training.actions.rung import Bf16Rung, RecipeRung, Rung
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.distributed.topology import Topology
 from fp8guard.training.events import EventLog
@@ -19,7 +20,7 @@ from fp8guard.training.state.fallbacks import Bf16Fallbacks
 
 
 class Precision:
-    """Keeps the layers, the list of fallbacks, the rules' windows and the live state in step."""
+    """The two rungs above a layer's own recipe. Its state is that of `bf16`."""
 
     def __init__(
         self,
@@ -31,86 +32,40 @@ class Precision:
         rescale: Rescale,
         events: EventLog,
     ) -> None:
-        self._fallbacks, self._progress, self._topology, self._watch = fallbacks, progress, topology, watch
-        self._engine, self._rescale, self._events = engine, rescale, events
-
-    def matching(self, verdict: Verdict, *, applied: bool) -> tuple[list[str], list[str]]:
-        """The layers that a verdict is about: those in FP8, and those outside it."""
-        layers, switched = self._topology.layers_of(verdict), self._fallbacks.of(applied=applied).active
-        return [n for n in layers if n not in switched], [n for n in layers if n in switched]
+        self._fallbacks, self._progress = fallbacks, progress
+        self.bf16 = Bf16Rung(fallbacks, progress, topology, watch, engine, rescale, events)
+        self.recipes = RecipeRung(fallbacks.recipes, progress, topology, watch, engine, rescale, events)
 
     def without_repeats(self, verdict: Verdict, *, applied: bool) -> Verdict:
-        """A switch that has been made already spends no budget."""
-        if not {"bf16", "fp8"} & set(verdict.actions):
-            return verdict
-        inside, outside = self.matching(verdict, applied=applied)
-        if "bf16" in verdict.actions:
-            self._fallbacks.of(applied=applied).extend(outside, self._progress.step, verdict.bf16.steps)
-        done = {"bf16": outside and not inside, "fp8": inside and not outside}
-        return dataclasses.replace(verdict, actions=tuple(a for a in verdict.actions if not done.get(a)))
+        return self.recipes.without_repeats(
+            self.bf16.without_repeats(verdict, applied=applied), applied=applied
+        )
 
     def note_switches(self, plan: Sequence[Intervention], *, healthy: bool) -> None:
         if layers := [n for each in plan if each.action == "bf16" and each.applied for n in each.layers]:
             calm = healthy and not self._progress.dropped_in_a_row
             self._fallbacks.note_switch(self._progress.step, layers, healthy=calm)
 
-    def leave_fp8(self, each: Intervention) -> None:
-        fallbacks, verdict = self._fallbacks.of(applied=each.applied), each.verdict
-        layers = [layer for layer in each.layers if layer not in fallbacks.active]
-        fallbacks.begin(layers, self._progress.step, verdict.bf16.steps, verdict.rule)
-        if each.applied:
-            self._switch(layers, fp8=False)
-
-    def return_to_fp8(self, layers: Sequence[str], *, applied: bool) -> None:
-        fallbacks = self._fallbacks.of(applied=applied)
-        layers = [layer for layer in layers if layer in fallbacks.active]
-        fallbacks.end(layers, self._progress.step)
-        if applied:
-            self._switch(layers, fp8=True)
-            # Their scales stood still meanwhile, perhaps at the outlier that sent them away.
-            self._rescale.refresh(layers)
-
     def end_due_fallbacks(self, *, applied: bool) -> None:
-        fallbacks = self._fallbacks.of(applied=applied)
-        by_rule: dict[str, list[str]] = {}
-        for layer in fallbacks.due(self._progress.step):
-            by_rule.setdefault(fallbacks.active[layer].rule, []).append(layer)
-        for rule, layers in by_rule.items():
-            reason = "the stay in BF16 is over"
-            text = f"{reason} -> {'' if applied else 'would '}fp8 on probation for {name_layers(layers, 3)}"
-            self._events.act(
-                rule, "fp8", layers, text, reason=reason, targets=layers, applied=applied, source="guard"
-            )
-            self.return_to_fp8(layers, applied=applied)
-
-    def _switch(self, layers: Sequence[str], *, fp8: bool) -> None:
-        for layer in layers:
-            self._watch.set_precision(layer, fp8=fp8)
-        own = self._topology.own_index
-        self._engine.forget([own[tensor] for tensor in self._topology.tensors_of(layers) if tensor in own])
-        self._events.publish(bf16_layers=list(self._fallbacks.real.active))
+        self.recipes.end_due(applied=applied)
+        self.bf16.end_due(applied=applied)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._fallbacks.real.state_dict()
+        return self.bf16.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        real, known = self._fallbacks.real, set(self._topology.layers)
-        before = list(real.active)
-        real.load_state_dict({layer: each for layer, each in state.items() if layer in known})
-        self._fallbacks.restart_dry_run()
-        self._switch(before, fp8=True)
-        self._switch(list(real.active), fp8=False)
+        self.bf16.load_state_dict(state)
 
 
 class ToBf16(Action):
     def __init__(
         self, precision: Precision, ranks: Ranks, topology: Topology, watch: Fp8Layers, diagnosis: Diagnosis
     ) -> None:
-        self._precision, self._ranks, self._topology = precision, ranks, topology
+        self._rung, self._ranks, self._topology = precision.bf16, ranks, topology
         self._watch, self._diagnosis = watch, diagnosis
 
     def plan(self, wish: Intervention, replay: LossClosure | None) -> Intervention | None:
-        layers, outside = self._precision.matching(wish.verdict, applied=wish.applied)
+        layers, outside = self._rung.matching(wish.verdict, applied=wish.applied)
         if not layers and not outside:
             raise NotApplicable("no FP8 layer matches")
         if not layers:
@@ -126,17 +81,71 @@ class ToBf16(Action):
 
     def after_update(self, plan: Sequence[Intervention]) -> None:
         for each in plan:
-            self._precision.leave_fp8(each)
+            self._rung.enter(dict.fromkeys(each.layers, "bf16"), each.verdict, applied=each.applied)
+
+
+class ToRecipe(Action):
+    def __init__(self, precision: Precision, ranks: Ranks, watch: Fp8Layers, diagnosis: Diagnosis) -> None:
+        self._rung, self._ranks, self._watch, self._diagnosis = precision.recipes, ranks, watch, diagnosis
+
+    def plan(self, wish: Intervention, replay: LossClosure | None) -> Intervention | None:
+        layers, moved = self._rung.matching(wish.verdict, applied=wish.applied)
+        if not layers and not moved:
+            raise NotApplicable("no FP8 layer matches")
+        if not layers:
+            return None
+        chosen, refusals = self._choose(layers, wish.verdict.recipe.to)
+        if not chosen:
+            if moved:  # all that can move have done so
+                return None
+            raise NotApplicable(next(iter(refusals.values())))
+        # What a model has come to rely on is clipping, which neither BF16 nor these recipes do.
+        if replay is not None and wish.applied and (why := self._diagnosis.objection(replay, list(chosen))):
+            raise NotApplicable(f"in high precision, {why}")
+        names = list(dict.fromkeys(chosen.values()))
+        summary = f"recipe {' or '.join(names)} for {name_layers(list(chosen), 3)}"
+        if refusals:
+            summary += f"; {name_layers(list(refusals), 1)} cannot move: {next(iter(refusals.values()))}"
+        return dataclasses.replace(
+            wish, layers=tuple(chosen), target=chosen, summary=summary, fields={"recipes": names}
+        )
+
+    def _choose(self, layers: Sequence[str], wanted: str) -> tuple[dict[str, str], dict[str, str]]:
+        """The recipe of each layer that can move on all its ranks, and why each of the others cannot."""
+        held = set(self._watch.layers)
+        offers = self._ranks.all_gather_object({n: self._watch.safer_recipes(n) for n in layers if n in held})
+        chosen, refusals = {}, {}
+        for layer in layers:
+            # An expert that has had no tokens on some rank knows of no recipe there, and follows the others.
+            its = [offer[layer] for offer in offers if offer.get(layer)]
+            names = [name for name in (its[0] if its else ()) if wanted in ("safer", name)]
+            whys = {name: next(filter(None, (offer.get(name) for offer in its)), None) for name in names}
+            if free := [name for name in names if whys[name] is None]:
+                chosen[layer] = free[0]
+            else:
+                which = "no recipe is" if wanted == "safer" else f"{wanted} is not"
+                none = f"{which} safer than its own, or it has not run in one of Transformer Engine's recipes"
+                refusals[layer] = next(filter(None, whys.values()), none)
+        return chosen, refusals
+
+    def after_update(self, plan: Sequence[Intervention]) -> None:
+        for each in plan:
+            self._rung.enter(each.target, each.verdict, applied=each.applied)
 
 
 class ToFp8(Action):
     def __init__(self, precision: Precision) -> None:
-        self._precision = precision
+        self._rung: Rung = precision.bf16
 
     def plan(self, wish: Intervention, replay: LossClosure | None) -> Intervention | None:
-        _, layers = self._precision.matching(wish.verdict, applied=wish.applied)
+        layers = self._rung.holding(wish.verdict, applied=wish.applied)
         return dataclasses.replace(wish, layers=tuple(layers)) if layers else None
 
     def after_update(self, plan: Sequence[Intervention]) -> None:
         for each in plan:
-            self._precision.return_to_fp8(each.layers, applied=each.applied)
+            self._rung.leave(each.layers, applied=each.applied)
+
+
+class RestoreRecipe(ToFp8):
+    def __init__(self, precision: Precision) -> None:
+        self._rung = precision.recipes

@@ -1,6 +1,6 @@
-"""Which layers are in BF16, and when each gets another chance in FP8. The same on every rank."""
+"""Which layers are in BF16 or a safer recipe, and when each gets another chance. The same on every rank."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ class Fallback:
     until: int | None
     rule: str
     ended: int | None = None
+    precision: str = "bf16"  # or the name of a recipe
 
 
 class Fallbacks:
@@ -18,13 +19,16 @@ class Fallbacks:
         self.active: dict[str, Fallback] = {}
         self._past: dict[str, Fallback] = {}
 
-    def begin(self, layers: Iterable[str], step: int, length: int | None, rule: str) -> None:
-        for layer in layers:
+    def begin(self, layers: Mapping[str, str], step: int, length: int | None, rule: str) -> None:
+        """`layers` gives each one's new precision."""
+        for layer, precision in layers.items():
             stay, past = length, self._past.pop(layer, None)
             # Failing again sooner than the last stay lasted doubles the next one.
             if stay and past and past.length and past.ended is not None and step - past.ended <= past.length:
                 stay = max(stay, 2 * past.length)
-            self.active[layer] = Fallback(stay, None if stay is None else step + stay, rule)
+            if layer in self.active and self.active[layer].until is None:  # a further move ends no sooner
+                stay = None
+            self.active[layer] = Fallback(stay, None if stay is None else step + stay, rule, None, precision)
 
     def extend(self, layers: Iterable[str], step: int, length: int | None) -> None:
         """A rule still asks for these layers to stay."""
@@ -49,18 +53,34 @@ class Fallbacks:
         self._past = {layer: each for layer, each in known.items() if each.ended is not None}
 
 
-class Bf16Fallbacks:
+class Switches:
     """The switches that were made, and those that observing rules would have made."""
 
     def __init__(self) -> None:
         self.real, self.dry_run = Fallbacks(), Fallbacks()
-        self._last: tuple[int, tuple[str, ...]] | None = None
 
     def of(self, *, applied: bool) -> Fallbacks:
         return self.real if applied else self.dry_run
 
     def restart_dry_run(self) -> None:
         self.dry_run.load_state_dict(self.real.state_dict())
+
+
+class Bf16Fallbacks(Switches):
+    """A layer may be in `recipes` as well. It then returns from BF16 to that recipe."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.recipes = Switches()
+        self._last: tuple[int, tuple[str, ...]] | None = None
+
+    def restart_dry_run(self) -> None:
+        super().restart_dry_run()
+        self.recipes.restart_dry_run()
+
+    def due(self, step: int) -> list[str]:
+        """The layers that really return to their own scales after this step."""
+        return self.real.due(step) + self.recipes.real.due(step)
 
     def note_switch(self, step: int, layers: Sequence[str], *, healthy: bool) -> None:
         self._last = (step, tuple(layers)) if healthy else None
