@@ -20,6 +20,7 @@ _CAUSES = {
     "data": "Data: the batch is no better in another precision or on trusted weights",
     "unknown": "Unknown",
 }
+_ENDINGS = {"raised": "loss stayed high", "commanded": "by hand"}
 _LOSSES_COMPARED = 8
 _FIELDS = (
     *("id", "first_step", "last_step", "start_time", "rule", "rules", "reason", "layers", "actions"),
@@ -44,8 +45,13 @@ class Explanation:
     @property
     def summary(self) -> str:
         """One line, in plain text too."""
-        told = (self.lines[label] for label in ("Signal", "Action", "Outcome") if label in self.lines)
-        return " ".join([f"{self.title}.", *told])
+        ending = "" if self.incident.outcome == "commanded" else f" ({self.ending})"
+        return f"{self.title}{ending}. {self.lines['Signal']} {self.lines['Action']}"
+
+    @property
+    def ending(self) -> str:
+        """The outcome in a word or three."""
+        return _ENDINGS.get(self.incident.outcome, self.incident.outcome)
 
     def to_json(self) -> Json:
         facts = {name: getattr(self.incident, name) for name in _FIELDS}
