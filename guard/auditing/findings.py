@@ -42,7 +42,7 @@ class Findings:
     batches: int
     exact_loss: float
     cast_error: float
-    """The relative error that the layers' own casts put into their input or weight gradients."""
+    """The worst of three relative errors, each over all layers: of outputs, input and weight gradients."""
     before: Gap
     after: Gap | None
     keep: list[str]

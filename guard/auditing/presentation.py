@@ -28,8 +28,8 @@ def summary(found: Findings) -> str:
             f"There is a gap, but no layer fits a budget of {found.budget:.1%}: the least takes {least:.1%}."
         )
     return (
-        f"Keep {len(found.keep)} of {len(found.layers)} layers in high precision, for {found.flops_share:.1%} "
-        f"of their FLOPs (budget {found.budget:.1%})."
+        f"Keep {len(found.keep)} of {len(found.layers)} layers in high precision, "
+        f"for {found.flops_share:.1%} of their FLOPs (budget {found.budget:.1%})."
     )
 
 
@@ -39,7 +39,7 @@ def _evidence(found: Findings) -> list[str]:
     lines = [
         f"The loss gap is {loss} {STANDARD_ERRORS} standard errors, on {found.batches} "
         f"batch{'es' * (found.batches > 1)} with an exact loss of {found.exact_loss:.4g}.",
-        f"The casts change a layer's own gradients by {found.cast_error:.1%}, {casts} the "
+        f"The casts change the layers' own outputs or gradients by {found.cast_error:.1%}, {casts} the "
         f"{HARMLESS_CASTS:.0%} that 8-bit rounding explains.",
     ]
     by_reason: dict[str, list[str]] = {}
