@@ -102,6 +102,7 @@ class Evaluator:
             lr=self._lr(frame),
             alert=rule.alert,
             bf16=rule.bf16,
+            recipe=rule.recipe,
             rollback=rule.rollback,
             next_actions=rule.escalate[level].to if level < len(rule.escalate) else (),
             observes=rule.observes,
