@@ -21,7 +21,7 @@ from fp8guard.training.actions.checkpoint import SaveCheckpoint
 from fp8guard.training.actions.executor import Executor
 from fp8guard.training.actions.learning_rate import LowerRate
 from fp8guard.training.actions.planner import Planner
-from fp8guard.training.actions.precision import Precision, ToBf16, ToFp8
+from fp8guard.training.actions.precision import Precision, RestoreRecipe, ToBf16, ToFp8, ToRecipe
 from fp8guard.training.actions.rescale import Rescale
 from fp8guard.training.actions.rollback import Rollback
 from fp8guard.training.actions.rollback_target import RollbackTargets
@@ -149,6 +149,7 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
     owners: dict[str, Stateful] = {
         "counts": figures,
         "probation": precision,
+        "recipes": precision.recipes,
         "engine": engine,
         "lr": rate,
         "lasting_lr": rate.lasting,
@@ -206,6 +207,8 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         "rescale": rescale,
         "bf16": ToBf16(precision, ranks, topology, watch, diagnosis),
         "fp8": ToFp8(precision),
+        "recipe": ToRecipe(precision, ranks, watch, diagnosis),
+        "restore-recipe": RestoreRecipe(precision),
         "rollback": rollback,
         "lr": lower_rate,
         "checkpoint": SaveCheckpoint(checkpoints),
@@ -315,7 +318,7 @@ def _introduce(
     run_dir: Path, options: Options, rules: RuleSet, topology: Topology, memory: MemoryPlan, events: EventLog
 ) -> None:
     layers, size = topology.layers, topology.ranks[0].snapshot_bytes
-    events.publish(layers=layers, bf16_layers=[], mode=options.mode)
+    events.publish(layers=layers, bf16_layers=[], recipes={}, mode=options.mode)
     kept = f"up to {memory.slots} snapshots of {host_memory.describe(size)} in host memory"
     events.note(
         "start",

@@ -102,6 +102,11 @@ class Guard:
         """The headline figures, for a logger. They are the same on every rank."""
         return {f"fp8guard/{name}": value for name, value in self._figures.values().items()}
 
+    @property
+    def recipes(self) -> dict[str, str]:
+        """The layers that the guard has moved to a safer recipe, each with its name, such as "mxfp8"."""
+        return {layer: stay.precision for layer, stay in self._fallbacks.recipes.real.active.items()}
+
     def observe(self, loss: Any, tokens: Any = None) -> None:
         """Count one micro-batch. The step's loss is their mean, weighted by `tokens` if all give it."""
         self._require_attached()

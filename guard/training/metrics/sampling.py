@@ -25,5 +25,5 @@ class Sampling:
         # With no amax on every step, nothing points at the culprit: look everywhere, once.
         search = not healthy and not self._searched and "scale" not in numerics.signals
         self._searched = not healthy
-        returning = self._fallbacks.real.due(self._progress.position.step)  # measured for new scales
+        returning = self._fallbacks.due(self._progress.position.step)  # measured for new scales
         self._watch.plan(self._engine.watched().tolist(), returning, sweep=search or self._checks.wants_sweep)
