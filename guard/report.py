@@ -1,34 +1,72 @@
 """A run as one page: live from the daemon, or as a file that needs no server."""
 
+import math
 import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from fp8guard.charts import BINS, Charts
+import numpy as np
+
+from fp8guard.charts import BINS, Charts, Detail, is_sampled
 from fp8guard.dashboards.page import run_page
 from fp8guard.errors import GuardError
-from fp8guard.explanation import Explanation, explain_run
-from fp8guard.explanation.actions import tensors_of
+from fp8guard.explanation import Explanation, explain, explain_run
+from fp8guard.explanation.actions import decisive, is_replayed, tensors_of
 from fp8guard.explanation.banner import key_figures, replay_figures, replay_verdict, verdict
 from fp8guard.explanation.words import counted
 from fp8guard.record import Incident, RunReader
-from fp8guard.record.jsonfiles import Json, publish
+from fp8guard.record.jsonfiles import Json, number, publish
+from fp8guard.record.table import Array
+from fp8guard.rules.catalog import SIGNALS
 
 INCIDENTS_LISTED = 200
 CLOSE_UPS = 20
+REPORT_LAYERS = 64
+_LAYERS_OF_AN_INCIDENT = 4
 _JOURNAL_LINES = 12
 _MARGIN = 32  # the record keeps every tensor for this many steps around an incident
+_HAVE_MAPS = ("overflow_ratio", "overflow_fraction", "underflow_fraction")
 
 
-def page_data(reader: RunReader, start: int | None = None, stop: int | None = None) -> Json:
-    """All that the page shows, as strict JSON data. Its charts cover `start <= step < stop`."""
-    return _data(reader, start, stop, close_ups=0)
+def page_data(
+    reader: RunReader,
+    start: int | None = None,
+    stop: int | None = None,
+    *,
+    layer: str | None = None,
+    signal: str | None = None,
+) -> Json:
+    """All that the page shows, as strict JSON data. Its charts cover `start <= step < stop`.
+
+    They include every signal of `layer`, and a heatmap of `signal`.
+    """
+    data, charts = _without_charts(reader)
+    first, end = data["steps"]
+    low = first if start is None else min(max(start, first), end)
+    high = end if stop is None else max(min(stop, end), low)
+    signals = [name for name in (signal or data["first_map"],) if name in charts.signals]
+    return {**data, "views": charts.live(Detail(low, high, signals, [layer] if layer else []))}
 
 
 def page_html(reader: RunReader, live: bool) -> str:
-    """A live page polls "data.json" for `page_data`. Any other carries close-ups of its incidents."""
-    return run_page(_data(reader, None, None, close_ups=0 if live else CLOSE_UPS), live=live)
+    """A live page polls "data.json" for `page_data`. Any other carries layers and close-ups of incidents."""
+    if live:
+        return run_page(page_data(reader), live=True)
+    data, charts = _without_charts(reader)
+    (start, stop), cards = data["steps"], data["incidents"][:CLOSE_UPS]
+    named = list(dict.fromkeys(layer for card in data["incidents"] for layer in card["layers"]))
+    named = named[: REPORT_LAYERS // 2]
+    whole = Detail(start, stop, data["maps"], named, REPORT_LAYERS - len(named))
+    close_ups = [
+        Detail(
+            *card["around"],
+            [n for n in {card["signal"], data["first_map"]} if n in data["maps"]],
+            card["layers"],
+        )
+        for card in (cards if stop - start > BINS else [])
+    ]
+    return run_page({**data, "views": charts.offline(whole, close_ups)}, live=False)
 
 
 def write_report(run_dir: str | os.PathLike[str], path: str | os.PathLike[str]) -> None:
@@ -58,54 +96,88 @@ def write_page(html: str, path: Path) -> None:
         ) from error
 
 
-def _data(reader: RunReader, start: int | None, stop: int | None, *, close_ups: int) -> Json:
-    health, incidents, steps = (
-        reader.health(worst_layers=1),
-        reader.incidents(by_hand=True),
-        reader.step_range(),
-    )
-    listed = explain_run(reader, incidents[-INCIDENTS_LISTED:])
-    charts = Charts(reader, incidents)
-    low = steps.start if start is None else min(max(start, steps.start), steps.stop)
-    high = steps.stop if stop is None else max(min(stop, steps.stop), low)
-    views = [charts.between(low, high)]
-    if close_ups and len(steps) > BINS:
-        views += charts.close_ups([_around(incident, steps) for incident in incidents[-close_ups:]])
-    replay, latest = reader.state().get("replay"), listed[-1] if listed else None
+def _without_charts(reader: RunReader) -> tuple[Json, Charts]:
+    health, incidents = reader.health(worst_layers=1), reader.incidents(by_hand=True)
+    steps, state, earlier = reader.step_range(), reader.state(), reader.earlier_incidents()
+    listed, charts = explain_run(reader, incidents[-INCIDENTS_LISTED:]), Charts(reader, incidents)
+    replay, latest = state.get("replay"), listed[-1] if listed else None
+    points = reader.run_series("loss").steps if replay else None
     first = len(incidents) - len(listed) + 1
-    return {
+    cards = [
+        _card(place, one, _around(one.incident, steps, points)) for place, one in enumerate(listed, first)
+    ]
+    maps = [name for name in charts.signals if name not in _HAVE_MAPS]
+    audits = [event for event in reader.run_events() if event.get("kind") == "audit"]
+    data = {
         "run": reader.name,
-        "about": _about(reader.info() | reader.state(), health.mode),
+        "about": _about(reader.info() | state, "replay" if replay else health.mode),
         "time": time.time(),
         "verdict": replay_verdict(replay, incidents, latest)
         if replay
         else verdict(health, incidents, latest),
         "figures": replay_figures(replay, health) if replay else key_figures(health),
         "steps": [steps.start, steps.stop],
+        "restarts": replay["restarts"] if replay else [],
         "layers": health.layers,
-        "views": views,
+        "layer_names": charts.layers,
+        "signals": {name: _signal(name) for name in charts.signals},
+        "maps": maps,
+        "first_map": _first_map(maps, cards),
         "gradients_first": _blames_gradients(incidents),
-        "incidents": [_card(number, one, steps) for number, one in enumerate(listed, first)][::-1],
+        "incidents": cards[::-1],
         "unlisted": first - 1,
+        "earlier": None if earlier is None else [explain(one).summary for one in earlier[-INCIDENTS_LISTED:]],
+        "audit": {"step": audits[-1]["step"], "plan": audits[-1].get("plan")} if audits else None,
+    }
+    return data, charts
+
+
+def _signal(name: str) -> Json:
+    known = SIGNALS.get(name)
+    return {
+        "meaning": known.meaning.replace("`", "") if known else "",
+        "sampled": is_sampled(name),
+        "worst": known.worst if known else "high",
     }
 
 
-def _around(incident: Incident, steps: range) -> tuple[int, int]:
-    start = min(max(steps.start, incident.first_step - _MARGIN), steps.stop)
-    return start, max(start, min(steps.stop, incident.last_step + _MARGIN + 1))
+def _first_map(maps: Sequence[str], cards: Sequence[Json]) -> str | None:
+    """The signal of the latest incident that the other maps miss, or else the first sampled one."""
+    blamed = (card["signal"] for card in reversed(cards) if card["signal"] in maps)
+    return next(iter([*blamed, *filter(is_sampled, maps), *maps]), None)
 
 
-def _card(number: int, explanation: Explanation, steps: range) -> Json:
+def _around(incident: Incident, steps: range, points: Array | None) -> tuple[int, int]:
+    """A log may have a point only every many steps, so there the margin counts its `points`."""
+    low, high = incident.first_step - _MARGIN, incident.last_step + _MARGIN
+    if points is not None and len(points):
+        at = np.add(np.searchsorted(points, (incident.first_step, incident.last_step)), (-_MARGIN, _MARGIN))
+        low, high = points[np.clip(at, 0, len(points) - 1)].tolist()
+    start = min(max(steps.start, low), steps.stop)
+    return start, max(start, min(steps.stop, high + 1))
+
+
+def _card(place: int, explanation: Explanation, around: tuple[int, int]) -> Json:
     incident = explanation.incident
+    lines = (
+        e for e in (decisive(incident), *incident.events) if incident.layers[:1] == tuple(e["layers"][:1])
+    )
+    line: Json = next((e for e in lines if e["layers"] and e["signals"]), {"signals": [], "subject": None})
+    limit = number(line.get("threshold")) if line["subject"] in line["signals"] else math.nan
     return {
         "id": incident.id,
-        "number": number,
+        "number": place,
         "title": explanation.title,
         "lines": list(explanation.lines.items()),
         "journal": [str(line["message"]) for line in incident.events[:_JOURNAL_LINES] if line.get("message")],
         "outcome": incident.outcome,
-        "time": incident.start_time,
-        "around": _around(incident, steps),
+        "ending": explanation.ending,
+        "time": None if is_replayed(incident) else incident.start_time,
+        "around": around,
+        "layers": incident.layers[:_LAYERS_OF_AN_INCIDENT],
+        "origin": incident.origin,
+        "signal": line["subject"] if math.isfinite(limit) else next(iter(line["signals"]), None),
+        "limit": limit if math.isfinite(limit) else None,
     }
 
 
@@ -118,7 +190,9 @@ def _blames_gradients(incidents: Sequence[Incident]) -> bool:
 def _about(info: Json, mode: str | None) -> list[str]:
     size = info.get("world_size")
     facts = [
-        {"observe": "observing only", "enforce": "enforcing"}.get(mode or "", mode),
+        {"observe": "observing only", "enforce": "enforcing", "replay": "a replayed log"}.get(
+            mode or "", mode
+        ),
         info.get("recipe"),
         info.get("rules") and f"rules: {info['rules']}",
         isinstance(size, int) and size > 1 and counted(size, "rank"),

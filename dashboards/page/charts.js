@@ -1,51 +1,60 @@
-// The charts of a run. Each takes a `frame`: the step range, the incident marks and the left margin.
+// The charts over steps. Each takes a `frame`: the step range, the margins and the marks.
 
 const ROW_HEIGHT = 14;
-const LONGEST_BRIDGE = 8;
-const TONES = { recovered: "good", quiet: "neutral", commanded: "neutral", raised: "warn", ongoing: "warn", unresolved: "warn", stopped: "bad" };
-const RATIO = {
-  place: (value) => Math.min(Math.max(Math.log2(value), 0), 8) / 8,
-  stops: [[0, "calm"], [0.125, "calm"], [0.3, "mild"], [0.5, "high"], [1, "peak"]],
-  ticks: { tickvals: [0, 0.5, 1], ticktext: ["≤1", "16", "≥256"] },
-  show: (value) => (value === Infinity ? "inf" : value >= 1e4 ? value.toExponential(2) : String(value)),
-};
-const SHARE = {
-  place: Math.sqrt,
-  stops: [[0, "calm"], [0.14, "calm"], [0.32, "mild"], [0.65, "high"], [1, "peak"]],
-  ticks: { tickvals: [0, 0.5, 1], ticktext: ["0", "25%", "100%"] },
-  show: (value) => `${Number((100 * value).toPrecision(3))}%`,
-};
+const TOP = 6;
+const BOTTOM = 22;
+const MARK_SIZE = 21;
+const MARK_LANES = 3;
+const TONES = { recovered: "good", quiet: "neutral", commanded: "bf16", ongoing: "warn", unresolved: "warn", raised: "warn", stopped: "bad" };
 
+// A replay lays the runs of one log end to end, and shows each under its own numbers.
+const ownStep = (step) => step - (embedded.restarts.findLast(([from]) => from <= step)?.[1] ?? 0);
 const stepsText = (start, stop) =>
-  stop - start > 1 ? `steps ${grouped(start)} to ${grouped(stop - 1)}` : `step ${grouped(start)}`;
+  stop - start > 1 ? `steps ${grouped(ownStep(start))} to ${grouped(ownStep(stop - 1))}` : `step ${grouped(ownStep(start))}`;
+const plotWidth = (node, frame) => node.clientWidth - frame.left - frame.right;
+const pixelOf = (step, { range: [low, high] }, width) => (width * (step - low)) / (high - low);
+const inRange = (step, [low, high]) => step >= low && step <= high;
 
-// Names differ at their ends, so a long one loses its start.
-function shortened(name, frame) {
-  const most = Math.floor((frame.left - 8) / 6.4);
-  return literal(name.length > most ? `…${name.slice(1 - most)}` : name);
+function stepAxis({ range }, width) {
+  const [low, high] = range;
+  const count = Math.max(2, Math.floor(width / (7 * grouped(Math.round(high)).length + 22)));
+  const runs = [[-Infinity, 0], ...embedded.restarts];
+  const tickvals = runs.flatMap(([from, shift], index) => {
+    const to = runs[index + 1]?.[0] ?? Infinity;
+    const own = roundNumbers(low - shift, high - shift, count).filter(Number.isInteger);
+    // The last tick of a run must leave room for the first of the next.
+    return own.map((step) => step + shift).filter((step) => step >= from && step < to - (high - low) / count / 2);
+  });
+  return axis({ range: [...range], showgrid: false, ticks: "", tickvals, ticktext: tickvals.map((step) => grouped(ownStep(step))) });
 }
 
-function drawOnSteps(id, frame, traces, height, layout) {
-  // One trace for all the rules: plotly's shapes are too slow by the hundred.
-  const rules = {
-    x: frame.marks.flatMap(({ step }) => [step, step, null]),
-    y: frame.marks.flatMap(() => [0, 1, null]),
-    yaxis: "y2",
-    mode: "lines",
-    hoverinfo: "skip",
-    opacity: 0.5,
-    line: { color: colour("soft"), width: 1, dash: "2px,3px" },
-  };
-  const ruled = id === "line" && frame.marks.length <= 40;
-  const few = frame.range[1] - frame.range[0] < 10;
-  return plot(byId(id), ruled ? [...traces, rules] : traces, {
-    height: height + 28,
-    margin: { l: frame.left, r: 62, t: 6, b: 22, autoexpand: false },
+// `yaxis2` counts pixels from the top, for what is placed beside the data.
+function drawOnSteps(node, frame, traces, height, layout) {
+  node.frame = frame;
+  plot(node, traces, {
+    height: height + TOP + BOTTOM,
+    margin: { l: frame.left, r: frame.right, t: TOP, b: BOTTOM, autoexpand: false },
     hovermode: "closest",
-    xaxis: axis({ range: [...frame.range], showgrid: false, ticks: "", tickformat: ",d", ...(few && { dtick: 1 }) }),
-    yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
+    xaxis: stepAxis(frame, plotWidth(node, frame)),
+    yaxis2: { overlaying: "y", range: [height, 0], visible: false, fixedrange: true },
     ...layout,
   });
+  onZoom(node, frame.zoomTo);
+}
+
+// Where in a chart a click fell: at which step, and how many pixels into the plot.
+function placeOf(node, { clientX, clientY }) {
+  const box = node.getBoundingClientRect();
+  const [x, y] = [clientX - box.left - node.frame.left, clientY - box.top - TOP];
+  const [low, high] = node.frame.range;
+  return { x, y, step: low + ((high - low) * x) / plotWidth(node, node.frame) };
+}
+
+// One trace for them all: plotly's shapes are too slow by the hundred.
+function rulers(segments, line) {
+  const x = segments.flatMap(({ x }) => [...x, null]);
+  const y = segments.flatMap(({ y }) => [...y, null]);
+  return { x, y, yaxis: "y2", mode: "lines", hoverinfo: "skip", line: { color: colour("soft"), width: 1, ...line } };
 }
 
 function rowAxis(labels) {
@@ -54,122 +63,101 @@ function rowAxis(labels) {
   return axis({ range, tickvals, ticktext: labels.map((label) => `${label}\u00a0`), ticks: "", showgrid: false, fixedrange: true });
 }
 
-function visibleValues(lines, [low, high]) {
-  return lines.flatMap(({ x, y }) => y.filter((value, i) => value !== null && x[i] >= low && x[i] <= high));
+// A mark takes the first lane with room. If none has any, it joins its neighbour, and the more urgent shows.
+function placedMarks(frame, width) {
+  const latest = [];
+  const placed = [];
+  for (const mark of frame.marks.toSorted((a, b) => a.step - b.step)) {
+    const x = pixelOf(mark.step, frame, width);
+    const free = latest.findIndex((other) => x - other.x >= MARK_SIZE);
+    const lane = free < 0 ? latest.length : free;
+    if (lane < MARK_LANES) {
+      placed.push((latest[lane] = { ...mark, x, lane }));
+    } else {
+      const near = placed.at(-1);
+      const { step } = near;
+      Object.assign(near, mark.urgency > near.urgency && mark, { step, others: near.others + mark.others + 1 });
+    }
+  }
+  return placed.map((mark) => ({ ...mark, y: MARK_SIZE * (mark.lane + 0.5) }));
 }
 
-// On a linear axis, one huge spike flattens all the rest.
-function wantsLog(lines, range) {
-  const values = visibleValues(lines, range).sort((a, b) => a - b);
-  return values[0] > 0 && values.at(-1) > 10 * values[values.length >> 1];
-}
-
-function valueAxis(lines, range, log) {
-  let values = visibleValues(lines, range);
-  if (log) values = values.filter((value) => value > 0).map(Math.log10);
-  const [low, high] = values.length ? [Math.min(...values), Math.max(...values)] : [0, 1];
-  const span = high - low || Math.abs(high) || 1;
-  // The room at the top is for the incident marks.
-  const padded = [low - 0.05 * span, high + 0.2 * span];
-  return axis({ type: log ? "log" : "linear", range: padded, fixedrange: true, nticks: 6 });
-}
-
-function incidentTrace(marks) {
-  const roomy = marks.length <= 40;
+function markTrace(marks) {
   return {
     name: "incidents",
     x: marks.map(({ step }) => step),
-    y: marks.map(() => 0.95),
+    y: marks.map(({ y }) => y),
     yaxis: "y2",
-    mode: roomy ? "markers+text" : "markers",
+    mode: "markers+text",
     cliponaxis: false,
-    text: marks.map(({ number }) => String(number)),
-    textfont: { color: colour("card"), size: 10 },
-    marker: { size: roomy ? 19 : 6, opacity: 1, color: marks.map(({ outcome }) => colour(TONES[outcome])) },
-    customdata: marks.map(({ number }) => number),
+    text: marks.map(({ number, others }) => (others ? "+" : String(number))),
+    textfont: { color: colour("card"), size: marks.some(({ number }) => number > 99) ? 8 : 10 },
+    marker: {
+      size: marks.map(({ outcome }) => MARK_SIZE - (outcome === "commanded" ? 4 : 2)),
+      symbol: marks.map(({ outcome }) => (outcome === "commanded" ? "square" : "circle")),
+      color: marks.map(({ outcome }) => colour(TONES[outcome])),
+      opacity: 1,
+      line: { width: 0 },
+    },
     hoverinfo: "text",
     hovertext: marks.map(({ step, rule, actions, outcome, others }) => {
-      const more = others ? `<br>and ${grouped(others)} more incidents` : "";
-      return `<b>step ${grouped(step)}: ${literal(rule)}</b><br>${literal(actions.join(", "))}; ${outcome}${more}`;
+      const more = others ? `<br>and ${grouped(others)} more: click to zoom` : "";
+      return `<b>${stepsText(step, step)}: ${literal(rule)}</b><br>${literal(actions.join(", "))}; ${outcome}${more}`;
     }),
   };
 }
 
+function signTrace(name, steps, y, marker, texts) {
+  const hovertext = steps.map((step, index) => `${stepsText(step, step)}<br>${texts[index] ?? texts[0]}`);
+  return { name, x: steps, y: steps.map(() => y), yaxis: "y2", mode: "markers", marker, hoverinfo: "text", hovertext };
+}
+
+const crosses = (steps, y, text) => signTrace("not finite", steps, y, { symbol: "x", size: 8, color: colour("bad") }, [text]);
+
+// The points in the range, and one more on each side, so that the line reaches the edges.
+function visiblePart({ x, y, ...rest }, [low, high]) {
+  const first = Math.max(0, x.findLastIndex((step) => step <= low));
+  const beyond = x.findIndex((step) => step >= high);
+  const stop = beyond < 0 ? x.length : beyond + 1;
+  return { ...rest, x: x.slice(first, stop), y: y.slice(first, stop) };
+}
+
+function visibleValues(lines, range) {
+  const inside = lines.flatMap(({ x, y }) => y.filter((value, i) => value !== null && inRange(x[i], range)));
+  return inside.length ? inside : lines.flatMap(({ y }) => y.filter((value) => value !== null));
+}
+
 function drawLines(frame, lines, log, height) {
+  const node = byId("line");
   const traces = lines.map(({ name, x, y }, index) => ({
     name,
     x,
     y,
+    customdata: x.map(ownStep),
     mode: x.length < 100 ? "lines+markers" : "lines",
     line: { color: colour(index ? "second" : "line"), width: 1.4 },
     marker: { size: 4 },
-    hovertemplate: `step %{x:,d}<br>${name} %{y:.5~g}<extra></extra>`,
+    hovertemplate: `step %{customdata:,d}<br>${name} %{y:.5~g}<extra></extra>`,
   }));
-  const { nonfinite } = lines[0];
-  const broken = {
-    name: "not finite",
-    x: nonfinite,
-    y: nonfinite.map(() => 0.84),
-    yaxis: "y2",
-    mode: "markers",
-    marker: { symbol: "x", size: 8, color: colour("bad") },
-    hovertemplate: "step %{x:,d}<br>NaN or Inf<extra></extra>",
-  };
-  const yaxis = valueAxis(lines, frame.range, log);
-  return drawOnSteps("line", frame, [...traces, broken, incidentTrace(frame.marks)], height, { yaxis });
+  const marks = (node.marks = placedMarks(frame, plotWidth(node, frame)));
+  const lanes = MARK_SIZE * Math.max(1, ...marks.map(({ lane }) => lane + 1));
+  const total = height + lanes - MARK_SIZE;
+  const { repeats } = frame;
+  const again = repeats.map(({ rule }) => `${literal(rule)} again, with no new alert`);
+  const restarts = embedded.restarts.map(([from]) => ({ x: [from - 0.5, from - 0.5], y: [0, total] }));
+  const dotted = marks.length <= 40 ? marks.map(({ step, y }) => ({ x: [step, step], y: [y, total] })) : [];
+  const beside = [
+    { ...rulers(dotted, { dash: "2px,3px" }), opacity: 0.5 },
+    rulers(restarts, { width: 2 }),
+    crosses(lines[0].nonfinite, lanes + 10, "NaN or Inf"),
+    signTrace("repeats", repeats.map(({ step }) => step), lanes + 2, { symbol: "triangle-down", size: 7, color: colour("neutral") }, again),
+    markTrace(marks),
+  ];
+  const above = (lanes + (lines[0].nonfinite.length ? 14 : 0)) / total;
+  drawOnSteps(node, frame, [...traces, ...beside], total, { yaxis: valueAxis(visibleValues(lines, frame.range), { log, above }) });
 }
 
-// Layers are sampled in turn. Filling the short waits with the calmer neighbour keeps peaks as narrow as they were.
-function bridged(row) {
-  const filled = [...row];
-  let last = -Infinity;
-  row.forEach((value, bin) => {
-    if (value === null) return;
-    if (bin - last <= LONGEST_BRIDGE) filled.fill(Math.min(value, row[last]), last + 1, bin);
-    last = bin;
-  });
-  return filled;
-}
-
-// Where a cell is narrower than a pixel, a heatmap may drop it. These marks cannot be dropped.
-function peakTrace({ x, z, colorscale }) {
-  const cells = z.flatMap((line, row) => line.flatMap((value, bin) => (value >= 0.5 ? [{ value, row, bin }] : [])));
-  const line = { width: 2, color: cells.map(({ value }) => value), colorscale, cmin: 0, cmax: 1 };
-  return {
-    x: cells.map(({ bin }) => (x[bin] + x[bin + 1]) / 2),
-    y: cells.map(({ row }) => row),
-    mode: "markers",
-    hoverinfo: "skip",
-    marker: { symbol: "line-ns", size: 9, line },
-  };
-}
-
-function drawHeatmap(id, frame, { signal, labels, blamed, others, edges, values }) {
-  const scale = signal === "overflow_ratio" ? RATIO : SHARE;
-  const numbers = values.map((row) => row.map((value) => (value === "inf" ? Infinity : value)));
-  const layer = (row, bin) => (row === labels.length - 1 && others[bin]) || labels[row];
-  const hover = (value, row, bin) =>
-    `<b>${literal(layer(row, bin))}</b><br>${stepsText(edges[bin], edges[bin + 1])}<br>${signal} ${scale.show(value)}`;
-  const height = Math.max(labels.length * ROW_HEIGHT, 56);
-  const trace = {
-    type: "heatmap",
-    x: edges.map((step) => step - 0.5),
-    y: [...labels.keys(), labels.length].map((row) => row - 0.5),
-    z: (scale === SHARE ? numbers.map(bridged) : numbers).map((row) => row.map((value) => (value === null ? null : scale.place(value)))),
-    text: numbers.map((line, row) => line.map((value, bin) => (value === null ? "not sampled" : hover(value, row, bin)))),
-    hoverinfo: "text",
-    hoverongaps: false,
-    zmin: 0,
-    zmax: 1,
-    ygap: 1,
-    colorscale: scale.stops.map(([at, name]) => [at, colour(name)]),
-    colorbar: { ...scale.ticks, thickness: 8, outlinewidth: 0, x: 1, xpad: 8, ypad: 6 },
-  };
-  const strong = (label) => `<span style="color:${colour("ink")}"><b>${label}</b></span>`;
-  const names = labels.map((label, row) => (blamed[row] ? strong : String)(shortened(label, frame)));
-  const cramped = byId("charts").clientWidth - frame.left < 2.5 * edges.length;
-  return drawOnSteps(id, frame, cramped ? [trace, peakTrace(trace)] : [trace], height, { yaxis: rowAxis(names) });
-}
+const precisionColour = (name) => colour({ fp8: "fp8", bf16: "bf16" }[name] ?? "recipe");
 
 function drawPrecision(frame, rows, [start, stop]) {
   const bars = (name, spans) => ({
@@ -181,14 +169,17 @@ function drawPrecision(frame, rows, [start, stop]) {
     x: spans.map(({ from, to }) => to - from),
     width: 0.8,
     // The outline keeps a short stay visible in a long run.
-    marker: { color: colour(name.toLowerCase()), line: { color: colour(name.toLowerCase()), width: 1 } },
-    hoverinfo: name === "BF16" ? "text" : "skip",
-    hovertext: spans.map(({ row, from, to }) => `<b>${literal(rows[row].label)}</b><br>${name}, ${stepsText(from, to)}`),
+    marker: { color: precisionColour(name), line: { color: precisionColour(name), width: 1 } },
+    hoverinfo: name === "fp8" ? "skip" : "text",
+    hovertext: spans.map(({ row, from, to }) => `<b>${literal(rows[row].label)}</b><br>${literal(name.toUpperCase())}, ${stepsText(from, to)}`),
   });
-  const fp8 = rows.map((_, row) => ({ row, from: start, to: stop }));
-  const bf16 = rows.flatMap(({ spans }, row) => spans.map(([from, to]) => ({ row, from, to })));
-  return drawOnSteps("precision", frame, [bars("FP8", fp8), bars("BF16", bf16)], rows.length * (ROW_HEIGHT + 3), {
+  const spansIn = (name) => rows.flatMap((one, row) => ((name === "bf16" ? one.spans : one.recipes?.[name]) ?? []).map(([from, to]) => ({ row, from, to })));
+  const moved = [...new Set(rows.flatMap(({ recipes }) => Object.keys(recipes ?? {}))), "bf16"];
+  const traces = [bars("fp8", rows.map((_, row) => ({ row, from: start, to: stop }))), ...moved.map((name) => bars(name, spansIn(name)))];
+  const node = byId("precision");
+  node.layerAt = ({ y }) => rows[Math.floor(y / (ROW_HEIGHT + 3))]?.label;
+  drawOnSteps(node, frame, traces, rows.length * (ROW_HEIGHT + 3), {
     barmode: "overlay",
-    yaxis: rowAxis(rows.map(({ label }) => shortened(label, frame))),
+    yaxis: rowAxis(rows.map(({ label }) => literal(frame.shortName(label)))),
   });
 }

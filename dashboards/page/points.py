@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-_BUCKETS = 1000
-
 
 def plain(values: ArrayLike, digits: int = 6) -> list[float | str | None]:
     """NaN becomes None, and an infinity "inf" or "-inf"."""
@@ -17,13 +15,13 @@ def plain(values: ArrayLike, digits: int = 6) -> list[float | str | None]:
     ]
 
 
-def thinned(x: ArrayLike, y: ArrayLike) -> dict[str, Any]:
-    """A line of a few thousand points at most: the lowest, highest and first non-finite of each stretch."""
+def thinned(x: ArrayLike, y: ArrayLike, stretches: int = 1000) -> dict[str, Any]:
+    """A line of at most three points a stretch: the lowest, the highest and the first non-finite."""
     xs, ys = np.asarray(x, float), np.asarray(y, float)
     if xs.ndim != 1 or xs.shape != ys.shape:
         raise ValueError(f"a line needs as many x as y values, not {xs.shape} and {ys.shape}")
-    if len(xs) > 3 * _BUCKETS:
-        width = -(-len(xs) // _BUCKETS)
+    if len(xs) > 3 * stretches:
+        width = -(-len(xs) // stretches)
         grid = np.pad(ys, (0, -len(ys) % width), mode="edge").reshape(-1, width)
         finite = np.isfinite(grid)
         picks = (np.where(finite, grid, np.inf).argmin(1), np.where(finite, grid, -np.inf).argmax(1))

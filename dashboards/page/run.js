@@ -2,7 +2,6 @@
 
 const REFRESH_MS = 3000;
 const PATIENCE_MS = 20000;
-const OPEN_AT_FIRST = 3;
 const LINES = {
   loss: "Loss",
   grad_norm: "Gradient norm",
@@ -11,60 +10,11 @@ const LINES = {
   precision_gap: "FP8 gap",
 };
 const UNDERFLOWS = { underflow: "Inputs and weights", gradient_underflow: "Gradients" };
+const NO_FOCUS = { signal: null, limit: null };
 
 let data = embedded;
-const chosen = { zoom: null, line: "loss", log: null, underflow: null, open: new Map() };
-const rendered = new Map();
-
-// Redrawing what has not changed would drop the reader's selection, focus and hover.
-function ifChanged(key, value, render) {
-  const text = JSON.stringify(value);
-  if (rendered.get(key) !== text) render();
-  rendered.set(key, text);
-}
-
-const fill = (id, value, build) => ifChanged(id, value, () => byId(id).replaceChildren(...build(value)));
-const terms = (pairs) => pairs.flatMap(([label, text]) => [element("dt", {}, label), element("dd", {}, text)]);
-const dated = new Intl.DateTimeFormat([], { dateStyle: "medium", timeStyle: "long" }).format;
-const moment = (seconds) => dated(seconds * 1000);
-
-function showSummary() {
-  const { tone, title, message, notes } = data.verdict;
-  document.title = `${title} · ${data.run} · fp8guard`;
-  byId("verdict").className = tone;
-  const clock = `${embedded.live ? "Live, updated" : "Report of"} ${moment(data.time)}`;
-  const texts = { name: data.run, about: data.about.join(" · "), clock, status: title, message };
-  for (const [id, text] of Object.entries(texts)) fill(id, [text], (nodes) => nodes);
-  fill("findings", notes, terms);
-  const figure = ({ label, value, note }) =>
-    element("div", { className: "figure" }, element("span", {}, label), element("b", {}, value), element("span", {}, note));
-  fill("figures", data.figures, (figures) => figures.map(figure));
-}
-
-function incidentCard({ id, number, title, lines, outcome, time, around }, position) {
-  const summary = element(
-    "summary",
-    {},
-    element("span", { className: "number" }, String(number)),
-    element("b", {}, title),
-    element("span", { className: "outcome" }, outcome),
-  );
-  const zoom = () => zoomTo([around[0] - 0.5, around[1] - 0.5]);
-  const button = element("button", { onclick: zoom, disabled: around[0] >= around[1] }, "Zoom to it");
-  const footer = element("footer", {}, element("time", {}, time ? moment(time) : ""), button);
-  const open = chosen.open.get(id) ?? position < OPEN_AT_FIRST;
-  const properties = { id: `incident-${number}`, className: outcome, open };
-  const card = element("details", properties, summary, element("dl", {}, ...terms(lines)), footer);
-  card.ontoggle = () => chosen.open.set(id, card.open);
-  return card;
-}
-
-function showIncidents() {
-  fill("incidents", data.incidents, (incidents) => incidents.map(incidentCard));
-  byId("incident-hint").textContent = data.incidents.length > 1 ? "newest first" : "";
-  const earlier = data.unlisted ? `fp8guard explain also lists the ${grouped(data.unlisted)} earlier ones.` : "";
-  byId("unlisted").textContent = data.incidents.length ? earlier : "No rule has fired.";
-}
+const linked = new URLSearchParams(location.hash.slice(1)).get("layer");
+const chosen = { zoom: null, line: "loss", log: null, underflow: null, map: null, layer: linked, focus: NO_FOCUS, incident: null };
 
 function showTabs(id, names, current, key) {
   const tab = ([name, label]) => {
@@ -74,101 +24,191 @@ function showTabs(id, names, current, key) {
   fill(id, [names, current], () => names.map(tab));
 }
 
-// The narrowest of the views at hand that covers the zoom.
-function currentView() {
+function showOptions(id, names, current, label) {
+  fill(id, [names, isNarrow()], () => label(names).map((text, index) => element("option", { value: names[index] }, text)));
+  byId(id).value = current;
+}
+
+// The narrowest of the views at hand that covers the zoom, and has what is wanted.
+function viewWith(has = () => true) {
   const [low, high] = chosen.zoom ?? [-Infinity, Infinity];
-  const covering = data.views.filter(({ start, stop }) => start - 0.5 <= low && high <= stop - 0.5);
+  const covering = data.views.filter((view) => view.start - 0.5 <= low && high <= view.stop - 0.5 && has(view));
   return covering.sort((a, b) => a.stop - a.start - (b.stop - b.start))[0] ?? data.views[0];
 }
 
+function frameOf(view, maps) {
+  const range = chosen.zoom ?? [data.steps[0] - 0.5, data.steps[1] - 0.5];
+  const labels = [...new Set([...maps.flatMap((map) => map?.labels ?? []), ...view.precision.map(({ label }) => label)])];
+  const names = labels.filter((label) => data.layer_names.includes(label));
+  const letter = isNarrow() ? 6.1 : 6.9;
+  const most = Math.floor(((isNarrow() ? 0.37 : 0.3) * byId("charts").clientWidth - 14) / letter);
+  const short = new Map(shortNames(names, most).map((name, index) => [names[index], name]));
+  const shortName = (label) => short.get(label) ?? (label.length > most ? label.replace("worst of ", "") : label);
+  const longest = Math.max(labels.length || data.layers ? 10 : 6, ...labels.map((label) => shortName(label).length));
+  const visible = ({ step }) => inRange(step, range);
+  return { range, left: letter * longest + 14, right: 18, shortName, zoomTo, marks: view.marks.filter(visible), repeats: view.repeats.filter(visible) };
+}
+
+function drawLine(frame, view, tabs, name) {
+  const names = name === "loss" && view.lines.val_loss?.x.length ? ["loss", "val_loss"] : [name];
+  const lines = names.map((name) => visiblePart({ name, ...view.lines[name] }, frame.range));
+  const values = visibleValues(lines, frame.range);
+  const canLog = values.some((value) => value > 0);
+  const log = canLog && (chosen.log ?? wantsLog(values));
+  showTabs("line-tabs", tabs, name, "line");
+  Object.assign(byId("log"), { ariaPressed: String(log), disabled: !canLog });
+  byId("reset").disabled = !chosen.zoom;
+  const hints = [
+    names[1] && "validation in orange",
+    lines[0].width > 1 && `extremes of every ${grouped(lines[0].width)} steps`,
+    log && values.some((value) => value <= 0) && "values up to 0 are left out",
+    TOUCH ? "tap to zoom" : "drag to zoom",
+  ];
+  byId("line-hint").textContent = hints.filter(Boolean).join(" · ");
+  drawLines(isNarrow() ? { ...frame, left: 40 } : frame, lines, log, data.layer_names.length || isNarrow() ? 200 : 420);
+}
+
+function showLayer(frame) {
+  const { layer } = chosen;
+  showOptions("layer-name", [...new Set([...data.layer_names, layer])], layer, (names) => shortNames(names, isNarrow() ? 22 : 70));
+  const view = viewWith(({ layers }) => Object.hasOwn(layers, layer));
+  if (Object.hasOwn(view.layers, layer)) drawLayer(frame, view, view.layers[layer], data.signals, chosen.focus);
+  else if (!data.layer_names.includes(layer)) clearLayer("The record holds no signals of this module.");
+  else clearLayer(embedded.live ? "Loading…" : "A report holds only the worst layers. fp8guard serve shows every one.");
+}
+
 function drawCharts() {
-  const view = currentView();
-  const lineTabs = Object.entries(LINES).filter(([name]) => view.lines[name]);
-  const line = view.lines[chosen.line] ? chosen.line : lineTabs[0]?.[0];
+  const view = viewWith();
+  const lineTabs = Object.entries(LINES).filter(([name]) => data.views[0].lines[name]?.x.length || (name === "loss" && view.lines.loss));
+  const line = (lineTabs.find(([name]) => name === chosen.line) ?? lineTabs[0])?.[0];
   const underflowTabs = Object.entries(UNDERFLOWS).filter(([name]) => view[name]);
   const preferred = chosen.underflow ?? (data.gradients_first ? "gradient_underflow" : "underflow");
   const underflow = view[preferred] ? preferred : underflowTabs[0]?.[0];
+  const signal = chosen.map ?? data.first_map;
+  const maps = { overflow: view.overflow, underflow: view[underflow], map: viewWith((one) => signal in one.maps).maps[signal] };
   const stepped = data.steps[1] > data.steps[0];
-  const shown = { line, overflow: view.overflow, underflow, precision: stepped && data.layers };
+  const shown = { ...maps, map: stepped && signal, line, layer: stepped && chosen.layer !== null, precision: stepped && data.layers };
   for (const [id, present] of Object.entries(shown)) byId(`${id}-panel`).hidden = !present;
-  const noTensors = view.overflow || underflow ? "" : "No FP8 tensor was measured in these steps.";
+  const noTensors = Object.values(maps).some(Boolean) ? "" : "No FP8 tensor was measured in these steps.";
   byId("absent").textContent = stepped ? noTensors : "No step has been recorded yet.";
 
-  const range = chosen.zoom ?? [data.steps[0] - 0.5, data.steps[1] - 0.5];
-  const labels = [view.overflow, view[underflow]].flatMap((map) => map?.labels ?? []);
-  const longest = Math.max(7, ...[...labels, ...view.precision.map(({ label }) => label)].map((name) => name.length));
-  const left = Math.min(Math.max(6.4 * longest + 16, data.layers ? 110 : 0), 0.3 * byId("charts").clientWidth);
-  const frame = { range, left, marks: view.marks.filter(({ step }) => step >= range[0] && step <= range[1]) };
-  if (line) {
-    const names = line === "loss" && view.lines.val_loss ? ["loss", "val_loss"] : [line];
-    const lines = names.map((name) => ({ name, ...view.lines[name] }));
-    const log = chosen.log ?? wantsLog(lines, range);
-    showTabs("line-tabs", lineTabs, line, "line");
-    byId("log").ariaPressed = String(log);
-    byId("reset").disabled = !chosen.zoom;
-    const merged = lines[0].width > 1 ? `extremes of every ${grouped(lines[0].width)} steps` : "";
-    byId("line-hint").textContent = [names[1] && "validation in orange", merged, "drag to zoom"].filter(Boolean).join(" · ");
-    drawLines(frame, lines, log, data.layers ? 200 : 460);
+  const frame = frameOf(view, Object.values(maps));
+  if (line) drawLine(frame, view, lineTabs, line);
+  if (shown.layer) showLayer(frame);
+  if (maps.overflow) {
+    // A recipe with no stored scale fits the scale to each tensor and hardly ever clips, so its other maps lead.
+    const ratio = maps.overflow.signal === "overflow_ratio";
+    byId("overflow-panel").style.order = ratio ? 0 : 1;
+    byId("overflow-hint").textContent = ratio ? "amax × scale ÷ the format's maximum; above 1 clips" : "share of sampled values that clipped";
   }
-  if (view.overflow) {
-    const ratio = view.overflow.signal === "overflow_ratio";
-    const hint = ratio ? "amax × scale ÷ the format's maximum; above 1 clips" : "share of sampled values that clipped";
-    byId("overflow-hint").textContent = hint;
-    drawHeatmap("overflow", frame, view.overflow);
+  if (maps.underflow) showTabs("underflow-tabs", underflowTabs, underflow, "underflow");
+  if (shown.map) {
+    showOptions("map-signal", data.maps, signal, (names) => names.map(heading));
+    byId("map-hint").textContent = maps.map ? data.signals[signal].meaning : signal in view.maps || !embedded.live ? "not measured in these steps" : "Loading…";
+    byId("map").hidden = byId("map-legend").hidden = !maps.map;
   }
-  if (underflow) {
-    showTabs("underflow-tabs", underflowTabs, underflow, "underflow");
-    drawHeatmap("underflow", frame, view[underflow]);
-  }
+  for (const [id, map] of Object.entries(maps)) if (map) drawHeatmap(id, frame, map, data.signals[map.signal]);
   if (shown.precision) {
-    const switched = view.precision.length > 0;
-    byId("precision-hint").textContent = switched ? "purple where a layer ran in BF16" : "no layer was moved to BF16";
-    drawPrecision(frame, switched ? view.precision : [{ label: "all layers", spans: [] }], data.steps);
+    const recipes = [...new Set(view.precision.flatMap(({ recipes }) => Object.keys(recipes ?? {})))];
+    const keys = [swatch("", "its own recipe", "background: var(--fp8)"), swatch("", "BF16", "background: var(--bf16)")];
+    if (recipes.length) keys.push(swatch("", `moved to ${recipes.join(", ")}`, "background: var(--recipe)"));
+    byId("precision-hint").replaceChildren(...(view.precision.length ? keys : ["no layer was moved"]));
+    drawPrecision(frame, view.precision.length ? view.precision : [{ label: "all layers", spans: [] }], data.steps);
   }
-  for (const id of Object.keys(shown)) listen(byId(id));
-}
-
-function listen(chart) {
-  if (!chart.on || chart.dataset.listening) return;
-  chart.dataset.listening = "yes";
-  chart.on("plotly_relayout", (change) => {
-    if (change["xaxis.autorange"]) zoomTo(null);
-    else if (Object.keys(change).some((key) => key.startsWith("xaxis.range"))) zoomTo(chart.layout.xaxis.range);
-  });
-  chart.on("plotly_click", ({ points }) => {
-    const card = byId(`incident-${points[0].customdata}`);
-    if (!card) return;
-    card.open = true;
-    card.scrollIntoView({ block: "nearest" });
-  });
+  if (data.audit?.plan) drawAudit(data.audit);
 }
 
 function choose(changes) {
+  const asked = query();
   Object.assign(chosen, changes);
   drawCharts();
+  if (embedded.live && asked !== query()) refresh();
 }
 
-function zoomTo(range) {
-  const zoom = range && [Math.max(range[0], data.steps[0] - 0.5), Math.min(range[1], data.steps[1] - 0.5)];
-  choose({ zoom: zoom && zoom[0] < zoom[1] ? zoom : null });
-  if (embedded.live) refresh();
+function withinRun(range) {
+  if (!range) return null;
+  const middle = (range[0] + range[1]) / 2;
+  const [low, high] = [Math.min(range[0], middle - 2), Math.max(range[1], middle + 2)];
+  const zoom = [Math.max(low, data.steps[0] - 0.5), Math.min(high, data.steps[1] - 0.5)];
+  return zoom[0] < zoom[1] ? zoom : null;
+}
+
+const zoomTo = (range) => choose({ zoom: withinRun(range) });
+
+function zoomAround(step, factor) {
+  const [low, high] = byId("line").frame.range;
+  zoomTo([step - (high - low) / factor / 2, step + (high - low) / factor / 2]);
+}
+
+function bringIntoView(id) {
+  const { top } = byId(id).getBoundingClientRect();
+  if (top < 0 || top > innerHeight - 360) byId(id).scrollIntoView({ block: "start" });
+}
+
+function openLayer(layer, signal = null) {
+  choose({ layer, focus: { signal, limit: null }, incident: null });
+  bringIntoView("layer-panel");
+}
+
+function aimAt({ id, signal, limit }, layer) {
+  return { layer: layer ?? null, focus: { signal, limit }, incident: id, ...(data.maps.includes(signal) && { map: signal }) };
+}
+
+const cardHandlers = {
+  visit(incident, layer) {
+    choose({ ...aimAt(incident, layer), zoom: withinRun(incident.around.map((step) => step - 0.5)) });
+    bringIntoView("charts");
+  },
+  // Returns whether that showed anything new.
+  select(incident, wasOpen) {
+    if (!incident.layers.length || chosen.incident === incident.id) return false;
+    choose(aimAt(incident, incident.layers[0]));
+    if (wasOpen) bringIntoView("layer-panel");
+    return true;
+  },
+};
+
+function clickOnLine({ x, y, step }, byTouch) {
+  const reach = byTouch ? MARK_SIZE : MARK_SIZE / 2;
+  const distance = (mark) => Math.hypot(mark.x - x, mark.y - y);
+  const [mark] = byId("line").marks.filter((mark) => distance(mark) <= reach).sort((a, b) => distance(a) - distance(b));
+  const incident = mark && data.incidents.find(({ number }) => number === mark.number);
+  if (mark?.others || (!mark && byTouch)) zoomAround(mark?.step ?? step, 5);
+  if (!incident || mark.others) return;
+  const card = byId(`incident-${mark.number}`);
+  card.open = true;
+  cardHandlers.select(incident, false);
+  // Beside the charts only the list scrolls. Below them, a layer's charts are the nearer answer.
+  const list = card.closest(".scroll");
+  if (list.scrollHeight > list.clientHeight) list.scrollTop = card.offsetTop;
+  else if (!incident.layers.length) card.scrollIntoView({ block: "nearest" });
 }
 
 function show() {
-  showSummary();
-  showIncidents();
-  ifChanged("charts", [data.views, data.steps, data.layers], drawCharts);
+  showSummary(data);
+  showIncidents(data, cardHandlers);
+  byId("audit").hidden = !data.audit?.plan;
+  const layerButton = (name) => element("button", { className: "link", onclick: () => openLayer(name) }, ...breakable(name));
+  if (data.audit?.plan) ifChanged("audit", data.audit, () => showAudit(data.audit, layerButton));
+  if (window.Plotly) ifChanged("charts", [data.views, data.steps, data.layers, data.audit], drawCharts);
 }
 
 let timer;
-let resizeTimer;
 let newestRequest = 0;
+let press = null;
 let dragging = false;
 
-async function fetchData() {
+function query() {
   const [low, high] = chosen.zoom ?? [];
-  const query = chosen.zoom ? `?start=${Math.max(0, Math.floor(low))}&stop=${Math.ceil(high) + 1}` : "";
-  const response = await fetch(`data.json${query}`, { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
+  return new URLSearchParams({
+    ...(chosen.zoom && { start: Math.max(0, Math.floor(low)), stop: Math.ceil(high) + 1 }),
+    ...(chosen.layer !== null && { layer: chosen.layer }),
+    ...(chosen.map !== null && { signal: chosen.map }),
+  }).toString();
+}
+
+async function fetchData() {
+  const response = await fetch(`data.json${query() && "?"}${query()}`, { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
   const body = await response.json();
   if (!response.ok) throw new Error(body.error);
   return body;
@@ -192,22 +232,32 @@ async function refresh() {
     document.title = `No connection · ${data.run} · fp8guard`;
   } else if (!dragging) {
     data = fresh;
+    chosen.zoom = withinRun(chosen.zoom); // a new run in the directory may not reach it
     show();
   }
 }
 
 byId("log").onclick = () => choose({ log: byId("log").ariaPressed !== "true" });
 byId("reset").onclick = () => zoomTo(null);
-byId("charts").addEventListener("pointerdown", () => (dragging = true), true);
+byId("layer-close").onclick = () => choose({ layer: null, incident: null });
+byId("layer-name").onchange = ({ target }) => choose({ layer: target.value });
+byId("map-signal").onchange = ({ target }) => choose({ map: target.value });
+// Plotly covers the page while a button is down, and the click that it then sends on lacks a touch's place.
+byId("charts").addEventListener("pointerdown", (event) => ([press, dragging] = [event, true]), true);
 for (const type of ["pointerup", "pointercancel", "blur"]) addEventListener(type, () => (dragging = false));
-showSummary();
-showIncidents();
+byId("charts").addEventListener("click", ({ target }) => {
+  const [chart, down] = [target.closest(".js-plotly-plot"), press];
+  press = null;
+  if (!chart || !down) return;
+  const place = placeOf(chart, down);
+  const layer = chart.layerAt?.(place);
+  if (chart.id === "line") clickOnLine(place, down.pointerType === "touch");
+  else if (data.layer_names.includes(layer)) openLayer(layer, chart.signal);
+}, true);
+show();
 addEventListener("DOMContentLoaded", () => {
   show();
   onThemeChange(drawCharts);
-  addEventListener("resize", () => {
-    clearTimeout(resizeTimer);
-    resizeTimer = setTimeout(drawCharts, 200);
-  });
-  if (embedded.live) timer = setTimeout(refresh, REFRESH_MS);
+  onWidthChange(drawCharts);
+  if (embedded.live) timer = setTimeout(refresh, linked ? 0 : REFRESH_MS);
 });

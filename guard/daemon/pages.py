@@ -1,50 +1,75 @@
 """The pages that the daemon has besides a run's own: the list of runs, and errors."""
 
+from collections import Counter
 from collections.abc import Sequence
 from html import escape
 from urllib.parse import quote
 
+from fp8guard.dashboards.page import text_page
+from fp8guard.explanation.words import counted, listed
+from fp8guard.record.health import troubled_first
 from fp8guard.record.jsonfiles import Json
 
-_STYLE = """
-:root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
-body { max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
-h1 { font-size: 1.3rem } a { color: inherit; font-weight: 600 }
-table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
-th, td { text-align: left; padding: .55rem .9rem .55rem 0; border-bottom: 1px solid #8884 }
-th { font-weight: 500; opacity: .7 } td:first-child, td:last-child { overflow-wrap: anywhere }
-.status { padding: .1rem .6rem; border-radius: 1rem; color: #fff; background: #b42318 }
-.healthy { background: #1a7f37 } .incident { background: #b54708 } .finished { background: #57606a }
-"""
-_ATTENTION = ("incident", "stalled", "healthy", "dead", "stopped", "unreadable", "finished")
+_TRAINING = ("healthy", "incident")
+_FIGURES = ("Step", "Loss", "Tokens/s", "Incidents")
 
 
-def _page(body: str) -> str:
-    return (
-        '<!doctype html><html lang="en"><meta charset="utf-8"><meta http-equiv="refresh" content="5">'
-        '<meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">'
-        f"<title>fp8guard</title><style>{_STYLE}</style><h1>fp8guard</h1>{body}</html>"
-    )
+def _header(title: str) -> str:
+    return f'<header><span class="brand">fp8guard</span><h1>{title}</h1></header>'
+
+
+def _banner(tone: str, title: str, message: str) -> str:
+    text = f'<h2 id="status">{title}</h2><p id="message">{escape(message)}</p>'
+    return f'<section id="verdict" class="{tone}"><div>{text}</div></section>'
 
 
 def message_page(message: str) -> str:
-    return _page(f"<p>{escape(message)}</p>")
+    return text_page("fp8guard", _header("") + _banner("quiet", "Nothing to show", message))
 
 
 def runs_page(runs: Sequence[Json]) -> str:
-    """`runs` are the entries of /status.json. Live runs come first, those in trouble at the top."""
-    rows = []
-    for run in sorted(runs, key=lambda run: (_ATTENTION.index(run["status"]), run["run"])):
-        loss = run.get("signals", {}).get("loss", "")
-        link = quote(run["place"], safe="", errors="surrogateescape")
-        cells = [
-            f'<a href="runs/{link}/">{escape(run["run"])}</a>',
-            f'<span class="status {run["status"]}">{run["status"]}</span>',
-            "" if run.get("step") is None else f"{run['step']:,}",
-            f"{loss:.4g}" if isinstance(loss, float) else escape(str(loss)),
-            str(run.get("incidents", "")),
-            escape(run["message"]),
-        ]
-        rows.append(f"<tr><td>{'</td><td>'.join(cells)}</td></tr>")
-    head = "".join(f"<th>{name}</th>" for name in ("Run", "Status", "Step", "Loss", "Incidents", ""))
-    return _page(f"<table><tr>{head}</tr>{''.join(rows)}</table>")
+    """`runs` are the entries of /status.json. Those in trouble come first."""
+    runs = sorted(runs, key=troubled_first)
+    tones = [_tone(run) for run in runs]
+    troubled = len(runs) - tones.count("good")
+    title = f"{counted(troubled, 'run')} need{'s' * (troubled == 1)} a look" if troubled else "All is well"
+    states = Counter("training" if run["status"] in _TRAINING else run["status"] for run in runs)
+    message = f"{counted(len(runs), 'run')}: {listed([f'{n:,} {state}' for state, n in states.items()])}."
+    tone = next(tone for tone in ("bad", "warn", "good") if tone in tones)
+    head = "".join(f"<th>{name}</th>" for name in ("Run", "Status", *_FIGURES, ""))
+    table = f'<main class="card"><table class="runs"><tr>{head}</tr>{"".join(map(_row, runs))}</table></main>'
+    return text_page(f"{title} \u00b7 fp8guard", _header("Runs") + _banner(tone, title, message) + table)
+
+
+def _tone(run: Json) -> str:
+    return str(run.get("tone", "bad"))  # an unreadable run has none
+
+
+def _title(run: Json) -> str:
+    return str(run.get("title") or run["status"].capitalize())
+
+
+def _row(run: Json) -> str:
+    signals, link = run.get("signals", {}), quote(run["place"], safe="", errors="surrogateescape")
+    speed = signals.get("tokens_per_second") if run["status"] in _TRAINING else None
+    values = (
+        (run.get("step"), ","),
+        (signals.get("loss"), ".4g"),
+        (speed, ",.0f"),
+        (run.get("incidents"), ","),
+    )
+    figures = (
+        "<td></td>" if value is None else f'<td data-label="{label}">{_figure(value, style)}</td>'
+        for label, (value, style) in zip(_FIGURES, values, strict=True)
+    )
+    tone = "quiet" if (_tone(run), run["status"]) == ("good", "finished") else _tone(run)
+    return (
+        f'<tr><td><a href="runs/{link}/">{escape(run["run"])}</a></td>'
+        f'<td><span class="status {tone}">{_title(run)}</span></td>'
+        f"{''.join(figures)}<td>{escape(run['message'])}</td></tr>"
+    )
+
+
+def _figure(value: float | str, style: str) -> str:
+    """Strict JSON gives a non-finite number as a string."""
+    return escape(value) if isinstance(value, str) else format(value, style)

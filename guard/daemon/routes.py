@@ -108,7 +108,9 @@ def _draw(reader: RunReader, route: str, query: str) -> Response:
 
     if not route:
         return _html(report.page_html(reader, live=True))
-    steps = {name: text for name, text in parse_qsl(query) if name in ("start", "stop")}
+    asked = dict(parse_qsl(query, errors="surrogateescape"))
+    steps = {name: asked[name] for name in ("start", "stop") if name in asked}
     if not all(text.isascii() and text.isdigit() and len(text) < 15 for text in steps.values()):
         return failure(route, HTTPStatus.BAD_REQUEST, "start and stop must be step numbers.")
-    return _json(report.page_data(reader, **{name: int(text) for name, text in steps.items()}))
+    start, stop = (int(steps[name]) if name in steps else None for name in ("start", "stop"))
+    return _json(report.page_data(reader, start, stop, layer=asked.get("layer"), signal=asked.get("signal")))

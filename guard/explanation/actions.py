@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fp8guard.explanation.words import counted, listed, named
+from fp8guard.explanation.words import counted, listed, named, recipe_name
 from fp8guard.record import Incident
 from fp8guard.record.incidents import by_hand, skipped_steps, targets, was_applied
 from fp8guard.record.jsonfiles import Json
@@ -60,6 +60,7 @@ def _phrases(events: Sequence[Json]) -> str:
 
 
 def _phrase(action: str, events: Sequence[Json]) -> str:
+    layers = list(dict.fromkeys(layer for event in events for layer in targets(event)))
     if action == "skip":
         text = f"skipped {counted(sum(map(len, skipped_steps(events))), 'update')}"
         text += " to try older weights" if all(map(is_trial_step, events)) else ""
@@ -72,8 +73,11 @@ def _phrase(action: str, events: Sequence[Json]) -> str:
         text = "rolled back" if times == 1 else f"rolled back {times:,} times, last"
         restored = events[-1].get("restored_step")
         text = f"{text} to step {restored:,}" if isinstance(restored, int) else text.removesuffix(", last")
+    elif action == "recipe" and isinstance(recipes := events[-1].get("recipes"), list):
+        text = (
+            f"moved {named(layers, 2) or 'all layers'} to {listed([recipe_name(str(to)) for to in recipes])}"
+        )
     elif action in ACTION_SPECS:
-        layers = list(dict.fromkeys(layer for event in events for layer in targets(event)))
         text = ACTION_SPECS[action].done.format(layers=named(layers, 2) or "all layers")
     else:
         text = f"taken the action {action}"

@@ -1,9 +1,10 @@
 """The banner and the key figures: is the run healthy, which layer went wrong, what did the guard do."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from fp8guard.explanation.story import Explanation
-from fp8guard.explanation.words import counted, listed, named
+from fp8guard.explanation.words import counted, listed, named, recipe_name
 from fp8guard.record import Health, Incident
 from fp8guard.record.health import duration
 from fp8guard.record.jsonfiles import Json
@@ -20,11 +21,9 @@ def verdict(health: Health, incidents: Sequence[Incident], latest: Explanation |
 
 def replay_verdict(replay: Json, incidents: Sequence[Incident], latest: Explanation | None) -> Json:
     """For a log, whose run the guard never saw and whose end it does not know."""
-    runs = f" in {len(replay['restarts']) + 1} runs, which are laid end to end" if replay["restarts"] else ""
-    found = (
-        f"would have seen {counted(len(incidents), 'incident')}" if incidents else "would have been silent"
-    )
-    message = f"This is a replay of a log{runs}. The guard never ran with it, and {found}."
+    runs = f" of {len(replay['restarts']) + 1} runs, laid end to end" if replay["restarts"] else ""
+    found = f"reported {counted(len(incidents), 'incident')}" if incidents else "been silent"
+    message = f"This is a replay of a log{runs}, not a guarded run. The rules would have {found}."
     notes = _latest(latest)
     if idle := replay["idle_rules"]:
         text = f"The log lacks the signals that these rules read: {named(idle, _IDLE_NAMED)}."
@@ -73,7 +72,8 @@ def key_figures(health: Health) -> list[Json]:
         add("Loss", f"{signals['loss']:.4g}", validation)
     if health.layers:
         in_fp8 = 0 if signals.get("fp8_inactive") else max(0, health.layers - len(health.bf16_layers))
-        note = f"{len(health.bf16_layers):,} moved to BF16" if health.bf16_layers else ""
+        moved = Counter(["BF16"] * len(health.bf16_layers) + list(map(recipe_name, health.recipes.values())))
+        note = ", ".join(f"{count:,} moved to {name}" for name, count in moved.items())
         add("Layers in FP8", f"{in_fp8:,} of {health.layers:,}", note)
     if health.step is not None and (health.mode == "enforce" or health.actions):
         skipped = health.actions.get("skip", 0)

@@ -31,7 +31,7 @@ def _symptom(event: Json, loss: LossLevels | None) -> str:
         return f"reruns of the batch found the cause: {event.get('cause') or 'unknown'}"
     if event.get("on_snapshot") and event["action"] == "skip":
         return "the loss stayed up, so the guard tried older weights on a few batches"
-    if names[:1] == ["loss"] and loss is not None and loss.peak > loss.before and not value < limit:
+    if names[:1] == ["loss"] and loss is not None and loss.peak > loss.bar and not value < limit:
         return f"the loss rose from about {loss.before:.4g} to {loss.peak:.4g}"
     if finding := event.get("finding"):  # a check gives its own evidence
         return str(finding).removesuffix(".")

@@ -36,6 +36,9 @@ def summary_lines(health: Health, latest: Explanation | None) -> list[str]:
         rows.append(("layers", f"{health.layers} guarded, but FP8 is not active"))
     else:
         rows.append(("layers", f"{in_fp8} in FP8{bf16 if health.bf16_layers else ''}"))
+    for recipe in dict.fromkeys(health.recipes.values()):
+        moved = [layer for layer, name in health.recipes.items() if name == recipe]
+        rows.append(("recipe", f"{len(moved)} moved to {recipe}: {name_layers(moved, 4)}"))
     lost = f"; {health.steps_lost} steps lost" if health.steps_lost else ""
     rows += [
         ("mode", health.mode or ""),

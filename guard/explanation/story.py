@@ -51,7 +51,8 @@ class Explanation:
     @property
     def ending(self) -> str:
         """The outcome in a word or three."""
-        return _ENDINGS.get(self.incident.outcome, self.incident.outcome)
+        outcome = self.incident.outcome
+        return "loss came back" if _has_passed(self.incident) else _ENDINGS.get(outcome, outcome)
 
     def to_json(self) -> Json:
         facts = {name: getattr(self.incident, name) for name in _FIELDS}
@@ -190,6 +191,14 @@ def _exact(series: RunSeries, start: int, stop: int) -> slice:
     return slice(low, high if exact else low)
 
 
+def _has_passed(incident: Incident) -> bool:
+    """Whether it was a rise of the loss that ended with nothing done."""
+    levels, on_loss = incident.loss, _opening(incident)["signals"] == ["loss"]
+    return bool(
+        incident.outcome == "quiet" and on_loss and levels and levels.after <= levels.bar < levels.peak
+    )
+
+
 def _outcome(incident: Incident, loss: RunSeries | None) -> str:
     levels, accepted = incident.loss, acceptance(incident)
     why = f" {why_accepted(accepted)}" if accepted else ""
@@ -198,10 +207,7 @@ def _outcome(incident: Incident, loss: RunSeries | None) -> str:
     if incident.outcome == "raised" and levels:
         return f"The loss stayed high: {levels.before:.4g} before and {levels.after:.4g} after.{why}"
     last, only_alerts = incident.last_step - _shift(incident.events[0]), set(incident.actions) == {"alert"}
-    passed = (
-        levels and levels.came_back and _opening(incident)["signals"] == ["loss"] and levels.peak > levels.bar
-    )
-    if incident.outcome == "quiet" and levels and passed and levels.after <= levels.bar:
+    if levels and _has_passed(incident):
         return f"The loss came back by itself, to {levels.after:.4g}."
     if incident.events[0].get("source") == "guard" and incident.outcome != "stopped":
         return ""

@@ -16,6 +16,10 @@ def named(names: Sequence[str], most: int = 3) -> str:
     return listed([*names[:most], f"{len(names) - most:,} more"] if len(names) > most else names)
 
 
+def recipe_name(name: str) -> str:
+    return f"{name} scaling" if name in ("block", "current") else name.upper()
+
+
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:] + ("" if text.endswith((".", "?", "!")) else ".")
 

@@ -79,7 +79,7 @@ def why_accepted(line: Json) -> str:
 
 def _alerts(state: Json, incidents: Sequence[Incident]) -> Iterator[Concern]:
     """Those that nothing has answered, and whose rule is still cooling down."""
-    step, cured = state.get("step", 0), set(state.get("bf16_layers", ()))
+    step, cured = state.get("step", 0), {*state.get("bf16_layers", ()), *state.get("recipes", ())}
     found: dict[str, Json] = {}
     for one in incidents:
         if one.actions.get("rollback") and one.applied:

@@ -3,7 +3,7 @@
 import math
 import socket
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class LayerHealth:
     """A layer's worst readings over the last `RECENT_STEPS` steps. None is missing."""
 
     layer: str
-    precision: str  # "fp8", "bf16", or "plain" for a module that is no FP8 layer
+    precision: str  # "fp8", "bf16", a safer recipe, or "plain" for a module that is no FP8 layer
     overflow_ratio: float | None
     underflow_fraction: float | None
     blamed: bool  # named by an incident in those steps
@@ -72,6 +72,8 @@ class Health:
     """The exception that ended the trainer."""
     idle_seconds: float | None = None
     """Since the last step."""
+    recipes: dict[str, str] = field(default_factory=dict)
+    """The layers that the guard has moved to a safer recipe, such as "mxfp8", and not on to BF16."""
 
     def to_json(self) -> Json:
         """Strict JSON data. The last incident has its summary in place of its journal lines."""
@@ -170,6 +172,11 @@ def latest_signals(state: Json, status: str) -> dict[str, float]:
     return {name: value for name, value in state.get("run", {}).items() if name not in gone}
 
 
+def moved_recipes(state: Json) -> dict[str, str]:
+    bf16 = set(state.get("bf16_layers", ()))
+    return {layer: name for layer, name in state.get("recipes", {}).items() if layer not in bf16}
+
+
 def troubled_first(run: Json) -> tuple[bool, int, str]:
     """The order of a list of runs, for `Health.to_json` and for an entry that says "unreadable"."""
     status = run["status"]
@@ -189,13 +196,14 @@ def rank_layers(
 ) -> tuple[LayerHealth, ...]:
     """The `most` worst layers: origins, those that incidents name, those in BF16, then by their readings."""
     overflow, underflow = peaks["overflow_ratio"], peaks["underflow_fraction"]
-    score, demoted = severity(overflow, underflow), set(state.get("bf16_layers", ()))
+    score = severity(overflow, underflow)
+    demoted: dict[str, str] = state.get("recipes", {}) | dict.fromkeys(state.get("bf16_layers", ()), "bf16")
     named, origins = {layer for one in recent for layer in one.layers}, {one.origin for one in recent}
     guarded = set(state.get("layers", ()))
 
     def precision(i: int) -> str:
         if layers[i] in demoted:
-            return "bf16"
+            return demoted[layers[i]]
         return "plain" if layers[i] not in guarded and np.isnan([overflow[i], underflow[i]]).all() else "fp8"
 
     def urgency(i: int) -> tuple[bool, bool, bool, float]:

@@ -294,6 +294,7 @@ class RunReader:
             incidents=len(found),
             last_incident=found[-1] if found else None,
             problems=tuple(self._problems(state)),
+            recipes=health.moved_recipes(state),
             tone=tone,
             title=title,
             concerns=tuple(standing),

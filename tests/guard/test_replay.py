@@ -82,7 +82,7 @@ def test_the_report_shows_every_run_of_a_log(tmp_path, capsys):
         capsys, "replay", log
     )
     page = (tmp_path / "out" / "r.html").read_text()
-    assert "loss_excess 3.5" in page and "loss_excess 4.5" in page and "observing only" in page
+    assert "loss_excess 3.5" in page and "loss_excess 4.5" in page and "a log of 2 runs" in page
 
 
 def test_the_report_never_replaces_the_log(tmp_path, capsys):
