@@ -28,6 +28,8 @@ def plain_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     if hasattr(tensor, "dequantize") and type(tensor).dequantize is not torch.Tensor.dequantize:
         names = [name for name, value in vars(tensor).items() if isinstance(value, torch.Tensor)]
         names = [name for name in names if name.startswith("_") and name != "_high_precision_init_val"]
+        if "_data" in names and "_transpose" in names:
+            names.remove("_transpose")  # a cache, which may be stale, and comes and goes
         if names:
             return {f".{name}": getattr(tensor, name).data for name in names}
     if hasattr(tensor, "__tensor_flatten__"):
@@ -38,6 +40,13 @@ def plain_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
             for suffix, part in plain_parts(value).items()
         }
     return {"": tensor.data}
+
+
+def refresh_caches(tensor: torch.Tensor) -> None:
+    """Call after writing to the plain parts. TE keeps a transposed copy of a weight that is stored in FP8."""
+    shard: Any = local(tensor)
+    if not getattr(shard, "_transpose_invalid", True):
+        shard._create_transpose()
 
 
 def flat(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

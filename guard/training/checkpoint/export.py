@@ -83,6 +83,7 @@ def write_weights(weights: dict[str, torch.Tensor], output: Path) -> None:
 
 def export_live(state: TrainingState, ranks: Ranks, scratch: Path, output: Path) -> None:
     """Collective. Shards and stages meet in a temporary checkpoint, which the lead rank converts."""
+    state.complete_update()
     names = state.weight_names()
     everything = state.parameters() | state.buffers()
     live = {name: everything[name].detach() for name in names.values()}

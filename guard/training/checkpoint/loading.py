@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fp8guard.errors import GuardError
+from fp8guard.hooks.storage import flat
 from fp8guard.record.incidents import name_layers
 from fp8guard.training.checkpoint.folder import Incompatible
 from fp8guard.training.checkpoint.reader import Stored
@@ -14,7 +15,7 @@ from fp8guard.training.checkpoint.sharding import Place, shard_places
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.progress import Position
 from fp8guard.training.state import serialization
-from fp8guard.training.state.training_state import BUFFER, FP8, MODEL, OPTIMIZER, TrainingState, flat
+from fp8guard.training.state.training_state import BUFFER, FP8, MODEL, OPTIMIZER, TrainingState
 
 
 class _OnDisk(Mapping[str, torch.Tensor]):
@@ -52,6 +53,7 @@ class LoadedCheckpoint:
         weights = [name for name in self._sources if name.startswith(MODEL)]
         problems, held = zip(*ranks.all_gather_object((problem, weights)), strict=True)
         spare = {name for name in stored.variants if name.startswith(MODEL)}.difference(*held)
+        spare = {name for name in spare if not name.endswith("._transpose")}  # fp8guard 0.1 saved this cache
         if not (problem := next(filter(None, problems), None)) and spare:
             names = name_layers(sorted(name.removeprefix(MODEL) for name in spare), 3)
             problem = f"it holds {names}, which the model lacks"
@@ -72,6 +74,11 @@ class LoadedCheckpoint:
         self.unsaved = [f"state[{name!r}]" for name in live_values["objects"].keys() - self.values["objects"]]
         if len(live_values["schedule"]["schedulers"]) > len(self.values["schedule"]["schedulers"]):
             self.unsaved.append("the scheduler")
+        moments = (keys[0] for name, keys in self._stored.variants.items() if name.startswith(OPTIMIZER))
+        if self._state.optimizer_state.lacks_scales(self.values) and any(
+            self._stored.dtype(key) is torch.float16 for key in moments
+        ):
+            self.unsaved.append("the scales of the optimizer's FP16 state")
         if self.resharded:
             self.values["rng"] = None
             self._find_moments(saved_rank)
@@ -147,6 +154,5 @@ class LoadedCheckpoint:
 
     def prepare_optimizer(self) -> None:
         """State that is no plain tensor, such as 8-bit moments, can be filled in but not made by us."""
-        leaves = (leaf for moments in self.values["optimizer"].values() for leaf in moments.values())
-        if any(leaf.get("opaque") for leaf in leaves) and self._state.create_optimizer_state():
+        if self._state.create_optimizer_state(self.values):
             self._locate(self._state.live()[0])

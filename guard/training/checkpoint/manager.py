@@ -149,10 +149,10 @@ class CheckpointManager:
 
     def _save_present(self, position: Position, why: str, probation: int, origin: int | None = None) -> None:
         in_place = not self._memory.buffered
+        self._state.complete_update()
         live = self._state.capture(
             self._buffer, position, self._guard_state.save(position), in_place=in_place
         )
-        self._buffer.host.guard_sources()
         own = self._snapshots.inspect(live)
         if corruption := self._ranks.first_problem(own):
             self._trust.follow(healthy=False)

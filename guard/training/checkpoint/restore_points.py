@@ -28,14 +28,15 @@ class RestorePoints:
     def flags(self) -> dict[str, bool]:
         """What this rank knows from a clock or a disk, and all must agree on."""
         snapshot = self._snapshots.wanted(self._progress.step)
-        return {"snapshot": snapshot, "saved": self._checkpoints.saver.ready}
+        saved, misjudged = self._checkpoints.saver.ready, self._snapshots.misjudged()
+        return {"snapshot": snapshot, "saved": saved, "memory_misjudged": misjudged}
 
     def before_measuring(self) -> None:
         """Keep the state from before the first update. By now the user has loaded all that they will."""
         self._starting = self._snapshots.wants_first and self._cursor.untrained
         if self._starting:
             with self._cursor.taken_back():
-                self._snapshots.take(self._progress.position)
+                self._snapshots.take(self._progress.position, before_update=True)
 
     def after_agreeing(self, run: Mapping[str, float]) -> None:
         if self._starting:
@@ -54,6 +55,8 @@ class RestorePoints:
     def save(self, flags: Mapping[str, int], usual_loss: Callable[[], float | None]) -> None:
         """Take what is due, after the step's remedies."""
         position = self._progress.position
-        if flags["snapshot"] == self._ranks.size and self._trust.streak:
+        if flags["memory_misjudged"]:
+            self._snapshots.plan_again(self._ranks.all_gather_object)
+        elif flags["snapshot"] == self._ranks.size and self._trust.streak:
             self._snapshots.take(dataclasses.replace(position, loss=usual_loss()))
         self._checkpoints.end_step(position)

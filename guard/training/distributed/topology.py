@@ -48,7 +48,7 @@ class Topology:
         digest = hashlib.sha256(repr(watch.tensors).encode()).hexdigest()
         free = host_memory.available()
         own = RankInfo(ranks.host, os.getpid(), _gpu_uuid(), digest, settings, run_dir, snapshot_bytes, free)
-        self.ranks = ranks.all_gather_object(own)
+        self.rank, self.ranks = ranks.rank, ranks.all_gather_object(own)
         self._require_agreement()
         self.ranks_on_this_host = sum(each.host == ranks.host for each in self.ranks)
         # Replicas hold the same layers, so only the first of each kind sends them.
@@ -109,15 +109,15 @@ class Topology:
                         f"{first[name]}), so they would act differently. Give every rank the same {name}."
                     )
 
-    def room(self) -> int:
-        """How many copies of its state a rank can keep on the fullest node."""
-        nodes: dict[str, list[RankInfo]] = {}
-        for member in self.ranks:
-            nodes.setdefault(member.host, []).append(member)
+    def room(self, sizes: Sequence[float]) -> int:
+        """How many copies of its state, of these sizes by rank, a rank can keep on the fullest node."""
+        nodes: dict[str, list[int]] = {}
+        for rank, member in enumerate(self.ranks):
+            nodes.setdefault(member.host, []).append(rank)
         copies = sys.maxsize
         for here in nodes.values():
-            free = [member.free_bytes for member in here if member.free_bytes is not None]
-            if free and (need := sum(member.snapshot_bytes for member in here)):
+            free = [size for rank in here if (size := self.ranks[rank].free_bytes) is not None]
+            if free and (need := sum(sizes[rank] for rank in here)):
                 copies = min(copies, int(MEMORY_SHARE * min(free) // need))
         return copies
 

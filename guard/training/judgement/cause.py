@@ -1,20 +1,18 @@
 """Name an incident's cause by rerunning its batch under changed conditions. Never guess."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from fp8guard.record.incidents import name_layers
 from fp8guard.training.judgement.baseline import Baseline
 from fp8guard.training.judgement.comparison import Yardstick
 from fp8guard.training.judgement.incident import IncidentFacts, RerunRequest
 from fp8guard.training.judgement.rerun import LossClosure, Outcome, RerunFailed, Reruns
+from fp8guard.training.judgement.rerun_budget import BudgetSpent, RerunBudget
 from fp8guard.training.progress import Progress
 from fp8guard.training.state.training_state import Snapshot
-
-RERUNS_PER_INCIDENT = 48
-RERUNS, WITHIN_STEPS = 256, 1000
 
 
 @dataclass(frozen=True)
@@ -26,10 +24,6 @@ class Finding:
     losses: tuple[float, float] | None = None  # on the present weights and on that snapshot
 
 
-class _BudgetSpent(Exception):
-    pass
-
-
 class Diagnosis:
     def __init__(
         self,
@@ -38,30 +32,27 @@ class Diagnosis:
         baseline: Baseline,
         progress: Progress,
         warn: Callable[[str], None],
+        seconds: float = 120.0,
     ) -> None:
-        self._facts, self._progress = facts, progress
+        self._facts, self._budget = facts, RerunBudget(progress, seconds)
         self._reruns, self._baseline, self._warn = reruns, baseline, warn
-        self._spent: deque[int] = deque()
 
-    def _spend(self) -> None:
-        step = self._progress.step
-        while self._spent and not 0 <= step - self._spent[0] < WITHIN_STEPS:
-            self._spent.popleft()
-        if len(self._spent) >= RERUNS or self._spent.count(step) >= RERUNS_PER_INCIDENT:
-            raise _BudgetSpent
-        self._spent.append(step)
+    def _timed(self, replay: LossClosure, **how: Any) -> Outcome:
+        try:
+            return self._reruns.run(replay, **how)
+        finally:
+            self._budget.charge(self._reruns.last_seconds)
 
     def _run(self, incident: RerunRequest, outside: Sequence[str] = (), *, as_used: bool = True) -> Outcome:
-        self._spend()
-        return self._reruns.run(
-            incident.replay, outside=outside, suspects=incident.own_tensors, as_used=as_used
-        )
+        self._budget.require(1)
+        return self._timed(incident.replay, outside=outside, suspects=incident.own_tensors, as_used=as_used)
 
     def find_cause(self, incident: RerunRequest) -> Finding:
         try:
+            self._budget.require(1)  # before the gradients are copied for nothing
             with self._reruns.scratch_gradients():
                 return self._examine(incident)
-        except _BudgetSpent:
+        except BudgetSpent:
             return Finding("unknown", "the budget of reruns is spent")
         except RerunFailed as error:
             self._warn(f"replay failed, so incidents have no cause ({error})")
@@ -100,7 +91,9 @@ class Diagnosis:
         if Yardstick.of(incident.snapshot, self._baseline).wins_pair(*losses):
             cause = "weights"
         else:
-            cause = "unknown" if healthy(again) or self._baseline.cures(again, earlier) else "data"
+            # Precision is not ruled out while a layer cannot leave FP8.
+            open_question = healthy(again) or self._baseline.cures(again, earlier) or again.stayed_in_fp8
+            cause = "unknown" if open_question else "data"
         return Finding(cause, evidence, snapshot=incident.snapshot, losses=losses)
 
     def compare_weights(self, replay: LossClosure, snapshot: Snapshot) -> tuple[float, float] | None:
@@ -110,13 +103,12 @@ class Diagnosis:
         """
         layers = self._facts.fp8_layers()
         try:
-            self._spend()
-            self._spend()
+            self._budget.require(2)
             with self._reruns.scratch_gradients():
-                present = self._reruns.run(replay, outside=layers)
+                present = self._timed(replay, outside=layers)
                 with self._reruns.weights_of(snapshot):
-                    return present.loss, self._reruns.run(replay, outside=layers).loss
-        except _BudgetSpent:
+                    return present.loss, self._timed(replay, outside=layers).loss
+        except BudgetSpent:
             return None
         except RerunFailed as error:
             self._warn(f"replay failed, so a trial needs batches of its own ({error})")
@@ -141,26 +133,29 @@ class Diagnosis:
                     low, high = (low, middle) if cures(middle) else (middle, high)
                 needed.append(candidates[high - 1])
                 candidates = candidates[: high - 1]
-        except _BudgetSpent:
+        except BudgetSpent:
             return needed + candidates  # known to cure it, though perhaps not the fewest
         return needed
 
     def precision_gap(self, replay: LossClosure) -> float | None:
         """How much higher one batch's loss is in FP8 than outside it, as a share."""
-        pair = self._compare(replay, self._facts.fp8_layers())
+        pair = self._compare(replay, self._facts.fp8_layers(), self._reruns.run)
         return None if pair is None or not pair[1] else (pair[0] - pair[1]) / abs(pair[1])
 
     def objection(self, replay: LossClosure, layers: Sequence[str]) -> str | None:
         """A model can come to rely on clipping, so that leaving FP8 is itself a spike."""
-        pair = self._compare(replay, layers)
+        # A search for the layers may have spent the incident's share, and its result must still be vetted.
+        pair = self._compare(replay, layers, self._timed) if self._budget.has_time(2) else None
         if pair is None or not math.isfinite(pair[0]) or pair[1] <= pair[0] + self._baseline.margin(pair[0]):
             return None
         return f"this batch's loss would go from {pair[0]:.4g} to {pair[1]:.4g}"
 
-    def _compare(self, replay: LossClosure, layers: Sequence[str]) -> tuple[float, float] | None:
+    def _compare(
+        self, replay: LossClosure, layers: Sequence[str], run: Callable[..., Outcome]
+    ) -> tuple[float, float] | None:
         try:
             with self._reruns.scratch_gradients():
-                return self._reruns.run(replay).loss, self._reruns.run(replay, outside=layers).loss
+                return run(replay).loss, run(replay, outside=layers).loss
         except RerunFailed as error:
             self._warn(f"replay failed, so FP8 and BF16 cannot be compared ({error})")
             return None

@@ -2,9 +2,11 @@
 
 import contextlib
 import math
+import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,21 +14,28 @@ import torch
 from fp8guard.hooks.compilation import Tracing, untraced
 from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.protocol import Array
+from fp8guard.hooks.storage import flat
 from fp8guard.hooks.transfer import Transfer
 from fp8guard.training.console import logger
 from fp8guard.training.distributed.comm import Ranks
+from fp8guard.training.distributed.gate import Gate
+from fp8guard.training.distributed.host_memory import describe
 from fp8guard.training.optim.grad_norm import Gradients
 from fp8guard.training.optim.optimizers import Optimization
 from fp8guard.training.state import rng
-from fp8guard.training.state.training_state import Snapshot, TrainingState, flat
+from fp8guard.training.state.kept_gradients import gradient_bytes, gradients_kept
+from fp8guard.training.state.memory import MemoryPlan, device_shortage
+from fp8guard.training.state.training_state import Snapshot, TrainingState
 
 LossClosure = Callable[[], Any]
 _MOST_CALLS = 256
 _ON_SNAPSHOT = "A rerun on a snapshot's weights"
+# Outside FP8, a layer keeps its input for the backward pass in twice as many bytes.
+_MORE_OUTSIDE_FP8 = 0.3
 
 
 class RerunFailed(Exception):
-    """The user's closure raised, returned no loss, or did not repeat the step."""
+    """There is no room for it, or the user's closure raised, returned no loss or did not repeat the step."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,7 @@ class Outcome:
     grad_norm: float
     out_of_range: bool  # a tensor under suspicion did not fit its FP8 range
     drew_others: bool = False  # random numbers from Python or NumPy, which were not the step's
+    stayed_in_fp8: bool = False  # some of the layers that were to leave it cannot
 
     @property
     def impossible(self) -> bool:
@@ -103,18 +113,19 @@ class StepRandomness:
             self._handle.remove()
 
 
-@contextlib.contextmanager
-def _preserved(tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
-    live = flat(tensors)
-    saved = {name: part.to("cpu", copy=True) for name, part in live.items()}
-    try:
-        yield
-    finally:
-        for name, part in live.items():
-            part.copy_(saved[name])
+class _Report(NamedTuple):
+    """One rank's part of an outcome."""
+
+    loss: float | None = None
+    norm: float = math.nan
+    out_of_range: bool = False
+    drew_others: bool = False
+    stayed_in_fp8: bool = False
 
 
 class Reruns:
+    """Every method is collective. What fails on one rank raises `RerunFailed` on all."""
+
     def __init__(
         self,
         randomness: StepRandomness,
@@ -123,29 +134,53 @@ class Reruns:
         state: TrainingState,
         watch: Fp8Layers,
         ranks: Ranks,
+        memory: MemoryPlan | None = None,
     ) -> None:
         self._optimization, self._state, self._watch, self._ranks = optimization, state, watch, ranks
-        self._randomness, self._gradients = randomness, gradients
+        self._randomness, self._gradients, self._memory = randomness, gradients, memory
+        self._clock = 0.0
+        self.last_seconds = 0.0
+        """What the last rerun took on the slowest rank, with the copies that it needed."""
+
+    def _describe(self, error: Exception) -> str:
+        logger.debug("replay failed", exc_info=True)
+        what = str(error) if isinstance(error, RerunFailed) else f"{type(error).__name__}: {error}"
+        return what + (f", on rank {self._ranks.rank}" if self._ranks.size > 1 else "")
+
+    @contextlib.contextmanager
+    def _preparing(self, what: str, size: int) -> Iterator[None]:
+        problem = None
+        if self._memory is not None and not self._memory.fits(size):
+            problem = f"host memory has no room for a copy of the {what}"
+        if problem := self._ranks.first_problem(problem):
+            raise RerunFailed(problem)
+        try:
+            yield
+        except Exception as error:
+            problem = self._describe(error)
+        if problem := self._ranks.first_problem(problem):
+            raise RerunFailed(problem)
 
     @contextlib.contextmanager
     def scratch_gradients(self) -> Iterator[None]:
-        """Must enclose `run`. Gradients are copied too, since DDP's may be views of a reused bucket."""
-        parameters = self._optimization.parameters
-        grads = [parameter.grad for parameter in parameters]
-        mains = [getattr(parameter, "main_grad", None) for parameter in parameters]
-        dense = {str(i): g for i, g in enumerate(grads + mains) if g is not None and not g.is_sparse}
-        with _preserved(dense):
-            try:
-                yield
-            finally:
-                for parameter, grad in zip(parameters, grads, strict=True):
-                    parameter.grad = grad
+        """Must enclose `run`, which then needs no more device memory than the step did."""
+        if self._ranks.first_problem(self._watch.graphs.whole):
+            raise RerunFailed("the step runs from a CUDA graph")
+        self._clock, parameters = time.monotonic(), self._optimization.parameters
+        with contextlib.ExitStack() as stack:
+            with self._preparing("gradients", gradient_bytes(parameters)):
+                stack.enter_context(gradients_kept(parameters, self._optimization.host_gradients()))
+            stack.callback(self._optimization.host_gradients)  # waits for the rerun's own copies
+            yield
 
     @contextlib.contextmanager
     def weights_of(self, snapshot: Snapshot) -> Iterator[None]:
         parameters, integrity = self._state.parameters(), self._state.integrity
-        own = {name: part.to("cpu", copy=True) for name, part in flat(parameters).items()}
-        with self._state.buffers_kept():
+        parts = flat(parameters)
+        with contextlib.ExitStack() as stack:
+            with self._preparing("weights", sum(part.nbytes for part in parts.values())):
+                own = {name: part.to("cpu", copy=True) for name, part in parts.items()}
+                stack.enter_context(self._state.buffers_kept())
             try:
                 integrity.begin(_ON_SNAPSHOT)
                 self._state.restore_weights(snapshot.tensors, parameters)
@@ -154,6 +189,19 @@ class Reruns:
                 with integrity.restoring(_ON_SNAPSHOT, everything=False):
                     self._state.reshard()
                     self._state.restore_weights(own, parameters)
+
+    def _gate(self, outside: Sequence[str]) -> Gate | None:
+        """One rank alone may simply try. Among several, a pass that is given up can still cost the job."""
+        if self._ranks.size == 1:
+            return None
+        leaving = len(set(outside).intersection(self._watch.layers)) / max(len(self._watch.layers), 1)
+        votes = self._ranks.all_gather_object(
+            (device_shortage(1 + _MORE_OUTSIDE_FP8 * leaving), uuid.uuid4())
+        )
+        for rank, (shortage, _) in enumerate(votes):
+            if shortage:
+                raise RerunFailed(f"the GPU of rank {rank} has {describe(shortage)} too little memory for it")
+        return Gate(self._ranks, votes[0][1].hex)
 
     def run(
         self,
@@ -164,27 +212,33 @@ class Reruns:
         as_used: bool = True,
     ) -> Outcome:
         """Forward and backward with the `outside` layers, which must now be in FP8, switched to BF16."""
-        failure = None
-        try:
-            own = self._run_here(replay, outside, suspects, as_used)
-        except Exception as error:
-            logger.debug("replay failed", exc_info=True)
-            own = None, math.nan, False
-            failure = str(error) if isinstance(error, RerunFailed) else f"{type(error).__name__}: {error}"
-        results = self._ranks.all_gather_object((*own, failure, self._randomness.drew_others))
-        losses = [loss for loss, *_ in results if loss is not None]
-        if (failure := next((r[3] for r in results if r[3]), None)) or not losses:
-            raise RerunFailed(failure or "it returned no loss")
-        norm = self._gradients.whole_norm([result[1] for result in results])
-        out_of_range, drew_others = (any(result[column] for result in results) for column in (2, 4))
-        return Outcome(sum(losses) / len(losses), norm, out_of_range, drew_others)
+        for parameter in self._optimization.parameters:
+            parameter.grad = None
+        self.last_seconds, own, failure = 0.0, _Report(), None
+        gate = self._gate(outside)
+        with self._optimization.wrappers.recovering():
+            try:
+                with contextlib.nullcontext() if gate is None else gate.up():
+                    own = self._run_here(replay, outside, suspects, as_used)
+            except Exception as error:
+                failure = gate is not None and gate.turned_back, self._describe(error)
+            answers = self._ranks.all_gather_object((own, failure, time.monotonic() - self._clock))
+            reports, failures, seconds = zip(*answers, strict=True)
+            self._clock, self.last_seconds = time.monotonic(), max(seconds)
+            if any(failures):
+                if gate is not None:
+                    gate.drain()
+                raise RerunFailed(min(filter(None, failures))[1])  # not a rank that merely followed
+        losses = [report.loss for report in reports if report.loss is not None]
+        if not losses:
+            raise RerunFailed("it returned no loss")
+        _, norms, *flags = zip(*reports, strict=True)
+        return Outcome(sum(losses) / len(losses), self._gradients.whole_norm(norms), *map(any, flags))
 
     def _run_here(
         self, replay: LossClosure, outside: Sequence[str], suspects: Sequence[int], as_used: bool
-    ) -> tuple[float | None, float, bool]:
+    ) -> _Report:
         watch, scaler = self._watch, self._optimization.scaler
-        for parameter in self._optimization.parameters:
-            parameter.grad = None
         sampled = {watch.tensors[index][0] for index in suspects}
         with (
             self._state.buffers_kept(),
@@ -206,10 +260,12 @@ class Reruns:
         norm = self._gradients.own_norm(self._optimization.parameters)
         scale = 1.0 if scaler is None else scaler.get_scale()
         loss = loss.detach() if isinstance(loss, torch.Tensor) else loss
-        return (
+        return _Report(
             None if loss is None else float(loss),
             0.0 if norm is None else float(norm) / scale,
             out_of_range,
+            self._randomness.drew_others,
+            any(map(watch.cannot_switch, outside)),
         )
 
     def _has_gradients(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fp8guard.hooks.capture import CAPTURED
 from fp8guard.hooks.inert import InertInCopies
 from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.protocol import Array, Numerics
@@ -17,6 +18,7 @@ class Fp8Checks:
         self._blind_steps = 0
         self._scaled, self._restores = False, 0
         self._stale = False
+        self._graphed = watch.graphs.hold_any(watch.layers)
         self._handle = model.register_load_state_dict_pre_hook(InertInCopies(self._on_load))
 
     def _on_load(self, _: Any, state: Mapping[str, Any], *__: Any) -> None:
@@ -39,13 +41,13 @@ class Fp8Checks:
         found = {"fp8_layers": float(numerics.fp8_layers), "scales_frozen": float(numerics.scales_frozen)}
         if not self._watch.layers:
             return found
-        silent = not numerics.hooks_fired
-        inactive = (
-            not silent and not numerics.fp8_layers and self._expect_fp8 and not self._watch.all_switched
-        )
+        self._look_for_graphs(numerics)
+        silent = not numerics.hooks_fired and not self._graphed
+        inactive = numerics.hooks_fired and not numerics.fp8_layers
+        inactive &= self._expect_fp8 and not self._watch.all_switched
         self._blind_steps = self._blind_steps + 1 if silent or inactive else 0
         sure = self._blind_steps > 1
-        found["hooks_silent"] = float((sure and silent) or numerics.layers_bypassed)
+        found["hooks_silent"] = float((sure and silent) or (numerics.layers_bypassed and not self._graphed))
         found["fp8_inactive"] = float(sure and inactive)
         found["recomputed_outside_fp8"] = float(numerics.recomputed_outside_fp8)
         if (ratio := numerics.signals.get("overflow_ratio")) is not None:
@@ -61,6 +63,17 @@ class Fp8Checks:
             found["scales_stale"] = float(self._stale)
             self._scaled, self._stale = not fresh, False
         return found
+
+    def _look_for_graphs(self, numerics: Numerics) -> None:
+        """Hooks that are silent for this reason are no fault."""
+        watch, captured = self._watch, False
+        if not watch.graphs.whole and torch.cuda.is_initialized():
+            for layer in watch.sampled:
+                if watch.cannot_switch(layer) == CAPTURED:
+                    watch.graphs.note_capture(layer)
+                    captured = True
+        if not self._graphed and (captured or numerics.layers_bypassed or not numerics.hooks_fired):
+            self._graphed = watch.graphs.hold_any(watch.layers)
 
     def _a_weight_is_unscaled(self, scale: Array) -> bool:
         """A checkpoint may lack only some layers' state: those whose last pass was outside FP8."""

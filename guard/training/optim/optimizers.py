@@ -1,11 +1,17 @@
 """The user's optimizers, schedulers and loss scaler, driven as their own loop would drive them."""
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from fp8guard.hooks.capture import GraphedModules
+from fp8guard.hooks.compilation import Tracing, untraced
+from fp8guard.training.distributed.wrappers import Wrappers
 from fp8guard.training.optim.nesting import every_optimizer, host_copies, innermost
+from fp8guard.training.optim.refusals import refuse_capture, refuse_unguardable
 from fp8guard.training.optim.slots import Slot
 from fp8guard.training.options import Options, listed
 
@@ -14,7 +20,10 @@ SCHEDULED = frozenset({"lr", "initial_lr", "max_lr", "min_lr", "betas", "momentu
 
 
 class Optimization:
-    def __init__(self, model: torch.nn.Module, optimizer: Any, options: Options) -> None:
+    def __init__(
+        self, model: torch.nn.Module, optimizer: Any, options: Options, graphs: GraphedModules | None = None
+    ) -> None:
+        self.wrappers, self._graphs = Wrappers(model), graphs or GraphedModules(model)
         self._outer = listed(optimizer) or [None]
         self.optimizers = [inner for outer in self._outer for inner in innermost(outer)]
         # Their gradients repeat the model's, so they must not count towards the norm.
@@ -27,6 +36,29 @@ class Optimization:
         self._own = list(model.parameters())
         self._known = -1
         self._parameters: list[torch.Tensor] = []
+        refuse_unguardable(self._own, self.every_optimizer(), options)
+
+    @contextlib.contextmanager
+    def capture_refused(self) -> Iterator[None]:
+        """Only a `capturable` optimizer can be captured, so no other gets a hook."""
+        with contextlib.ExitStack() as hooks:
+            for optimizer in self.optimizers:
+                if getattr(optimizer, "capturable", False) or getattr(optimizer, "defaults", {}).get(
+                    "capturable"
+                ):
+                    hooks.enter_context(optimizer.register_step_pre_hook(untraced(refuse_capture, Tracing())))
+            yield
+
+    def require_control(self) -> None:
+        """Raise on a step that the guard could not see through, for reasons that attach could not know."""
+        refuse_capture()
+        self.wrappers.refuse_join()
+
+    def host_gradients(self) -> list[torch.Tensor]:
+        """Those that an offloading optimizer has copied during the backward pass."""
+        if self.host_copies and torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return [twin.grad for twin in self.host_copies if twin.grad is not None]
 
     def every_optimizer(self) -> list[Any]:
         """All that may hold state: wrappers too, and the parts of one that offloads."""
@@ -99,6 +131,11 @@ class Optimization:
         self.zero_gradients()
 
     def zero_gradients(self) -> None:
+        if self._graphs.whole:  # a replay writes to the gradients that it was captured with, and sets none
+            for parameter in self.parameters:
+                if parameter.grad is not None:
+                    parameter.grad.zero_()
+            return
         for optimizer in self._outer:
             optimizer.zero_grad()
 
@@ -106,7 +143,7 @@ class Optimization:
         """No `zero_grad` reaches a parameter outside the optimizers, so a NaN would stay there for ever."""
         optimized = {id(parameter) for group in self.groups for parameter in group["params"]}
         for parameter in self._own:
-            if id(parameter) not in optimized:
+            if id(parameter) not in optimized and not self._graphs.whole:
                 parameter.grad = None
 
     def schedule_state(self) -> dict[str, Any]:

@@ -14,6 +14,9 @@ class Update:
     ) -> None:
         self._optimization, self._gradients, self._rate, self._mode = optimization, gradients, rate, mode
 
+    def require_control(self) -> None:
+        self._optimization.require_control()
+
     def prepare(self, step: int, run: Mapping[str, float], *, scaler_skips: bool) -> float:
         """For an update that goes ahead. Returns what its rate is multiplied by."""
         factor = self._rate.lower(step, run.get("lr", 0.0))

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 import torch
 
+from fp8guard.hooks.storage import flat
 from fp8guard.hooks.transfer import Transfer
-from fp8guard.training.state.training_state import MODEL, OPTIMIZER, flat
+from fp8guard.training.state.training_state import MODEL, OPTIMIZER
 
 _ABSURD = 1e30
 # A weight is corrupt if it is both large and far beyond where it last was.

@@ -1,63 +1,76 @@
 """Host memory that is filled again and again without being allocated again."""
 
-import functools
-from collections.abc import Collection, Mapping
+import time
+from collections.abc import Mapping
 
 import torch
 
-# A copy on a side stream cannot be timed without waiting for it. This is PCIe 4's practical rate.
+# A copy from a GPU cannot be timed without waiting for it. This is PCIe 4's practical rate.
 _BYTES_PER_SECOND = 20e9
+_ALIGNMENT = 64
 
 
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def pack(sizes: Mapping[str, int]) -> list[tuple[int, dict[str, int]]]:
+    """Divide tensors of these sizes among a few blocks. Returns each block's size, and the offsets in it.
+
+    torch rounds every pinned allocation up to a power of two, so those are the only sizes that waste nothing.
+    """
+    left = {n: -(-sizes[n] // _ALIGNMENT) * _ALIGNMENT for n in sorted(sizes, key=lambda n: -sizes[n])}
+    blocks = []
+
+    def filled(block: int) -> tuple[int, int, dict[str, int]]:
+        used, offsets = 0, {}
+        for name, size in left.items():
+            if used + size <= block:
+                offsets[name], used = used, used + size
+        return used, block, offsets
+
+    while left:
+        least, most = ((max(size, 1) - 1).bit_length() for size in (max(left.values()), sum(left.values())))
+        trials = [filled(1 << bits) for bits in range(most, least - 1, -1)]
+        tight = (trial for trial in trials if trial[0] >= 0.99 * trial[1])
+        _, block, offsets = next(tight, None) or max(trials, key=lambda trial: trial[0] / trial[1])
+        blocks.append((block, offsets))
+        left = {name: size for name, size in left.items() if name not in offsets}
+    return blocks
+
+
+def _allocate(sources: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    made = {n: torch.empty(t.shape, dtype=t.dtype, device="cpu") for n, t in sources.items() if not t.is_cuda}
+    for size, offsets in pack({name: t.nbytes for name, t in sources.items() if name not in made}):
+        block = torch.empty(size, dtype=torch.uint8, pin_memory=True, device="cpu")
+        for name, offset in offsets.items():
+            source = sources[name]
+            made[name] = block[offset : offset + source.nbytes].view(source.dtype).view(source.shape)
+    return made
 
 
 class HostBuffers:
     def __init__(self) -> None:
         self._tensors: dict[str, torch.Tensor] = {}
-        self._copies: dict[torch.device, torch.cuda.Event] = {}
+        self._copies: list[torch.cuda.Event] = []
+        self.copy_seconds = 0.0
+        """About how long the device spends on the last copy, which the host does not wait for."""
+        self.allocation_seconds = 0.0
+        """How much of the last `fill` the next will not repeat."""
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
-        for event in self._copies.values():
+        for event in self._copies:
             event.synchronize()
-        self._copies = {}
+        self._copies = []
         return self._tensors
 
-    def fill(self, sources: Mapping[str, torch.Tensor], steady: Collection[str]) -> None:
-        """Copy `sources`. On CUDA the `steady` ones, which only an update changes, overlap the next pass."""
-        old, self._tensors = self.tensors, {}
-        later: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+    def fill(self, sources: Mapping[str, torch.Tensor]) -> None:
+        """Copy on the training stream, so that nothing which comes later can change a source half-way."""
+        forms = {name: (source.shape, source.dtype) for name, source in sources.items()}
+        self._tensors = {n: t for n, t in self.tensors.items() if forms.get(n) == (t.shape, t.dtype)}
+        started = time.monotonic()
+        with torch.inference_mode(False):  # or they could not be refilled outside that mode
+            self._tensors |= _allocate({n: t for n, t in sources.items() if n not in self._tensors})
+        self.allocation_seconds = time.monotonic() - started
         for name, source in sources.items():
-            buffer = old.pop(name, None)
-            if buffer is None or buffer.shape != source.shape or buffer.dtype != source.dtype:
-                with torch.inference_mode(False):  # or it could not be refilled outside that mode
-                    buffer = torch.empty(
-                        source.shape, dtype=source.dtype, pin_memory=source.is_cuda, device="cpu"
-                    )
-            self._tensors[name] = buffer
-            if source.is_cuda:
-                pairs = later.setdefault(source.device, [])
-                if name in steady:
-                    pairs.append((buffer, source))
-                    continue
-            buffer.copy_(source, non_blocking=source.is_cuda)
-        for device, pairs in later.items():
-            stream = _side_stream(device)
-            stream.wait_stream(torch.cuda.current_stream(device))
-            with torch.cuda.stream(stream):
-                for buffer, source in pairs:
-                    buffer.copy_(source, non_blocking=True)
-                    source.record_stream(stream)
-            self._copies[device] = stream.record_event()
-
-    def guard_sources(self) -> None:
-        """Make the device, not the host, wait for the copy before it changes the weights."""
-        for device, event in self._copies.items():
-            torch.cuda.current_stream(device).wait_event(event)
-
-    def copy_seconds(self) -> float:
-        """About how long the copy that is under way in the background takes."""
-        return sum(t.nbytes for t in self._tensors.values()) / _BYTES_PER_SECOND if self._copies else 0.0
+            self._tensors[name].copy_(source, non_blocking=source.is_cuda)
+        on_device = [source for source in sources.values() if source.is_cuda]
+        self._copies = [torch.cuda.current_stream(d).record_event() for d in {t.device for t in on_device}]
+        self.copy_seconds = sum(source.nbytes for source in on_device) / _BYTES_PER_SECOND

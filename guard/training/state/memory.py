@@ -1,5 +1,9 @@
 """How host memory is divided between snapshots and the copy that checkpoints are written from."""
 
+from collections.abc import Sequence
+
+import torch
+
 from fp8guard.training.distributed import host_memory
 from fp8guard.training.distributed.topology import MEMORY_SHARE, Topology
 from fp8guard.training.events import EventLog
@@ -7,6 +11,15 @@ from fp8guard.training.options import Options
 
 # One on probation, one trusted, and an older one for when that fails.
 MOST_SLOTS, FEWEST_SLOTS = 3, 2
+
+
+def device_shortage(factor: float) -> int:
+    """Bytes that the GPU lacks for a pass that takes `factor` times as much as the largest so far."""
+    if not torch.cuda.is_initialized():
+        return 0
+    held = torch.cuda.memory_allocated()
+    free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - held
+    return max(int(factor * (torch.cuda.max_memory_allocated() - held)) - free, 0)
 
 
 class MemoryPlan:
@@ -18,24 +31,49 @@ class MemoryPlan:
         """How many snapshots are kept."""
         self.buffered = True
         """Whether there is room for a copy to write checkpoints from."""
-        self._wanted = False
-        self._divide(enforcing=options.mode == "enforce")
+        self._enforcing = options.mode == "enforce"
+        self._sizes: Sequence[float] = [member.snapshot_bytes for member in topology.ranks]
+        self._divide()
 
-    def _divide(self, *, enforcing: bool) -> None:
+    @property
+    def _wanted(self) -> bool:
+        every = self._options.snapshot_every
+        return every != 0 and (self._enforcing or bool(every))
+
+    def _plan(self, sizes: Sequence[float]) -> tuple[int, bool]:
         """Two snapshots come first, then the copy that checkpoints are written from, then a third."""
-        every, saving = self._options.snapshot_every, bool(self._options.checkpoint_every)
-        self._wanted = every != 0 and (enforcing or bool(every))
-        room = self._topology.room()
+        room = self._topology.room(sizes)
         slots = FEWEST_SLOTS if self._wanted and room >= FEWEST_SLOTS else 0
-        self.buffered = room > slots
-        self.slots = slots and max(slots, min(MOST_SLOTS, room - saving))
-        if saving and not self.buffered:
+        return slots and max(
+            slots, min(MOST_SLOTS, room - bool(self._options.checkpoint_every))
+        ), room > slots
+
+    def _divide(self) -> None:
+        self.slots, self.buffered = self._plan(self._sizes)
+        if self._options.checkpoint_every and not self.buffered:
             self._events.warn("host memory has no room for another copy, so steps wait for each checkpoint")
+
+    def would_change(self, size: int) -> bool:
+        """Whether the plan would differ if every rank's estimate were as far off as this one's."""
+        growth = size / max(self._sizes[self._topology.rank], 1)
+        return self._plan([growth * each for each in self._sizes]) != (self.slots, self.buffered)
+
+    def plan_again(self, sizes: Sequence[int]) -> None:
+        self._sizes, had_slots = sizes, self.slots
+        self._divide()
+        if had_slots:
+            self.report_shortage()
+        if self.slots and self.slots != had_slots:
+            size = host_memory.describe(max(sizes))
+            self._events.note(
+                "memory", f"a snapshot turns out to take {size}, so up to {self.slots} are kept"
+            )
 
     def on_arm(self) -> None:
         """A run that only observed may have kept no snapshots."""
         if not self.slots:
-            self._divide(enforcing=True)
+            self._enforcing = True
+            self._divide()
             self.report_shortage()
 
     def fits(self, size: int) -> bool:
@@ -45,7 +83,7 @@ class MemoryPlan:
 
     def report_shortage(self) -> None:
         if self._wanted and not self.slots:
-            size = host_memory.describe(max(rank.snapshot_bytes for rank in self._topology.ranks))
+            size = host_memory.describe(max(self._sizes))
             self._events.alert(
                 "snapshots-do-not-fit",
                 f"two snapshots of {size} a rank do not fit in the node's free memory, so a rollback must "

@@ -23,7 +23,8 @@ def encode(value: Any, left_out: Callable[[str], None], path: str = "") -> Any:
     if type(value) in _AS_IS:
         return value
     if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", copy=True)
+        copied = value.detach().to("cpu", copy=True)
+        return _tagged("cuda", copied) if value.is_cuda else copied
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufU":
         return _tagged("numpy", value.tolist(), value.dtype.str, value.shape, isinstance(value, np.generic))
     if isinstance(value, Mapping) and all(_is_key(key) for key in value):
@@ -73,6 +74,8 @@ def decode(data: Any, live: Any = None) -> Any:
     if kind == "left_out":
         return live
     content = decode(parts[0], live)
+    if kind == "cuda":
+        return content.cuda() if live is None and torch.cuda.is_initialized() else content
     if kind == "numpy":
         array = np.array(content, parts[1]).reshape(parts[2])
         return array[()] if parts[3] else array

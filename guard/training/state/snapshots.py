@@ -1,6 +1,6 @@
 """When to take a snapshot, when to trust it, and which one a rollback gets.
 
-All but `wanted` and the check for corruption, which the ranks exchange, follows from shared facts.
+The ranks exchange `wanted`, `misjudged` and the check for corruption. The rest follows from shared facts.
 """
 
 import time
@@ -45,6 +45,7 @@ class Snapshots:
         self._first_step = self._last_step = -1  # of the snapshots since the start or a load
         self._extra_step = -1
         self._next_time = 0.0
+        self._measured = False
         self._failed_until = -1  # a rollback up to this step means that the last one failed
 
     def wanted(self, step: int) -> bool:
@@ -56,6 +57,21 @@ class Snapshots:
         if self._every is None:
             return time.monotonic() >= self._next_time
         return (step + 1) // self._every > self._last_step // self._every
+
+    def misjudged(self) -> bool:
+        """Whether the first update has shown the state to be of a size that calls for another plan."""
+        if self._measured or not self._state.optimizer_state.exists:
+            return False
+        self._measured = True
+        return self._memory.would_change(self._state.size())
+
+    def plan_again(self, gather: Callable[[int], list[int]]) -> None:
+        """Collective. `gather` exchanges the ranks' sizes."""
+        self._memory.plan_again(gather(self._state.size()))
+        if not self._memory.slots:
+            self._drop_candidate()
+        room = self._memory.slots - (self._candidate is not None)
+        self._spare, self.trusted = [], self.trusted[max(len(self.trusted) - room, 0) :]
 
     def take_one_soon(self, step: int) -> None:
         """The data has changed, and a later trial needs a snapshot that knows the new data."""
@@ -83,7 +99,7 @@ class Snapshots:
             self.trusted.append(self._candidate)
             self._candidate = None
 
-    def take(self, position: Position) -> None:
+    def take(self, position: Position, *, before_update: bool = False) -> None:
         """Does nothing while the last one is still on probation, or its buffer is being written to disk."""
         if self._candidate is not None:
             return
@@ -91,6 +107,8 @@ class Snapshots:
         reusable = self._spare if len(self.trusted) < self._memory.slots or self._spare else self.trusted
         if reusable and reusable[0].lent:
             return
+        if not before_update:
+            self._state.complete_update()
         snapshot = reusable.pop(0) if reusable else Snapshot()
         self._bounds = Bounds(self._state.capture(snapshot, position, self._guard_state(position)))
         if self._last_step < 0:
@@ -99,17 +117,16 @@ class Snapshots:
         self._probation = snapshot_probation(min(interval, self._every or interval))
         self._candidate, self._last_step, self._passed = snapshot, position.step, 0
         now = time.monotonic()
-        self._next_time = now + max(now - started, snapshot.host.copy_seconds()) / TIME_SHARE
+        seconds = now - started - snapshot.host.allocation_seconds + snapshot.host.copy_seconds
+        self._next_time = now + seconds / TIME_SHARE
 
     def take_by_hand(self, position: Position) -> None:
+        self._state.complete_update()
         snapshot, self.by_hand = self.by_hand or Snapshot(), None  # half refilled, it is of no use
         self._state.capture(snapshot, position, self._guard_state(position))
-        snapshot.host.guard_sources()
         self.by_hand = snapshot
 
     def collect(self, transfer: Transfer) -> None:
-        if self._candidate is not None:
-            self._candidate.host.guard_sources()
         if self._bounds is not None:
             self._bounds.collect(transfer)
 

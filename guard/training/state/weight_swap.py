@@ -15,7 +15,7 @@ from fp8guard.training.state.training_state import Snapshot, TrainingState
 
 
 class WeightSwap:
-    """Only `has_room` communicates. The optimizer's state is not touched, so no update may land meanwhile.
+    """`has_room` and `begin` are collective. The optimizer's state stays, so no update may land meanwhile.
 
     The loop is the user's, and between two steps it may evaluate, copy, save or load the model. So the
     snapshot goes in only as the first training pass begins. Where no hook sees that, as in a compiled model,
@@ -40,6 +40,8 @@ class WeightSwap:
 
     def begin(self, snapshot: Snapshot) -> None:
         self.end()
+        self._state.complete_update()
+        self._hooks_see_passes &= not self._watch.graphs.whole
         self._snapshot, self._training = snapshot, False
         looking, calling = InertInCopies(lambda *_: self.put_back()), untraced(self._on_call, Tracing())
         for module in self._state.modules():
@@ -62,7 +64,7 @@ class WeightSwap:
             self._put_in(self._snapshot)
 
     def _put_in(self, snapshot: Snapshot) -> None:
-        self._own.fill(self._state.weights(), steady=())
+        self._own.fill(self._state.weights())
         self._own_amax = self._watch.last_amax.copy()
         self._active = True
         self._state.load_weights(snapshot.tensors)

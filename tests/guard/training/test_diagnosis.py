@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fp8guard.training.judgement import cause
+from fp8guard.training.judgement import rerun_budget
 from tests.support.toys import Toy, autocast, differing, interventions, journal
 
 pytestmark = pytest.mark.te
@@ -123,7 +123,7 @@ def test_a_closure_that_accumulates_meets_each_micro_batchs_own_scales(attach):
 
 
 def test_reruns_have_a_budget(attach, monkeypatch):
-    monkeypatch.setattr(cause, "RERUNS", 7)
+    monkeypatch.setattr(rerun_budget, "RERUNS", 7)
     toy, guard = warmed_up(attach, "rules: [{name: r, when: loss > 9, action: skip}]")
     toy.model.head.weight.data.mul_(400)
     assert [d.cause for d in toy.guarded(guard, 4, replay=True)] == [
