@@ -43,9 +43,17 @@ def _gpu_uuid() -> str | None:
 
 class Topology:
     def __init__(
-        self, ranks: Ranks, watch: Fp8Layers, settings: Mapping[str, Any], run_dir: str, snapshot_bytes: int
+        self,
+        ranks: Ranks,
+        watch: Fp8Layers,
+        settings: Mapping[str, Any],
+        run_dir: str,
+        snapshot_bytes: int,
+        plain: Sequence[TensorId] = (),
     ) -> None:
-        digest = hashlib.sha256(repr(watch.tensors).encode()).hexdigest()
+        """`plain` are the weights of layers that have no FP8. They follow the FP8 layers' tensors."""
+        self.own_fp8_tensors, self.own_tensors = watch.tensors, [*watch.tensors, *plain]
+        digest = hashlib.sha256(repr(self.own_tensors).encode()).hexdigest()
         free = host_memory.available()
         own = RankInfo(ranks.host, os.getpid(), _gpu_uuid(), digest, settings, run_dir, snapshot_bytes, free)
         self.rank, self.ranks = ranks.rank, ranks.all_gather_object(own)
@@ -53,25 +61,27 @@ class Topology:
         self.ranks_on_this_host = sum(each.host == ranks.host for each in self.ranks)
         # Replicas hold the same layers, so only the first of each kind sends them.
         sends = [member.layers_digest for member in self.ranks].index(digest) == ranks.rank
-        lists = ranks.all_gather_object(watch.tensors if sends else [])
+        lists = ranks.all_gather_object(self.own_tensors if sends else [])
         self._kinds = {m.layers_digest: held for m, held in zip(self.ranks, lists, strict=True) if held}
         self.tensors = list(dict.fromkeys(tensor for tensors in lists for tensor in tensors))
-        self.layers = list(dict.fromkeys(layer for layer, _, _ in self.tensors))
-        self.own_tensors = watch.tensors
+        self.layers = list(dict.fromkeys(layer for layer, kind, _ in self.tensors if kind == "input"))
         places = {tensor: index for index, tensor in enumerate(self.tensors)}
-        self.shared_index = [places[tensor] for tensor in watch.tensors]
+        self.shared_index = [places[tensor] for tensor in self.own_tensors]
         self.own_index = {shared: own for own, shared in enumerate(self.shared_index)}
         # Each tensor is recorded by the lowest rank that holds it, or writes would grow as ranks x layers.
         below = {tensor for tensors in lists[: ranks.rank] for tensor in tensors}
-        self._recorded = np.flatnonzero([tensor not in below for tensor in watch.tensors])
-        self.recorded_tensors = [watch.tensors[index] for index in self._recorded]
+        self._recorded = np.flatnonzero([tensor not in below for tensor in self.own_tensors])
+        self.recorded_tensors = [self.own_tensors[index] for index in self._recorded]
         self._layer_numbers = np.unique([name for name, _, _ in self.recorded_tensors], return_inverse=True)[
             1
         ]
 
     def layers_of(self, verdict: Verdict) -> Sequence[str]:
-        """Those that triggered it, or else those that its rule is limited to."""
-        return verdict.layers or [name for name in self.layers if matches_layer(verdict.layer_patterns, name)]
+        """The FP8 layers that triggered it, or else those that its rule is limited to."""
+        if verdict.layers:
+            cast = set(self.layers)
+            return [name for name in verdict.layers if name in cast]
+        return [name for name in self.layers if matches_layer(verdict.layer_patterns, name)]
 
     def tensors_of(self, layers: Sequence[str], kinds: Sequence[str] = ()) -> list[int]:
         chosen = set(layers)

@@ -64,6 +64,11 @@ class Optimization:
         """All that may hold state: wrappers too, and the parts of one that offloads."""
         return every_optimizer([*self.optimizers, *self._outer])
 
+    def held(self) -> list[torch.Tensor]:
+        """All that an optimizer lists. A wrapper that shards the state lists the other ranks' too."""
+        groups = (group for each in self.every_optimizer() for group in getattr(each, "param_groups", ()))
+        return [parameter for group in groups for parameter in group["params"]]
+
     def slots(self) -> list[Slot]:
         """Each parameter that is updated where it trains. Keep the list: it takes a pass over them all."""
         offloaded = set(map(id, self.host_copies))

@@ -51,6 +51,9 @@ class Slot:
     def first_moment(self, at: torch.Tensor) -> torch.Tensor | None:
         return self._bitsandbytes(1, at) if "state2" in self._state else self._unscaled("exp_avg", at)
 
+    def momentum(self, at: torch.Tensor) -> torch.Tensor | None:
+        return self._read(self._state.get("momentum_buffer"), at)
+
     def second_moment(self, at: torch.Tensor) -> torch.Tensor | None:
         return self._bitsandbytes(2, at) if "state2" in self._state else self._unscaled("exp_avg_sq", at)
 
