@@ -16,6 +16,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from fp8guard.hooks.storage import local, plain_parts
+from fp8guard.training.optim.nesting import every_optimizer
 from fp8guard.training.optim.optimizers import SCHEDULED, Optimization
 from fp8guard.training.state.leaves import Leaf, lift, revive
 
@@ -71,7 +72,7 @@ class OptimizerState:
 
     def parameters(self) -> list[torch.Tensor]:
         """Also the copies that an offloading optimizer updates on the host."""
-        optimizers = (*self._optimization.optimizers, *self._optimization.every_optimizer())
+        optimizers = (*self._optimization.optimizers, *every_optimizer(self._optimization.optimizers))
         return list({id(p): p for optimizer in optimizers for p in _parameters(optimizer)}.values())
 
     def bytes_to_come(self) -> int:
@@ -90,11 +91,12 @@ class OptimizerState:
         """Outer optimizers often show the state of inner ones as their own. Each row comes once."""
         owners: dict[int, Any] = {}
         seen: set[object] = set()
+        own = set(map(id, self.parameters()))  # a wrapper that shards the state lists other ranks' too
         for optimizer in self._optimization.every_optimizer():
             tables = _tables(optimizer)
             if any(optimizer is each for each in self._optimization.optimizers):
                 tables["state"] = optimizer.state  # it may be a property
-            for parameter in _parameters(optimizer):
+            for parameter in (each for each in _parameters(optimizer) if id(each) in own):
                 is_owner = owners.setdefault(id(parameter), optimizer) is optimizer
                 for name, table in tables.items():
                     held = table.get(parameter)
