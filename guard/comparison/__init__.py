@@ -2,6 +2,7 @@
 
 from fp8guard.comparison.curves import Curves, read_curves
 from fp8guard.comparison.gaps import Comparison, compare
-from fp8guard.comparison.presentation import plot_page, summary_lines, verdict_sentence
+from fp8guard.comparison.page import plot_page
+from fp8guard.comparison.presentation import summary_lines, verdict_sentence
 
 __all__ = ["Comparison", "Curves", "compare", "plot_page", "read_curves", "summary_lines", "verdict_sentence"]

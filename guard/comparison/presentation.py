@@ -1,10 +1,6 @@
-"""A comparison as lines of text and as a page of plots."""
+"""A comparison as lines of text."""
 
-import numpy as np
-
-from fp8guard.comparison.curves import Curves
-from fp8guard.comparison.gaps import Comparison, Figure, Gap, paired
-from fp8guard.dashboards.page import Line, Plot, plots_page
+from fp8guard.comparison.gaps import Comparison, Figure, Gap
 
 _VERDICTS = {
     "same": "The losses are identical at every shared step.",
@@ -12,7 +8,7 @@ _VERDICTS = {
     "too_short": "The runs share too few points to measure the noise.",
 }
 # Title, divisor and format.
-_FIGURES = {
+FIGURES = {
     "tokens_per_second": ("tokens/s", 1.0, ",.0f"),
     "step_seconds": ("s/step", 1.0, ".4g"),
     "mfu": ("MFU (%)", 0.01, ".1f"),
@@ -34,7 +30,7 @@ def _rows(result: Comparison) -> list[tuple[str, str, str, str]]:
         rows.append((f"validation loss, step {val.step}", f"{val.a:.5g}", f"{val.b:.5g}", f"{val.gap:+.3g}"))
         change = f"{val.relative_perplexity_gap:+.2%}"
         rows.append(("validation perplexity", f"{val.perplexity_a:.5g}", f"{val.perplexity_b:.5g}", change))
-    for signal, (title, unit, style) in _FIGURES.items():
+    for signal, (title, unit, style) in FIGURES.items():
         figure: Figure = getattr(result, signal)
         if figure.a or figure.b:
             a, b = (
@@ -60,7 +56,7 @@ def verdict_sentence(result: Comparison) -> str:
     return f"B ends with a {side} loss than A, by {size(abs(loss.gap))} on average, but the gap is unsteady."
 
 
-def _findings(result: Comparison) -> list[str]:
+def findings(result: Comparison) -> list[str]:
     lines, loss = [verdict_sentence(result)], result.loss
     if loss.noise and result.verdict != "same":
         lines.append(
@@ -74,37 +70,12 @@ def _findings(result: Comparison) -> list[str]:
     return lines + [f"Note: {note}" for note in result.notes]
 
 
+def table(result: Comparison) -> list[tuple[str, str, str, str]]:
+    return [("", "A", "B", "B against A"), *_rows(result)]
+
+
 def summary_lines(result: Comparison) -> list[str]:
-    rows = [("", "A", "B", "B against A"), *_rows(result)]
+    rows = table(result)
     first, second, third = (max(len(row[column]) for row in rows) for column in range(3))
-    table = [f"{title:<{first}}  {a:>{second}}  {b:>{third}}  {gap}".rstrip() for title, a, b, gap in rows]
-    return [f"A: {result.a}", f"B: {result.b}", "", *table, "", *_findings(result)]
-
-
-@np.errstate(all="ignore")
-def plot_page(a: Curves, b: Curves, result: Comparison) -> str:
-    def both(signal: str, unit: float = 1.0) -> list[Line]:
-        curves = [(side, run.signals[signal]) for side, run in (("A", a), ("B", b)) if signal in run.signals]
-        return [Line(side, curve.steps, curve.values / unit) for side, curve in curves]
-
-    pair = paired(a.signals["loss"], b.signals["loss"])
-    gap = [Line("B - A", pair.steps, pair.b - pair.a)]
-    ends = [result.loss.first_step, result.loss.last_step]
-    gap.append(Line("final mean", ends, [result.loss.gap] * 2))
-    if margin := result.loss.margin:
-        gap += [Line("+ margin", ends, [margin] * 2), Line("- margin", ends, [-margin] * 2)]
-    plots = [
-        Plot("Training loss", both("loss")),
-        Plot("Loss gap", gap),
-        Plot("Validation perplexity", [Line(one.name, one.x, np.exp(one.y)) for one in both("val_loss")]),
-        *(
-            Plot(title.removeprefix("peak "), both(signal, unit))
-            for signal, (title, unit, _) in _FIGURES.items()
-        ),
-    ]
-    figures = [
-        f"{title}: A {of_a}, B {of_b}" + (f"; {gap}" if gap else "")
-        for title, of_a, of_b, gap in _rows(result)
-    ]
-    notes = [f"A: {result.a}", f"B: {result.b}", *_findings(result), *figures]
-    return plots_page("B against A", [plot for plot in plots if plot.lines], notes)
+    lines = [f"{title:<{first}}  {a:>{second}}  {b:>{third}}  {gap}".rstrip() for title, a, b, gap in rows]
+    return [f"A: {result.a}", f"B: {result.b}", "", *lines, "", *findings(result)]
