@@ -14,6 +14,8 @@ FOLDER_UID = "fp8guard"
 TARGET, PROMETHEUS_PORT, GRAFANA_PORT = "127.0.0.1:9488", 9090, 3000
 
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+):([0-9]{1,5})")
+_PAGE = re.compile(r"https?://[\w.~:/?&=%+@-]+")  # nothing that YAML or an alert's template would read
+_ALERTS, _RUNBOOK = Path("prometheus/alerts.yml"), re.compile(r"( +)runbook: \S+(#\w+)")
 
 
 class ExportError(Exception):
@@ -39,6 +41,7 @@ def files(
     targets: Sequence[str] = (TARGET,),
     prometheus_port: int = PROMETHEUS_PORT,
     grafana_port: int = GRAFANA_PORT,
+    runbook_url: str | None = None,
 ) -> dict[Path, str]:
     """The text of every file of `deploy/`, by relative path, with these addresses."""
     for target in targets:
@@ -49,6 +52,8 @@ def files(
     _check_port(grafana_port)
     if prometheus_port == grafana_port:
         raise ExportError(f"Prometheus and Grafana cannot share port {grafana_port}. Choose another for one.")
+    if runbook_url is not None and not _PAGE.fullmatch(runbook_url):
+        raise ExportError(f"the runbook's URL is that of your copy of docs/runbook.md, not {runbook_url!r}.")
     changes = {
         json.dumps([TARGET]): json.dumps(list(dict.fromkeys(targets))),
         f"127.0.0.1:{PROMETHEUS_PORT}": f"127.0.0.1:{prometheus_port}",
@@ -56,11 +61,14 @@ def files(
         f'PORT: "{GRAFANA_PORT}"': f'PORT: "{grafana_port}"',
     }
     addresses = re.compile("|".join(map(re.escape, changes)))  # in one pass, so that ports can trade places
-    return {
+    texts = {
         path.relative_to(DEPLOY): addresses.sub(lambda found: changes[found[0]], path.read_text("utf-8"))
         for path in sorted(DEPLOY.rglob("*"))
         if path.is_file()
     }
+    if runbook_url:
+        texts[_ALERTS] = _RUNBOOK.sub(rf"\g<0>\n\1runbook_url: {runbook_url}\2", texts[_ALERTS])
+    return texts
 
 
 def export(folder: Path, texts: Mapping[Path, str], *, force: bool = False) -> None:

@@ -35,9 +35,16 @@ T = TypeVar("T")
 class GrafanaError(Exception):
     """The message names the cause and the remedy, and never holds the token."""
 
-    def __init__(self, message: str, *, status: int | None = None, passing: bool = False) -> None:
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int | None = None,
+        passing: bool = False,
+        retry_after: str | None = None,
+    ) -> None:
         super().__init__(message)
-        self.status, self.passing = status, passing
+        self.status, self.passing, self.retry_after = status, passing, retry_after
 
 
 class Grafana:
@@ -66,6 +73,12 @@ class Grafana:
         self._api.s.max_redirects = 0
         # A proxy from the environment has no business with a local Grafana's token.
         self._api.s.trust_env = not (parts.scheme == "http" and parts.hostname in _LOOPBACK)
+        # grafana_api's errors leave out the reply's headers.
+        self._retry_after: str | None = None
+        self._api.s.hooks["response"].append(self._note_reply)
+
+    def _note_reply(self, reply: Any, **_: Any) -> None:
+        self._retry_after = reply.headers.get("Retry-After")
 
     def annotate(
         self, key: str, text: str, tags: Sequence[str], start: float, end: float | None = None
@@ -155,7 +168,10 @@ class Grafana:
             status, said = error.status_code, error.response
             said = self._quoted(said.get("message", "") if isinstance(said, dict) else said)
             message = f"{request} was answered with {status}: {said}. {_REMEDIES.get(status, '')}".strip()
-            raise GrafanaError(message, status=status, passing=status in _PASSING) from None
+            wait = self._retry_after
+            message += f" Retry-After: {self._quoted(wait)}." if wait else ""
+            passing = status in _PASSING and not wait
+            raise GrafanaError(message, status=status, passing=passing, retry_after=wait) from None
         except requests.TooManyRedirects as error:
             location = error.response.headers["Location"] if error.response is not None else ""
             raise GrafanaError(

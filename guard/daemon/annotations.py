@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from urllib.parse import quote
 
 from fp8guard.daemon.notices import Notice
+from fp8guard.daemon.refusal import Refusal
 from fp8guard.daemon.samples import label
 from fp8guard.daemon.watch import Look
 from fp8guard.dashboards.grafana import Grafana, GrafanaError
@@ -28,10 +30,15 @@ class Annotations:
         return f"{notice.stage} {incident.last_step} {len(incident.events)}" if incident else notice.stage
 
     def deliver(self, look: Look, pending: Sequence[Notice]) -> Iterator[Sequence[Notice]]:
+        # Grafana cuts a tag at its second colon, so the dashboards look for the name without any.
+        name = label(look.health.run)
+        tags = ["fp8guard", f"run:{name}", f"name:{quote(name, safe='')}"]
         for notice in pending:
-            key, tags = (
-                f"{look.reader.id}/{notice.key}",
-                ["fp8guard", f"run:{label(look.health.run)}", notice.tag],
-            )
-            self._grafana.annotate(key, notice.story(look), tags, notice.start, notice.end)
+            key, story = f"{look.reader.id}/{notice.key}", notice.story(look)
+            try:
+                self._grafana.annotate(key, story, [*tags, notice.tag], notice.start, notice.end)
+            except GrafanaError as error:
+                if error.status is None:
+                    raise
+                raise Refusal(str(error).rstrip("."), error.status, error.retry_after) from None
             yield [notice]

@@ -6,7 +6,7 @@ user. "Peak" is the worst over the last `PEAK_SECONDS` of steps, so that one bad
 
 from dataclasses import dataclass
 
-from fp8guard.rules.catalog import SIGNALS
+from fp8guard.rules.catalog import SIGNALS, Signal
 
 PEAK_SECONDS = 60.0
 THROTTLE_REASONS = ("power_cap", "hardware_slowdown", "thermal", "power_brake")
@@ -46,9 +46,20 @@ def _metrics(labels: tuple[str, ...], **helps: str) -> list[Metric]:
     return [Metric(f"fp8guard_{name}", labels, text) for name, text in helps.items()]
 
 
+def _tensor_help(signal: Signal) -> str:
+    if signal.name == "scale":
+        return "Latest scale."
+    kind = "Peak" if signal.worst == "high" else "Lowest recent"
+    return f"{kind} reading{', or the latest sample' * signal.sampled}. {signal.meaning}"
+
+
 _ALL = [
     *_metrics(
         (*RUN, "mode", "rules", "recipe", "host"), run_info="Always 1. Describes the run's latest process."
+    ),
+    *_metrics(
+        (*RUN, "id"),
+        run_heartbeat_timestamp_seconds="The trainer's last sign of life. A run keeps its id when it moves.",
     ),
     *_metrics(
         (*RUN, "status"),
@@ -114,16 +125,7 @@ _ALL = [
         layer_fp8="1 while the layer runs in FP8, 0 while it runs in BF16.",
         layer_incidents_total="Incidents that named the layer.",
     ),
-    *_metrics(
-        TENSOR,
-        amax="Peak absolute value.",
-        scale="Latest scale.",
-        overflow_ratio="Peak of amax x scale used / the format's maximum. Above 1, values were clipped.",
-        overflow_fraction="Peak share of sampled elements that were clipped, or the latest sample.",
-        underflow_fraction="Peak share of sampled elements that rounded to zero, or the latest sample.",
-        quantization_error="Peak relative error of the cast, or the latest sample.",
-        kurtosis="Peak kurtosis of sampled elements, or the latest sample.",
-    ),
+    *_metrics(TENSOR, **{name: _tensor_help(SIGNALS[name]) for name in LAYER_SIGNALS}),
     *_metrics(
         RANK,
         rank_loss="Latest loss of each of the 16 ranks that stand out most.",
@@ -135,7 +137,8 @@ _ALL = [
     *_metrics((*GPU, "run", "rank"), gpu_rank_info="Always 1. Says which rank of a live run uses this GPU."),
     *_metrics(
         GPU,
-        gpu_lost="1 if the GPU has fallen off the bus.",
+        gpu_lost="1 if the GPU has fallen off the bus, or fails until it is reset.",
+        gpu_recovery_action="NVML's code for what the driver asks for, such as a reset. 0 is nothing.",
         gpu_memory_used_bytes="Memory in use.",
         gpu_memory_capacity_bytes="Memory installed.",
         gpu_utilization_ratio="Share of time in which a kernel ran.",
@@ -146,8 +149,10 @@ _ALL = [
         gpu_row_remap_pending="1 if a memory row waits for a GPU reset to be remapped.",
         gpu_row_remap_failed="1 if a memory row could not be remapped.",
         gpu_xid_errors_total="XID errors since the daemon started.",
-        gpu_last_xid="Code of the latest XID error.",
+        gpu_last_xid="Code of the latest XID error of the most serious class so far.",
     ),
+    *_metrics((*GPU, "class"), gpu_xids_total="The same errors by class: application, fatal or other."),
+    *_metrics((*GPU, "xid", "class"), gpu_xid_timestamp_seconds="When each XID code was last reported."),
     *_metrics(
         (*GPU, "reason"),
         gpu_throttled=f"1 while clocks are held down for this reason: {', '.join(THROTTLE_REASONS)}.",
@@ -161,6 +166,7 @@ _ALL = [
         ("sink",),
         notifications_total="Messages delivered to each sink: webhook or grafana.",
         notification_failures_total="Attempts to deliver that failed.",
+        notifications_refused="1 while the sink refuses messages for a reason that will not pass by itself.",
     ),
     *_metrics(("version",), daemon_info="Always 1."),
 ]

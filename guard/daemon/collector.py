@@ -34,6 +34,7 @@ class GuardCollector(Collector):
         for notifier in self._notifiers:
             samples.add("notifications_total", (notifier.sink.name,), notifier.delivered)
             samples.add("notification_failures_total", (notifier.sink.name,), notifier.failures)
+            samples.add("notifications_refused", (notifier.sink.name,), notifier.refused)
         if not self._settings.gpus_only:
             with self._mutex:
                 self._add_runs(samples)

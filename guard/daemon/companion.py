@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from fp8guard.daemon.log_once import log
-from fp8guard.daemon.process import LINGERING, WARNING, port_request
+from fp8guard.daemon.process import LAST_SCRAPE_SECONDS, LINGERING, WARNING, ends_with_the_job, port_request
 from fp8guard.daemon.service import Service, stop_on_signals
 from fp8guard.daemon.settings import GRAFANA_VARIABLE, WEBHOOK_VARIABLE, Settings
 from fp8guard.errors import GuardError
@@ -42,6 +42,8 @@ def main(run_dir: Path, descriptor: int, trainer: int) -> None:
         if not died and service.seconds_since_scrape > _SCRAPED_SECONDS:
             return
         if not died:
+            if ends_with_the_job(trainer):
+                _await_scrape(service, stop)
             with contextlib.suppress(OSError):
                 os.write(1, f"{LINGERING}\n".encode())
         _linger(run_dir, trainer, port_request(listener.getsockname()[1]), stop)
@@ -57,6 +59,14 @@ def _trainer_died(trainer: int, stop: threading.Event) -> bool:
             return True
         stop.wait(_CHECK_SECONDS)
     return False
+
+
+def _await_scrape(service: Service, stop: threading.Event) -> None:
+    """Or Prometheus would last have seen a live run, and would alert that it has vanished."""
+    closed = time.monotonic()
+    while not stop.wait(_CHECK_SECONDS):
+        if time.monotonic() - closed > min(service.seconds_since_scrape, LAST_SCRAPE_SECONDS):
+            return
 
 
 def _linger(run_dir: Path, trainer: int, request: Path, stop: threading.Event) -> None:

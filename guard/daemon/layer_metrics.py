@@ -6,6 +6,7 @@ from itertools import compress
 
 import numpy as np
 
+from fp8guard.daemon.catalogue import LAYER_SIGNALS
 from fp8guard.daemon.peaks import Readings
 from fp8guard.daemon.run_metrics import MAX_INCIDENTS
 from fp8guard.daemon.samples import Samples, label
@@ -13,9 +14,7 @@ from fp8guard.daemon.watch import Look
 from fp8guard.record.health import severity
 from fp8guard.record.table import Array, worst
 from fp8guard.rules import TENSOR_KINDS
-
-_SAMPLED = ("overflow_fraction", "underflow_fraction", "quantization_error", "kurtosis")
-_SIGNALS = ("amax", "scale", "overflow_ratio", *_SAMPLED)
+from fp8guard.rules.catalog import SAMPLED_SIGNALS
 
 # Added to a layer's severity. The last keeps healthy layers from trading places at every scrape,
 # which would leave Prometheus with broken series of them all.
@@ -69,7 +68,9 @@ def _mask(layers: list[str], names: Iterable[str]) -> Array:
 def _gather(layers: list[str], readings: list[Readings], bf16: Array) -> dict[str, Array]:
     """For each signal, layers x TENSOR_KINDS: the worst over parts and ranks."""
     position = {layer: index for index, layer in enumerate(layers)}
-    values = {signal: np.full((len(layers), len(TENSOR_KINDS)), np.nan, np.float32) for signal in _SIGNALS}
+    values = {
+        signal: np.full((len(layers), len(TENSOR_KINDS)), np.nan, np.float32) for signal in LAYER_SIGNALS
+    }
     for shard in readings:
         schema = shard.peak.schema
         known = np.array([kind in TENSOR_KINDS for _, kind, _ in schema.members], bool)
@@ -83,7 +84,8 @@ def _gather(layers: list[str], readings: list[Readings], bf16: Array) -> dict[st
             peak = shard.peak.values[0, index, known]
             latest = np.where(bf16[rows], np.nan, shard.latest.values[0, index, known])
             # A large model's samples come round less often than the window is long.
-            plane = latest if signal == "scale" else np.fmax(peak, latest) if signal in _SAMPLED else peak
+            plane = worst(signal)(peak, latest) if signal in SAMPLED_SIGNALS else peak
+            plane = latest if signal == "scale" else plane
             with np.errstate(invalid="ignore"):
                 worst(signal).at(values[signal], (rows, kinds), plane)
     return values

@@ -1,6 +1,7 @@
 """Deliver notices to one sink, and remember in the run directory which ones it has had."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,8 +11,10 @@ from typing import Protocol
 
 from fp8guard.daemon.log_once import Complaint
 from fp8guard.daemon.notices import Notice, notices
+from fp8guard.daemon.refusal import Refusal
 from fp8guard.daemon.watch import Look, Runs, Watch
 from fp8guard.record import directory
+from fp8guard.record.health import duration
 from fp8guard.record.jsonfiles import read_json, write_json
 from fp8guard.record.lock import Lock, LockedError
 from fp8guard.record.worker import Worker, run_all
@@ -40,8 +43,29 @@ class _Progress:
     delivered: dict[str, str] = field(default_factory=dict)
     settled: object = None  # what the run looked like when nothing was pending
     due: float = 0.0
-    backoff: float = 0.0
-    complaint: Complaint = field(default_factory=Complaint)
+    forbidden_until: float = 0.0  # the sink has refused this run's message
+
+
+class _Gate:
+    """One sink's pauses, which all runs share: a receiver limits the sender, not each of its runs."""
+
+    def __init__(self) -> None:
+        self.turn = threading.Lock()
+        self.refused = False
+        self._backoff = self._due = self._forbidden_until = 0.0
+
+    def is_open(self, *, final: bool) -> bool:
+        """A daemon that is ending makes a last attempt, unless the receiver has asked for none."""
+        return time.monotonic() >= max(self._forbidden_until, 0.0 if final else self._due)
+
+    def passed(self) -> None:
+        self._backoff, self.refused = 0.0, False
+
+    def failed(self, error: Exception) -> None:
+        self._backoff = min(_LONGEST_BACKOFF_SECONDS, 2 * self._backoff or 1.0)
+        self._due = time.monotonic() + self._backoff
+        if isinstance(error, Refusal):
+            self._forbidden_until, self.refused = time.monotonic() + error.seconds, error.permanent
 
 
 class Notifier:
@@ -51,7 +75,13 @@ class Notifier:
         self._progress: dict[Watch, _Progress] = {}
         self._workers: dict[Watch, Worker] = {}  # the note of what was delivered is on the run's file system
         self._final = False
-        self._unwritable = Complaint()
+        self._gate = _Gate()
+        self._unwritable, self._undelivered = Complaint(), Complaint()
+
+    @property
+    def refused(self) -> bool:
+        now = time.monotonic()
+        return self._gate.refused or any(now < one.forbidden_until for one in list(self._progress.values()))
 
     def poll(self, *, final: bool = False) -> None:
         self._final = final
@@ -70,22 +100,22 @@ class Notifier:
         if progress is None or progress.run_id != look.reader.id:
             progress = self._progress[watch] = _Progress(look.reader.id)
         seen = (len(look.events), look.incidents[-1:], look.health.status, look.alive or look.state)
-        if seen == progress.settled or (time.monotonic() < progress.due and not self._final):
+        due = max(progress.forbidden_until, 0.0 if self._final else progress.due)
+        if seen == progress.settled or time.monotonic() < due or not self._gate.is_open(final=self._final):
             return
         try:
-            self._catch_up(watch, look, progress)
+            if self._catch_up(watch, look, progress):
+                progress.settled = seen
         except LockedError:
             return  # another daemon is delivering these
         except Exception as error:
             self.failures += 1
-            progress.backoff = min(_LONGEST_BACKOFF_SECONDS, 2 * progress.backoff or 1.0)
-            progress.due = time.monotonic() + progress.backoff
-            progress.complaint.make(f"cannot notify {self.sink.name} of {watch.name}: {error}. Will retry.")
-        else:
-            progress.settled, progress.backoff = seen, 0.0
-            progress.complaint.drop()
+            progress.due = time.monotonic() + self.sink.pause_seconds
+            when = f" in {duration(error.seconds)}" if isinstance(error, Refusal) and error.seconds else ""
+            self._undelivered.make(f"cannot notify {self.sink.name}: {error}. Will retry{when}.")
 
-    def _catch_up(self, watch: Watch, look: Look, progress: _Progress) -> None:
+    def _catch_up(self, watch: Watch, look: Look, progress: _Progress) -> bool:
+        """Whether nothing is pending any more."""
         cursor = watch.path / directory.DAEMON / f"{self.sink.name}.json"
         with contextlib.ExitStack() as stack:
             with self._tolerating_unwritable():
@@ -99,13 +129,30 @@ class Notifier:
             age = time.time() - look.state.get("heartbeat", 0.0)
             old_news = saved is None and not done and age > self.sink.history_seconds
             if not pending and saved is not None:
-                return
+                return True
             stack.callback(self._save, cursor, done)
-            for accepted in [pending] if old_news or not pending else self.sink.deliver(look, pending):
-                done.update({notice.key: version(notice) for notice in accepted})
-                if accepted and not old_news:
-                    self.delivered += 1
-                    progress.due = time.monotonic() + self.sink.pause_seconds
+            if old_news or not pending:
+                done.update({notice.key: version(notice) for notice in pending})
+                return True
+            with self._gate.turn:
+                if is_open := self._gate.is_open(final=self._final):
+                    self._deliver(look, pending, progress)
+                return is_open
+
+    def _deliver(self, look: Look, pending: Sequence[Notice], progress: _Progress) -> None:
+        try:
+            for accepted in self.sink.deliver(look, pending):
+                progress.delivered.update({notice.key: self.sink.version(notice) for notice in accepted})
+                progress.due = time.monotonic() + self.sink.pause_seconds
+                self.delivered += 1
+        except Exception as error:
+            if isinstance(error, Refusal) and error.of_the_message:
+                progress.forbidden_until = time.monotonic() + error.seconds
+            else:
+                self._gate.failed(error)
+            raise
+        self._gate.passed()
+        self._undelivered.drop()
 
     def _save(self, cursor: Path, delivered: dict[str, str]) -> None:
         with self._tolerating_unwritable():

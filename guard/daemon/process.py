@@ -20,6 +20,12 @@ WARNING = "warning: "
 LINGERING = "lingering"
 _HANDOVER_SECONDS = 1.5
 _CLOSE_SECONDS = 10.0
+LAST_SCRAPE_SECONDS = 35.0  # a little over the longest scrape interval that keeps the peaks
+
+
+def ends_with_the_job(trainer: int) -> bool:
+    """Slurm, Kubernetes and a container's first process take the daemon with them when they end."""
+    return trainer == 1 or "SLURM_JOB_ID" in os.environ or "KUBERNETES_SERVICE_HOST" in os.environ
 
 
 def port_request(port: int) -> Path:
@@ -101,7 +107,8 @@ class Daemon:
     def close(self) -> None:
         """Let the daemon send its last notifications, and end it. Safe to repeat.
 
-        One that Prometheus is scraping stays a little longer, to show how the run ended. This does not wait.
+        One that Prometheus is scraping stays a little longer, to show how the run ended. This waits for
+        the next scrape only where the daemon would otherwise be killed before it.
         """
         process = self._process
         if process is None or process.stdin is None or self._closing or os.getpid() != self._owner:
@@ -111,7 +118,7 @@ class Daemon:
         with contextlib.suppress(OSError), process.stdin:
             if process.poll() is None:
                 process.stdin.write(b"\n")
-        if not self._released.wait(_CLOSE_SECONDS):
+        if not self._released.wait(_CLOSE_SECONDS + LAST_SCRAPE_SECONDS * ends_with_the_job(self._owner)):
             process.kill()
 
 

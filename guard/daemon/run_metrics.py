@@ -41,6 +41,10 @@ _RANKS = {
     "rank_step_duration_seconds": "step_seconds",
     "rank_flagged": "flagged",
 }
+_SPEED = {
+    *("step_duration_seconds", "step_duration_peak_seconds"),
+    *("tokens_per_second", "mfu_ratio", "guard_overhead_ratio"),
+}
 _HAVE_METRICS = {*_LATEST.values(), *_PEAKS.values(), *_MEANS.values(), "guard_seconds", "tokens"}
 
 
@@ -48,6 +52,7 @@ def add_run(samples: Samples, run: str, look: Look) -> None:
     health, state, info = look.health, look.state, look.info
     described = (health.mode, info.get("rules"), state.get("recipe") or info.get("recipe"), state.get("host"))
     samples.add("run_info", (run, *map(label, described)), 1)
+    samples.add("run_heartbeat_timestamp_seconds", (run, label(look.reader.id)), state.get("heartbeat"))
     for status in STATUSES:
         samples.add("run_status", (run, status), status == health.status)
     plain = {
@@ -60,13 +65,15 @@ def add_run(samples: Samples, run: str, look: Look) -> None:
         **{f"{name}_total": health.totals.get(name, 0) for name in totals.NAMES},
         **(_over_window(look.signals.peak) if look.signals else {}),
     }
+    halted = health.status in ("dead", "stalled")
     for metric, value in plain.items():
-        samples.add(metric, (run,), value)
+        samples.add(metric, (run,), None if halted and metric in _SPEED else value)
     for signal, value in health.signals.items():
         if signal not in _HAVE_METRICS and not signal.startswith("gpu_"):
             samples.add("signal", (run, label(signal)), value)
     _add_journal(samples, run, look)
-    _add_ranks(samples, run, state.get("ranks", {}), info)
+    ranks = {name: v for name, v in state.get("ranks", {}).items() if not (halted and name == "step_seconds")}
+    _add_ranks(samples, run, ranks, info)
 
 
 def _finite(value: object) -> float | None:

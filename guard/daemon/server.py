@@ -18,7 +18,7 @@ class Server(ThreadingHTTPServer):
         super().__init__(listener.getsockname()[:2], _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket, self.routes, self.complaint = listener, routes, Complaint()
-        self.scraped = -math.inf  # when Prometheus last came, by `time.monotonic`
+        self.scraped = -math.inf  # when the last scrape that was answered began, by `time.monotonic`
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         if not isinstance(error := sys.exc_info()[1], OSError):  # else the client went away
@@ -30,8 +30,8 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 30
 
     def do_GET(self) -> None:
-        if "X-Prometheus-Scrape-Timeout-Seconds" in self.headers:  # its relatives send this too
-            self.server.scraped = time.monotonic()
+        began = time.monotonic()
+        is_scrape = "X-Prometheus-Scrape-Timeout-Seconds" in self.headers  # its relatives send this too
         try:
             response = self.server.routes.get(self.path)
         except Exception as error:
@@ -39,6 +39,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.complaint.make(message)
             response = failure(self.path, HTTPStatus.SERVICE_UNAVAILABLE, message)
         self._send(response)
+        if is_scrape:
+            self.server.scraped = began
 
     def do_POST(self) -> None:
         text = b"This daemon is read-only. Use `fp8guard ctl` to command a run.\n"

@@ -1,8 +1,10 @@
 """Post notices to a Slack-compatible incoming webhook."""
 
+import contextlib
 import html
 import http.client
 import json
+import re
 import urllib.error
 import urllib.parse
 import urllib.request
@@ -10,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fp8guard.daemon.notices import Notice
+from fp8guard.daemon.refusal import Refusal
 from fp8guard.daemon.watch import Look
 from fp8guard.errors import GuardError
 from fp8guard.record.summary import printable
@@ -30,6 +33,15 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 def _plain(text: str) -> str:
     """Slack reads <...> as links and mentions, and its imitators read @channel."""
     return html.escape(printable(text)[:_MAX_LINE], quote=False).replace("@", "@\u200b")
+
+
+def _refusal(error: urllib.error.HTTPError) -> Refusal:
+    """Slack's body is a code such as `channel_is_archived`. Any other body might quote the URL."""
+    body = b""
+    with error, contextlib.suppress(OSError, http.client.HTTPException):
+        body = error.read(100).strip()
+    code = f" ({body.decode()})" if re.fullmatch(rb"[a-z_]{1,60}", body) else ""
+    return Refusal(f"it answered HTTP {error.code}{code}", error.code, error.headers.get("Retry-After"))
 
 
 class Webhook:
@@ -66,8 +78,7 @@ class Webhook:
         try:
             self._opener.open(request, timeout=_TIMEOUT_SECONDS).close()
         except urllib.error.HTTPError as error:
-            error.close()
-            raise GuardError(f"it answered HTTP {error.code}") from None
+            raise _refusal(error) from None
         except OSError as error:
             raise GuardError(str(getattr(error, "reason", error))) from None
         except (http.client.HTTPException, ValueError) as error:  # their texts can quote the URL

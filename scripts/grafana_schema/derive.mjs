@@ -26,6 +26,7 @@ const panels = {
   "state-timeline": "statetimeline",
   table: "table",
   timeseries: "timeseries",
+  trend: "trend",
 };
 const imports = [`import * as dashboard from "${raw}/dashboard/x/types.gen";`];
 const members = ["dashboard: dashboard.Dashboard", "field: dashboard.FieldConfig"];

@@ -27,6 +27,45 @@ tests:
           - {labels: '{alertname="Fp8guardRunDead", run="a", status="dead"}', value: 1}
           - {labels: '{alertname="Fp8guardRunStopped", run="b", status="stopped"}', value: 1}
 
+  - name: a death outlasts its daemon, until that very run is reported again
+    interval: 1m
+    input_series:
+      - {series: 'fp8guard_run_status{instance="i", run="a", status="dead"}', values: 0 1 stale}
+      - {series: 'fp8guard_run_heartbeat_timestamp_seconds{instance="i", run="a", id="1"}', values: 0 50 stale}
+      - {series: 'fp8guard_run_heartbeat_timestamp_seconds{instance="j", run="a", id="other"}', values: 0+60x30}
+      - {series: 'fp8guard_run_status{instance="i", run="moved", status="dead"}', values: 0 1 stale}
+      - {series: 'fp8guard_run_heartbeat_timestamp_seconds{instance="i", run="moved", id="2"}', values: 0 50 stale}
+      - {series: 'fp8guard_run_heartbeat_timestamp_seconds{instance="j", run="renamed", id="2"}', values: _ _ 120 180 stale}
+      - {series: 'fp8guard_run_status{instance="i", run="b", status="stopped"}', values: 0 1 stale}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 2m
+        exp_samples: &ended
+          - {labels: '{alertname="Fp8guardRunDead", instance="i", run="a", status="dead"}', value: 1}
+          - {labels: '{alertname="Fp8guardRunStopped", instance="i", run="b", status="stopped"}', value: 1}
+      - expr: *firing
+        eval_time: 30m
+        exp_samples: *ended
+      - expr: *firing
+        eval_time: 7h
+        exp_samples: []
+
+  - name: a lost node alerts although another run has the same name
+    interval: 1m
+    input_series:
+      - {series: 'fp8guard_run_status{instance="i", run="a", status="healthy"}', values: 1 1 stale}
+      - {series: 'fp8guard_run_heartbeat_timestamp_seconds{instance="i", run="a", id="1"}', values: 0 60 stale}
+      - {series: 'fp8guard_run_heartbeat_timestamp_seconds{instance="j", run="a", id="other"}', values: 0+60x30}
+      - {series: 'fp8guard_run_readable{instance="j", run="a"}', values: 1x30}
+      - {series: 'fp8guard_run_status{instance="i", run="moved", status="healthy"}', values: 1 1 stale}
+      - {series: 'fp8guard_run_heartbeat_timestamp_seconds{instance="i", run="moved", id="2"}', values: 0 60 stale}
+      - {series: 'fp8guard_run_heartbeat_timestamp_seconds{instance="j", run="moved", id="2"}', values: _ _ 60x30}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="Fp8guardRunUnwatched", instance="i", run="a"}', value: 1}
+
   - name: a long stall or incident alerts, and a short one does not
     interval: 1m
     input_series:
@@ -209,6 +248,7 @@ tests:
       - {series: 'fp8guard_run_readable{run="a"}', values: 0x20}
       - {series: 'fp8guard_notification_failures_total{instance="i", sink="webhook"}', values: 0+1x20}
       - {series: 'fp8guard_notification_failures_total{instance="i", sink="grafana"}', values: 0 3x19}
+      - {series: 'fp8guard_notifications_refused{instance="j", sink="webhook"}', values: 1x20}
     promql_expr_test:
       - expr: *firing
         eval_time: 4m
@@ -218,17 +258,22 @@ tests:
         exp_samples:
           - {labels: '{alertname="Fp8guardRunUnreadable", run="a"}', value: 1}
           - {labels: '{alertname="Fp8guardNotificationsFailing", instance="i", sink="webhook"}', value: 1}
+          - {labels: '{alertname="Fp8guardNotificationsFailing", instance="j", sink="webhook"}', value: 1}
 
-  - name: new GPU faults alert, and old or corrected errors do not
+  - name: GPU faults alert by their weight, and a job's own faults and corrected errors do not
     interval: 1m
     input_series:
       - {series: 'fp8guard_gpu_lost{host="h", gpu="0"}', values: 0x4 1x5}
       - {series: 'fp8guard_gpu_ecc_errors_total{host="h", gpu="1", kind="uncorrected"}', values: 0x4 1x5}
-      - {series: 'fp8guard_gpu_xid_errors_total{host="h", gpu="2"}', values: 0x4 1x5}
+      - {series: 'fp8guard_gpu_xid_timestamp_seconds{host="h", gpu="2", xid="94", class="other"}', values: _x5 300x30}
+      - {series: 'fp8guard_gpu_xid_timestamp_seconds{host="h", gpu="2", xid="48", class="fatal"}', values: _x5 300x30}
+      - {series: 'fp8guard_gpu_xid_timestamp_seconds{host="h", gpu="2", xid="13", class="application"}', values: 0x30}
+      - {series: 'fp8guard_gpu_recovery_action{host="h", gpu="6"}', values: 1x10}
+      - {series: 'fp8guard_gpu_recovery_action{host="h", gpu="5"}', values: 0x10}
       - {series: 'fp8guard_gpu_row_remap_pending{host="h", gpu="3"}', values: 0x4 1x5}
       - {series: 'fp8guard_gpu_row_remap_failed{host="h", gpu="4"}', values: 0x4 1x5}
       - {series: 'fp8guard_gpu_ecc_errors_total{host="h", gpu="5", kind="uncorrected"}', values: 7x10}
-      - {series: 'fp8guard_gpu_ecc_errors_total{host="h", gpu="5", kind="corrected"}', values: 0+1x10}
+      - {series: 'fp8guard_gpu_ecc_errors_total{host="h", gpu="7", kind="corrected"}', values: 0+1x10}
     promql_expr_test:
       - expr: *firing
         eval_time: 4m
@@ -238,9 +283,15 @@ tests:
         exp_samples:
           - {labels: '{alertname="Fp8guardGpuLost", host="h", gpu="0"}', value: 1}
           - {labels: '{alertname="Fp8guardGpuUncorrectedEcc", host="h", gpu="1", kind="uncorrected"}', value: 1}
-          - {labels: '{alertname="Fp8guardGpuXid", host="h", gpu="2"}', value: 1}
+          - {labels: '{alertname="Fp8guardGpuXid", host="h", gpu="2", xid="94", class="other"}', value: 1}
+          - {labels: '{alertname="Fp8guardGpuFatalXid", host="h", gpu="2", xid="48", class="fatal"}', value: 1}
+          - {labels: '{alertname="Fp8guardGpuNeedsReset", host="h", gpu="5"}', value: 1}
+          - {labels: '{alertname="Fp8guardGpuNeedsReset", host="h", gpu="6"}', value: 1}
           - {labels: '{alertname="Fp8guardGpuRowRemap", host="h", gpu="3"}', value: 1}
           - {labels: '{alertname="Fp8guardGpuRowRemap", host="h", gpu="4"}', value: 1}
+      - expr: *firing
+        eval_time: 25m
+        exp_samples: []
 
   - name: throttling alerts even if it flickers, and the power cap does not
     interval: 1m

@@ -73,7 +73,7 @@ def test_the_files_fit_together_on_loopback(tmp_path, prometheus_port, grafana_p
         "providers"
     ]
     assert provider["folderUid"] == bundle.FOLDER_UID
-    assert len(list(on_host(tmp_path, grafana, provider["options"]["path"]).glob("*.json"))) == 4
+    assert len(list(on_host(tmp_path, grafana, provider["options"]["path"]).glob("*.json"))) == 5
     assert on_host(tmp_path, grafana, settings["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"]).is_file()
 
 
@@ -83,6 +83,14 @@ def test_promtool_accepts_the_configuration(tmp_path):
     command = ["promtool", "check", "config", tmp_path / "prometheus/prometheus.yml"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_every_alert_can_link_to_the_teams_copy_of_the_runbook(tmp_path):
+    assert export(tmp_path, "--runbook-url", "https://git.invalid/runbook.md") == 0
+    for rule in (
+        rule for group in load(tmp_path / "prometheus/alerts.yml")["groups"] for rule in group["rules"]
+    ):
+        assert rule["annotations"]["runbook_url"] == f"https://git.invalid/runbook.md#{rule['alert'].lower()}"
 
 
 def test_an_edited_file_is_replaced_only_by_force(tmp_path, capsys):
@@ -112,6 +120,7 @@ def test_the_containers_users_can_read_it_under_a_strict_umask(tmp_path):
         ("--target=http://127.0.0.1:9488/metrics", "HOST:PORT"),
         ("--target=node", "HOST:PORT"),
         ("--target=node:99999", "99999"),
+        ("--runbook-url=docs/runbook.md", "runbook's URL"),
         ("--grafana-port=0", "port 0"),
         ("--grafana-port=9090", "cannot share"),
     ],

@@ -124,17 +124,21 @@ def webhook():
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             text = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"]
-            status = server.status
+            status, server.requests = server.status, server.requests + 1
             if status == 200:
                 server.messages.append(text)
             self.send_response(status)
             self.send_header("Location", "/moved")
+            if server.retry_after:
+                self.send_header("Retry-After", server.retry_after)
             self.end_headers()
+            self.wfile.write(server.body)
 
         def log_message(self, *_):
             pass
 
     with local_server(Handler) as server:
         server.status, server.messages = 200, []
+        server.requests, server.retry_after, server.body = 0, None, b""
         server.url = f"http://127.0.0.1:{server.server_port}/services/SECRET"
         yield server

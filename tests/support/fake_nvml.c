@@ -19,7 +19,7 @@ static int load(int *gpu, const char *name, u64 *value) {
 static int get(int *gpu, const char *name, u64 *value) {
     u64 lost = 0;
     load(gpu, "lost", &lost);
-    return lost ? LOST : load(gpu, name, value);
+    return lost == 1 ? LOST : lost ? lost : load(gpu, name, value);
 }
 
 static int get32(int *gpu, const char *name, unsigned *value) {
@@ -29,13 +29,24 @@ static int get32(int *gpu, const char *name, unsigned *value) {
     return result;
 }
 
-int nvmlInitWithFlags(unsigned flags) { u64 _; return load(devices, "no_driver", &_) ? OK : NO_DRIVER; }
+static int hold(int held) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s/held", getenv("FAKE_NVML"));
+    if (held) fclose(fopen(path, "w")); else remove(path);
+    return OK;
+}
+
+int nvmlInitWithFlags(unsigned flags) { u64 _; return load(devices, "no_driver", &_) ? hold(1) : NO_DRIVER; }
+int nvmlShutdown(void) { return hold(0); }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = 2; return OK; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, int **gpu) { u64 _; return get(*gpu = devices + index, "lost", &_); }
 int nvmlDeviceGetUUID(int *gpu, char *text, unsigned size) { snprintf(text, size, "GPU-fake-%d", *gpu); return OK; }
 int nvmlDeviceGetName(int *gpu, char *text, unsigned size) { snprintf(text, size, "Fake GPU"); return OK; }
 int nvmlDeviceGetUtilizationRates(int *gpu, unsigned *rates) { return get32(gpu, "utilization", rates); }
-int nvmlDeviceGetPowerUsage(int *gpu, unsigned *value) { return get32(gpu, "power", value); }
+int nvmlDeviceGetPowerUsage(int *gpu, unsigned *value) {
+    u64 error;
+    return load(gpu, "power_error", &error) ? get32(gpu, "power", value) : error;
+}
 int nvmlDeviceGetEnforcedPowerLimit(int *gpu, unsigned *value) { return get32(gpu, "power_limit", value); }
 int nvmlDeviceGetTotalEnergyConsumption(int *gpu, u64 *value) { return get(gpu, "energy", value); }
 
@@ -58,6 +69,14 @@ int nvmlDeviceGetTemperatureV(int *gpu, unsigned *fields) { return get32(gpu, "t
 int nvmlDeviceGetCurrentClocksEventReasons(int *gpu, u64 *value) { return get(gpu, "throttle", value); }
 int nvmlDeviceGetMemoryInfo_v2(int *gpu, u64 *memory) { get(gpu, "total", memory + 1); return get(gpu, "used", memory + 4); }
 
+struct field { unsigned id, scope; long long time, latency; unsigned type, result, value; };
+
+int nvmlDeviceGetFieldValues(int *gpu, int count, struct field *field) {
+    field->result = get32(gpu, "recovery_action", &field->value);
+    return OK;
+}
+
+int nvmlEventSetFree(void *set) { return OK; }
 int nvmlEventSetCreate(void **set) { *set = devices; return OK; }
 int nvmlDeviceRegisterEvents(int *gpu, u64 types, void *set) { return OK; }
 

@@ -109,10 +109,13 @@ class Prometheus(Client):
 
 
 @contextlib.contextmanager
-def prometheus(folder, daemon_url):
-    """Prometheus on loopback, with the exported configuration sped up."""
+def prometheus(folder, *daemon_urls, longest_for=None):
+    """Prometheus on loopback, with the exported configuration sped up. `longest_for` replaces each `for`."""
     require(shutil.which("prometheus"), "prometheus")
-    bundle.export(folder, bundle.files([urlsplit(daemon_url).netloc]))
+    bundle.export(folder, bundle.files([urlsplit(url).netloc for url in daemon_urls]))
+    if longest_for:
+        rules = folder / "prometheus/alerts.yml"
+        rules.write_text(re.sub(r"for: \w+", f"for: {longest_for}", rules.read_text()))
     path, log = folder / "prometheus/prometheus.yml", folder / "prometheus.log"
     config = yaml.safe_load(path.read_text())
     config["global"] = {"scrape_interval": f"{1000 * SCRAPE_SECONDS:.0f}ms", "evaluation_interval": "1s"}

@@ -5,6 +5,7 @@
     fake.set(1, temperature=91, throttle=0x20, lost=1)
 
 A reading set to None answers NotSupported. `xid` is the code of the errors, and `xids` how many there were.
+`lost` is 1 for GpuIsLost, or the code of another error that every call returns.
 """
 
 import os
@@ -27,6 +28,7 @@ READINGS = {
     "uncorrected": 0,
     "remapped": 0,
     "remap_pending": 0,
+    "recovery_action": 0,
     "xid": 0,
     "xids": 0,
     "lost": 0,
@@ -39,6 +41,11 @@ class FakeNvml:
         self.env = {**os.environ, "LD_LIBRARY_PATH": str(folder), "FAKE_NVML": str(folder)}
         for gpu in range(2):
             self.set(gpu, **READINGS)
+
+    @property
+    def held(self):
+        """Whether a process has NVML open."""
+        return (self._folder / "held").exists()
 
     def set(self, gpu, **readings):
         for name, value in readings.items():

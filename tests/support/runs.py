@@ -43,6 +43,7 @@ class SyntheticRun:
         *,
         layers=8,
         first_step=0,
+        name=None,
         mode="enforce",
         ranks=1,
         seed=0,
@@ -60,6 +61,7 @@ class SyntheticRun:
         self._now, self._step_seconds = started, step_seconds
         hosts = [socket.gethostname() if rank < 8 else f"node-{rank // 8}" for rank in range(ranks)]
         info = {
+            "name": name,
             "mode": mode,
             "rules": "default",
             "recipe": "DelayedScaling",

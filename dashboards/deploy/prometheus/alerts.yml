@@ -3,13 +3,26 @@
 #
 # A daemon keeps exporting a run that has ended, with its last readings. So rules on readings also ask
 # for a run that is taking steps, and a run's end stops alerting six hours after its last step.
+#
+# The daemon that attach() starts is gone soon after its trainer, so three rules ask for the last status seen.
+# Their final clause leaves out a daemon that has gone if another one reports that run, or has had later news.
 groups:
   - name: fp8guard-runs
     rules:
       - alert: Fp8guardRunDead
         expr: |
-          fp8guard_run_status{status="dead"} == 1
-          unless on (job, instance, run) time() - fp8guard_last_step_timestamp_seconds > 6 * 3600
+          last_over_time(fp8guard_run_status{status="dead"}[6h]) == 1
+          unless on (job, instance, run)
+            time() - last_over_time(fp8guard_last_step_timestamp_seconds[6h]) > 6 * 3600
+          unless on (job, instance, run) (
+            (
+              topk by (job, instance, run) (1, last_over_time(fp8guard_run_heartbeat_timestamp_seconds[6h]))
+              unless fp8guard_run_heartbeat_timestamp_seconds
+            ) < on (id) group_left max by (id) (
+              fp8guard_run_heartbeat_timestamp_seconds + 1
+              or last_over_time(fp8guard_run_heartbeat_timestamp_seconds[6h])
+            )
+          )
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -19,8 +32,18 @@ groups:
 
       - alert: Fp8guardRunStopped
         expr: |
-          fp8guard_run_status{status="stopped"} == 1
-          unless on (job, instance, run) time() - fp8guard_last_step_timestamp_seconds > 6 * 3600
+          last_over_time(fp8guard_run_status{status="stopped"}[6h]) == 1
+          unless on (job, instance, run)
+            time() - last_over_time(fp8guard_last_step_timestamp_seconds[6h]) > 6 * 3600
+          unless on (job, instance, run) (
+            (
+              topk by (job, instance, run) (1, last_over_time(fp8guard_run_heartbeat_timestamp_seconds[6h]))
+              unless fp8guard_run_heartbeat_timestamp_seconds
+            ) < on (id) group_left max by (id) (
+              fp8guard_run_heartbeat_timestamp_seconds + 1
+              or last_over_time(fp8guard_run_heartbeat_timestamp_seconds[6h])
+            )
+          )
         labels: {severity: critical}
         annotations:
           summary: Run {{ $labels.run }} was stopped.
@@ -126,11 +149,24 @@ groups:
 
       - alert: Fp8guardRunUnwatched
         # Not `up == 0`: a daemon that attach() started rightly ends with its run.
+        # A daemon that cannot read a run knows its name, but not its id.
         expr: |
           max by (job, instance, run) (
             last_over_time(fp8guard_run_status{status=~"healthy|incident|stalled"}[6h])
           ) == 1
-          unless on (run) fp8guard_run_readable
+          unless on (job, instance, run) fp8guard_run_readable
+          unless on (run) (
+            fp8guard_run_readable unless on (job, instance, run) fp8guard_run_heartbeat_timestamp_seconds
+          )
+          unless on (job, instance, run) (
+            (
+              topk by (job, instance, run) (1, last_over_time(fp8guard_run_heartbeat_timestamp_seconds[6h]))
+              unless fp8guard_run_heartbeat_timestamp_seconds
+            ) < on (id) group_left max by (id) (
+              fp8guard_run_heartbeat_timestamp_seconds + 1
+              or last_over_time(fp8guard_run_heartbeat_timestamp_seconds[6h])
+            )
+          )
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -148,12 +184,12 @@ groups:
           runbook: docs/runbook.md#fp8guardrununreadable
 
       - alert: Fp8guardNotificationsFailing
-        expr: increase(fp8guard_notification_failures_total[5m]) > 0
+        expr: increase(fp8guard_notification_failures_total[5m]) > 0 or fp8guard_notifications_refused == 1
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: The daemon at {{ $labels.instance }} cannot deliver to {{ $labels.sink }}.
-          description: It keeps the messages and goes on retrying.
+          description: It keeps the messages. Its log has the reason.
           runbook: docs/runbook.md#fp8guardnotificationsfailing
 
   - name: fp8guard-gpus
@@ -162,7 +198,7 @@ groups:
         expr: fp8guard_gpu_lost == 1
         labels: {severity: critical}
         annotations:
-          summary: GPU {{ $labels.gpu }} of {{ $labels.host }} has fallen off the bus.
+          summary: GPU {{ $labels.gpu }} of {{ $labels.host }} has failed, or fallen off the bus.
           description: Any job that uses it will hang or crash.
           runbook: docs/runbook.md#fp8guardgpulost
 
@@ -174,13 +210,35 @@ groups:
           description: Data in its memory was lost.
           runbook: docs/runbook.md#fp8guardgpuuncorrectedecc
 
+      - alert: Fp8guardGpuFatalXid
+        expr: time() - fp8guard_gpu_xid_timestamp_seconds{class="fatal"} < 15 * 60
+        labels: {severity: critical}
+        annotations:
+          summary: GPU {{ $labels.gpu }} of {{ $labels.host }} reported the fatal XID {{ $labels.xid }}.
+          description: Its memory, a link or its firmware has failed. Move the job off the node.
+          runbook: docs/runbook.md#fp8guardgpufatalxid
+
       - alert: Fp8guardGpuXid
-        expr: increase(fp8guard_gpu_xid_errors_total[15m]) > 0
+        # A job's own faults, such as a bad pointer, say nothing of the GPU.
+        expr: time() - fp8guard_gpu_xid_timestamp_seconds{class="other"} < 15 * 60
         labels: {severity: warning}
         annotations:
-          summary: GPU {{ $labels.gpu }} of {{ $labels.host }} reported an XID error.
-          description: The GPU dashboard and the kernel log have its code.
+          summary: GPU {{ $labels.gpu }} of {{ $labels.host }} reported XID {{ $labels.xid }}.
+          description: Look the code up in NVIDIA's XID catalogue.
           runbook: docs/runbook.md#fp8guardgpuxid
+
+      - alert: Fp8guardGpuNeedsReset
+        # The count of memory errors lasts until a reset, so it also shows those from before the daemon started.
+        expr: |
+          max by (job, instance, host, gpu, uuid) (
+            fp8guard_gpu_recovery_action or fp8guard_gpu_ecc_errors_total{kind="uncorrected"}
+          ) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: GPU {{ $labels.gpu }} of {{ $labels.host }} needs a reset.
+          description: The driver asks for it, or the GPU has had an uncorrected memory error since the last one.
+          runbook: docs/runbook.md#fp8guardgpuneedsreset
 
       - alert: Fp8guardGpuRowRemap
         expr: fp8guard_gpu_row_remap_pending == 1 or fp8guard_gpu_row_remap_failed == 1

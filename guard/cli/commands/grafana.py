@@ -28,6 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     for server, port in (("prometheus", bundle.PROMETHEUS_PORT), ("grafana", bundle.GRAFANA_PORT)):
         add(f"--{server}-port", type=int, default=port, metavar="N", help="default: %(default)s")
+    add("--runbook-url", metavar="URL", help="where your team reads docs/runbook.md; alerts then link to it")
     add("--force", action="store_true", help="replace files that differ")
 
     about = f"Create or update the dashboards in a running Grafana, with the token in ${TOKEN_VARIABLE}."
@@ -59,7 +60,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _export(args: argparse.Namespace) -> None:
-    texts = bundle.files(args.target or [bundle.TARGET], args.prometheus_port, args.grafana_port)
+    targets = args.target or [bundle.TARGET]
+    texts = bundle.files(targets, args.prometheus_port, args.grafana_port, args.runbook_url)
     bundle.export(args.folder, texts, force=args.force)
     url = f"http://127.0.0.1:{args.grafana_port}/"
     if args.json:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -202,3 +203,20 @@ def test_runs_come_go_and_break_without_harming_each_other(tmp_path, caplog, mon
         build_run(tmp_path / "a", steps=3)
         shutil.rmtree(tmp_path / "sweep")
         assert {s.labels["run"]: s.value for s in daemon.scrape().find("step")} == {"a": 2}
+
+
+def test_runs_go_by_their_names_and_the_first_keeps_one_that_they_share(tmp_path):
+    for place, name in (("z", "llama"), ("a", "llama"), ("sft/_fp8guard", None)):
+        build_run(tmp_path / place, steps=2, started=None, name=name)
+    with serving(tmp_path) as daemon:
+        assert {s.labels["run"] for s in daemon.scrape().find("step")} == {"llama", "llama (a)", "sft"}
+        assert daemon.request("runs/z/status.json")[0] == 200
+    with serving(tmp_path / "sft/_fp8guard") as daemon:
+        assert daemon.scrape().value("step", run="sft") == 1
+
+
+def test_a_dead_run_has_no_speed(tmp_path):
+    with serving(build_run(tmp_path, steps=5, status="failed", ranks=2)) as daemon:
+        scrape = daemon.scrape()
+    assert scrape.value("run_status", status="dead") == 1 and scrape.find("loss")
+    assert not [s.name for s in scrape.samples if re.search("per_second|mfu|duration", s.name)]

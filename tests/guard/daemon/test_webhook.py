@@ -3,6 +3,7 @@
 import errno
 import shutil
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,7 +12,7 @@ from fp8guard.daemon import notifier
 from fp8guard.daemon.settings import Settings
 from fp8guard.daemon.watch import Runs
 from fp8guard.daemon.webhook import Webhook
-from tests.support.daemons import webhook
+from tests.support.daemons import eventually, webhook
 from tests.support.runs import SyntheticRun, build_run
 
 
@@ -77,6 +78,45 @@ def test_an_outage_costs_one_warning_and_no_message(tmp_path, hook, caplog, stat
     assert hook.messages[0].count("recovered") == 3
     assert caplog.text.count(f"HTTP {status}") == 1
     assert "SECRET" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("status", "retry_after", "body", "said"),
+    [
+        (429, "30", b"rate_limited", "HTTP 429 (rate_limited). Will retry in 30 s"),
+        (
+            503,
+            "Fri, 01 Jan 2100 00:00:00 GMT",
+            b"no route to /services/SECRET",
+            "HTTP 503. Will retry in 60 min",
+        ),
+        (410, None, b"channel_is_archived", "HTTP 410 (channel_is_archived). Will retry in 60 min"),
+    ],
+)
+def test_a_refusal_pauses_all_runs_and_loses_nothing(
+    tmp_path, hook, caplog, monkeypatch, status, retry_after, body, said
+):
+    for name in "abcdef":
+        build_run(tmp_path / name, steps=2)
+    hook.status, hook.retry_after, hook.body = status, retry_after, body
+    poll, now = daemon(tmp_path, hook), [time.monotonic()]
+    monkeypatch.setattr(notifier, "time", SimpleNamespace(monotonic=lambda: now[0], time=time.time))
+    for _ in range(3):
+        assert poll().refused == (status == 410)
+        now[0] += 14
+    assert hook.requests == 1 and said in caplog.text and "SECRET" not in caplog.text
+    hook.status, now[0] = 200, now[0] + (0 if status == 429 else 3600)
+    assert not poll(final=False).refused and len(hook.messages) == 6
+
+
+def test_a_message_that_is_refused_holds_up_no_other_run(tmp_path, hook):
+    poll, hook.status = daemon(build_run(tmp_path / "a", steps=2).parent, hook), 400
+    assert poll().refused and poll().failures == 1
+    hook.status = 200
+    with SyntheticRun(tmp_path / "b", name="mine") as run:
+        run.fault("overflow")
+        eventually(lambda: poll().delivered)
+    assert [message.split(": ")[1] for message in hook.messages] == ["mine"]
 
 
 def test_stalls_and_deaths_are_sent_even_if_no_daemon_saw_them(tmp_path, hook):

@@ -1,0 +1,55 @@
+"""A real Prometheus, and trainers whose own daemons end soon after them."""
+
+import os
+import signal
+from contextlib import ExitStack, suppress
+
+import psutil
+
+from tests.support.daemons import script
+from tests.support.monitoring import prometheus
+
+# One import of torch serves both trainers. Each prints its daemon's address and waits to be told to end.
+TRAINERS = """
+import os, signal, sys, psutil, torch, fp8guard
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+model = torch.nn.Linear(2, 2)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+name = "killed" if os.fork() else "good"
+with fp8guard.attach(model, optimizer, run_dir=f"{sys.argv[1]}/{name}", port=0, expect_fp8=False) as guard:
+    (loss := model(torch.ones(2)).sum()).backward()
+    guard.step(loss)
+    (daemon,) = (child for child in psutil.Process().children() if "companion" in str(child.cmdline()))
+    port = daemon.net_connections()[0].laddr.port
+    os.write(1, f"{name} {os.getpid()} {daemon.pid} http://127.0.0.1:{port}/\\n".encode())
+    signal.sigwait([signal.SIGUSR1])
+daemon.kill()  # as a scheduler does when the job ends
+"""
+
+
+def test_a_killed_run_alerts_after_its_daemon_has_gone_and_a_good_job_does_not(tmp_path):
+    with ExitStack() as stack:
+        job = stack.enter_context(script(TRAINERS, tmp_path, env=os.environ | {"SLURM_JOB_ID": "1"}))
+        runs = {}
+        for name, trainer, daemon, url in (job.stdout.readline().split() for _ in range(2)):
+            runs[name] = psutil.Process(int(trainer)), psutil.Process(int(daemon)), url
+            stack.callback(end, *runs[name][:2])
+        urls = (url for _, _, url in runs.values())
+        server = stack.enter_context(prometheus(tmp_path / "monitoring", *urls, longest_for="4s"))
+        server.wait_for('sum(fp8guard_run_status{status="healthy"}) == 2')
+
+        runs["good"][0].send_signal(signal.SIGUSR1)
+        runs["killed"][0].kill()
+        server.wait_for('fp8guard_run_status{run="killed", status="dead"} == 1')
+        runs["killed"][1].terminate()  # as it does by itself, before the alert's `for` has passed
+        server.wait_for("sum(up) == 0")
+
+        (alert,) = server.wait_for('ALERTS{alertstate="firing"} unless on () up == 1')
+        assert (alert["metric"]["alertname"], alert["metric"]["run"]) == ("Fp8guardRunDead", "killed")
+        assert server.get("query", query='last_over_time(ALERTS{run="good"}[1h])')["result"] == []
+
+
+def end(*processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
