@@ -32,13 +32,13 @@ def notices(look: Look) -> list[Notice]:
         Notice(
             key=one.id,
             stage=one.outcome,
-            summary=one.summary,
+            summary=explain(one).summary,
             tag=f"rule:{one.rule}",
             start=one.start_time,
             end=None if one.outcome == "ongoing" else one.end_time,
             incident=one,
         )
-        for one in look.incidents
+        for one in [*look.incidents, *look.commands]
     ]
     return sorted(found + _process_notices(look), key=lambda notice: notice.start)
 

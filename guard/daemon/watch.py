@@ -37,6 +37,10 @@ class Look:
     incidents: list[Incident]
     signals: Readings | None
     shards: list[Readings]
+    run_events: list[Json]
+    """`events` without those of earlier runs in the same directory."""
+    commands: list[Incident]
+    """The actions that people asked for."""
 
     @property
     def alive(self) -> bool:
@@ -65,7 +69,8 @@ class _Follower:
         stamps = {name: stamp(self._path / name) for name in names}
         changed = {name for name in names if stamps[name] != self._stamps.get(name)}
         if old and not old.alive and not changed:
-            return old
+            # Only time passes, and a dead run's message says how much.
+            return replace(old, health=old.reader.health(0)) if old.health.status == "dead" else old
         # A new process may have another name, and the last one's peaks are not its own.
         if old is None or changed & {directory.MANIFEST, directory.SESSION}:
             reader = RunReader(self._path, stall_seconds=self._settings.stall_seconds, place=self._name)
@@ -76,9 +81,14 @@ class _Follower:
             reader, info = old.reader, old.info
         health = reader.health(worst_layers=0)
         signals, *shards = [None] if self._settings.gpus_only else self._poll_windows()
-        state, events, incidents = reader.state(), reader.events(), reader.incidents()
+        state, events, told = reader.state(), reader.events(), reader.incidents(by_hand=True)
         self._stamps = stamps
-        return Look(reader, health, state, info, events, incidents, signals, [one for one in shards if one])
+        incidents = [one for one in told if one.outcome != "commanded"]
+        commands = [one for one in told if one.outcome == "commanded"]
+        readings = [one for one in shards if one]
+        return Look(
+            reader, health, state, info, events, incidents, signals, readings, reader.run_events(), commands
+        )
 
     def _poll_windows(self) -> list[Readings | None]:
         folders = [self._path / directory.SIGNALS, *sorted((self._path / directory.TENSORS).glob("rank-*"))]
