@@ -12,14 +12,17 @@ from tests.support.monitoring import prometheus
 # One import of torch serves both trainers. Each prints its daemon's address and waits to be told to end.
 TRAINERS = """
 import os, signal, sys, psutil, torch, fp8guard
+from tests.support.daemons import eventually
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
 model = torch.nn.Linear(2, 2)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 name = "killed" if os.fork() else "good"
+signal.alarm(240)  # so that neither outlives a test that has failed
 with fp8guard.attach(model, optimizer, run_dir=f"{sys.argv[1]}/{name}", port=0, expect_fp8=False) as guard:
     (loss := model(torch.ones(2)).sum()).backward()
     guard.step(loss)
-    (daemon,) = (child for child in psutil.Process().children() if "companion" in str(child.cmdline()))
+    children = psutil.Process().children()
+    (daemon,) = eventually(lambda: [each for each in children if "-m" in each.cmdline()])
     port = daemon.net_connections()[0].laddr.port
     os.write(1, f"{name} {os.getpid()} {daemon.pid} http://127.0.0.1:{port}/\\n".encode())
     signal.sigwait([signal.SIGUSR1])
