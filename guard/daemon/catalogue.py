@@ -6,6 +6,7 @@ user. "Peak" is the worst over the last `PEAK_SECONDS` of steps, so that one bad
 
 from dataclasses import dataclass
 
+from fp8guard.record.concerns import KINDS
 from fp8guard.rules.catalog import SIGNALS, Signal
 
 PEAK_SECONDS = 60.0
@@ -68,6 +69,9 @@ _ALL = [
     *_metrics(
         RUN,
         run_readable="0 if the run directory is of a newer format or cannot be read, else 1.",
+        run_needs_look="1 unless all is well, whatever the status. `fp8guard status` says why.",
+        run_start_timestamp_seconds="When the run began. Its directory may hold an earlier one.",
+        open_incidents="Incidents that are still going on.",
         run_problems="Damaged files and gaps in the record. `fp8guard status` names them.",
         step="The latest step.",
         last_step_timestamp_seconds="When the latest step ended.",
@@ -98,6 +102,8 @@ _ALL = [
         steps_lost_total="Steps undone by rollbacks.",
         tokens_lost_total="Tokens undone by rollbacks.",
     ),
+    *_metrics((*RUN, "kind"), run_concerns=f"What still stands against the run: {', '.join(KINDS)}."),
+    *_metrics((*RUN, "recipe"), moved_layers="Layers in FP8 that the guard has moved to this recipe."),
     *_metrics((*RUN, "precision"), layers="Guarded layers in each precision: fp8 or bf16."),
     *_metrics(
         (*RUN, "signal"),

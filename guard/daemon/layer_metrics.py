@@ -34,23 +34,29 @@ class LayerMetrics:
         recorded = (name[0] for shard in readings for name in shard.peak.schema.members)
         layers = list(dict.fromkeys([*look.state.get("layers", ()), *recorded]))
         bf16 = _mask(layers, look.health.bf16_layers)
+        recipes = look.state.get("recipes", {})
         values = _gather(layers, readings, bf16)
+        # Plain modules have checks of their own, but no cast.
+        guarded = _mask(layers, look.state.get("layers", ())) | ~np.isnan(values["amax"]).all(axis=1)
         overflow, underflow = (
             np.fmax.reduce(values[name], axis=1) for name in ("overflow_ratio", "underflow_fraction")
         )
         blamed = _mask(layers, (layer for one in look.incidents[-MAX_INCIDENTS:] for layer in one.layers))
         score = np.maximum(severity(overflow, underflow), 0) + _BF16_BONUS * bf16 + _INCIDENT_BONUS * blamed
-        score += _EXPORTED_BONUS * _mask(layers, self._exported)
+        score += _INCIDENT_BONUS * _mask(layers, recipes) + _EXPORTED_BONUS * _mask(layers, self._exported)
         chosen = np.sort(np.argsort(-score, kind="stable")[:most])
         self._exported = {layers[index] for index in chosen}
 
-        samples.add("layers", (run, "fp8"), len(layers) - bf16.sum())
+        samples.add("layers", (run, "fp8"), (guarded & ~bf16).sum())
         samples.add("layers", (run, "bf16"), bf16.sum())
+        moved = Counter(name for layer, name in recipes.items() if layer not in look.health.bf16_layers)
+        for recipe, count in moved.items():
+            samples.add("moved_layers", (run, label(recipe)), count)
         samples.add("omitted_layers", (run,), len(layers) - len(chosen))
         incidents = Counter(layer for one in look.incidents for layer in one.layers)
         labels = [(run, f"{index:05d}", label(layers[index])) for index in chosen]
         for index, layer in zip(chosen, labels, strict=True):
-            samples.add("layer_fp8", layer, not bf16[index])
+            samples.add("layer_fp8", layer, not bf16[index] if guarded[index] else None)
             samples.add("layer_incidents_total", layer, incidents[layers[index]])
         tensors = [(*layer, kind) for layer in labels for kind in TENSOR_KINDS]
         for signal, table in values.items():

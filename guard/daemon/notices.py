@@ -45,9 +45,10 @@ def notices(look: Look) -> list[Notice]:
 
 def _process_notices(look: Look) -> list[Notice]:
     found, process, open_ = [], 0, False
+    began = look.run_events[0]["time"] if look.run_events else 0.0  # an earlier run's death is no restart
     for event in look.events:
         if event.get("kind") == "start":
-            if open_:  # even if it died and was restarted while no daemon was looking
+            if open_ and event["time"] > began:  # even if it was restarted while no daemon was looking
                 text = "The trainer died without closing the run, and was restarted."
                 found.append(Notice(f"process-{process}", "dead", text, "status:dead", event["time"]))
             process, open_ = process + 1, True

@@ -99,7 +99,8 @@ class Notifier:
         progress = self._progress.get(watch)
         if progress is None or progress.run_id != look.reader.id:
             progress = self._progress[watch] = _Progress(look.reader.id)
-        seen = (len(look.events), look.incidents[-1:], look.health.status, look.alive or look.state)
+        outcomes = [one.outcome for one in look.incidents]
+        seen = (len(look.events), outcomes, look.incidents[-1:], look.health.status, look.alive or look.state)
         due = max(progress.forbidden_until, 0.0 if self._final else progress.due)
         if seen == progress.settled or time.monotonic() < due or not self._gate.is_open(final=self._final):
             return

@@ -7,7 +7,8 @@ import numpy as np
 
 from fp8guard.daemon.samples import Samples, label
 from fp8guard.daemon.watch import Look
-from fp8guard.record import incidents, totals
+from fp8guard.explanation import explain
+from fp8guard.record import concerns, incidents, totals
 from fp8guard.record.health import STATUSES
 from fp8guard.record.jsonfiles import Json, number
 from fp8guard.record.table import SUMMARY, Array, Table
@@ -52,10 +53,15 @@ def add_run(samples: Samples, run: str, look: Look) -> None:
     health, state, info = look.health, look.state, look.info
     described = (health.mode, info.get("rules"), state.get("recipe") or info.get("recipe"), state.get("host"))
     samples.add("run_info", (run, *map(label, described)), 1)
-    samples.add("run_heartbeat_timestamp_seconds", (run, label(look.reader.id)), state.get("heartbeat"))
+    samples.add("run_heartbeat_timestamp_seconds", (run, label(look.reader.id)), state.get("heartbeat", 0))
     for status in STATUSES:
         samples.add("run_status", (run, status), status == health.status)
+    for kind in concerns.KINDS:
+        samples.add("run_concerns", (run, kind), sum(one.kind == kind for one in health.concerns))
     plain = {
+        "run_needs_look": health.tone != "good",
+        "run_start_timestamp_seconds": look.run_events[0]["time"] if look.run_events else None,
+        "open_incidents": sum(one.outcome == "ongoing" for one in look.incidents),
         "run_problems": len(health.problems),
         "step": health.step,
         "last_step_timestamp_seconds": health.step_time,
@@ -101,18 +107,18 @@ def _add_journal(samples: Samples, run: str, look: Look) -> None:
         samples.add("actions_total", (run, action), health.actions.get(action, 0))
         samples.add("observed_actions_total", (run, action), health.observed_actions.get(action, 0))
     by_rule: Counter[tuple[str, str]] = Counter()
-    for event in look.events:
+    for event in look.run_events:
         if event["action"] and event["rule"]:
             by_rule[event["rule"], event["action"]] += event.get("count", 1)
     for (rule, action), count in list(by_rule.items())[:MAX_RULE_ACTIONS]:
         samples.add("rule_actions_total", (run, label(rule), label(action)), count)
     samples.add("incidents_total", (run,), len(look.incidents))
     samples.add("steps_lost_total", (run,), health.steps_lost)
-    samples.add("tokens_lost_total", (run,), incidents.total(look.events, "tokens_lost"))
+    samples.add("tokens_lost_total", (run,), incidents.total(look.run_events, "tokens_lost"))
     for one in look.incidents[-MAX_INCIDENTS:]:
         actions = ", ".join(one.actions) + ("" if one.applied else " (observed)")
-        layers = incidents.name_layers(one.layers, 1)
-        described = (one.id, one.first_step, one.rule, layers, one.reason, actions, one.cause, one.outcome)
+        layers, reason = incidents.name_layers(one.layers, 1), explain(one).lines["Signal"]
+        described = (one.id, one.first_step, one.rule, layers, reason, actions, one.cause, one.outcome)
         samples.add("incident_start_timestamp_seconds", (run, *map(label, described)), one.start_time)
         samples.add("incident_end_timestamp_seconds", (run, one.id), one.end_time)
         samples.add("incident_lost_steps", (run, one.id), one.steps_lost)

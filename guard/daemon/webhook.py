@@ -20,7 +20,7 @@ from fp8guard.record.summary import printable
 _TIMEOUT_SECONDS = 10.0
 _MAX_STORIES = 3  # more notices than this get one line each
 _MAX_LINES = 10
-_MAX_LINE = 350
+_MAX_LINE = 700
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -66,7 +66,10 @@ class Webhook:
         return notice.stage
 
     def deliver(self, look: Look, pending: Sequence[Notice]) -> Iterator[Sequence[Notice]]:
-        lines = [f"fp8guard: {look.health.run}: {look.health.status}"]
+        health = look.health
+        lines = [f"fp8guard: {health.run}: {health.title.lower()}"]
+        if look.alive and all(notice.summary != health.message for notice in pending):
+            lines += [concern.text for concern in health.concerns]
         if (left_out := len(pending) - _MAX_LINES) > 0:
             lines.append(f"{left_out} earlier notices are left out; see `fp8guard explain`.")
         for notice in pending[-_MAX_LINES:]:

@@ -1,4 +1,4 @@
-"""What the four dashboards share: variables, links, annotations and the grid."""
+"""What the dashboards share: variables, links, annotations and the grid."""
 
 from collections.abc import Mapping, Sequence
 from itertools import count
@@ -29,16 +29,14 @@ def _variable(name: str, query: str) -> dashboard.QueryVariable:
     return built.refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
 
 
-def variable(name: str, selector: str) -> dashboard.QueryVariable:
-    """Any number of the values of the label `name`; at first, all."""
-    return (
-        _variable(name, f"label_values({selector}, {name})")
-        .sort(model.VariableSort.NATURAL_ASC)
-        .multi(True)
-        .include_all(True)
-        .all_value(".+")
-        .current(model.VariableOption(True, "All", "$__all"))
-    )
+def variable(name: str, selector: str, *, label: str = "", many: bool = True) -> dashboard.QueryVariable:
+    """The values of a label, by default `name`. With `many`, any number of them, and at first all."""
+    built = _variable(name, f"label_values({selector}, {label or name})").sort(model.VariableSort.NATURAL_ASC)
+    if many:
+        built.multi(True).include_all(True).all_value(".+").current(
+            model.VariableOption(True, "All", "$__all")
+        )
+    return built
 
 
 def _run_variable() -> dashboard.QueryVariable:
@@ -72,7 +70,13 @@ def _annotations() -> list[dashboard.AnnotationQuery]:
         .datasource(kinds.DataSourceRef(type_val="grafana", uid="-- Grafana --"))
         .icon_color("orange")
         .enable(False)
-        .target(dashboard.AnnotationTarget().type("tags").tags([TAG, "run:$run"]).match_any(False).limit(500))
+        .target(
+            dashboard.AnnotationTarget()
+            .type("tags")
+            .tags([TAG, "name:${run:percentencode}"])
+            .match_any(False)
+            .limit(500)
+        )
     )
     return [from_metrics, from_daemon]
 
@@ -83,6 +87,8 @@ def board(
     about: str,
     sections: Mapping[str, Sequence[Line]],
     variables: Sequence[dashboard.QueryVariable] = (),
+    *,
+    of_one_run: bool = True,
 ) -> model.Dashboard:
     """A section named "" has no heading."""
     siblings = dashboard.DashboardLink(TAG).type(model.DashboardLinkType.DASHBOARDS).tags([TAG])
@@ -93,16 +99,16 @@ def board(
         .tags([TAG])
         .readonly()
         .tooltip(model.DashboardCursorSync.CROSSHAIR)
-        .time("now-1h", "now")
-        .refresh("30s")
+        .time("now-1h" if of_one_run else "now-7d", "now")
+        .refresh("30s" if of_one_run else "5m")
         .link(siblings.include_vars(True).keep_time(True))
-        .annotations(_annotations())
+        .annotations(_annotations() if of_one_run else [])
         .variables(
             [
                 dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"),
                 variable("job", "fp8guard_daemon_info"),
                 variable("instance", 'fp8guard_daemon_info{job=~"$job"}'),
-                _run_variable(),
+                *([_run_variable()] if of_one_run else []),
                 *variables,
             ]
         )

@@ -27,17 +27,20 @@ def _trouble(title: str, about: str, each: str) -> Panel:
 
 
 def build() -> Dashboard:
-    lost, xids = _each(_gpu("lost")), _recent("xid_errors_total")
+    lost, xids = _each(_gpu("lost")), _recent("xids_total", 'class="fatal"')
     uncorrected = _recent("ecc_errors_total", 'kind="uncorrected"')
     memory = f"{_gpu('memory_used_bytes')} / {_gpu('memory_capacity_bytes')}"
     remaps = f"{_each(_gpu('row_remap_pending'))} + 2 * {_each(_gpu('row_remap_failed'))}"
+    fatal = _gpu("xid_timestamp_seconds", 'class="fatal"')
+    ailing = f"({_gpu('recovery_action')} > 0 or {_gpu('row_remap_pending')} > 0 or {fatal})"
+    state = f"max by (instance, gpu) (2 * {_gpu('lost')} > 0 or {ailing} > bool 0 or {_gpu('lost')})"
     stats = [
         stat("GPUs", "On the selected hosts, whichever run uses them.", f"count({lost})"),
-        _trouble("Lost", "GPUs that have fallen off the bus.", lost),
+        _trouble("Lost", "GPUs that have fallen off the bus, or fail until they are reset.", lost),
         _trouble(
             "Throttled", "GPUs slowed by anything but the power cap.", _each(_gpu("throttled", _SLOWED))
         ),
-        _trouble("XID errors", "In the time range.", xids),
+        _trouble("Fatal XIDs", "Hardware faults in the time range.", xids),
         _trouble("Uncorrected ECC", "Memory errors in the time range.", uncorrected),
         stat(
             "Energy",
@@ -56,11 +59,11 @@ def build() -> Dashboard:
             Column("UUID", "uuid"),
             Column(
                 "State",
-                query="max by (rank, host, gpu, uuid) ({} * on (instance, gpu) group_left {})".format(
-                    _gpu("rank_info", 'run="$run"'), _gpu("lost")
+                query="max by (rank, host, gpu, uuid) ({} * on (instance, gpu) group_left () {})".format(
+                    _gpu("rank_info", 'run="$run"'), state
                 ),
-                width=80,
-                states={0: ("ok", "green"), 1: ("lost", "red")},
+                width=110,
+                states={0: ("ok", "green"), 1: ("needs reset", "orange"), 2: ("lost", "red")},
             ),
         ],
         sort="State",
@@ -72,8 +75,10 @@ def build() -> Dashboard:
         [
             Column("Host", "host"),
             Column("GPU", "gpu", width=70),
-            Column("XID errors", query=xids, limits={1: "red"}),
-            Column("Last XID", query=_each(_gpu("last_xid"))),
+            Column("Fatal XIDs", query=xids, limits={1: "red"}),
+            Column("Other XIDs", query=_recent("xids_total", 'class="other"'), limits={1: "orange"}),
+            Column("Jobs' own XIDs", query=_recent("xids_total", 'class="application"')),
+            Column("Worst XID", query=_each(_gpu("last_xid"))),
             Column("Uncorrected ECC", query=uncorrected, limits={1: "red"}),
             Column("Rows remapped", query=f"sum by (host, gpu) ({_each(_gpu('remapped_rows'), 'kind')})"),
             Column(
@@ -82,7 +87,7 @@ def build() -> Dashboard:
                 states={0: ("ok", "green"), 1: ("needs reset", "orange"), 2: ("failed", "red")},
             ),
         ],
-        sort="XID errors",
+        sort="Fatal XIDs",
     )
     busy = {_GPU: _each(_gpu("utilization_ratio"))}
     power = {_GPU: _each(_gpu("power_watts")), "limit": f"min({_gpu('power_limit_watts')})"}
@@ -105,7 +110,7 @@ def build() -> Dashboard:
         "Errors per minute",
         "A corrected memory error does no harm, but a rising rate often comes before an uncorrected one.",
         {
-            f"{_GPU} XID": _each(per_minute(_gpu("xid_errors_total"))),
+            f"{_GPU} {{{{class}}}} XID": _each(per_minute(_gpu("xids_total")), "class"),
             f"{_GPU} {{{{kind}}}} ECC": _each(per_minute(_gpu("ecc_errors_total")), "kind"),
         },
     )
@@ -113,6 +118,6 @@ def build() -> Dashboard:
         "fp8guard-gpus",
         "GPUs",
         __doc__,
-        {"": [(3, stats), (8, [ranks, faults]), (8, [throttling, errors])], "Load": [(8, load), (8, heat)]},
+        {"": [(3, stats), (8, [faults]), (8, [ranks, throttling, errors])], "Load": [(8, load), (8, heat)]},
         [variable("host", daemon("gpu_lost"))],
     )

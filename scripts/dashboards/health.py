@@ -2,39 +2,55 @@
 
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
-from fp8guard.rules.catalog import BLINDNESS_SIGNALS
+from fp8guard.rules.catalog import SIGNALS
 from scripts.dashboards.frame import Line, board, link
 from scripts.dashboards.incidents import actions, incident_count, incident_table
-from scripts.dashboards.panels import Column, lines, rates, stat, table, timeline
-from scripts.dashboards.promql import STATUSES, daemon, peak, per_minute, run, signal, status
+from scripts.dashboards.panels import Column, Panel, lines, rates, stat, table, timeline
+from scripts.dashboards.promql import (
+    NEEDS_STORED_SCALE,
+    STATUSES,
+    finite,
+    last_seen,
+    peak,
+    per_minute,
+    run,
+    signal,
+    status,
+    stepping,
+)
 
 UID = "fp8guard-run"
 _COLORS = {"finished": "blue", "healthy": "green", "incident": "orange"}
+_COLORS |= dict.fromkeys(("needs a look", "finished, needs a look"), "orange")
 _STATES = {code: (name, _COLORS.get(name, "red")) for code, name in enumerate(STATUSES, 1)}
 _THIS_RUN = 'run="$run"'
 
 
-def _now(name: str) -> str:
-    return f"max({run(name)})"
+def _line(selector: str, by: str = "") -> str:
+    return f"max by ({by}) ({stepping(selector)})"
 
 
-def _worst(name: str) -> str:
-    return f"max({peak(run(name))})"
+def _level(name: str) -> str:
+    return _line(run(name))
+
+
+def _worst(name: str, by: str = "") -> str:
+    return _line(peak(run(name)), by)
 
 
 def _summary() -> list[Line]:
-    blind = run("signal", f'signal=~"{"|".join(BLINDNESS_SIGNALS)}"')
+    blind = run("run_concerns", 'kind="blind"')
     stats = [
         stat(
             "Status",
-            "No data means that Prometheus cannot reach the daemon, or that the run cannot be read.",
+            "As last seen. Not reported means that the run was live when its daemon last answered for it.",
             status(_THIS_RUN),
             states=_STATES,
         ),
         stat(
             "FP8 watch",
             "Blind if FP8 is expected but inactive, the guard's hooks are silent, or scales are not updated.",
-            f"max({blind})",
+            f"max({blind}) > bool 0",
             states={0: ("ok", "green"), 1: ("blind", "red")},
         ),
         stat(
@@ -43,9 +59,14 @@ def _summary() -> list[Line]:
             f"max by (mode) ({run('run_info')})",
             label="mode",
         ),
-        stat("Step", "The latest step.", _now("step"), "locale"),
-        stat("Last step", "Time since it ended.", f"time() - {_now('last_step_timestamp_seconds')}", "s"),
-        stat("Latest loss", "Training loss at the latest step.", _now("loss")).decimals(3),
+        stat("Step", "The latest step.", last_seen("step", _THIS_RUN), "locale"),
+        stat(
+            "Last step",
+            "Time since it ended.",
+            f"time() - {last_seen('last_step_timestamp_seconds', _THIS_RUN)}",
+            "s",
+        ),
+        stat("Latest loss", "Training loss at the latest step.", last_seen("loss", _THIS_RUN)).decimals(3),
         incident_count(),
         stat(
             "Layers in BF16",
@@ -69,12 +90,12 @@ def _training() -> list[Line]:
         "Loss",
         "The peak is the worst step of the last minute, so a one-step spike shows. A gap in it is a loss "
         "that was not finite. Validation needs `guard.log(val_loss=...)`.",
-        {"loss": _now("loss"), "peak": _worst("loss_peak"), "validation": f"max({signal('val_loss')})"},
+        {"loss": _level("loss"), "peak": _worst("loss_peak"), "validation": _line(signal("val_loss"))},
     )
     norm = lines(
         "Gradient norm",
         "Before clipping. The peak is the worst step of the last minute.",
-        {"norm": _now("grad_norm"), "peak": _worst("grad_norm_peak")},
+        {"norm": _level("grad_norm"), "peak": _worst("grad_norm_peak")},
         log=True,
     )
     bad = rates(
@@ -86,9 +107,10 @@ def _training() -> list[Line]:
         },
     )
     rate = lines(
-        "Learning rate", "As used, with any cut by the guard.", {"rate": _now("learning_rate")}, "sci"
+        "Learning rate", "As used, with any cut by the guard.", {"rate": _level("learning_rate")}, "sci"
     )
-    return [(8, [loss, norm]), (7, [actions(), bad, rate])]
+    step = lines("Progress", "The latest step.", {"step": _level("step")}, "locale")
+    return [(8, [loss, norm]), (7, [step, actions(), bad, rate])]
 
 
 def _precision() -> list[Line]:
@@ -96,13 +118,14 @@ def _precision() -> list[Line]:
         "Steps that overflowed",
         "Share of steps in which any tensor was clipped. Under delayed scaling every new record clips a "
         "little, so look for a change.",
-        {"share": _now("overflow_step_ratio")},
+        {"share": _level("overflow_step_ratio")},
         "percentunit",
     )
     worst = lines(
         "Worst overflow ratio",
-        "amax x scale / the format's maximum, over all layers. The default rules skip a step above 16.",
-        {"ratio": _worst("overflow_ratio")},
+        "amax x scale / the format's maximum, over all layers. The default rules skip a step above 16. "
+        "1e12 stands for that or more.",
+        {"ratio": finite(_worst("overflow_ratio"))},
         "short",
         log=True,
         limits={16: "red"},
@@ -110,33 +133,50 @@ def _precision() -> list[Line]:
     underflow = lines(
         "Worst underflow",
         "Share of elements that rounded to zero, over all layers. Healthy gradients can lose half.",
-        {"{{tensor}}": f"max by (tensor) ({peak(run('underflow_fraction'))})"},
+        {"{{tensor}}": _worst("underflow_fraction", "tensor")},
         "percentunit",
     )
     gap = lines(
         "FP8/BF16 precision gap",
         "How much higher one batch's loss is in FP8 than outside it. Needs `attach(probe_every=N)` and "
         "`guard.step(loss, replay=...)`.",
-        {"gap": f"max({signal('precision_gap')})"},
+        {"gap": _line(signal("precision_gap"))},
         "percentunit",
     )
-    return [(7, [worst, underflow, overflowed.min(0), gap.no_value("Needs probe_every")])]
+    error = lines(
+        "Worst quantization error",
+        "Relative error of the cast, over all layers.",
+        {"{{tensor}}": finite(_worst("quantization_error", "tensor"))},
+        "percentunit",
+    )
+    flags = "|".join(name for name, each in SIGNALS.items() if each.hint)
+    checks = timeline(
+        "Checks",
+        "The guard's checks on the whole run. `fp8guard status DIR` says what to do about one that fails.",
+        "{{signal}}",
+        _line(peak(run("signal", f'signal=~"{flags}"')), "signal"),
+        {0: ("ok", "green"), 1: ("failed", "red")},
+    )
+    return [
+        (7, [error, underflow, gap.no_value("Needs probe_every")]),
+        (7, [checks, worst.no_value(NEEDS_STORED_SCALE), overflowed.min(0)]),
+    ]
 
 
 def _speed() -> list[Line]:
-    times = {"mean": _now("step_duration_seconds"), "peak": _worst("step_duration_peak_seconds")}
+    times = {"mean": _level("step_duration_seconds"), "peak": _worst("step_duration_peak_seconds")}
     panels = [
         lines("Step time", "Over the last minute.", times, "s"),
         lines(
-            "Tokens per second", "Over the last minute.", {"tokens": _now("tokens_per_second")}, "short"
+            "Tokens per second", "Over the last minute.", {"tokens": _level("tokens_per_second")}, "short"
         ).no_value("Needs guard.observe(loss, tokens)"),
-        lines("MFU", "Model FLOPs utilization.", {"MFU": _now("mfu_ratio")}, "percentunit").no_value(
+        lines("MFU", "Model FLOPs utilization.", {"MFU": _level("mfu_ratio")}, "percentunit").no_value(
             "Needs flops_per_token and peak_flops"
         ),
         lines(
             "Guard overhead",
             "Share of step time spent in the guard.",
-            {"overhead": _now("guard_overhead_ratio")},
+            {"overhead": _level("guard_overhead_ratio")},
             "percentunit",
         ),
     ]
@@ -151,7 +191,7 @@ def _ranks() -> list[Line]:
                 lines(
                     title,
                     "The 16 ranks that stand out most, at the latest step.",
-                    {"rank {{rank}} on {{host}}": f"max by (rank, host) ({run(name)})"},
+                    {"rank {{rank}} on {{host}}": _line(run(name), "rank, host")},
                     unit,
                 ).no_value("Needs more than one rank")
                 for title, name, unit in (
@@ -164,19 +204,19 @@ def _ranks() -> list[Line]:
     ]
 
 
-def _fleet() -> list[Line]:
-    def each(name: str) -> str:
-        return f"max by (run) ({daemon(name)})"
-
+def runs_table(*matchers: str) -> Panel:
+    stepped = last_seen("last_step_timestamp_seconds", *matchers)
     columns = [
         Column("Run", "run", link=link(UID, run="${__value.raw:percentencode}")),
-        Column("Status", query=status(), states=_STATES),
-        Column("Step", query=each("step"), unit="locale"),
-        Column("Loss", query=each("loss")),
-        Column("Last step", query=f"time() - {each('last_step_timestamp_seconds')}", unit="s"),
-        Column("Problems in the record", query=each("run_problems"), limits={1: "orange"}),
+        Column("Status", query=status(*matchers), states=_STATES),
+        Column("Step", query=last_seen("step", *matchers), unit="locale"),
+        Column("Loss", query=last_seen("loss", *matchers)),
+        Column("Last step", query=f"time() - {stepped}", unit="s"),
+        Column("Problems in the record", query=last_seen("run_problems", *matchers), limits={1: "orange"}),
     ]
-    return [(7, [table("Runs", "Every run of the selected daemons, worst first.", columns, sort="Status")])]
+    return table(
+        "Runs", "Every run of the time range as it was last seen, worst first.", columns, sort="Status"
+    )
 
 
 def build() -> Dashboard:
@@ -186,6 +226,6 @@ def build() -> Dashboard:
         "FP8": _precision(),
         "Speed": _speed(),
         "Ranks": _ranks(),
-        "All runs": _fleet(),
+        "All runs": [(7, [runs_table()])],
     }
     return board(UID, "Run health", __doc__, sections)

@@ -4,11 +4,12 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 
 from scripts.dashboards.frame import board
 from scripts.dashboards.panels import Column, Panel, lines, rates, stat, table
-from scripts.dashboards.promql import incidents, of_incidents, or_zero, per_minute, run
+from scripts.dashboards.promql import incidents, of_incidents, or_zero, per_minute, run, stepping
 
 _OUTCOMES = {
     "ongoing": "orange",
     "recovered": "green",
+    "raised": "orange",
     "quiet": "text",
     "stopped": "red",
     "unresolved": "red",
@@ -113,7 +114,7 @@ def build() -> Dashboard:
         lines(
             "Snapshot age",
             "Steps that a rollback would undo.",
-            {"age": f"max({run('snapshot_age_steps')})"},
+            {"age": f"max({stepping(run('snapshot_age_steps'))})"},
         ).no_value("No trusted snapshot"),
         lines(
             "Steps since the last checkpoint",

@@ -1,39 +1,81 @@
-"""Overflow, underflow and precision, layer by layer."""
+"""Error, underflow, overflow and precision, layer by layer."""
+
+from dataclasses import dataclass
 
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
-from scripts.dashboards.frame import board, link, variable
+from fp8guard.daemon.catalogue import LAYER_SIGNALS
+from fp8guard.rules.catalog import SIGNALS
+from scripts.dashboards.frame import Line, board, link, variable
 from scripts.dashboards.panels import Column, Panel, heatmap, lines, stat, table, timeline
-from scripts.dashboards.promql import peak, run
+from scripts.dashboards.promql import NEEDS_STORED_SCALE, finite, peak, run, stepping
 
 UID = "fp8guard-layers"
 _LAYER = 'layer=~"$layer"'
 _ROW = "{{index}} {{layer}}"  # the index puts rows in the model's order
 _LINES = 10
+_ROWS = 32  # more would leave no room for their names
+_STORED_SCALE = ("overflow_ratio", "scale")
+
+
+@dataclass(frozen=True)
+class _Style:
+    title: str
+    unit: str = "short"
+    log: bool = False
+
+
+# A signal of the catalogue that is not here is drawn too, under its own name.
+_STYLES = {
+    "amax": _Style("amax", "sci", log=True),
+    "scale": _Style("Scale", "sci", log=True),
+    "overflow_ratio": _Style("Overflow ratio", log=True),
+    "overflow_fraction": _Style("Clipped elements", "percentunit"),
+    "underflow_fraction": _Style("Elements rounded to zero", "percentunit"),
+    "quantization_error": _Style("Error of the cast", "percentunit"),
+    "kurtosis": _Style("Kurtosis", log=True),
+}
 
 
 def _tensors(name: str) -> str:
     return run(name, _LAYER, 'tensor=~"$tensor"')
 
 
-def _by_layer(name: str) -> str:
-    return f"max by (index, layer) ({peak(_tensors(name))})"
+def _in_range(name: str, kind: str = "max", by: str = "layer, tensor") -> str:
+    return f"{kind} by ({by}) ({kind}_over_time({_tensors(name)}[$__range] @ end()))"
 
 
-def _in_range(name: str, kind: str = "max") -> str:
-    return f"{kind} by (layer, tensor) ({kind}_over_time({_tensors(name)}[$__range] @ end()))"
+def _rows(name: str) -> str:
+    """The layers are chosen once for the whole range, so that their rows are unbroken."""
+    values = f"max by (index, layer) ({stepping(peak(_tensors(name)))})"
+    return finite(f"{values}\nand topk({_ROWS}, {_in_range(name, by='index, layer')})")
 
 
-def _worst(title: str, about: str, name: str, unit: str, *, log: bool = False, kind: str = "max") -> Panel:
-    """The tensors are chosen once for the whole range, so that their lines are unbroken."""
-    values = f"{kind} by (layer, tensor) ({kind}_over_time({_tensors(name)}[$__rate_interval]))"
-    pick, extreme = ("topk", "highest") if kind == "max" else ("bottomk", "lowest")
-    query = f"{values}\nand {pick}({_LINES}, {_in_range(name, kind)})"
-    about = f"{about} The {_LINES} {extreme} tensors of the time range."
-    return lines(title, about, {"{{layer}} {{tensor}}": query}, unit, log=log)
+def _heatmap(title: str, about: str, query: str, unit: str, worst: float) -> Panel:
+    about = f"{about} The {_ROWS} worst layers of the time range. A blank is no reading, as in BF16."
+    return heatmap(title, about, _ROW, query, unit, worst)
 
 
-def build() -> Dashboard:
+def _worst(name: str) -> Panel:
+    signal = SIGNALS[name]
+    style = _STYLES.get(name) or _Style(name.removeprefix("layer_").replace("_", " ").capitalize())
+    kind, pick, extreme = (
+        ("max", "topk", "highest") if signal.worst == "high" else ("min", "bottomk", "lowest")
+    )
+    values = (
+        f"{kind} by (layer, tensor) ({stepping(f'{kind}_over_time({_tensors(name)}[$__rate_interval])')})"
+    )
+    query = finite(f"{values}\nand {pick}({_LINES}, {_in_range(name, kind)})")
+    about = f"{signal.meaning} The {_LINES} {extreme} tensors of the time range."
+    return lines(style.title, about, {"{{layer}} {{tensor}}": query}, style.unit, log=style.log)
+
+
+def _in_threes(names: list[str]) -> list[Line]:
+    panels = [_worst(name) for name in names]
+    return [(9, panels[start : start + 3]) for start in range(0, len(panels), 3)]
+
+
+def _counts() -> list[Panel]:
     counts = [
         stat(
             f"Layers in {name.upper()}",
@@ -48,67 +90,91 @@ def build() -> Dashboard:
         "Only the worst layers have series. `fp8guard serve --max-layers` sets how many.",
         f"max({run('omitted_layers')})",
     )
-    overflow = heatmap(
-        "Overflow ratio",
-        "amax x scale / the format's maximum. Above 1 values were clipped; red is 16 or more, where the "
-        "default rules skip. A blank is no reading, as for a layer in BF16.",
+    return [*counts, omitted]
+
+
+def _ranking() -> Panel:
+    def column(title: str, name: str, unit: str, serious: float | None = None) -> Column:
+        limits = {serious: "red"} if serious else None
+        return Column(title, query=finite(_in_range(name)), unit=unit, limits=limits)
+
+    columns = [
+        Column("Layer", "layer", link=link(UID, layer="${__value.raw:percentencode}")),
+        Column("Tensor", "tensor", width=110),
+        column("Error", "quantization_error", "percentunit"),
+        column("Underflow", "underflow_fraction", "percentunit", 0.6),
+        column("Clipped", "overflow_fraction", "percentunit"),
+        column("amax", "amax", "sci"),
+        column("Overflow ratio", "overflow_ratio", "short", 16),
+    ]
+    about = "Each tensor's peaks over the time range. Click a layer to see it alone."
+    return table("Worst readings", about, columns, sort="Error")
+
+
+def _precision() -> list[Panel]:
+    def lowest(window: str) -> str:
+        return f"min_over_time({run('layer_fp8', _LAYER)}{window})"
+
+    history = timeline(
+        "Precision",
+        "The layers that ran outside FP8 in the time range.",
         _ROW,
-        f"clamp_max({_by_layer('overflow_ratio')}, 1e12)",  # an Inf would be drawn as a blank
-        "short",
-        worst=16,
+        f"min by (index, layer) ({stepping(lowest('[$__rate_interval]'))})\n"
+        f"and min by (index, layer) ({lowest('[$__range] @ end()')}) == 0",
+        {1: ("FP8", "blue"), 0: ("BF16", "orange")},
     )
-    underflow = heatmap(
+    now = table(
+        "In BF16 now",
+        "`fp8guard ctl DIR fp8 LAYER` returns one to FP8.",
+        [
+            Column("Layer", "layer", link=link(UID, layer="${__value.raw:percentencode}")),
+            Column(
+                "Precision",
+                query=f"min by (layer) ({run('layer_fp8', _LAYER)}) == 0",
+                states={0: ("BF16", "orange")},
+                width=110,
+            ),
+        ],
+        sort="Layer",
+        empty="None",
+    )
+    return [history.no_value("No layer has left FP8"), now]
+
+
+def build() -> Dashboard:
+    """What every recipe has comes first."""
+    error = _heatmap(
+        "Quantization error",
+        "Relative error of the cast; red is 30% or more. Four bits have a larger one than eight.",
+        _rows("quantization_error"),
+        "percentunit",
+        0.3,
+    )
+    underflow = _heatmap(
         "Underflow",
         "Share of sampled elements that rounded to zero; red is 60% or more. Healthy gradients can lose "
         "half, so select input and weight to see those alone.",
-        _ROW,
-        _by_layer("underflow_fraction"),
+        _rows("underflow_fraction"),
         "percentunit",
-        worst=0.6,
+        0.6,
     )
-    precision = timeline(
-        "Precision",
-        "When each layer ran outside FP8.",
-        _ROW,
-        f"min by (index, layer) (min_over_time({run('layer_fp8', _LAYER)}[$__rate_interval]))",
-        {1: ("FP8", "blue"), 0: ("BF16", "orange")},
+    overflow = _heatmap(
+        "Overflow, in doublings",
+        "log2 of the overflow ratio, so 0 is no clipping and 1 is twice the format's maximum. Red is a ratio "
+        "of 16 or more, where the default rules skip.",
+        f"log2(clamp_min({_rows('overflow_ratio')}, 1))",
+        "short",
+        4,
     )
-    ranking = table(
-        "Worst readings",
-        "Each tensor's peaks over the time range. Click a layer to see it alone.",
-        [
-            Column("Layer", "layer", link=link(UID, layer="${__value.raw:percentencode}")),
-            Column("Tensor", "tensor", width=110),
-            Column("Overflow ratio", query=_in_range("overflow_ratio"), unit="short", limits={16: "red"}),
-            Column("Clipped", query=_in_range("overflow_fraction"), unit="percentunit"),
-            Column(
-                "Underflow", query=_in_range("underflow_fraction"), unit="percentunit", limits={0.6: "red"}
-            ),
-            Column("amax", query=_in_range("amax"), unit="sci"),
-        ],
-        sort="Overflow ratio",
-    )
-    detail = [
-        _worst("amax", "Largest absolute value.", "amax", "sci", log=True),
-        _worst("Scale", "A fall means an outlier in the amax history.", "scale", "sci", log=True, kind="min"),
-    ]
-    sampled = [
-        _worst(
-            "Clipped elements",
-            "Share of sampled elements that saturated.",
-            "overflow_fraction",
-            "percentunit",
-        ),
-        _worst("Quantization error", "Relative error of the cast.", "quantization_error", "percentunit"),
-        _worst("Kurtosis", "3 for a normal tensor. Outliers raise it.", "kurtosis", "short", log=True),
-    ]
+    scales = [panel.no_value(NEEDS_STORED_SCALE) for panel in (overflow, *map(_worst, _STORED_SCALE))]
     return board(
         UID,
         "Layers",
         __doc__,
         {
-            "": [(3, [*counts, omitted]), (14, [overflow, underflow]), (14, [precision, ranking])],
-            "Tensors": [(9, detail), (9, sampled)],
+            "": [(3, _counts()), (14, [error, underflow]), (10, [_ranking()]), (7, _precision())],
+            "Tensors": _in_threes([name for name in LAYER_SIGNALS if name not in _STORED_SCALE]),
+            "Recipes with a stored scale": [(14, scales)],
         },
-        [variable("layer", run("layer_fp8")), variable("tensor", run("amax"))],
+        [variable("layer", run("layer_incidents_total")), variable("tensor", run("underflow_fraction"))],
     )

@@ -1,4 +1,4 @@
-"""The five kinds of panel, in one style."""
+"""The kinds of panel, in one style."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from grafana_foundation_sdk.builders import heatmap as heatmaps
 from grafana_foundation_sdk.builders import stat as stats
 from grafana_foundation_sdk.builders import table as tables
 from grafana_foundation_sdk.builders import timeseries as series
+from grafana_foundation_sdk.builders import trend as trends
 from grafana_foundation_sdk.models import common as kinds
 from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.heatmap import HeatmapColorMode
@@ -115,11 +116,55 @@ def lines(
         .line_width(1)
     )
     if log:
-        panel.scale_distribution(common.ScaleDistributionConfig().type(kinds.ScaleDistribution.LOG).log(10))
+        panel.scale_distribution(_log_scale())
     if limits:
         style = common.GraphThresholdsStyleConfig().mode(kinds.GraphThresholdsStyleMode.DASHED)
         panel.thresholds(_thresholds(limits, "transparent")).thresholds_style(style)
     return panel
+
+
+def by_step(title: str, about: str, step: str, query: str, unit: str, *, log: bool = False) -> Panel:
+    """One line for each run. `step` and `query` are by run, and their readings of one time make a point."""
+    queries = (step, f"{query} < +Inf")
+    targets = [prometheus.Dataquery().expr(text).format(PromQueryFormat.TABLE).range() for text in queries]
+    # The panel takes one table, whose first column must rise. Each run has rows of its own in it.
+    steps = {
+        "merge": {},
+        "filterByValue": {
+            "type": "exclude",
+            "match": "any",
+            "filters": [{"fieldName": f"Value #{name}", "config": {"id": "isNull"}} for name in "AB"],
+        },
+        "organize": {"excludeByName": {}, "indexByName": {}, "renameByName": {"Value #A": "Step"}},
+        "sortBy": {"sort": [{"field": "Step"}]},
+        "groupingToMatrix": {
+            "rowField": "Step",
+            "columnField": "run",
+            "valueField": "Value #B",
+            "emptyValue": "null",
+        },
+    }
+    panel = (
+        _panel(trends.Panel(), title, about, unit, targets)
+        .transformations(_transformations(steps))
+        .max_data_points(2000)
+        .legend(_legend(True))
+        .tooltip(_tooltip(kinds.TooltipDisplayMode.MULTI))
+        .color_scheme(dashboard.FieldColor().mode(model.FieldColorModeId.PALETTE_CLASSIC_BY_NAME))
+        .span_nulls(True)
+        .line_width(1)
+    )
+    axis = {"unit": "locale", "decimals": 0, "custom.scaleDistribution": {"type": "linear"}}
+    panel.override_by_name("Step", [model.DynamicConfigValue(*setting) for setting in axis.items()])
+    return panel.scale_distribution(_log_scale()) if log else panel
+
+
+def _log_scale() -> common.ScaleDistributionConfig:
+    return common.ScaleDistributionConfig().type(kinds.ScaleDistribution.LOG).log(10)
+
+
+def _transformations(steps: Mapping[str, Any]) -> list[model.DataTransformerConfig]:
+    return [model.DataTransformerConfig(name, options=options) for name, options in steps.items()]
 
 
 def rates(title: str, about: str, queries: Mapping[str, str]) -> Panel:
@@ -177,9 +222,7 @@ def table(title: str, about: str, columns: Sequence[Column], sort: str, empty: s
     }
     panel = (
         _panel(tables.Panel(), title, about, "none", targets)
-        .transformations(
-            [model.DataTransformerConfig(name, options=options) for name, options in steps.items()]
-        )
+        .transformations(_transformations(steps))
         .sort_by([common.TableSortByFieldState().display_name(sort).desc(True)])
         .no_value(empty)
         .cell_options(kinds.TableAutoCellOptions())

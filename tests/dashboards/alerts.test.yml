@@ -91,6 +91,21 @@ tests:
           - {labels: '{alertname="Fp8guardRunStalled", run="a", status="stalled"}', value: 1}
           - {labels: '{alertname="Fp8guardIncidentUnresolved", run="b", status="incident"}', value: 1}
 
+  - name: a loss that stayed high alerts as that, and a cut of the rate does not alert
+    interval: 1m
+    input_series:
+      - {series: 'fp8guard_run_status{run="a", status="incident"}', values: 1x40}
+      - {series: 'fp8guard_run_readable{run="a"}', values: 1x40}
+      - {series: 'fp8guard_open_incidents{run="a"}', values: 0x40}
+      - {series: 'fp8guard_run_concerns{run="a", kind="loss-raised"}', values: 1x40}
+      - {series: 'fp8guard_run_concerns{run="a", kind="rate-cut"}', values: 1x40}
+      - {series: 'fp8guard_run_concerns{run="ended", kind="loss-raised"}', values: 1x40}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 35m
+        exp_samples:
+          - {labels: '{alertname="Fp8guardRunNeedsLook", run="a", kind="loss-raised"}', value: 1}
+
   - name: a loss that stays NaN or Inf alerts in a live run
     interval: 1m
     input_series:

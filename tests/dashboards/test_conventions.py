@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from fp8guard.daemon.catalogue import METRICS
+from fp8guard.daemon.catalogue import LAYER_SIGNALS, METRICS
 from fp8guard.dashboards import bundle
 from fp8guard.record.health import STATUSES
 from fp8guard.rules.catalog import CAUSES, RUN_SIGNALS
@@ -106,7 +106,7 @@ def test_queries(dashboard):
             values = {matcher.name: matcher.value for matcher in matchers}
             assert (values.pop("job"), values.pop("instance")) == ("<job>", "<instance>"), query.place
             assert values.keys() <= set(metric.labels), query.place
-            assert set(values.get("signal", "loss").split("|")) <= RUN_SIGNALS.keys(), query.place
+            assert set(values.get("signal", "loss").split("|")) <= {*RUN_SIGNALS, "<signal>"}, query.place
             for matcher in matchers:
                 if matcher.value.startswith("<"):  # a run's name is text, not a pattern
                     operator = "MatchOp.Re" if matcher.value in multi else "MatchOp.Equal"
@@ -120,6 +120,21 @@ def test_peaks_survive_zooming_out(dashboard):
     for query in queries(dashboard):
         for selector, function, _ in selectors(dashboard, query):
             assert "Peak" not in METRICS[selector.name].help or function == "max_over_time", query.place
+
+
+def test_the_layers_dashboard_has_every_signal_and_leads_with_those_of_every_recipe():
+    shown = [
+        str(panel["targets"]) for panel in panels(DASHBOARDS["fp8guard-layers"]) if panel["type"] != "table"
+    ]
+    first = {
+        name: next(i for i, text in enumerate(shown) if f"fp8guard_{name}{{" in text)
+        for name in LAYER_SIGNALS
+    }
+    order = sorted(first, key=first.get)
+    assert order[:2] == ["quantization_error", "underflow_fraction"] and order[-2:] == [
+        "overflow_ratio",
+        "scale",
+    ]
 
 
 def test_every_status_and_cause_has_a_name_and_a_colour():

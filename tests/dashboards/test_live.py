@@ -18,6 +18,7 @@ from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
 
 import fp8guard
 from fp8guard.dashboards import bundle
+from fp8guard.record import RunReader
 from tests.support.daemons import serve_process
 from tests.support.monitoring import SCRAPE_SECONDS, View, panels, prometheus, queries
 from tests.support.nvml import build_fake_nvml
@@ -120,6 +121,7 @@ def scene(tmp_path_factory):
         start = math.floor(time.time()) - 60
         server.wait_for("fp8guard_gpu_xid_errors_total")
         observe(runs / OBSERVED_RUN, server)
+        nvml.set(0, xid=13, xids=1)  # a job's own fault
         nvml.set(1, temperature=91, throttle=0x20, xid=48, xids=1, uncorrected=1)
         end = follow(runs / RUN, server)
 
@@ -129,7 +131,9 @@ def scene(tmp_path_factory):
         def ask(place, **chosen):
             return view(place.partition("/")[0], **chosen).ask(QUERIES[place])
 
-        yield SimpleNamespace(server=server, daemon=daemon, view=view, ask=ask, events=journal(runs / RUN))
+        yield SimpleNamespace(
+            runs=runs, server=server, daemon=daemon, view=view, ask=ask, events=journal(runs / RUN)
+        )
 
 
 def by(label, series, reduce=max):
@@ -175,7 +179,7 @@ def test_the_variables_offer_the_runs_layers_and_open_on_the_latest_run(scene):
     assert set(options["tensor"]) == {"input", "weight", "grad_output"}
 
 
-@pytest.mark.parametrize("uid", DASHBOARDS)
+@pytest.mark.parametrize("uid", [uid for uid in DASHBOARDS if uid != "fp8guard-compare"])
 def test_each_incident_is_one_annotation_at_its_time(scene, uid):
     series = scene.ask(f"{uid}/annotation/Incidents")
     assert sorted(int(labels["step"]) for labels, _ in series) == [OVERFLOW_STEP, DAMAGE_STEP, BF16_STEP]
@@ -213,17 +217,29 @@ def test_the_status_is_healthy_now_and_was_an_incident(scene):
         return {names[f"{code:.0f}"]["text"] for code in only(scene.ask(f"fp8guard-run/{title}/A", **chosen))}
 
     assert shown("Status") == {"healthy"}
-    assert shown("Status", run=OBSERVED_RUN) == {"finished"}
+    assert shown("Status", run=OBSERVED_RUN) == {"finished, needs a look"}
     assert "incident" in shown("Status history")
 
 
 def test_the_layer_panels_single_out_the_faults(scene):
-    overflowed = by("layer", scene.ask("fp8guard-layers/Overflow ratio/A", tensor="input"))
-    assert overflowed["first"] > 100
+    overflowed = by("layer", scene.ask("fp8guard-layers/Overflow, in doublings/A", tensor="input"))
+    assert overflowed["first"] > math.log2(100)
     underflowed = by("layer", scene.ask("fp8guard-layers/Underflow/A", tensor="input"))
     assert underflowed["first"] > 0.6 > underflowed["normed"]
-    assert by("layer", scene.ask("fp8guard-layers/Precision/A"), min) == {"first": 0, "normed": 1, "mlp": 1}
-    assert by("layer", scene.ask("fp8guard-layers/Overflow ratio/A", layer="mlp")).keys() == {"mlp"}
+    assert by("layer", scene.ask("fp8guard-layers/Precision/A"), min) == {"first": 0}
+    assert by("layer", scene.ask("fp8guard-layers/In BF16 now/A")) == {"first": 0}
+    assert by("layer", scene.ask("fp8guard-layers/Quantization error/A", layer="mlp")).keys() == {"mlp"}
+
+
+def test_runs_are_compared_by_step_and_a_line_ends_with_its_run(scene):
+    steps, losses = (by("run", scene.ask(f"fp8guard-compare/Loss/{query}"), list) for query in "AB")
+    for run, last in ((RUN, LAST_STEP), (OBSERVED_RUN, 8)):
+        recorded = RunReader(scene.runs / run).run_series("loss").values
+        assert steps[run][-1] == last and losses[run] == pytest.approx(
+            [recorded[int(at)] for at in steps[run]]
+        )
+    drawn = only(scene.ask("fp8guard-run/Loss/A", run=OBSERVED_RUN))
+    assert 0 < len(drawn) < len(losses[OBSERVED_RUN])
 
 
 def test_the_gpu_panels_and_alerts_single_out_the_sick_gpu(scene):
@@ -232,11 +248,12 @@ def test_the_gpu_panels_and_alerts_single_out_the_sick_gpu(scene):
     assert by("gpu", scene.ask("fp8guard-gpus/Faults/A")) == {"0": 0, "1": 1}
     ranks = scene.ask("fp8guard-gpus/GPUs of this run/A")
     assert {labels["rank"]: labels["uuid"] for labels, _ in ranks} == {"0": "GPU-fake-0", "1": "GPU-fake-1"}
+    assert by("gpu", ranks) == {"0": 0, "1": 1}
     fired = scene.server.wait_for(
         'count by (alertname, gpu) (last_over_time(ALERTS{alertstate="firing"}[1h]))'
     )
     assert {(each["metric"]["alertname"], each["metric"].get("gpu")) for each in fired} == {
-        ("Fp8guardGpuXid", "1"),
+        ("Fp8guardGpuFatalXid", "1"),
         ("Fp8guardGpuUncorrectedEcc", "1"),
     }
     groups = scene.server.get("rules")["groups"]
@@ -252,4 +269,5 @@ def test_an_incident_that_changed_its_labels_counts_once_after_the_daemon_has_go
     later = View(scene.server, DASHBOARDS["fp8guard-run"], now - 900, now)
     series = later.ask(QUERIES["fp8guard-run/What went wrong, and what the guard did/A"])
     assert [labels["outcome"] for labels, _ in series] == ["recovered"] * 3
-    assert later.ask(QUERIES["fp8guard-run/Status/A"]) == []
+    assert only(later.ask(QUERIES["fp8guard-run/Status/A"])) == [1]  # finished
+    assert by("run", later.ask(QUERIES["fp8guard-run/Runs/B"])) == {RUN: LAST_STEP, OBSERVED_RUN: 8}

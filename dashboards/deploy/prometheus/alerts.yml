@@ -72,13 +72,25 @@ groups:
           runbook: docs/runbook.md#fp8guardlossnotfinite
 
       - alert: Fp8guardIncidentUnresolved
-        expr: fp8guard_run_status{status="incident"} == 1
+        expr: fp8guard_run_status{status="incident"} == 1 unless on (job, instance, run) fp8guard_open_incidents == 0
         for: 30m
         labels: {severity: warning}
         annotations:
           summary: Run {{ $labels.run }} has been in an incident for 30 minutes.
           description: Rules keep firing.
           runbook: docs/runbook.md#fp8guardincidentunresolved
+
+      - alert: Fp8guardRunNeedsLook
+        # The other kinds have alerts of their own, and a cut of the rate is a remedy.
+        expr: |
+          fp8guard_run_concerns{kind=~"loss-raised|alert|rules-invalid"} > 0
+          and on (job, instance, run) fp8guard_run_status{status=~"healthy|incident"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Run {{ $labels.run }} needs a look ({{ $labels.kind }}).
+          description: Something stands that the guard has not mended. `fp8guard status` says what.
+          runbook: docs/runbook.md#fp8guardrunneedslook
 
       - alert: Fp8guardRepeatedRollbacks
         # increase() extrapolates, so it returns no whole numbers.

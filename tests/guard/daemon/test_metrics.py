@@ -24,7 +24,7 @@ def test_every_metric_in_the_catalogue_is_exported_and_passes_promtool(tmp_path)
     fake = build_fake_nvml(tmp_path)
     fake.set(0, xid=79, xids=1)
     with SyntheticRun(tmp_path / "run", ranks=2) as run, webhook() as hook:
-        run.recorder.update(checkpoint_step=0)
+        run.recorder.update(checkpoint_step=0, recipes={run.layers[0]: "mxfp8"})
         run.advance(10)
         run.fault("overflow")
         with serve_process(run.path, "--webhook-url", hook.url, env=fake.env) as daemon:
