@@ -24,11 +24,12 @@ class Scaling:
     floor: float = 0.0  # the least amax that a scale is made for
     finite: bool = True  # whether a zero or infinite amax gets a usable scale, as in TE
     stochastic: bool = False
+    reach: float | None = None  # the most that a block's peak is scaled to, if not the format's largest value
 
     def scales(self, peaks: Array, amax: float) -> Array:
         """The factor for blocks with these greatest magnitudes, in a tensor whose greatest is `amax`."""
         if self.format is not E2M1:
-            return self._fit(peaks, self.format.largest)
+            return self._fit(peaks, self.reach or self.format.largest)
         # NVFP4 stores its block scales in E4M3, relative to one scale for the tensor.
         overall = self._fit(np.array([amax], np.float32), E2M1.largest * E4M3.largest)
         stored = E4M3.round(peaks * (overall * np.float32(1 / E2M1.largest)))
@@ -51,6 +52,11 @@ class Scaling:
             binades = (scales.view(np.int32) & 0x7F800000).view(np.float32)
             scales = np.where(np.isnan(scales), scales, binades)
         return scales
+
+
+MXFP8 = Scaling(E4M3, (1, 32), power_of_two=True)
+NVFP4 = (Scaling(E2M1, (1, 16)), Scaling(E2M1, (16, 16)), Scaling(E2M1, (1, 16), stochastic=True))
+"""Of the input, the weight and the gradient."""
 
 
 def fitted(tile: Tile, shape: torch.Size) -> Tile:

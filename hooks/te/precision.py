@@ -48,7 +48,7 @@ class Switch:
     def _around_op(self, args: tuple[Any, ...]) -> Iterator[None]:
         safer = self._safer
         recipe = None if safer is None else safer.for_call(args, {})
-        with private.swapped(self._module, safer and safer.casts), private.autocast(recipe):
+        with private.swapped(self._module, safer.casts if safer else None), private.autocast(recipe):
             yield
 
     def _enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

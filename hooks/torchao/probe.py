@@ -1,12 +1,13 @@
-"""One forward for all of torchao's layers, which samples them and runs them outside FP8.
+"""What a layer's patched forward knows about it, and the patches that all guards share.
 
 Hooks will not do: a compiled graph ignores those added after it was traced, and one that differs from
-layer to layer gives each compiled block a graph of its own. This code is the same everywhere and at all
-times, and the compiler sees only one flag a layer.
+layer to layer gives each compiled block a graph of its own. A patch is the same for all layers of a class
+and at all times, and the compiler sees only one flag a layer.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,10 +16,32 @@ import torch.nn.functional as F
 from fp8guard.hooks.capture import capturing
 from fp8guard.hooks.compilation import Tracing, forget_graphs
 from fp8guard.hooks.scaling import Scaling
-from fp8guard.hooks.torchao import private, slots
+from fp8guard.hooks.torchao import slots
 
 _ATTRIBUTE = "_fp8guard"
-Look = Callable[[Any, torch.Tensor, torch.Tensor], None]
+INPUT, WEIGHT, GRAD_OUTPUT = range(3)
+Look = Callable[[int, torch.Tensor, torch.Tensor | None], None]
+"""Takes the kind of an operand, the operand, and the ends of its groups of rows if it has any."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """A function of a class or a Python module, and what makes its replacement from it."""
+
+    owner: Any
+    name: str
+    wrap: Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Family:
+    """How one kind of layer casts, and where it is patched."""
+
+    recipe: str
+    scalings: tuple[Scaling | None, ...]  # of the input, the weight and the gradient
+    sites: tuple[Site, ...]
+    cannot_switch: Callable[[Any], str | None] = lambda _: None
+    several_weights: bool = False
 
 
 class Calls:
@@ -28,12 +51,14 @@ class Calls:
 
 
 class Probe:
-    """What the shared forward knows about one layer."""
+    """What a patch knows about one layer."""
 
     def __init__(self, scalings: tuple[Scaling | None, ...], calls: Calls, device: torch.device) -> None:
         self.scalings, self.calls = scalings, calls
         self.switched = self.captured = False
+        self.refusal: str | None = None  # why a pass has shown that the layer cannot be switched
         self.look: Look | None = None  # set while the layer is sampled
+        self.gathered: torch.Tensor | None = None  # its whole weight, where FSDP keeps only a quantized one
         self.move(device)
 
     def move(self, device: torch.device) -> None:
@@ -43,20 +68,77 @@ class Probe:
         return type(None), ()  # a copy of the model, such as an EMA, is neither watched nor switched
 
 
-def _outside_fp8(module: Any, input: torch.Tensor) -> torch.Tensor:
+def plain_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     if torch.is_autocast_enabled(input.device.type):
-        return F.linear(input, module.weight, module.bias)
-    # In FP8 the layer accepts BF16 inputs with FP32 weights, and returns the input's type.
-    bias = None if module.bias is None else module.bias.to(input.dtype)
-    return F.linear(input, module.weight.to(input.dtype), bias)
+        return F.linear(input, weight, bias)
+    # In FP8 a layer accepts BF16 inputs with FP32 weights, and returns the input's type.
+    return F.linear(input, weight.to(input.dtype), None if bias is None else bias.to(input.dtype))
 
 
-def _in_graph(probe: Probe, module: Any, input: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
-    slots.write(probe.slots[0], input, None if probe.switched else probe.scalings[0])
+def watched(
+    probe: Probe | None,
+    input: torch.Tensor,
+    weight: torch.Tensor | None,
+    output: torch.Tensor,
+    ends: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Sample one GEMM, and return the output to go on with. A grouped one has the `ends` of its groups."""
+    if torch.compiler.is_compiling():
+        _note_tracing()
+        if probe is not None and torch.is_grad_enabled():
+            return _in_graph(probe, input, weight, output, ends)
+    elif probe is not None and torch.is_grad_enabled():
+        probe.calls.seen = True
+        if capturing():
+            probe.captured = True
+        elif (look := probe.look) is not None and not probe.switched:
+            look(INPUT, input, ends)
+            if weight is not None:
+                look(WEIGHT, weight, None)
+            if output.requires_grad:
+                output.register_hook(lambda grad: look(GRAD_OUTPUT, grad, ends))
+    return output
+
+
+def watch_weights(probe: Probe, weights: Iterable[torch.Tensor]) -> None:
+    """Inside a compiled graph, for a layer whose GEMMs are out of reach."""
+    _note_tracing()
+    if torch.is_grad_enabled():
+        for weight in weights:
+            slots.write(probe.slots[WEIGHT], weight, probe.scalings[WEIGHT])
+
+
+def _in_graph(
+    probe: Probe,
+    input: torch.Tensor,
+    weight: torch.Tensor | None,
+    output: torch.Tensor,
+    ends: torch.Tensor | None,
+) -> torch.Tensor:
+    slots.write(probe.slots[INPUT], input, None if probe.switched else probe.scalings[INPUT], ends)
     if probe.switched:
         return output
-    slots.write(probe.slots[1], module.weight, probe.scalings[1])
-    return slots.write_gradient(probe.slots[2], output, probe.scalings[2])
+    if weight is not None:
+        slots.write(probe.slots[WEIGHT], weight, probe.scalings[WEIGHT])
+    return slots.write_gradient(probe.slots[GRAD_OUTPUT], output, probe.scalings[GRAD_OUTPUT], ends)
+
+
+def _replace(site: Site) -> Callable[[], None]:
+    """Returns the undo. A layer of a patched class finds None for a probe, unless it has its own."""
+    owner, name = site.owner, site.name
+    before = vars(owner)[name]
+    ours = functools.update_wrapper(site.wrap(before), before)
+    setattr(owner, name, ours)
+    if is_class := isinstance(owner, type):
+        setattr(owner, _ATTRIBUTE, None)
+
+    def undo() -> None:
+        if vars(owner)[name] is ours:  # a patch that someone else has wrapped since stays, and idles
+            setattr(owner, name, before)
+            if is_class:
+                delattr(owner, _ATTRIBUTE)
+
+    return undo
 
 
 class Patch:
@@ -64,14 +146,18 @@ class Patch:
 
     def __init__(self) -> None:
         self.tracing = Tracing()
+        self.probes: dict[Any, Probe] = {}
         self._users = 0
-        self._undo: Callable[[], None] | None = None
+        self._undo: dict[tuple[Any, str], Callable[[], None]] = {}
 
-    def attach(self, probes: dict[Any, Probe]) -> None:
+    def attach(self, probes: dict[Any, Probe], sites: Iterable[Site]) -> None:
         self._users += 1
-        if self._undo is None:
-            self._undo = private.replace_forward(self._wrap, _ATTRIBUTE)
+        if new := {
+            (site.owner, site.name): site for site in sites if (site.owner, site.name) not in self._undo
+        }:
+            self._undo |= {key: _replace(site) for key, site in new.items()}
             forget_graphs()
+        self.probes = self.probes | probes
         for module, probe in probes.items():
             vars(module)[_ATTRIBUTE] = probe
 
@@ -79,35 +165,17 @@ class Patch:
         for module, probe in probes.items():
             if vars(module).get(_ATTRIBUTE) is probe:
                 del vars(module)[_ATTRIBUTE]
+        self.probes = {
+            module: probe for module, probe in self.probes.items() if probes.get(module) is not probe
+        }
         self._users -= 1
-        if not self._users and self._undo is not None:
-            self._undo()
+        if not self._users:
+            while self._undo:
+                self._undo.popitem()[1]()
             if self.tracing.happened:
                 forget_graphs()
-            self._undo, self.tracing.happened = None, False
-
-    def _wrap(self, in_fp8: Any) -> Any:
-        note = self.tracing.note
-
-        def forward(self: Any, input: torch.Tensor) -> torch.Tensor:
-            probe: Probe | None = self._fp8guard
-            output: torch.Tensor
-            output = (
-                _outside_fp8(self, input) if probe is not None and probe.switched else in_fp8(self, input)
-            )
-            if torch.compiler.is_compiling():
-                note()
-                if probe is not None and torch.is_grad_enabled():
-                    return _in_graph(probe, self, input, output)
-            elif probe is not None and torch.is_grad_enabled():
-                probe.calls.seen = True
-                if capturing():
-                    probe.captured = True
-                elif probe.look is not None:
-                    probe.look(self, input, output)
-            return output
-
-        return functools.update_wrapper(forward, in_fp8)
+            self.tracing.happened = False
 
 
 PATCH = Patch()
+_note_tracing = PATCH.tracing.note

@@ -11,11 +11,11 @@ import torch._dynamo
 
 from fp8guard.hooks.protocol import Array
 from fp8guard.hooks.samples import ELEMENTS
-from fp8guard.hooks.scaling import ROW, TENSOR, Scaling
+from fp8guard.hooks.scaling import COLUMN, ROW, TENSOR, Scaling, fitted, tile_peaks
 from fp8guard.hooks.signals import dynamic_statistics
 from fp8guard.hooks.torchao import private
 
-# A slot holds these numbers, then the values, then for axiswise scales the peak that goes with each.
+# A slot holds these numbers, then the values, then for row or block scales the peak that goes with each.
 _PASSED, _WRITTEN, _LEAST, _AMAX, _BLOCK_SIZE, _HEAD = range(6)
 _PRIME = 65537  # steps through the columns in an order that visits each alike
 
@@ -42,23 +42,30 @@ def signals(slot: Array, scaling: Scaling) -> dict[str, float]:
     return dynamic_statistics(values, slot[_HEAD + ELEMENTS :], ends, scaling, float(slot[_BLOCK_SIZE]))
 
 
-def write(slot: torch.Tensor, operand: torch.Tensor, scaling: Scaling | None) -> None:
+def write(
+    slot: torch.Tensor, operand: torch.Tensor, scaling: Scaling | None, ends: torch.Tensor | None = None
+) -> None:
     """Of several micro-batches the one with the greatest amax stays, so a recompute changes nothing."""
-    tensor = None if scaling is None else private.before_cast(operand)
+    tensor = None if scaling is None else private.before_cast(operand, ends)
     if scaling is None or tensor is None or tensor.device != slot.device:
         slot[_PASSED].fill_(1)
         return
     matrix, turn = tensor.reshape(-1, tensor.shape[-1]), torch.arange(ELEMENTS, device=slot.device)
     rows, columns = turn * matrix.shape[0] // ELEMENTS, turn * _PRIME % matrix.shape[1]
-    # These are torchao's own reductions, so the compiler can share them with the cast.
+    # The first two are torchao's own reductions, so the compiler can share them with the cast.
     if scaling.tile == TENSOR:
         least = amax = torch.max(torch.abs(tensor))
         size, parts = 0, [matrix[rows, columns]]
-    else:
+    elif scaling.tile in (ROW, COLUMN):
         axis = 1 if scaling.tile == ROW else 0
         peaks = torch.amax(torch.abs(matrix), dim=axis, keepdim=True).reshape(-1)
         least, amax = peaks.min(), peaks.max()
         size, parts = matrix.shape[axis], [matrix[rows, columns], peaks[rows if axis else columns]]
+    else:
+        height, width = fitted(scaling.tile, matrix.shape)
+        peaks = tile_peaks(matrix, (height, width))
+        least, amax = peaks.min(), peaks.max()
+        size, parts = height * width, [matrix[rows, columns], peaks[rows // height, columns // width]]
     one = slot.new_ones(())
     head = torch.stack([one, one, least.float(), amax.float(), one * size])
     new = torch.cat([head, *(part.float() for part in parts)])
@@ -67,18 +74,22 @@ def write(slot: torch.Tensor, operand: torch.Tensor, scaling: Scaling | None) ->
 
 class _OnGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, output: torch.Tensor, slot: torch.Tensor, scaling: Scaling) -> torch.Tensor:
-        ctx.slot, ctx.scaling = slot, scaling
+    def forward(
+        ctx: Any, output: torch.Tensor, slot: torch.Tensor, scaling: Scaling, ends: torch.Tensor | None
+    ) -> torch.Tensor:
+        ctx.slot, ctx.scaling, ctx.ends = slot, scaling, ends
         return output.clone()  # a view could not be changed in place; the compiler drops the copy
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        write(ctx.slot, grad, ctx.scaling)
-        return grad, None, None
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        write(ctx.slot, grad, ctx.scaling, ctx.ends)
+        return grad, None, None, None
 
 
-def write_gradient(slot: torch.Tensor, output: torch.Tensor, scaling: Scaling | None) -> torch.Tensor:
+def write_gradient(
+    slot: torch.Tensor, output: torch.Tensor, scaling: Scaling | None, ends: torch.Tensor | None
+) -> torch.Tensor:
     if scaling is None or not output.requires_grad:
         return output
-    watched: torch.Tensor = _OnGradient.apply(output, slot, scaling)  # type: ignore[no-untyped-call]
+    watched: torch.Tensor = _OnGradient.apply(output, slot, scaling, ends)  # type: ignore[no-untyped-call]
     return watched
