@@ -2,6 +2,8 @@
 
 The GPU machine needs torch, numpy and PyYAML, and no installation of fp8guard. If it has no network or
 lacks other packages, run `--prepare` in a development checkout first and copy the bundle along.
+The tests of MXFP8 and NVFP4 layers need a Blackwell GPU and its own compiled torchao. Those of torchtitan's
+layers also need torchtitan and a nightly torchao.
 
 Exit code: 0 if tests ran and nothing failed, 1 if not, 2 without a GPU.
 """
@@ -188,6 +190,8 @@ def describe_machine():
         f"GPU: {torch.cuda.device_count()} x {torch.cuda.get_device_name()}, compute capability {capability}"
     )
     print(f"torch: {torch.__version__}")
+    for library in ("torchao", "torchtitan"):
+        print(f"{library}: {importlib.metadata.version(library) if present(library) else 'not installed'}")
     return True
 
 

@@ -24,8 +24,6 @@ from tests.support.processes import run_ranks
 from tests.support.readings import Seen
 from tests.support.toys import differing, interventions
 
-# On a Blackwell GPU, `make gpu-check` runs the marked tests on the real kernels.
-also_on_gpu = pytest.mark.gpu if blackwell.REAL else lambda test: test
 ROWS = 256
 
 
@@ -79,7 +77,6 @@ class Job:
         return {n + s: t.clone() for n, p in self.model.named_parameters() for s, t in plain_parts(p).items()}
 
 
-@also_on_gpu
 @pytest.mark.parametrize("name", DENSE + GROUPED)
 def test_a_run_is_left_alone_while_healthy_and_takes_every_action_after_that(tmp_path, name):
     plain = Job(name)
@@ -107,7 +104,6 @@ def test_a_run_is_left_alone_while_healthy_and_takes_every_action_after_that(tmp
         assert guard.bf16_layers == ["up"]
 
 
-@also_on_gpu
 @pytest.mark.parametrize("name", DENSE + GROUPED)
 def test_signals_match_the_layers_real_error_and_a_switch_is_exact(watching, name):
     layer, x = layer_of(name), tokens()
@@ -133,6 +129,14 @@ def test_signals_match_the_layers_real_error_and_a_switch_is_exact(watching, nam
     torch.testing.assert_close(switched, exact)
     assert 0 < (layer.weight.grad - quantized).norm() / quantized.norm() < 0.25
     assert torch.equal(call(layer, x), y)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not blackwell.REAL, reason="needs a Blackwell GPU")
+@pytest.mark.parametrize("name", DENSE + GROUPED)
+def test_the_real_kernels(watching, tmp_path, name):
+    test_a_run_is_left_alone_while_healthy_and_takes_every_action_after_that(tmp_path, name)
+    test_signals_match_the_layers_real_error_and_a_switch_is_exact(watching, name)
 
 
 def lost_and_error(x, cast):
@@ -171,7 +175,6 @@ def test_rows_that_belong_to_no_expert_give_no_signal(watching, name):
     np.testing.assert_equal(*readings)
 
 
-@also_on_gpu
 @pytest.mark.parametrize("name", ["ao-mxfp8", "ao-wrapped", "titan-mxfp8-grouped"])
 def test_a_compiled_layer_is_sampled_and_switched_under_activation_checkpointing(watching, name):
     layer, x = layer_of(name), tokens()
