@@ -2,14 +2,16 @@
 
 ranking  Pretrained models with NVFP4 layers. The plan competes with "first and last block" at the same FLOPs,
          by the KL divergence from the exact model on text that the audit did not see.
+fp8      The same models in per-tensor FP8, where the audit should recommend nothing.
 head     A small model whose NVFP4 head trains badly. The audit runs before the first step.
 cost     The CPU time of an audit in training steps, as the model gets deeper.
 
-The exit code is 1 on a miss. `ranking` downloads 1.2 GB once.
+The exit code is 1 on a miss. The models take 1.2 GB, which is downloaded once.
 """
 
 import argparse
 import functools
+import itertools
 import logging
 import math
 import re
@@ -65,19 +67,40 @@ def with_te_layers(model):
     return model
 
 
+def logits(model, recipe, tokens):
+    with te.autocast(recipe=recipe):
+        return model(tokens[:, :-1], use_cache=False).logits
+
+
+def text_loss(model, recipe, tokens):
+    return F.cross_entropy(logits(model, recipe, tokens).flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def fp8_case(name, recipe, seed):
+    tokens = rows(load_tokenizer(name), prose(), TOKENS + 1, seed)[:AUDITED_ROWS]
+    model = with_te_layers(load_model(name)).eval()
+    return fp8guard.audit(model, functools.partial(text_loss, model, getattr(recipes, recipe)(), tokens))
+
+
+def fp8(args):
+    print(f"\n{'':6}{'model':<23}{'recipe':<22}{'loss gap':>15}  cast error  verdict")
+    for name, recipe in itertools.product(args.models, ("DelayedScaling", "Float8CurrentScaling")):
+        plan = in_child(fp8_case, name, recipe, args.seeds[0])
+        print(
+            f"{verdict(not plan.keep):<6}{name.split('/')[1]:<23}{recipe:<22}{plan.before.loss:+.3f} +- "
+            f"{plan.before.loss_error:.3f}{plan.cast_error:>12.1%}  {plan.verdict}",
+            flush=True,
+        )
+        yield not plan.keep
+
+
 def ranking_case(name, seed):
     model, tokenizer = with_te_layers(load_model(name)).eval(), load_tokenizer(name)
     texts = [rows(tokenizer, text, TOKENS + 1, seed) for text in (prose(), code())]
     seen = texts[0][:AUDITED_ROWS]
     unseen = torch.cat([text[AUDITED_ROWS : AUDITED_ROWS + JUDGED_ROWS] for text in texts])
-
-    def logits(tokens):
-        with te.autocast(recipe=recipes.NVFP4BlockScaling()):
-            return model(tokens[:, :-1], use_cache=False).logits
-
-    def loss():
-        return F.cross_entropy(logits(seen).flatten(0, 1), seen[:, 1:].flatten())
-
+    recipe = recipes.NVFP4BlockScaling()
+    loss = functools.partial(text_loss, model, recipe, seen)
     sizes = {key: module.weight.numel() for key, module in model.named_modules() if type(module) is te.Linear}
     blocks = {key: int(re.search(r"\.(\d+)\.", key)[1]) for key in sizes}
     ends = [key for key in sizes if blocks[key] in (0, max(blocks.values()))]
@@ -90,7 +113,7 @@ def ranking_case(name, seed):
     @torch.no_grad()
     def predictions(high):
         with layers.outside_fp8(high):
-            return logits(unseen).log_softmax(-1)
+            return logits(model, recipe, unseen).log_softmax(-1)
 
     exact = predictions(sizes)
 
@@ -230,7 +253,7 @@ def cost(_):
 
 
 def main():
-    parts = {part.__name__: part for part in (cost, head, ranking)}
+    parts = {part.__name__: part for part in (cost, head, fp8, ranking)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))

@@ -1,15 +1,21 @@
 """An audit as a sentence, a table and a plot."""
 
 import math
+from typing import Literal
 
 import numpy as np
 
 from fp8guard.auditing.findings import HARMLESS_CASTS, STANDARD_ERRORS, Findings, Gap
-from fp8guard.dashboards.page import Line, Plot, plots_page
+from fp8guard.dashboards.page import Banner, Line, Plot, Tile, plots_page
 from fp8guard.record.summary import printable
 
 _ROWS = 12
 _ROWS_BESIDE_PLAN = 3
+_HEADLINES: dict[str, tuple[Literal["good", "warn"], str]] = {
+    "no_gap": ("good", "No measurable gap"),
+    "plan": ("warn", "Some layers should leave low precision"),
+    "nothing_fits": ("warn", "The budget is too small"),
+}
 
 
 def _loss(gap: Gap) -> str:
@@ -65,7 +71,7 @@ def _gaps(found: Findings) -> list[tuple[str, ...]]:
     ]
 
 
-def table(found: Findings) -> str:
+def _layers(found: Findings) -> list[tuple[str, ...]]:
     keep = set(found.keep)
     kept = [layer for layer in found.layers if layer.name in keep]
     others = [layer for layer in found.layers if layer.name not in keep][:_ROWS_BESIDE_PLAN]
@@ -76,8 +82,14 @@ def table(found: Findings) -> str:
     if rest := kept[_ROWS:]:
         shares = (f"{share:.1%}" for share in np.sum([(x.flops, x.loss, x.gradient) for x in rest], 0))
         rows.insert(1 + _ROWS, (f"{len(rest)} more", *shares, "keep"))
+    return rows
+
+
+def table(found: Findings) -> str:
     gaps = _aligned([("gap to high precision", "loss", "gradient"), *_gaps(found)])
-    return "\n".join([summary(found), "", *_aligned(rows), "", *gaps, "", *map(printable, _evidence(found))])
+    return "\n".join(
+        [summary(found), "", *_aligned(_layers(found)), "", *gaps, "", *map(printable, _evidence(found))]
+    )
 
 
 def plot_page(found: Findings) -> str:
@@ -91,6 +103,9 @@ def plot_page(found: Findings) -> str:
             lines.append(
                 Line("measured: squared gradient gap", x, [100 * (after.gradient / before.gradient) ** 2])
             )
-    gaps = [f"Gap {title}: loss {loss}, gradient {gradient}" for title, loss, gradient in _gaps(found)]
+    lines.append(Line("budget", [100 * found.budget] * 2, [0, 100], "guide"))
     plot = Plot("Remaining gap (%)", lines, "budget (% of the low-precision FLOPs)")
-    return plots_page("Precision audit", [plot], [summary(found), *gaps, *_evidence(found)])
+    tiles = [Tile(f"Loss gap {title}", loss) for title, loss, _ in _gaps(found)]
+    tiles += [Tile(f"Gradient gap {title}", gradient) for title, _, gradient in _gaps(found)]
+    banner = Banner(*_HEADLINES[found.verdict], summary(found), [("Evidence", " ".join(_evidence(found)))])
+    return plots_page("Precision audit", [plot], banner=banner, figures=tiles, table=_layers(found))

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import traceback
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ class Passes:
         self._wrappers = Wrappers(model)
         self._reshard()
         self._parameters = list(model.parameters())
-        self._scales_before: dict[str, torch.Tensor] | None = None
+        self._rescaled = False
 
     def _reshard(self) -> None:
         """After an evaluation, FSDP2 shows gathered stand-ins for its parameters."""
@@ -50,13 +51,21 @@ class Passes:
     @contextlib.contextmanager
     def without_trace(self) -> Iterator[None]:
         """Must enclose the other methods."""
+        scales = {name: tensor.clone() for name, tensor in self._watch.state().items()}
         with generators_kept(), marks_kept(self._model), gradients_kept(self._parameters):
             try:
                 yield
             finally:
                 self._reshard()
-                if self._scales_before is not None:
-                    self._watch.restore(self._scales_before)
+                self._restore(scales)
+
+    def _restore(self, scales: dict[str, torch.Tensor]) -> None:
+        if self._rescaled:
+            self._watch.restore(scales)
+            return
+        # A rerun restores only what has run before, and a weight stored in FP8 has an amax from the start.
+        for name, live in self._watch.state().items():
+            live.copy_(scales.get(name, live))
 
     def run(self, batch: Batch, *, high: Sequence[str] = (), sample: Sequence[str] = ()) -> Reading:
         """Forward and backward on all ranks, with the `high` layers in high precision."""
@@ -85,6 +94,7 @@ class Passes:
                     yield
             except Exception as error:
                 failure = error
+                traceback.clear_frames(error.__traceback__)  # the gradients need their memory back
             at_fault = failure is not None and not (gate and gate.turned_back)
             own = f"The audit failed on rank {ranks.rank}: {type(failure).__name__}: {failure}"
             if problem := ranks.first_problem(own if at_fault else None):
@@ -145,7 +155,6 @@ class Passes:
         own |= {watch.tensors[at]: amax for at, amax in exact.items() if len(scale) and np.isnan(scale[at])}
         everyone = self._ranks.all_gather_object(own)  # ranks that exchange FP8 bytes need equal scales
         amax = {at: max(each.get(tensor, 0) for each in everyone) for at, tensor in enumerate(watch.tensors)}
-        if self._scales_before is None:
-            self._scales_before = {name: tensor.clone() for name, tensor in watch.state().items()}
+        self._rescaled = True
         watch.rescale({at: float(value) for at, value in amax.items() if 0 < value < math.inf})
         return True
