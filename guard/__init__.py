@@ -43,6 +43,9 @@ def attach(
     flops_per_token: float | None = None,
     peak_flops: float | None = None,
     process_group: Any = None,
+    gather_weights: Any = None,
+    cuda_graphs: bool | None = False,
+    rerun_seconds: float | None = 120.0,
     **unknown: NoReturn,
 ) -> "Guard":
     """Watch a model's training, and return the guard whose `step` replaces the optimizer's.

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from fp8guard.errors import GuardError
+from fp8guard.hooks.capture import GraphedModules
 from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.protocol import AdapterError
 from fp8guard.rules import ACTIONS, Engine, RuleSet, load_rules
@@ -79,7 +80,7 @@ from fp8guard.training.step import StepRunner
 G = TypeVar("G", bound=Guard)
 _SHARED_OPTIONS = (
     *("mode", "clip_grad_norm", "snapshot_every", "probe_every"),
-    *("checkpoint_every", "keep_checkpoints"),
+    *("checkpoint_every", "keep_checkpoints", "rerun_seconds"),
 )
 
 
@@ -103,9 +104,11 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
     warn, progress, mode = console.warn, Progress(), Mode(enforcing=options.mode == "enforce")
     with ranks.together("attach"):
         model = _as_module(model)
-        optimization = Optimization(model, optimizer, options)
-        watch = undo.enter_context(contextlib.closing(_watch(model, console)))
-        state = TrainingState(model, optimization, watch, options.state)
+        graphs = GraphedModules(model, warn, whole=options.cuda_graphs)
+        optimization = Optimization(model, optimizer, options, graphs)
+        undo.enter_context(optimization.capture_refused())
+        watch = undo.enter_context(contextlib.closing(_watch(model, console, graphs)))
+        state = TrainingState(model, optimization, watch, options.state, options.gather_weights)
         rules = load_rules(options.rules)
 
     # The other ranks, and the run directory.
@@ -180,9 +183,9 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
 
     # Judge.
     randomness = undo.enter_context(contextlib.closing(StepRandomness(model)))
-    reruns = Reruns(randomness, optimization, gradients, state, watch, ranks)
+    reruns = Reruns(randomness, optimization, gradients, state, watch, ranks, memory)
     facts = IncidentFacts(ranks, topology, fallbacks, snapshots, control)
-    diagnosis = Diagnosis(reruns, facts, baseline, progress, warn)
+    diagnosis = Diagnosis(reruns, facts, baseline, progress, warn, options.rerun_seconds)
     swap = WeightSwap(model, state, watch, memory, ranks)
     trials = Trials(progress, snapshots, store, swap, baseline, diagnosis, divergences, events)
     derived = DerivedSignals(options, ranks.size, fallbacks, rate, snapshots, divergences, diagnosis, events)
@@ -307,9 +310,9 @@ def _as_module(model: Any) -> torch.nn.Module:
     return whole
 
 
-def _watch(model: torch.nn.Module, console: Console) -> Fp8Layers:
+def _watch(model: torch.nn.Module, console: Console, graphs: GraphedModules) -> Fp8Layers:
     try:
-        return Fp8Layers(model, console.warn)
+        return Fp8Layers(model, console.warn, graphs)
     except AdapterError as error:
         raise GuardError(str(error)) from error
 

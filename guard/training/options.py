@@ -60,6 +60,12 @@ class Options:
     peak_flops: float | None = None
     process_group: Any = None
     """The ranks that decide together. Default: all of them."""
+    gather_weights: Any = None
+    """For a trainer that overlaps its parameter gather with the next pass: a function that completes it."""
+    cuda_graphs: bool = False
+    """The whole forward and backward pass is, or will be, replayed from a CUDA graph."""
+    rerun_seconds: float = 120.0
+    """The time that reruns may take for one incident. Any 1,000 steps get five times as much."""
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
@@ -72,11 +78,13 @@ class Options:
 
     def __post_init__(self) -> None:
         self._need("mode", self.mode in MODES, " or ".join(map(repr, MODES)))
-        self._need("expect_fp8", isinstance(self.expect_fp8, bool), "True or False")
+        for name in ("expect_fp8", "cuda_graphs"):
+            self._need(name, isinstance(getattr(self, name), bool), "True or False")
+        self._need("gather_weights", callable(self.gather_weights), "a function")
         self._need("name", isinstance(self.name, str) and bool(self.name.strip()), "some text")
         for name in ("rules", "run_dir"):
             self._need(name, isinstance(getattr(self, name), str | os.PathLike), "a path")
-        for name in ("clip_grad_norm", "flops_per_token", "peak_flops"):
+        for name in ("clip_grad_norm", "flops_per_token", "peak_flops", "rerun_seconds"):
             value = getattr(self, name)
             self._need(name, _is_a(value, numbers.Real) and 0 < value <= math.inf, "a number above 0")
         for name in ("snapshot_every", "checkpoint_every", "probe_every"):

@@ -64,6 +64,7 @@ class StepRunner:
     intact: bool = True  # False during a step, and so for good once one has failed half-way
 
     def decide(self, loss: Any, grad_norm: Any, replay: LossClosure | None) -> OpenStep:
+        self.update.require_control()
         self.progress.end_step()  # the last one may have been interrupted
         started, step, self.intact = time.perf_counter(), self.progress.step, False
         self.restore_points.before_measuring()
