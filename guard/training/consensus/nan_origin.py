@@ -98,8 +98,10 @@ class NanTracer:
         if torch.compiler.is_compiling() or not (module.training or torch.is_grad_enabled()):
             return
         result = output[0] if isinstance(output, tuple) else output
-        self._see(layer, "input", args[0] if args else None)
-        self._see(layer, "output", result)
+        # A recompute repeats what was seen, and under torchtitan's remat its tensors may hold no data.
+        if torch._C._current_graph_task_id() == -1:
+            self._see(layer, "input", args[0] if args else None)
+            self._see(layer, "output", result)
         if isinstance(result, torch.Tensor) and result.requires_grad:
             result.register_hook(functools.partial(self._see, layer, "grad_output"))
 
