@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint requirements/pin
 OLDEST_TE := 2.5.0
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo test test-oldest-te test-install view lint bench faults causes healthy collapse finetune dashboards signals gpu-check
+.PHONY: demo test test-oldest-te test-install view lint bench faults causes healthy collapse finetune audit dashboards signals gpu-check
 
 demo: .venv/.demo
 	$(BIN)/fp8guard demo
@@ -51,6 +51,9 @@ healthy: .venv/.demo
 
 collapse: .venv/.demo
 	$(BIN)/python benchmarks/collapse.py
+
+audit: .venv/.dev
+	$(BIN)/python benchmarks/audit.py
 
 finetune: .venv/.dev
 	$(INSTALL) --requirement requirements/benchmarks.txt

@@ -2,18 +2,19 @@
 
 import importlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from fp8guard import trainers
 from fp8guard.errors import GuardError, TrainingStopped
 
 if TYPE_CHECKING:
+    from fp8guard.auditing import Plan
     from fp8guard.training.decision import Decision
     from fp8guard.training.guard import Guard
 
 __version__ = "0.1.0"
-__all__ = ["Decision", "Guard", "GuardError", "TrainingStopped", "__version__", "attach", "trainers"]
+__all__ = ["Decision", "Guard", "GuardError", "TrainingStopped", "__version__", "attach", "audit", "trainers"]
 
 # Imported on first use, so that `import fp8guard` loads no torch.
 _LAZY = {"Decision": "fp8guard.training.decision", "Guard": "fp8guard.training.guard"}
@@ -61,6 +62,23 @@ def attach(
     from fp8guard.training.options import Options
 
     return build(Guard, model, optimizer, Options.parse({**given, **unknown}))
+
+
+def audit(
+    model: Any,
+    compute_loss: Callable[[], Any] | Iterable[Callable[[], Any]],
+    budget: float = 0.15,
+    *,
+    process_group: Any = None,
+) -> "Plan":
+    """Measure which layers should leave low precision, for at most `budget` of those layers' FLOPs.
+
+    `compute_loss` enters the autocast and returns one batch's loss, the same batch on every call. A list
+    of such functions gives several batches. The model is left as it was. See docs/audit.md.
+    """
+    from fp8guard.training.audit import audit_model
+
+    return audit_model(model, compute_loss, budget, process_group)
 
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

@@ -273,6 +273,7 @@ COMMANDS = {
     "arm": "act on the rules (mode enforce)",
     "disarm": "only record what the rules would do (mode observe)",
     "expect-change": "accept the loss that follows: the data or the objective is about to change",
+    "audit": "measure which layers should leave low precision; needs replay, and changes nothing",
     "restore-lr": "undo the guard's cuts of the learning rate",
     **{action.name: action.command for action in _ACTIONS if action.command},
 }

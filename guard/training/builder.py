@@ -26,6 +26,8 @@ from fp8guard.training.actions.precision import Precision, RestoreRecipe, ToBf16
 from fp8guard.training.actions.rescale import Rescale
 from fp8guard.training.actions.rollback import Rollback
 from fp8guard.training.actions.rollback_target import RollbackTargets
+from fp8guard.training.audit.live import LiveAudits
+from fp8guard.training.audit.procedure import Auditor
 from fp8guard.training.checkpoint.manager import CheckpointManager
 from fp8guard.training.checkpoint.preemption import Preemption
 from fp8guard.training.checkpoint.restore_points import RestorePoints
@@ -217,6 +219,9 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         "checkpoint": SaveCheckpoint(checkpoints),
     }
     planner, executor = Planner(actions, engine, mode, precision, warn), Executor(actions, topology, events)
+    auditor = Auditor(model, watch, ranks, console.say)
+    audits = LiveAudits(model, auditor, randomness, reruns, optimization, events)
+    undo.callback(audits.close)
     commands = Commands(
         control,
         progress,
@@ -231,6 +236,7 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         lower_rate,
         topology,
         events,
+        audit=audits.answer,
     )
 
     # Record, and the loop itself.
@@ -257,6 +263,7 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         precision=precision,
         update=update,
         commands=commands,
+        audits=audits,
         restore_points=RestorePoints(progress, trust, snapshots, checkpoints, cursor, ranks),
         recorder=steps,
         shutdown=shutdown,

@@ -9,6 +9,7 @@ from fp8guard.training.actions.bad_batches import BadBatches
 from fp8guard.training.actions.executor import Executor
 from fp8guard.training.actions.planner import Planner
 from fp8guard.training.actions.precision import Precision
+from fp8guard.training.audit.live import LiveAudits
 from fp8guard.training.checkpoint.restore_points import RestorePoints
 from fp8guard.training.commands import Commands
 from fp8guard.training.consensus.reduce import Consensus
@@ -58,6 +59,7 @@ class StepRunner:
     precision: Precision
     update: Update
     commands: Commands
+    audits: LiveAudits
     restore_points: RestorePoints
     recorder: StepRecorder
     shutdown: Shutdown
@@ -77,6 +79,7 @@ class StepRunner:
         self.restore_points.after_agreeing(shared.run)
         judgement = self.judge.judge_run(step, local, shared, replay)
         plan = self.planner.from_rules(step, judgement, replay) if judgement.verdicts else []
+        self.audits.run_commands(shared.messages, replay)
         self.consensus.end_step(shared)
         result = self._announce(StepResult(step, local, shared, judgement, plan))
         self.executor.before_update(result.plan)
