@@ -181,9 +181,10 @@ _SIGNALS = (
         "gpu_throttled": "1 under thermal throttling, hardware slowdown or the power brake, else 0.",
         "gpu_ecc_errors": "Uncorrected memory errors since the daemon first saw this trainer process.",
         "gpu_xid_errors": "XID errors since the daemon first saw this trainer process.",
+        "gpu_fatal_xid_errors": "Those of them that mean a hardware fault, rather than one of the job.",
         "gpu_remap_pending": "1 if a memory row waits for a GPU reset, else 0.",
         "gpu_remap_failed": "1 if a memory row could not be remapped, else 0.",
-        "gpu_lost": "1 if a GPU has fallen off the bus, else 0.",
+        "gpu_lost": "1 if a GPU has fallen off the bus or fails until it is reset, else 0.",
     }.items()),
 
     Signal("amax", "tensor", "Largest absolute value.",
