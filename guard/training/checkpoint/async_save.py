@@ -19,6 +19,7 @@ from fp8guard.training.state.training_state import Snapshot
 from fp8guard.training.state.trust import SETTLED, Trust
 
 if TYPE_CHECKING:
+    from fp8guard.training.checkpoint.planning import Planner
     from fp8guard.training.checkpoint.writer import Contents
 
 # More than a healthy run ever has, even with a checkpoint at every step.
@@ -55,6 +56,12 @@ class AsyncSaver:
         self._failed_at: int | None = None  # the step of the last failure, until a later save succeeds
         self._behind = False  # the user has been told that the disk is not keeping up
 
+    @functools.cached_property
+    def _planner(self) -> "Planner":
+        from fp8guard.training.checkpoint.planning import Planner
+
+        return Planner()
+
     @property
     def ready(self) -> bool:
         return self._running is not None and self._running[1].ready
@@ -85,7 +92,7 @@ class AsyncSaver:
         from fp8guard.training.checkpoint.writer import write
 
         if contents is not None:
-            yield from write(save.draft, contents, self._ranks.rank, self._ranks.size)
+            yield from write(save.draft, contents, self._planner, self._ranks.rank, self._ranks.size)
         if save.entry is not None and self._ranks.is_rank0 and not save.given_up:
             folder.publish(save.draft, save.entry)
 

@@ -12,6 +12,7 @@ from fp8guard.errors import GuardError
 from fp8guard.hooks.storage import plain_parts
 from fp8guard.training.checkpoint import folder
 from fp8guard.training.checkpoint.job import Job, Stages, Worker, describe_failure
+from fp8guard.training.checkpoint.planning import Planner
 from fp8guard.training.checkpoint.reader import Stored
 from fp8guard.training.checkpoint.sharding import shard_places
 from fp8guard.training.checkpoint.writer import Contents, write
@@ -92,7 +93,9 @@ def export_live(state: TrainingState, ranks: Ranks, scratch: Path, output: Path)
     draft = scratch / f"export-step-{ranks.all_gather_object(uuid.uuid4().hex[:8])[0]}{folder.DRAFT}"
 
     def stages() -> Stages:
-        yield from write(draft, Contents(tensors, places, {"weights": names}, {}), ranks.rank, ranks.size)
+        yield from write(
+            draft, Contents(tensors, places, {"weights": names}, {}), Planner(), ranks.rank, ranks.size
+        )
         if ranks.is_rank0:
             write_weights(read_weights(Stored(draft)), output)
 

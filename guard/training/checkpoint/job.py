@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 from fp8guard.errors import GuardError
 from fp8guard.training.distributed.comm import Ranks
 
-Stages = Generator[bytes, list[bytes], None]
+Mail = dict[int, bytes]  # by the other party's rank. One of the two is always the first rank.
+Stages = Generator[Mail, Mail, None]
 
 
 class Worker:
@@ -46,7 +47,7 @@ def _work(after: threading.Thread | None, task: Callable[[], Any], future: Futur
 
 
 class _Outcome(NamedTuple):
-    message: bytes | None  # None after the last stage
+    mail: Mail | None  # None after the last stage
     failure: str | None = None
 
 
@@ -72,16 +73,16 @@ class Job:
     def start(self) -> None:
         self._stage = self._worker.submit(lambda: self._run(None))
 
-    def _run(self, messages: list[bytes] | None) -> _Outcome:
+    def _run(self, received: Mail | None) -> _Outcome:
         try:
-            message = next(self._stages) if messages is None else self._stages.send(messages)
+            mail = next(self._stages) if received is None else self._stages.send(received)
             while self._ranks.size == 1:
-                message = self._stages.send([message])
+                mail = self._stages.send(mail)
         except StopIteration:
             return _Outcome(None)
         except Exception as error:
             return _Outcome(None, describe_failure(error))
-        return _Outcome(message)
+        return _Outcome(mail)
 
     @property
     def ready(self) -> bool:
@@ -90,14 +91,15 @@ class Job:
 
     def advance(self) -> None:
         """Collective. Wait for this stage, and start the next."""
-        outcomes: list[_Outcome] = self._ranks.all_gather_object(self._stage.result())
-        for rank, outcome in enumerate(outcomes):
-            if outcome.failure and not self.failure:
-                self.failure = outcome.failure + (f" on rank {rank}" if len(outcomes) > 1 else "")
-        messages = [outcome.message for outcome in outcomes if outcome.message is not None]
-        self.over = len(messages) < len(outcomes)
-        if not self.over:
-            self._stage = self._worker.submit(lambda: self._run(messages))
+        own = self._stage.result()
+        outcomes = self._ranks.all_gather_object((own.mail is None, own.failure))
+        for rank, (_, failure) in enumerate(outcomes):
+            if failure and not self.failure:
+                self.failure = failure + (f" on rank {rank}" if len(outcomes) > 1 else "")
+        self.over = any(ended for ended, _ in outcomes)
+        if own.mail is not None and not self.over:
+            received = self._ranks.exchange_with_first(own.mail)
+            self._stage = self._worker.submit(lambda: self._run(received))
 
     def finish(self, seconds: float | None = None) -> bool:
         """Collective. Whether all stages ended within that time, on every rank."""

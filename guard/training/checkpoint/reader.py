@@ -21,7 +21,7 @@ from fp8guard.training.checkpoint.writer import VALUES
 
 
 def _enum_member(kind: Any, name: str) -> enum.Enum:
-    if not isinstance(kind, enum.EnumType) or name not in kind.__members__:
+    if not isinstance(kind, enum.EnumMeta) or name not in kind.__members__:
         raise folder.Damaged(f".metadata asks for the attribute {name!r}, which no checkpoint index holds")
     return kind.__members__[name]
 

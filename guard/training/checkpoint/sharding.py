@@ -1,4 +1,4 @@
-"""Where each rank's tensors lie in the whole, and which rank writes each.
+"""Where each rank's tensors lie in the whole, and which of them are copies of one another.
 
 torch.distributed.checkpoint takes plain tensors of one name for replicas and keeps one. Tensor-parallel
 shards, local experts and colliding stage names are not, so here only equal content counts as a replica.
@@ -14,18 +14,23 @@ import torch
 from fp8guard.hooks.storage import plain_parts
 
 _VARIANT = re.compile(r"@rank\d+$")
-_RECORD_BYTES = 1500  # that torch.save adds to each tensor
+DIGEST_BYTES = 16
 
 
 class Place(NamedTuple):
     whole: tuple[int, ...]
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
-    mesh: tuple[int, ...] = ()  # the ranks that hold the other shards
+    mesh: bytes = b""  # a digest of the ranks that hold the other shards
 
     @classmethod
     def entire(cls, shape: Sequence[int]) -> "Place":
         return cls(tuple(shape), (0,) * len(shape), tuple(shape))
+
+    @property
+    def is_written(self) -> bool:
+        """An empty shard is not, since it would hide its neighbour's offset."""
+        return 0 not in self.sizes or 0 in self.whole
 
 
 class Piece(NamedTuple):
@@ -34,20 +39,14 @@ class Piece(NamedTuple):
     digest: bytes
 
 
-class Share(NamedTuple):
-    """One rank's part in a save."""
-
-    keys: dict[str, str]  # the key in the checkpoint of each of its tensors
-    writes: list[str]
-
-
 def shard_places(tensors: Mapping[str, torch.Tensor]) -> dict[str, Place]:
     """The place of each plain part that is a shard of a DTensor."""
-    found = {}
+    found, meshes = {}, dict[int, bytes]()
     for name, tensor in tensors.items():
         if hasattr(tensor, "__create_chunk_list__") and hasattr(tensor, "device_mesh"):
             (chunk,) = tensor.__create_chunk_list__()
-            mesh = tuple(tensor.device_mesh.mesh.flatten().tolist())
+            if (mesh := meshes.get(id(tensor.device_mesh))) is None:
+                mesh = meshes[id(tensor.device_mesh)] = digest(tensor.device_mesh.mesh)
             place = Place(tuple(tensor.shape), tuple(chunk.offsets), tuple(chunk.sizes), mesh)
             for suffix, part in plain_parts(tensor).items():
                 if part.shape == place.sizes or not (suffix or part.numel()):
@@ -55,40 +54,31 @@ def shard_places(tensors: Mapping[str, torch.Tensor]) -> dict[str, Place]:
     return found
 
 
-def describe(tensor: torch.Tensor, place: Place | None, *, compared: bool) -> Piece:
-    digest = b""
-    if compared and tensor.numel():
-        content = tensor.cpu().contiguous().as_strided([tensor.numel()], [1])
-        digest = hashlib.sha256(content.view(torch.uint8).numpy().data).digest()[:16]
-    return Piece(place or Place.entire(tensor.shape), tensor.dtype, digest)
+def digest(tensor: torch.Tensor) -> bytes:
+    if not tensor.numel():
+        return bytes(DIGEST_BYTES)
+    content = tensor.cpu().contiguous().as_strided([tensor.numel()], [1])
+    return hashlib.sha256(content.view(torch.uint8).numpy().data).digest()[:DIGEST_BYTES]
 
 
 def name_of(key: str) -> str:
     return _VARIANT.sub("", key)
 
 
-def divide(inventories: Sequence[Mapping[str, Piece]]) -> list[Share]:
-    """Give each distinct piece one key and one writer, and spread replicas' writes over their holders."""
+def keys(inventories: Sequence[Mapping[str, Piece]]) -> list[dict[str, str]]:
+    """Each rank's key in the checkpoint for each name. Ranks share one only if they hold the same whole."""
     holders: dict[str, dict[int, Piece]] = {}
     for rank, inventory in enumerate(inventories):
         for name, piece in inventory.items():
             holders.setdefault(name, {})[rank] = piece
-    shares = [Share({}, []) for _ in inventories]
-    loads = [0] * len(inventories)
+    found: list[dict[str, str]] = [{} for _ in inventories]
     for name, pieces in holders.items():
         variants = _variants(pieces)
         for ranks in variants:
             key = name if len(variants) == 1 else f"{name}@rank{min(ranks)}"
-            by_chunk: dict[tuple[tuple[int, ...], ...], list[int]] = {}
             for rank in ranks:
-                shares[rank].keys[name] = key
-                by_chunk.setdefault(pieces[rank].place[:3], []).append(rank)
-            for (whole, _, sizes), candidates in by_chunk.items():
-                if 0 not in sizes or 0 in whole:  # an empty shard would hide its neighbour's offset
-                    writer = min(candidates, key=loads.__getitem__)
-                    shares[writer].writes.append(name)
-                    loads[writer] += _RECORD_BYTES + torch.Size(sizes).numel() * pieces[writer].dtype.itemsize
-    return shares
+                found[rank][name] = key
+    return found
 
 
 def _variants(pieces: Mapping[int, Piece]) -> list[list[int]]:

@@ -2,20 +2,21 @@
 
 import io
 import pickle
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint.default_planner import DefaultSavePlanner, create_default_global_save_plan
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemWriter
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 
 from fp8guard.errors import GuardError
 from fp8guard.training.checkpoint import folder, sharding
-from fp8guard.training.checkpoint.sharding import Piece, Place
+from fp8guard.training.checkpoint.job import Stages
+from fp8guard.training.checkpoint.planning import Planner, write_item
+from fp8guard.training.checkpoint.sharding import Place
 
 VALUES = "values@rank{}"
 # The file writer holds a host copy of all that goes into one file.
@@ -39,19 +40,13 @@ class _Writer(FileSystemWriter):
         """It would record the draft's absolute path."""
 
 
-class _Planner(DefaultSavePlanner):
+class _Source(DefaultSavePlanner):
     def __init__(self, items: list[Item]) -> None:
         super().__init__()
         self._tensors = {item.index: tensor for item, tensor in items}
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
         return self._tensors[write_item.index]
-
-
-def _item(key: str, piece: Piece) -> WriteItem:
-    whole, offsets, sizes = map(torch.Size, piece.place[:3])
-    data = TensorWriteData(ChunkStorageMetadata(offsets, sizes), TensorProperties(piece.dtype), whole)
-    return WriteItem(MetadataIndex(key, offsets), WriteItemType.SHARD, tensor_data=data)
 
 
 def _files(items: list[Item]) -> Iterator[list[Item]]:
@@ -66,21 +61,22 @@ def _files(items: list[Item]) -> Iterator[list[Item]]:
     yield batch
 
 
-def write(draft: Path, contents: Contents, rank: int, size: int) -> Generator[bytes, list[bytes], None]:
-    """Fill `draft`. Each `yield` offers a message to the other ranks, and receives all of theirs.
+def write(draft: Path, contents: Contents, planner: Planner, rank: int, size: int) -> Stages:
+    """Fill `draft`. Each `yield` posts messages to other ranks, and receives those for this one.
 
     So the caller alone communicates, and can do so from another thread than the one that writes.
     """
     tensors, places = contents.tensors, contents.places
-    inventory = {n: sharding.describe(t, places.get(n), compared=size > 1) for n, t in tensors.items()}
-    inventories = yield pickle.dumps(inventory)
-    share = sharding.divide([pickle.loads(each) for each in inventories])[rank]
+    layout = {n: (places.get(n) or Place.entire(t.shape), t.dtype) for n, t in tensors.items()}
+    digests = [sharding.digest(t) if size > 1 else bytes(sharding.DIGEST_BYTES) for t in tensors.values()]
+    share = yield from planner.plan(layout, digests, rank)
 
     buffer = io.BytesIO()
-    torch.save({**contents.values, "keys": {n: key for n, key in share.keys.items() if key != n}}, buffer)
+    torch.save({**contents.values, "keys": share.renamed}, buffer)
     values = torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)
-    items = [(_item(share.keys[name], inventory[name]), tensors[name]) for name in share.writes]
-    items.append((_item(VALUES.format(rank), sharding.describe(values, None, compared=False)), values))
+    own = (name for name, writes in zip(layout, share.writes, strict=True) if writes)
+    items = [(write_item(share.renamed.get(name, name), *layout[name]), tensors[name]) for name in own]
+    items.append((write_item(VALUES.format(rank), Place.entire(values.shape), values.dtype), values))
     # With no copying ahead, this thread makes no CUDA stream of its own.
     storage = _Writer(draft, per_thread_copy_ahead=0)
     draft.mkdir(parents=True, exist_ok=True)
@@ -88,22 +84,23 @@ def write(draft: Path, contents: Contents, rank: int, size: int) -> Generator[by
     for index, batch in enumerate(_files(items)):
         before = [SavePlan([])] * (index * size + rank)  # the writer names files by their plan's position
         plan = storage.prepare_global_plan([*before, SavePlan([item for item, _ in batch])])[-1]
-        results += storage.write_data(plan, _Planner(batch)).wait()
+        results += storage.write_data(plan, _Source(batch)).wait()
     files = {
         name: folder.fingerprint(draft / name) for name in {r.storage_data.relative_path for r in results}
     }
-    reports = yield pickle.dumps((SavePlan([item for item, _ in items]), results, files))
+    reports = yield {0: pickle.dumps((items[-1][0], results, files))}
 
     if rank == 0:
-        _complete(draft, storage, [pickle.loads(report) for report in reports], contents.facts)
+        _complete(draft, storage, planner, [pickle.loads(each) for each in reports.values()], contents.facts)
 
 
-def _complete(draft: Path, storage: _Writer, reports: list[Any], facts: Mapping[str, Any]) -> None:
-    plans, results, files_by_rank = map(list, zip(*reports, strict=True))
+def _complete(
+    draft: Path, storage: _Writer, planner: Planner, reports: list[Any], facts: Mapping[str, Any]
+) -> None:
+    values, results, files_by_rank = map(list, zip(*reports, strict=True))
     files = {name: mark for each in files_by_rank for name, mark in each.items()}
     if not all((draft / name).exists() for name in files):
         raise GuardError("rank 0 cannot see the other ranks' files. Put run_dir on a shared file system")
-    _, metadata = create_default_global_save_plan(plans)
-    storage.finish(metadata, results)
+    storage.finish(planner.index(values), results)
     files[".metadata"] = folder.fingerprint(draft / ".metadata")
     folder.write_manifest(draft, {**facts, "world_size": len(reports), "files": dict(sorted(files.items()))})

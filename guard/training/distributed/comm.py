@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import socket
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -95,6 +95,20 @@ class Ranks:
         with self._in_touch():
             dist.all_gather_object(values, value, group=self._group)
         return values
+
+    def exchange_with_first(self, mail: Mapping[int, T]) -> dict[int, T]:
+        """Deliver messages, by rank, to and from the first rank. No other receives more than its own."""
+        if self._group is None:
+            return dict(mail)
+        everyone, first = range(self.size) if self.is_rank0 else (), self.world_ranks[0]
+        gathered: list[Any] = [None for _ in everyone]
+        answer: list[Any] = [None]
+        with self._in_touch():
+            dist.gather_object(mail.get(0), gathered or None, first, self._group)
+            dist.scatter_object_list(
+                answer, [mail.get(rank) for rank in everyone] or None, first, self._group
+            )
+        return {rank: message for rank, message in enumerate(gathered or answer) if message is not None}
 
     def first_problem(self, own: T | None) -> T | None:
         """That of the lowest rank which has one."""
