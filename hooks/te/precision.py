@@ -13,6 +13,13 @@ from fp8guard.hooks.te.private import Op
 from fp8guard.hooks.te.recipes import SaferRecipe, name_of
 
 
+def _overlap(module: Any, recipe: Any) -> AbstractContextManager[None]:
+    """Userbuffers are made for one format. All tensor-parallel peers give them up on the same step."""
+    if recipe is None and private.has_plain_userbuffers():
+        return contextlib.nullcontext()
+    return private.without_overlap(module)
+
+
 class Switch:
     """Until `remove`, a layer runs in the `safer` recipe, or outside FP8 if that is None.
 
@@ -48,7 +55,11 @@ class Switch:
     def _around_op(self, args: tuple[Any, ...]) -> Iterator[None]:
         safer = self._safer
         recipe = None if safer is None else safer.for_call(args, {})
-        with private.swapped(self._module, safer.casts if safer else None), private.autocast(recipe):
+        with (
+            private.swapped(self._module, safer.casts if safer else None),
+            private.autocast(recipe),
+            _overlap(self._module, recipe),
+        ):
             yield
 
     def _enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -64,13 +75,11 @@ class Switch:
         if reduces and recipe is None and torch.is_grad_enabled():
             trains = any(operand.requires_grad for operand in (*args[:1], *module.parameters()))
             updates = trains and private.claim_backward_update(module)
-        contexts: list[AbstractContextManager[Any]] = [private.autocast(recipe)]
+        contexts: list[AbstractContextManager[Any]] = [private.autocast(recipe), _overlap(module, recipe)]
         if safer is not None:
             contexts.append(private.swapped(module, safer.casts))
         if recipe is None:
             contexts.append(private.shadowed(module, stored_weights.dequantized(module)))
-        if recipe is not None or not private.has_plain_userbuffers():
-            contexts.append(private.without_overlap(module))
         with ExitStack() as stack:
             for context in contexts:
                 stack.enter_context(context)

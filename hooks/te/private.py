@@ -357,6 +357,8 @@ def has_plain_userbuffers() -> bool:
 
 def without_overlap(module: Any) -> AbstractContextManager[None]:
     """The module gathers and scatters by ordinary collectives, and not through userbuffers."""
+    if isinstance(module, Op):
+        return shadowed(module.op, {"_userbuffers_options": None})
     options = [name for name in vars(module) if name.startswith(("ub_overlap_", "ub_bulk_"))]
     return shadowed(module, dict.fromkeys(options, False))
 

@@ -9,7 +9,9 @@ import torch
 import transformer_engine.pytorch as te
 from transformer_engine.pytorch.module import base
 
+from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.te import private
+from tests.support.processes import run_ranks
 from tests.support.readings import Seen
 from tests.support.recipes import fp8_weights, te_recipe
 from tests.support.toys import autocast
@@ -80,6 +82,17 @@ def test_fp8_weights_outside_fp8_add_their_exact_gradient_to_main_grad_once(watc
     assert not same(run(layer, recipe, dtype=torch.bfloat16), run(plain, None, dtype=torch.bfloat16))
 
 
+@newest
+def test_an_op_with_an_fp8_weight_adds_to_main_grad_outside_fp8(watching):
+    with fp8_weights(te_recipe("current")):
+        op = build("op", bias=False, accumulate_into_main_grad=True)
+    accumulate_as_megatron_does(op)
+    with watching(op, lambda _: None).outside_fp8(["model"]):
+        y, _ = run(op, te_recipe("current"))
+    x = torch.randn(256, 128, generator=torch.Generator().manual_seed(1))
+    torch.testing.assert_close(op.weight.main_grad, 2 * y.T @ x)
+
+
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_gradient_that_could_not_reach_an_fp8_weight_is_refused_at_attach(watching, fused):
     with fp8_weights(te_recipe("current")):
@@ -132,6 +145,42 @@ def test_a_switched_layer_gives_up_overlap_that_is_set_up_for_fp8_alone(watching
         pytest.raises(LookupError, match="overlapped"),
     ):
         run(layer, recipe)
+
+
+@newest
+def test_sequence_parallel_peers_without_overlap_give_the_whole_layers_result():
+    def rank(number):
+        torch.manual_seed(0)
+        x, up, down = torch.randn(256, 128), torch.randn(256, 128) / 8, torch.randn(128, 256) / 8
+        options = {"bias": False, "tp_group": torch.distributed.group.WORLD, "sequence_parallel": True}
+        options |= {"ub_overlap_ag": True, "ub_overlap_rs": True}
+        ops_options = {
+            "tensor_parallel_group": options["tp_group"],
+            "tensor_parallel_mode": "row",
+            "sequence_parallel": True,
+        }
+        with userbuffers("FP8"):
+            first = te.Linear(128, 256, parallel_mode="column", ub_name="fc1", **options)
+            second = te.Linear(256, 128, parallel_mode="row", ub_name="fc2", **options)
+            op = te.ops.BasicLinear(256, 128, userbuffers_options={"comm_name": "fc2"}, **ops_options)
+            model = torch.nn.ModuleList([first, second, te.ops.Sequential(op)])
+            with torch.no_grad():
+                for layer, weight in (
+                    (first, up.chunk(2)),
+                    (second, down.chunk(2, 1)),
+                    (op, down.chunk(2, 1)),
+                ):
+                    layer.weight.copy_(weight[number])
+            watch, own = Fp8Layers(model, print), x.chunk(2)[number].requires_grad_()
+            with watch.outside_fp8(watch.layers), autocast(te_recipe("current")):
+                results = [last(first(own)) for last in model[1:]]
+            sum(results).sum().backward()
+        for result in results:
+            torch.testing.assert_close(result, (x @ up.T @ down.T).chunk(2)[number], rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(own.grad, 2 * torch.ones(128, 128) @ down @ up, rtol=1e-4, atol=1e-4)
+        return first.ub_overlap_ag_fprop and second.ub_overlap_rs_fprop
+
+    assert run_ranks(2, rank) == [True, True]
 
 
 @pytest.mark.parametrize(
