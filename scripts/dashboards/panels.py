@@ -125,7 +125,7 @@ def lines(
 
 def by_step(title: str, about: str, step: str, query: str, unit: str, *, log: bool = False) -> Panel:
     """One line for each run. `step` and `query` are by run, and their readings of one time make a point."""
-    queries = (step, f"{query} < +Inf")
+    queries = (f"{step} and on (run) {query}", f"{query} < +Inf")
     targets = [prometheus.Dataquery().expr(text).format(PromQueryFormat.TABLE).range() for text in queries]
     # The panel takes one table, whose first column must rise. Each run has rows of its own in it.
     steps = {

@@ -12,7 +12,7 @@ import fp8guard
 from fp8guard.record import Recorder, RunReader
 from fp8guard.training.recording import callback
 from fp8guard.training.recording.trackers import digest, tracking
-from fp8guard.training.recording.trackers.protocol import RUN, Row
+from fp8guard.training.recording.trackers.protocol import LAYERS, RUN, Row
 from tests.support.daemons import eventually, script
 from tests.support.runs import SyntheticRun
 from tests.support.toys import Toy, differing, journal
@@ -146,9 +146,12 @@ def test_a_wandb_row_keeps_the_step_that_the_guard_acted_on(tmp_path):
         client.follow()
         for first in (0, 10):
             wandb.log({"mine": 1})
+            if not first:
+                client.write([Row(LAYERS, step, 0.0, {"a/amax": step}) for step in (1, 2)])
             for step in range(first, first + 10):
                 client.write([Row(RUN, step, 0.0, {"loss": step}, notable=step == 4)])
-    assert read_wandb(tmp_path)[0]["fp8guard/loss"] == {4: 4, 19: 19}
+    series, _ = read_wandb(tmp_path)
+    assert series["fp8guard/loss"] == {4: 4, 19: 19} and series["fp8guard_layers/a/amax"] == {1: 1, 2: 2}
 
 
 def test_a_wandb_run_that_the_user_never_logs_to_gets_every_step_at_the_end(tmp_path):

@@ -5,7 +5,7 @@ the user's run, their own `log(step=...)` would be lost. So there it only adds t
 each section has a step axis of its own.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,10 +14,11 @@ from typing import Any
 import wandb
 
 from fp8guard.record.table import worst
-from fp8guard.training.recording.trackers.protocol import LAYERS, Row
+from fp8guard.training.recording.trackers.protocol import LAYERS, RUN, Row
 
 _MAX_HELD = 20_000
-_SILENT_STEPS = 500
+_SILENT_ROWS = 500
+_SPREAD = 64
 
 
 def _merged(old: Row, new: Row) -> Row:
@@ -41,7 +42,7 @@ class Client:
         self._own: Any = None
         self._defined: set[tuple[str, str]] = set()
         self._open: tuple[int, dict[str, Row]] = (0, {})  # the user's row, and what has been added to it
-        self._held: deque[Row] = deque(maxlen=_MAX_HELD)  # until the user's run has a row
+        self._held: deque[Row] = deque(maxlen=_MAX_HELD)  # until the user has opened a row for them
 
     def follow(self) -> None:
         self._users = wandb.run or self._users
@@ -58,25 +59,36 @@ class Client:
             self._join(run, rows)
         else:
             if self._held:
-                self._warn("W&B lacks the guard's charts: close the guard before you call wandb.finish()")
+                self._warn(
+                    "W&B lacks some of the guard's rows: close the guard before you call wandb.finish()"
+                )
             return
         if texts := {f"{row.section}/{key}": text for row in rows for key, text in row.texts.items()}:
             run.summary.update(texts)
 
     def _join(self, run: Any, rows: Sequence[Row]) -> None:
+        """With no `rows`, add all that is held."""
         if (number := run.step) == 0:
             self._held.extend(rows)
-            if rows[-1].step - self._held[0].step > _SILENT_STEPS:
+            if len(self._held) > _SILENT_ROWS:
                 self._warn(
                     "the guard's values join the rows that you log to W&B, and you have logged none. "
                     "Call wandb.log({}) each step, or they are written when the guard closes"
                 )
             return
         added = self._open[1] if self._open[0] == number else {}
-        for row in (*self._held, *rows):
-            added[row.section] = _merged(added[row.section], row) if row.section in added else row
-        self._open = (number, added)
+        waiting = [*self._held, *rows]
         self._held.clear()
+        # Layers and incidents come in bursts, so they are spread over the user's next rows.
+        counts = Counter(row.section for row in waiting)
+        room = {name: 0 if name in added else 1 + count // _SPREAD for name, count in counts.items()}
+        for row in waiting:
+            if row.section == RUN or room[row.section] > 0 or not rows:
+                added[row.section] = _merged(added[row.section], row) if row.section in added else row
+                room[row.section] -= 1
+            else:
+                self._held.append(row)
+        self._open = (number, added)
         run.log(self._data(run, added.values()), commit=False)
 
     def _log_each(self, run: Any, rows: Iterable[Row]) -> None:
