@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback
 
-from fp8guard.errors import GuardError
+from fp8guard.errors import GuardError, TrainingStopped
 from fp8guard.trainers import _accelerate_shared as shared
-from fp8guard.trainers import settings
+from fp8guard.trainers import _hub, settings
 from fp8guard.trainers.patches import Patches
 from fp8guard.trainers.trainer_guard import STATE_FILE, TrainerGuard
 from fp8guard.trainers.window import Window, count_tokens, fresh
@@ -25,14 +25,23 @@ def attach(trainer: Any, *, replay: bool = True, **options: Any) -> "Attachment"
         raise OptionError(f"attach takes a transformers.Trainer, not a {type(trainer).__name__}.")
     if not isinstance(replay, bool):
         raise OptionError(f"replay must be True or False, not {replay!r}.")
-    if any(isinstance(callback, Attachment) for callback in trainer.callback_handler.callbacks):
+    if is_attached(trainer):
         raise GuardError("This trainer is guarded already. Call close() on what attach returned first.")
     shared.require_supported(trainer.accelerator)
+    if trainer.args.optim.endswith("_layerwise") and trainer.optimizer is None:
+        raise GuardError(
+            "A layer-wise optimizer updates each weight inside the backward pass, where the guard cannot "
+            "stop it. Leave `_layerwise` out of optim=."
+        )
     options = settings.checked(options)
     settings.clipped_once(options, trainer.args.max_grad_norm, "max_grad_norm")
     # Trainers that generate their own batches do it there, and count the calls.
     repeatable = type(trainer)._prepare_inputs is Trainer._prepare_inputs
     return Attachment(trainer, options, replay=replay and repeatable)
+
+
+def is_attached(trainer: Any) -> bool:
+    return any(isinstance(callback, Attachment) for callback in trainer.callback_handler.callbacks)
 
 
 class Attachment(TrainerCallback):  # type: ignore[misc]
@@ -82,20 +91,27 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
         trainer = self._trainer
-        options = {
-            "run_dir": settings.run_dir_under(trainer._get_output_dir(self._call.get("trial"))),
-            "scheduler": trainer.lr_scheduler,
-            **settings.clipped_once(self._options, args.max_grad_norm, "max_grad_norm"),
-        }
+        options = settings.placed(
+            settings.clipped_once(self._options, args.max_grad_norm, "max_grad_norm"),
+            _hub.default_run_dir(trainer._get_output_dir(self._call.get("trial"))),
+            args.run_name if args.run_name != args.output_dir else None,  # its default, before transformers 5
+        )
+        options["scheduler"] = trainer.lr_scheduler
         guard = shared.start(trainer.accelerator, trainer.model_wrapped, [trainer.optimizer], options)
         self._guard, self._running = guard, True
         guard.patches.wrap(trainer, "training_step", self._training_step)
         guard.patches.wrap(trainer.optimizer, "step", self._optimizer_step)
         guard.patches.wrap(trainer, "log", self._log)
+        guard.patches.wrap(trainer, "_save_checkpoint", self._save_checkpoint)
         guard.patches.wrap(trainer, "_save_rng_state", self._save)
         guard.patches.wrap(trainer, "_load_best_model", self._load_best_model)
         if hasattr(trainer, "_get_grad_norm"):  # with expert parallelism it clips without the accelerator
             guard.patches.wrap(trainer, "_get_grad_norm", self._get_grad_norm)
+        if _hub.keep_out(trainer, guard.run_dir) and args.push_to_hub:
+            guard.warn(
+                f"this trainer leaves {guard.run_dir} out of what it pushes, but one without the guard would "
+                "not. Choose a run_dir outside output_dir, or one that begins with an underscore"
+            )
         if checkpoint := self._call.get("resume_from_checkpoint"):
             guard.load_from(checkpoint)
 
@@ -129,11 +145,23 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
             self.guard.settle()
 
     def on_evaluate(self, *_: Any, metrics: dict[str, float] | None = None, **__: Any) -> None:
-        if self._running and metrics and "eval_loss" in metrics:
-            self.guard.log(val_loss=metrics["eval_loss"])
+        """Called for each evaluation set. With several, the metrics begin with `eval_NAME`."""
+        for name, value in (metrics or {}).items() if self._running else ():
+            prefix = name.removesuffix("_loss")
+            if name == "eval_loss" or (name.startswith("eval_") and f"{prefix}_runtime" in (metrics or {})):
+                self.guard.log_validation(value)
 
     def _log(self, original: Callable[..., None], logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         original(logs | self.guard.figures() if "loss" in logs else logs, *args, **kwargs)
+
+    def _save_checkpoint(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A callback ahead of this one may save before the step has ended, as Trainer's does on SIGTERM."""
+        try:
+            self.guard.settle()
+        except TrainingStopped:
+            original(*args, **kwargs)  # or the folder would stay marked as incomplete
+            raise
+        return original(*args, **kwargs)
 
     def _save(self, original: Callable[[str], None], output_dir: str) -> None:
         """With the state that a resume needs, and before the checkpoint is complete or pushed."""

@@ -38,6 +38,15 @@ def _output_dir(trainer: Any) -> str:
     return str(trainer.strategy.broadcast(folder))
 
 
+def _run_name(trainer: Any, folder: str) -> str | None:
+    """The folder alone is `version_0` in every experiment."""
+    if (logger := trainer.logger) is None:
+        return None
+    named = logger.name not in (None, "", "lightning_logs")
+    experiment = logger.name if named else type(trainer.lightning_module).__name__
+    return f"{experiment}-{os.path.basename(folder)}".rstrip("-")
+
+
 @contextlib.contextmanager
 def _unlogged(module: Any) -> Iterator[None]:
     """Keep a rerun out of the module's logs and running metrics."""
@@ -82,14 +91,20 @@ class GuardCallback(*_bases()):  # type: ignore[misc]
                 "The guard cannot stop an update under DeepSpeed, which keeps the gradients to itself. "
                 "Use the DDP or model-parallel strategy."
             )
+        if type(trainer.strategy).__name__ == "FSDPStrategy":
+            raise GuardError(
+                "The guard does not support FSDP1, which strategy='fsdp' uses. "
+                "Use ModelParallelStrategy, which runs FSDP2."
+            )
         self._state = {}
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        folder = _output_dir(trainer)
+        given = settings.clipped_once(self._options, trainer.gradient_clip_val, "gradient_clip_val")
         options = {
-            "run_dir": settings.run_dir_under(_output_dir(trainer)),
+            **settings.placed(given, settings.run_dir_under(folder), _run_name(trainer, folder)),
             "scheduler": [config.scheduler for config in trainer.lr_scheduler_configs],
             "scaler": getattr(trainer.precision_plugin, "scaler", None),
-            **settings.clipped_once(self._options, trainer.gradient_clip_val, "gradient_clip_val"),
         }
         self._guard = attach_guard(pl_module, list(trainer.optimizers), options)
         self._fit = _Fit(self._guard, trainer, options["scaler"], replay=self._replay)
@@ -111,8 +126,11 @@ class GuardCallback(*_bases()):  # type: ignore[misc]
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         metrics = trainer.callback_metrics if self._fit is not None else {}
-        if name := next((name for name in _VALIDATION_LOSSES if name in metrics), None):
-            self.guard.log(val_loss=metrics[name])
+        for name in _VALIDATION_LOSSES:
+            each_set = [value for key, value in metrics.items() if key.startswith(f"{name}/dataloader_idx_")]
+            if losses := [metrics[name]] if name in metrics else each_set:
+                self.guard.log(val_loss=sum(losses) / len(losses))
+                return
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit is not None:

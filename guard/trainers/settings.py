@@ -36,3 +36,10 @@ def clipped_once(options: Mapping[str, Any], trainers: float | None, setting: st
 def run_dir_under(folder: str | os.PathLike[str] | None) -> str | None:
     """Beside the trainer's own output, unless that is in an object store."""
     return None if folder is None or "://" in os.fspath(folder) else os.path.join(folder, "fp8guard")
+
+
+def placed(options: Mapping[str, Any], run_dir: str | None, name: str | None = None) -> dict[str, Any]:
+    """With the trainer's defaults. A folder that the user has chosen names the run, as in any loop."""
+    if "run_dir" in options:
+        return dict(options)
+    return {"run_dir": run_dir, "name": name or None, **options}

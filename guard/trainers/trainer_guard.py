@@ -19,7 +19,6 @@ from fp8guard.training.judgement.rerun import LossClosure
 from fp8guard.training.options import Options, listed
 
 STATE_FILE = "fp8guard.pt"
-_COUNTS = ("flagged_steps", "skipped_steps", "rollbacks", "nonfinite_steps")
 
 
 class UpdateDropped(Exception):
@@ -45,17 +44,16 @@ class TrainerGuard(Guard):
         """The decision on the step under way, from `judge` until `settle`."""
         self.unclipped_norm: Any = None
         """The trainer's own figure, or `measure`'s. Without one, nothing has clipped the gradients."""
-        self._counts = dict.fromkeys(_COUNTS, 0)
-        self._fp8_layers = 0.0
+        self._validation: list[float] = []
         atexit.register(self._at_exit)
-
-    def figures(self) -> dict[str, float]:
-        """The headline figures, for a logger."""
-        now = {"fp8_layers": self._fp8_layers, "bf16_layers": len(self.bf16_layers)}
-        return {f"fp8guard/{name}": float(value) for name, value in (self._counts | now).items()}
 
     def warn(self, message: str) -> None:
         self._events.note("warning", f"warning: {message}")
+
+    def log_validation(self, loss: Any) -> None:
+        """One evaluation set's loss. The next step's `val_loss` is the mean over the sets."""
+        self._validation.append(float(loss))
+        self.log(val_loss=sum(self._validation) / len(self._validation))
 
     @torch.no_grad()
     def measure(self) -> None:
@@ -81,7 +79,7 @@ class TrainerGuard(Guard):
         if self.pending is None:
             if tokens is not None:
                 self.log(tokens=tokens)  # not `observe`: the trainer has weighted the ranks' losses
-            norm, self.unclipped_norm = self.unclipped_norm, None
+            norm, self.unclipped_norm, self._validation = self.unclipped_norm, None, []
             self.pending = self.decide(loss, norm, replay=replay)
         if DROPPING.isdisjoint(self.pending.actions):
             return True
@@ -102,24 +100,11 @@ class TrainerGuard(Guard):
         decision, self.pending = self.pending, None
         if decision is None:
             return
-        counts, signals = self._counts, decision.signals
-        counts["skipped_steps"] += not DROPPING.isdisjoint(decision.actions)
-        counts["nonfinite_steps"] += bool(signals.get("nonfinite"))
-        self._fp8_layers = signals.get("fp8_layers", 0.0)
         try:
-            decision = self.finish(decision)
+            self.finish(decision)
         except BaseException as error:
             self.fail(error)
             raise
-        counts["flagged_steps"] += bool(decision.proposed)
-        counts["rollbacks"] += "rollback" in decision.actions
-
-    def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "counts": dict(self._counts)}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._counts = {name: state.get("counts", {}).get(name, 0) for name in _COUNTS}
 
     def load_from(self, checkpoint: str | Path) -> None:
         """The trainer has resumed from this folder. The run goes on even without the guard's part."""
@@ -155,3 +140,5 @@ class TrainerGuard(Guard):
             self.fail(error)
         elif self._ranks.size == 1:
             self.close()
+        else:
+            self._shutdown.close(failed=False, may_save=False)

@@ -16,7 +16,7 @@ class Runs:
     def job(self, steps, rules=None, *, guard=True, folder=None, **settings):
         self._count += 1
         self.folder = folder or self._root / f"job{self._count}"
-        self.run_dir = self.folder / "fp8guard"
+        self.run_dir = self.folder / ("_fp8guard" if self.trainer == "huggingface" else "fp8guard")
         options = {"snapshot_every": 4} | (guard if isinstance(guard, dict) else {})
         if rules is not None:
             options["rules"] = self._root / f"rules{self._count}.yaml"
@@ -37,6 +37,9 @@ class Runs:
 
     def causes(self):
         return {event["step"]: event["cause"] for event in journal(self.run_dir) if "cause" in event}
+
+    def name(self):
+        return self.reader().name
 
     def status(self):
         return self.reader().state()["status"]

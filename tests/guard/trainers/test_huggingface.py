@@ -1,12 +1,19 @@
+from pathlib import Path
+
 import pytest
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+from huggingface_hub import HfApi
+from huggingface_hub.utils import filter_repo_objects
+from safetensors.torch import load_file
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 import fp8guard
+from fp8guard.record import RunReader
 from fp8guard.trainers.huggingface import attach
 from tests.support.toys import interventions, journal
 from tests.support.trainers.accelerate import fresh_state
 from tests.support.trainers.huggingface import InOrder, build
+from tests.support.trainers.task import batch
 
 
 @pytest.fixture
@@ -90,3 +97,94 @@ def test_a_trainer_that_makes_its_own_batches_is_not_replayed(runs):
 def test_a_wrong_option_fails_at_attach(runs, options, message):
     with pytest.raises((fp8guard.GuardError, ValueError), match=message):
         attach(build(runs.job(1)), **options)
+
+
+def pushed(built, monkeypatch):
+    """The files that `push_to_hub` would upload, by the Hub client's own filter."""
+    uploads = []
+
+    def upload_folder(*_, folder_path, ignore_patterns, **__):
+        files = [
+            path.relative_to(folder_path).as_posix()
+            for path in Path(folder_path).rglob("*")
+            if path.is_file()
+        ]
+        uploads.extend(filter_repo_objects(files, ignore_patterns=ignore_patterns))
+
+    monkeypatch.setattr(HfApi, "upload_folder", upload_folder)
+    monkeypatch.setattr("transformers.trainer.upload_folder", upload_folder, raising=False)
+    built.hub_model_id, built.push_in_progress = "someone/model", None
+    monkeypatch.setattr(built, "create_model_card", lambda **_: None)
+    built.push_to_hub()
+    return set(uploads)
+
+
+@pytest.mark.parametrize("place", [None, "fp8guard", "logs/guard[1]", "."])
+def test_no_run_directory_is_pushed_to_the_hub(runs, monkeypatch, place):
+    built = build(runs.job(2))
+    attachment = attach(built, run_dir=place and runs.folder / place, checkpoint_every=1)
+    built.train()
+    attachment.close()
+
+    assert any((attachment.guard.run_dir / "checkpoints").iterdir())
+    assert pushed(built, monkeypatch) == {"model.safetensors", "training_args.bin"}
+
+
+def test_a_run_begun_in_the_released_location_resumes_there(runs):
+    runs.train(2, guard={"run_dir": runs.job(0).folder / "fp8guard"}, save_at=2, folder=runs.folder)
+    runs.train(4, save_at=2, resume=True, folder=runs.folder)
+
+    assert RunReader(runs.folder / "fp8guard").run_series("loss").steps.tolist() == [0, 1, 2, 3]
+    assert not runs.run_dir.exists()
+
+
+@pytest.mark.parametrize(("given", "name"), [({}, "job1"), ({"run_name": "sft-7b"}, "sft-7b")])
+def test_the_run_is_named_as_the_trainers_is(runs, given, name):
+    attach(built := build(runs.job(1), **given))
+    built.train()
+
+    assert runs.name() == name
+
+
+@pytest.mark.skipif(not hasattr(TrainingArguments, "enable_jit_checkpoint"), reason="needs transformers 5")
+@pytest.mark.parametrize("moment", ["on_pre_optimizer_step", "on_optimizer_step"])
+def test_the_checkpoint_on_preemption_is_complete_and_resumes(runs, moment):
+    job = runs.job(9, "rules:\n  - {name: back, when: step == 6, action: rollback}\n")
+    built = build(job, enable_jit_checkpoint=True)
+    (jit,) = (each for each in built.callback_handler.callbacks if hasattr(each, "jit_manager"))
+
+    def request(_, args, state, *rest, **kwargs):  # as its handler of SIGTERM does, from a timer
+        jit.jit_manager.is_checkpoint_requested |= state.global_step == 6
+
+    built.callback_handler.callbacks.insert(0, type("Signal", (TrainerCallback,), {moment: request})())
+    attach(built, **job.guard)
+    built.train()
+    (saved,) = job.folder.glob("checkpoint-*")
+
+    assert not (saved / "checkpoint-is-incomplete.txt").exists()
+    if moment == "on_optimizer_step":  # the rollback comes first, so the weights and the guard's state agree
+        assert load_file(saved / "model.safetensors")["head.weight"].equal(built.model.head.weight)
+    attachment = attach(resumed := build(job), **job.guard)
+    resumed.train(resume_from_checkpoint=str(saved))
+    assert attachment.guard.steps == 9 and attachment.guard.figures()["fp8guard/rollbacks"] == 1
+
+
+def test_val_loss_is_the_mean_of_several_evaluation_sets(runs):
+    built = build(runs.job(3, evaluate_every=1))
+    built.eval_dataset = {"code": [batch(998)], "long_prose": [batch(999)]}
+    attach(built)
+    built.train()
+    logged = [
+        [e[key] for e in built.state.log_history if key in e]
+        for key in ("eval_code_loss", "eval_long_prose_loss")
+    ]
+
+    assert runs.series("val_loss") == pytest.approx([(a + b) / 2 for a, b in zip(*logged, strict=True)][:2])
+
+
+def test_a_layer_wise_optimizer_is_refused_at_attach(runs):
+    built = build(runs.job(1), optim="galore_adamw_layerwise")
+    built.optimizer = None  # Trainer makes it in train()
+
+    with pytest.raises(fp8guard.GuardError, match="layer-wise"):
+        attach(built)

@@ -1,10 +1,15 @@
 import pickle
+import types
 
 import pytest
 import torch
 import torchmetrics
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.strategies import FSDPStrategy
+from torch.utils.data import DataLoader
 
 import fp8guard
+from fp8guard.record import RunReader
 from fp8guard.trainers.lightning import GuardCallback
 from tests.support.toys import interventions
 from tests.support.trainers.lightning import Module, build, fit
@@ -95,3 +100,21 @@ def test_the_callback_serves_a_second_fit_and_a_checkpoint_saved_after_it(runs):
     assert "training_step" not in vars(built.strategy)
     del callback.log, callback.log_dict  # Lightning's link to the module, and TE's layers do not pickle
     assert pickle.loads(pickle.dumps(callback)).state_dict().keys() == saved.keys()
+
+
+def test_val_loss_is_the_mean_of_several_loaders_and_the_run_is_named_after_the_experiment(runs):
+    class Several(Module):
+        def validation_step(self, batch, index, dataloader_idx):
+            self.log("val_loss", 1.0 + dataloader_idx, batch_size=1)
+
+    job = runs.job(2, evaluate_every=1)
+    built = build(job, logger=CSVLogger(job.folder, name="sweep"))
+    built.fit(Several(), iter(job.batches()), [DataLoader([0]), DataLoader([0])])
+    reader = RunReader(job.folder / "sweep/version_0/fp8guard")
+
+    assert reader.run_series("val_loss").values.tolist() == [1.5] and reader.name == "sweep-version_0"
+
+
+def test_fsdp1_is_refused_before_it_starts():
+    with pytest.raises(fp8guard.GuardError, match="FSDP1"):
+        GuardCallback().setup(types.SimpleNamespace(strategy=FSDPStrategy()), None, "fit")
