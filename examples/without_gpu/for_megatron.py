@@ -1,13 +1,17 @@
-"""Let Megatron Core's optimizers, DDP and schedules run on a CPU. On a GPU nothing here is needed."""
+"""Let Megatron's models, optimizers, schedules and `pretrain()` run on a CPU. A GPU needs none of this."""
 
 import contextlib
+import sys
+import types
 from unittest import mock
 
 import megatron.core.optimizer as optimizers
 import torch
 from megatron.core import utils
-from megatron.core.optimizer import clip_grads
+from megatron.core.optimizer import clip_grads, distrib_optimizer
+from megatron.core.tensor_parallel import layers, random
 from torch.overrides import TorchFunctionMode
+from transformer_engine.pytorch.tensor import utils as te_utils
 
 
 def _is_cuda(value):
@@ -19,21 +23,55 @@ class _CudaIsCpu(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if _is_cuda(kwargs.get("device")):
             kwargs["device"] = "cpu"
+        if function is torch.Tensor.to:
+            args = ["cpu" if _is_cuda(arg) else arg for arg in args]
         if function is torch.Tensor.type and len(args) == 1 and not kwargs:  # Megatron checks these names
             return function(*args).replace("torch.", "torch.cuda.")
         return function(*args, **kwargs)
 
 
+def _to_megatron(answer, real):
+    """torch itself, and the guard, must go on seeing no GPU."""
+    return lambda: answer if sys._getframe(1).f_globals["__name__"].startswith("megatron.") else real()
+
+
+def _scaled_copies(_kernel, _flag, lists, scale):
+    for source, target in zip(*lists, strict=True):
+        target.copy_(source * scale)
+
+
 @contextlib.contextmanager
 def on_cpu():
     """Redirect device calls, and choose the plain-torch fallbacks that Megatron ships."""
+    gpu = types.SimpleNamespace(name="CPU", major=9, minor=0, total_memory=2**36)
     with (
         _CudaIsCpu(),
+        torch.compiler.set_stance("force_eager"),
         mock.patch.object(torch.Tensor, "cuda", lambda tensor, *_, **__: tensor),
         mock.patch.multiple(
-            torch.cuda, current_device=lambda: "cpu", synchronize=lambda *_: None, current_stream=mock.Mock()
+            torch.cuda,
+            is_available=_to_megatron(True, torch.cuda.is_available),
+            device_count=_to_megatron(1, torch.cuda.device_count),
+            current_device=lambda: "cpu",
+            set_device=lambda _: None,
+            synchronize=lambda *_: None,
+            get_device_properties=lambda *_: gpu,
+            is_current_stream_capturing=lambda: False,
+            current_stream=mock.Mock(),
+            Stream=mock.Mock(),
+            stream=lambda _: contextlib.nullcontext(),
+            # The CPU's generator stands in for the device's.
+            manual_seed=lambda seed: torch.default_generator.manual_seed(seed),
+            get_rng_state=lambda *_, **__: torch.get_rng_state(),
+            set_rng_state=lambda state, *_: torch.set_rng_state(state),
+        ),
+        mock.patch.multiple(
+            random,
+            _get_cuda_rng_state=lambda *_, **__: torch.get_rng_state(),
+            _set_cuda_rng_state=lambda state, *_, **__: torch.set_rng_state(state),
         ),
         mock.patch.multiple(optimizers, Adam=torch.optim.AdamW, USING_PYTORCH_OPTIMIZER=True),
+        mock.patch.object(distrib_optimizer, "HAVE_APEX_OR_TE", False),
         mock.patch.multiple(
             clip_grads,
             multi_tensor_applier=utils.local_multi_tensor_applier,
@@ -42,5 +80,7 @@ def on_cpu():
         ),
         mock.patch.object(optimizers.optimizer, "multi_tensor_applier", utils.local_multi_tensor_applier),
         mock.patch.object(optimizers.optimizer, "multi_tensor_scale_impl", utils.local_multi_tensor_scale),
+        mock.patch.object(te_utils, "multi_tensor_applier", _scaled_copies, create=True),
+        mock.patch.object(layers, "_grad_accum_fusion_available", True),
     ):
         yield

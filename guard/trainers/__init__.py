@@ -9,9 +9,10 @@ if TYPE_CHECKING:
     from fp8guard.trainers import huggingface as huggingface
     from fp8guard.trainers import lightning as lightning
     from fp8guard.trainers import megatron as megatron
+    from fp8guard.trainers import megatron_lm as megatron_lm
     from fp8guard.trainers import torchtitan as torchtitan
 
-_MODULES = ("accelerate", "huggingface", "lightning", "megatron", "torchtitan")
+_MODULES = ("accelerate", "huggingface", "lightning", "megatron", "megatron_lm", "torchtitan")
 
 
 def __getattr__(name: str) -> ModuleType:

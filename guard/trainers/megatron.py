@@ -14,7 +14,9 @@ from megatron.core.pipeline_parallel import schedules
 from megatron.core.transformer.module import Float16Module
 
 from fp8guard.errors import GuardError
+from fp8guard.hooks import capture
 from fp8guard.trainers import settings
+from fp8guard.trainers._megatron_weights import QkClipping, gatherer
 from fp8guard.trainers.trainer_guard import TrainerGuard, attach_guard
 from fp8guard.training.options import OptionError, listed
 
@@ -31,19 +33,26 @@ def attach(model: Any, optimizer: Any, *, scheduler: Any = None, **options: Any)
             "For a torch optimizer, use fp8guard.attach."
         )
     options = settings.checked(options, supplied=("scaler",))
-    wrappers = list(_wrappers(optimizer))
+    if getattr(optimizer.config, "optimizer_cuda_graph", False):
+        raise GuardError(
+            "The optimizer's step runs from a CUDA graph, where the guard cannot drop an update. "
+            "Leave out --optimizer-cuda-graph."
+        )
+    chunks, wrappers = listed(model), list(_wrappers(optimizer))
     if not wrappers:
         raise GuardError("This rank's optimizer holds no parameters. Every rank must train some.")
     schedule = None if scheduler is None else _Schedule(scheduler)
     scalers = [each.grad_scaler for each in wrappers if getattr(each, "grad_scaler", None)]
     options = settings.clipped_once(options, optimizer.config.clip_grad, "clip_grad")
     options |= {"scheduler": schedule, "scaler": _Scalers(scalers) if scalers else None}
+    if gather := gatherer(chunks, wrappers):
+        options["gather_weights"] = gather
+    if any(getattr(getattr(chunk, "config", None), "cuda_graph_impl", "none") != "none" for chunk in chunks):
+        options["cuda_graphs"] = True
     # The inner optimizers hold the FP32 masters, so a rollback restores those with the model's weights.
-    guard = attach_guard(_named_stages(listed(model)), [each.optimizer for each in wrappers], options)
-    _Steps(guard, optimizer, schedule)
-    if hasattr(schedules, "forward_step_calc_loss"):
-        _observe_losses(guard)
-    if any(getattr(getattr(c, "ddp_config", None), "check_for_nan_in_grad", False) for c in listed(model)):
+    guard = attach_guard(_named_stages(chunks), [each.optimizer for each in wrappers], options)
+    _Steps(guard, chunks, optimizer, schedule, _Losses(guard, chunks))
+    if any(getattr(getattr(c, "ddp_config", None), "check_for_nan_in_grad", False) for c in chunks):
         guard.warn(
             "check_for_nan_in_grad ends the job before the guard can drop a NaN step. Turn it off "
             "(in Megatron-LM: --no-check-for-nan-in-loss-and-grad)"
@@ -59,54 +68,80 @@ def _wrappers(optimizer: Any) -> Iterator[Any]:
         yield optimizer
 
 
+def _bare(module: Any) -> Any:
+    return _bare(module.module) if isinstance(module, _BaseDataParallel | Float16Module) else module
+
+
 def _named_stages(chunks: list[Any]) -> Any:
     """Every pipeline stage numbers its layers from 0, and the guard takes equal names for replicas."""
-
-    def bare(module: Any) -> Any:
-        return bare(module.module) if isinstance(module, _BaseDataParallel | Float16Module) else module
-
     rank = parallel_state.get_pipeline_model_parallel_rank()
     size = parallel_state.get_pipeline_model_parallel_world_size()
     if size * len(chunks) <= 1 or not all(isinstance(chunk, torch.nn.Module) for chunk in chunks):
-        return [bare(chunk) for chunk in chunks]
-    return torch.nn.ModuleDict({f"stage{i * size + rank}": bare(chunk) for i, chunk in enumerate(chunks)})
+        return [_bare(chunk) for chunk in chunks]
+    return torch.nn.ModuleDict({f"stage{i * size + rank}": _bare(chunk) for i, chunk in enumerate(chunks)})
 
 
-def _observe_losses(guard: TrainerGuard) -> None:
+class _Losses:
     """The schedules call the loss function on the last stage only. The vote takes it to the others."""
-    signature = inspect.signature(schedules.forward_step_calc_loss)
-    copies = parallel_state.get_tensor_model_parallel_world_size()
 
-    def calc_loss(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        call = signature.bind(*args, **kwargs)
+    def __init__(self, guard: TrainerGuard, chunks: list[Any]) -> None:
+        self._guard, self._models = guard, [_bare(chunk) for chunk in chunks]
+        self._copies = parallel_state.get_tensor_model_parallel_world_size()
+        self._captured: list[tuple[Any, ...]] = []
+        if hasattr(schedules, "forward_step_calc_loss"):
+            self._signature = inspect.signature(schedules.forward_step_calc_loss)
+            guard.patches.wrap(schedules, "forward_step_calc_loss", self._calc_loss)
+
+    def _calc_loss(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        call = self._signature.bind(*args, **kwargs)
         loss_func, given = call.arguments["loss_func"], call.arguments
-        training = torch.is_grad_enabled() and given["model"].training
+        training = (
+            torch.is_grad_enabled() and given["model"].training and _bare(given["model"]) in self._models
+        )
 
         def observed(output: Any) -> Any:
             outputs = loss_func(output)
             if len(outputs) == 3:  # a sum over tokens, and their number
-                guard.observe(outputs[0].detach() / outputs[1].clamp(min=1), outputs[1] / copies)
+                self._note(outputs[0].detach() / outputs[1].clamp(min=1), outputs[1] / self._copies)
             else:
-                guard.observe(outputs[0])
+                self._note(outputs[0].detach().clone())
             return outputs
 
         if training and loss_func is not None and not given["collect_non_loss_data"]:
             given["loss_func"] = observed
         return original(*call.args, **call.kwargs)
 
-    guard.patches.wrap(schedules, "forward_step_calc_loss", calc_loss)
+    def _note(self, *values: Any) -> None:
+        if capture.capturing():
+            self._captured.append(values)
+        else:
+            self._guard.observe(*values)
+
+    def observe_replayed(self) -> None:
+        """A full-iteration graph calls no loss function, but a replay refills its capture's tensors."""
+        for values in self._captured:
+            self._guard.observe(*values)
 
 
 class _Steps:
     """`step` copies `main_grad` to the masters, unscales, clips and then calls `step_with_ready_grads`."""
 
-    def __init__(self, guard: TrainerGuard, optimizer: Any, schedule: "_Schedule | None") -> None:
-        self._guard, self._optimizer, self._schedule = guard, optimizer, schedule
+    def __init__(
+        self,
+        guard: TrainerGuard,
+        chunks: list[Any],
+        optimizer: Any,
+        schedule: "_Schedule | None",
+        losses: _Losses,
+    ) -> None:
+        self._guard, self._optimizer, self._schedule, self._losses = guard, optimizer, schedule, losses
         self._allowed = True
+        self._clipping = QkClipping(guard, chunks, guard.settle)
         for name in ("get_grad_norm", "clip_grad_norm"):
             guard.patches.wrap(optimizer, name, self._note_norm)
         guard.patches.wrap(optimizer, "step_with_ready_grads", self._update)
         guard.patches.wrap(optimizer, "step", self._step)
+        guard.patches.wrap(optimizer, "zero_grad", self._zero_grad)
         if schedule is not None:
             guard.patches.wrap(schedule.scheduler, "step", schedule.note_increment)
 
@@ -122,15 +157,23 @@ class _Steps:
 
     def _step(self, original: Callable[[], Any]) -> Any:
         guard = self._guard
-        guard.unclipped_norm = None
-        result = original()
-        if guard.pending is None:  # the loss scaler found an overflow
-            guard.unclipped_norm = math.inf
-            self._allowed = guard.judge()
         guard.settle()
+        guard.unclipped_norm = None
+        self._losses.observe_replayed()
+        result = original()
+        if guard.pending is None:
+            # Megatron has left the update out: for a norm above its threshold, or else for an overflow.
+            guard.unclipped_norm = math.inf if result[1] is None else result[1]
+            self._allowed = guard.judge()
+        if not self._clipping.follows(dropped=not self._allowed):
+            guard.settle()
         if not self._allowed and self._schedule is not None:
             self._schedule.step()
         return result
+
+    def _zero_grad(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._guard.settle()  # the loop did not clip after all
+        original(*args, **kwargs)
 
 
 class _Schedule:

@@ -1,6 +1,7 @@
 """Guard torchtitan's Trainer, or the `Optim` of a loop of your own."""
 
 import io
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -29,14 +30,16 @@ def attach(trainer: Any, *, replay: bool = True, **options: Any) -> TrainerGuard
         )
     if not isinstance(replay, bool):
         raise OptionError(f"replay must be True or False, not {replay!r}.")
-    captured = optim.config.enable_cuda_graph and optim._run_update != optim._update
-    if captured or getattr(engine, "_forward_backward_cuda_graph_enabled", False):
+    if optim.config.enable_cuda_graph and optim._run_update != optim._update:
         raise GuardError(
-            "A replayed CUDA graph runs no Python, so the guard could neither watch a layer nor drop an "
-            "update. Set training.disable_cuda_graphs=True and optim.enable_cuda_graph=False."
+            "The optimizer's step runs from a CUDA graph, where the guard cannot drop an update. "
+            "Set optim.enable_cuda_graph=False."
         )
     options = settings.clipped_once(settings.checked(options), optim.config.max_norm, "max_norm")
-    options.setdefault("run_dir", settings.run_dir_under(getattr(engine, "output_dir", None)))
+    if engine is not None:
+        options = settings.placed(options, settings.run_dir_under(engine.output_dir), _run_name(engine))
+        if engine._forward_backward_cuda_graph_enabled:
+            options["cuda_graphs"], replay = True, False
     options["scheduler"] = optim.lr_schedulers
     if optim.ema is not None:
         options["state"] = {"ema": optim.ema, **options.get("state", {})}
@@ -48,6 +51,11 @@ def attach(trainer: Any, *, replay: bool = True, **options: Any) -> TrainerGuard
         if hasattr(getattr(engine, "checkpointer", None), "_load_checkpoint"):
             _Saved(guard, engine)
     return guard
+
+
+def _run_name(engine: Any) -> str | None:
+    """A dump folder of the user's own names the run. Every job's default one is `outputs`."""
+    return engine.model_cls.__name__ if os.path.basename(engine.output_dir) == "outputs" else None
 
 
 class _Steps:

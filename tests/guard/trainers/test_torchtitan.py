@@ -53,15 +53,15 @@ def test_the_validation_loss_reaches_the_rules(runs):
     assert runs.series("val_loss") == [1.5]
 
 
-def test_the_container_alone_and_cuda_graphs(runs):
+def test_the_container_alone_and_a_captured_optimizer(runs):
     job = runs.job(2, faults={0: "nan"})
 
     def train(_):
         with on_cpu():
             built = build(job)
         optim, (model,) = built.engine.optim, built.engine.model_parts
-        built.engine._forward_backward_cuda_graph_enabled = True
-        with pytest.raises(fp8guard.GuardError, match="disable_cuda_graphs"):
+        optim.config.enable_cuda_graph, optim._run_update = True, lambda loss: None
+        with pytest.raises(fp8guard.GuardError, match="enable_cuda_graph=False"):
             fp8guard.trainers.torchtitan.attach(built)
         updated = []
         with fp8guard.attach(

@@ -1,0 +1,173 @@
+"""Guard Megatron-LM's `pretrain()`, which builds the model and the optimizer itself."""
+
+import importlib
+import inspect
+import io
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from fp8guard import trainers
+from fp8guard.errors import GuardError
+from fp8guard.trainers import settings
+from fp8guard.trainers.patches import Patches
+
+if TYPE_CHECKING:
+    from fp8guard.trainers.trainer_guard import TrainerGuard
+
+_KEY = "fp8guard"
+
+
+def install(**options: Any) -> "Pretraining":
+    """Guard every `pretrain()` from now on, on every rank. The options are those of `fp8guard.attach`."""
+    return Pretraining(settings.checked(options))
+
+
+class Pretraining:
+    """Each call of Megatron's `train` gets a guard. `pretrain` loads before that, and saves after it."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
+        self._training = training = importlib.import_module("megatron.training.training")
+        checkpointing = importlib.import_module("megatron.training.checkpointing")
+        self._signatures = {n: inspect.signature(getattr(training, n)) for n in ("train", "training_log")}
+        self._guard: TrainerGuard | None = None
+        self._running = False
+        self._loaded: Any = None  # each pipeline stage's state, from a checkpoint
+        self._last: dict[str, Any] | None = None  # this rank's, as training ended
+        self._saving: Any = None
+        self._patches = patches = Patches()
+        patches.wrap(training, "train", self._train)
+        patches.wrap(training, "training_log", self._log)
+        patches.wrap(training, "evaluate", self._evaluate)
+        patches.wrap(training, "save_checkpoint", self._save)
+        patches.wrap(checkpointing, "generate_state_dict", self._state_dict)
+        patches.wrap(checkpointing, "_load_base_checkpoint", self._load)
+
+    @property
+    def guard(self) -> "TrainerGuard":
+        """The guard of the training under way, or of the last one."""
+        if self._guard is None:
+            raise GuardError("The guard starts with pretrain().")
+        return self._guard
+
+    def close(self) -> None:
+        """Leave Megatron as it was before `install`. Safe to repeat."""
+        self._patches.undo()
+        if self._running:
+            self._running = False
+            self.guard.close()
+
+    def start(self, model: Any, optimizer: Any, scheduler: Any) -> "TrainerGuard | None":
+        args = self._training.get_args()
+        run_dir = settings.run_dir_under(args.save or args.tensorboard_dir)
+        options = settings.placed(self._options, run_dir, getattr(args, "wandb_exp_name", None))
+        checked = args.check_for_nan_in_loss_and_grad and options.get("mode") != "observe"
+        if checked:
+            args.check_for_nan_in_loss_and_grad = False
+            for chunk in model:
+                chunk.ddp_config.check_for_nan_in_grad = False
+        guard = trainers.megatron.attach(model, optimizer, scheduler=scheduler, **options)
+        if checked:
+            _take_over_nan_check(guard)
+        if args.iteration:
+            self._resume(guard)
+        return guard
+
+    def _train(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = self._signatures["train"].bind(*args, **kwargs).arguments
+        self._last = None
+        guard = self.start(given["model"], given["optimizer"], given["opt_param_scheduler"])
+        if guard is None:
+            return original(*args, **kwargs)
+        self._guard, self._running = guard, True
+        guard.patches.on_undo(lambda: setattr(self, "_running", False))
+        try:
+            result = original(*args, **kwargs)
+            self._last = guard.state_dict() if self._running else None
+            return result
+        finally:
+            guard.close()
+
+    def _log(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        iteration = self._signatures["training_log"].bind(*args, **kwargs).arguments["iteration"]
+        if self._running and iteration % self._training.get_args().tensorboard_log_interval == 0:
+            figures = self.guard.figures()
+            if writer := self._training.get_tensorboard_writer():
+                for name, value in figures.items():
+                    writer.add_scalar(name, value, iteration)
+            if wandb := self._training.get_wandb_writer():
+                wandb.log(figures, iteration)
+        return original(*args, **kwargs)
+
+    def _evaluate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if self._running and (losses := result[0]):  # the last stage has them
+            self.guard.log_validation(losses.get("lm loss", next(iter(losses.values()))))
+        return result
+
+    def _save(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        state = self.guard.state_dict() if self._running else self._last
+        self._saving = None if state is None else _all_stages(state)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._saving = None
+
+    def _state_dict(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Inside the checkpoint, so that it is complete, moved and deleted together with the weights."""
+        state = original(*args, **kwargs)
+        if self._saving is not None:
+            state[_KEY] = self._saving
+        return state
+
+    def _load(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        self._loaded = (result[0] or {}).get(_KEY)
+        return result
+
+    def _resume(self, guard: "TrainerGuard") -> None:
+        import torch
+        from megatron.core import parallel_state
+
+        stages, self._loaded = self._loaded, None
+        if stages is None:
+            guard.warn("Megatron's checkpoint holds no state of the guard, which starts afresh")
+        elif len(stages) != parallel_state.get_pipeline_model_parallel_world_size():
+            guard.warn(
+                f"the checkpoint was saved by {len(stages)} pipeline stages, so the guard starts afresh"
+            )
+        else:
+            own = stages[parallel_state.get_pipeline_model_parallel_rank()]
+            guard.load_state_dict(torch.load(io.BytesIO(own.cpu().numpy().tobytes()), weights_only=True))
+
+
+def _all_stages(state: dict[str, Any]) -> list[Any]:
+    """Collective. Megatron saves one copy of what is not sharded, and expects every rank to hold the same."""
+    import torch
+    from megatron.core import parallel_state
+
+    torch.save(state, buffer := io.BytesIO())
+    group = parallel_state.get_pipeline_model_parallel_group()
+    stages: list[Any] = [None] * group.size()
+    torch.distributed.all_gather_object(stages, buffer.getvalue(), group=group)
+    torch.distributed.broadcast_object_list(stages, src=0)
+    return [torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in stages]
+
+
+def _take_over_nan_check(guard: "TrainerGuard") -> None:
+    """Megatron's own check ends the job before the verdict. This one comes after it."""
+
+    def judge(original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+        allowed = original(*args, **kwargs)
+        signals = guard.pending.signals if guard.pending else {}
+        if allowed and signals.get("nonfinite"):
+            raise GuardError(
+                f"Step {guard.steps} has a NaN or Inf loss or gradient, and no rule dropped it. Enforce a "
+                "rule on `nonfinite`, or pass --no-check-for-nan-in-loss-and-grad to let it land."
+            )
+        return allowed
+
+    guard.patches.wrap(guard, "judge", judge)
+    guard.warn(
+        "the guard takes over Megatron's check for NaN, so that such a step is dropped and the job goes on"
+    )

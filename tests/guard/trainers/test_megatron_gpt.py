@@ -1,0 +1,115 @@
+"""Megatron Core's real GPTModel on two ranks."""
+
+import pytest
+import torch
+
+from tests.support.processes import run_ranks
+from tests.support.toys import differing, interventions, journal
+from tests.support.trainers import gpt
+
+
+@pytest.fixture
+def trainer():
+    return "megatron"
+
+
+EVERY_ACTION = """
+rules:
+  - {name: see, when: amax > 0 and step == 1, action: alert}
+  - {name: slow, when: step == 2, action: lr, lr: {factor: 1.0e-9, steps: 1, ramp: 0}}
+  - {name: scales, when: step == 3, action: rescale}
+  - {name: out, when: step == 4, action: bf16, layers: ['*linear_fc1']}
+  - {name: in, when: step == 6, action: fp8}
+  - {name: nan, when: nonfinite, action: skip}
+  - {name: save, when: step == 13, action: checkpoint}
+  - {name: back, when: step == 14, action: rollback}
+  - {name: end, when: step == 16, action: stop}
+"""
+
+
+def moved(history, step):
+    before, after = history.held[step], history.held[step + 1]
+    return max(float((after[n] - before[n]).abs().max()) for n in before if n.endswith("master"))
+
+
+def rollback(runs):
+    (event,) = (event for event in journal(runs.run_dir) if event["action"] == "rollback")
+    return event["step"], event["restored_step"]
+
+
+@pytest.mark.parametrize("model", [{}, gpt.EXPERTS], ids=["dense", "experts"])
+def test_every_action_takes_effect_under_the_distributed_optimizer(runs, model):
+    options = runs.job(0, EVERY_ACTION).guard
+    ranks = run_ranks(2, lambda _: gpt.train(18, options, faults={8: "nan"}, overlap=True, **model))
+    done = [action for _, _, action in interventions(runs.run_dir)]
+    step, restored = rollback(runs)
+
+    assert done == ["alert", "lr", "rescale", "bf16", "fp8", "skip", "checkpoint", "rollback", "stop"]
+    assert runs.series("fp8_layers")[3:9] == [4, 4, 3, 3, 4, 4] and runs.series("tokens")[0] == 128
+    assert runs.series("loss")[0] == pytest.approx((ranks[0].losses[0] + ranks[1].losses[0]) / 2)
+    assert any(path.is_file() for path in (runs.run_dir / "checkpoints").rglob("*"))
+    assert runs.status() == "stopped" and 0 < restored < step
+    for run in ranks:
+        assert moved(run, 2) < 1e-8 and moved(run, 3) > 1e-3 and moved(run, 5) > 1e-3
+        assert differing(run.held[8], run.held[9]) == []
+        assert differing(run.held[step + 1], run.held[restored]) == []
+        assert differing(run.weights[step + 1], run.weights[restored]) == []
+        assert run.stopped and len(run.losses) == 17
+    apart = differing(ranks[0].weights[-1], ranks[1].weights[-1])
+    assert all(".experts." in name for name in apart) and bool(apart) == bool(model)
+
+
+def test_an_overlapped_gather_is_completed_for_snapshots_and_exports_and_changes_no_result(runs, tmp_path):
+    options = runs.job(0, guard={"mode": "observe", "snapshot_every": 1}).guard
+    kept = {}
+
+    def after(guard, step):
+        if step == 2:
+            guard.export(tmp_path / "weights.pt")
+        if step == 3:
+            guard.snapshot()
+            kept.update(guard._snapshots.by_hand.tensors)
+
+    plain = run_ranks(2, lambda _: gpt.train(6, overlap=True))
+    observed = run_ranks(2, lambda _: (gpt.train(6, options, after=after, overlap=True), kept))
+    exported = torch.load(tmp_path / "weights.pt")
+
+    for alone, (run, snapshot) in zip(plain, observed, strict=True):
+        assert run.losses == alone.losses and differing(run.held[-1], alone.held[-1]) == []
+        assert all(exported[name].equal(value) for name, value in run.weights[3].items())
+        assert all(snapshot[f"model/{name}"].equal(value) for name, value in run.weights[4].items())
+
+
+def test_a_trial_finds_ruined_weights_under_an_overlapped_gather(runs):
+    options = runs.job(0).guard
+    ranks = run_ranks(2, lambda _: gpt.train(36, options, faults={20: "ruin"}, overlap=True))
+    step, restored = rollback(runs)
+
+    for run in ranks:
+        assert run.losses[20] > 10 and run.losses[-1] < 1 and restored <= 20
+        assert differing(run.weights[step + 1], run.weights[restored]) == []
+        assert differing(run.held[step + 1], run.held[restored]) == []
+
+
+def test_the_optimizer_that_shards_by_layer_still_waits_for_the_verdict(runs):
+    options = runs.job(
+        0, "extends: default\nrules:\n  - {name: back, when: step == 3, action: rollback}\n"
+    ).guard
+    ranks = run_ranks(2, lambda _: gpt.train(5, options, faults={1: "nan"}, sharding="by-layer"))
+
+    for run in ranks:
+        assert differing(run.weights[1], run.weights[2]) == [] and differing(run.weights[2], run.weights[3])
+        assert differing(run.weights[4], run.weights[0]) == differing(run.held[4], run.held[0]) == []
+
+
+def test_qk_clipping_is_part_of_a_snapshot_and_is_left_out_of_a_dropped_step(runs):
+    rules = "rules:\n  - {name: drop, when: step == 1, action: skip}\n"
+    options = runs.job(0, rules + "  - {name: back, when: step == 11, action: rollback}\n").guard
+    how = {"sharding": None, "qk_clip": True, "qk_clip_threshold": 1e-3}
+    (run,) = run_ranks(1, lambda _: gpt.train(13, options, **how))
+    step, restored = rollback(runs)
+    qkv = [weights["decoder.layers.0.self_attention.linear_qkv.weight"] for weights in run.weights]
+
+    assert qkv[1][:16].abs().mean() < qkv[0][:16].abs().mean() / 2  # the first head's queries
+    assert qkv[2].equal(qkv[1]) and restored > 2
+    assert differing(run.weights[step + 1], run.weights[restored]) == []
