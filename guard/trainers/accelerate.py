@@ -24,13 +24,27 @@ def attach(accelerator: Any, *, replay: LossClosure | None = None, **options: An
         raise OptionError("Call accelerator.prepare(model, optimizer) before attach.")
     if replay is not None and not callable(replay):
         raise OptionError(f"replay must be a function that returns the loss, not {replay!r}.")
+    return attach_to(accelerator, list(accelerator._optimizers), replay, options)
+
+
+def attach_to(
+    accelerator: Any, optimizers: list[Any], replay: LossClosure | None, options: dict[str, Any]
+) -> TrainerGuard:
+    """Guard these of its optimizers. What belongs only to its other ones is left out."""
+    others = [optimizer for optimizer in accelerator._optimizers if optimizer not in optimizers]
+    retired = _weights(others) - _weights(optimizers)
+    models = [
+        model
+        for model in accelerator._models
+        if retired.isdisjoint(own := set(map(id, model.parameters()))) or own & _weights(optimizers)
+    ]
     defaults = {
         "run_dir": settings.run_dir_under(accelerator.project_dir),
-        "scheduler": list(accelerator._schedulers),
+        "scheduler": [each for each in accelerator._schedulers if not set(each.optimizers) & set(others)],
     }
     options = defaults | settings.checked(options, supplied=("scaler",))
-    guard = steps.start(accelerator, list(accelerator._models), accelerator._optimizers, options)
-    _Loop(guard, accelerator, replay)
+    guard = steps.start(accelerator, models, optimizers, options)
+    _Loop(guard, accelerator, optimizers, replay)
     _follow_checkpoints(guard, accelerator)
 
     def log(original: Callable[..., None], values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
@@ -45,10 +59,16 @@ def attach(accelerator: Any, *, replay: LossClosure | None = None, **options: An
     return guard
 
 
+def _weights(optimizers: list[Any]) -> set[int]:
+    return {id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
+
+
 class _Loop:
-    def __init__(self, guard: TrainerGuard, accelerator: Any, replay: LossClosure | None) -> None:
+    def __init__(
+        self, guard: TrainerGuard, accelerator: Any, optimizers: list[Any], replay: LossClosure | None
+    ) -> None:
         self._guard, self._accelerator, self._replay = guard, accelerator, replay
-        self._optimizers = list(accelerator._optimizers)
+        self._optimizers = optimizers
         self._stepped: set[int] = set()
         self._judging = False
         guard.patches.wrap(accelerator, "backward", self._backward)

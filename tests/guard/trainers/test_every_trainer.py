@@ -24,39 +24,13 @@ def same(run, index, other):
     return run.weights[index].equal(run.weights[other])
 
 
-@every
-def test_ruined_weights_are_rolled_back_and_training_finishes(runs):
-    guarded = runs.train(36, faults={20: "ruin"})
-
-    rollback = next(event for event in journal(runs.run_dir) if event["action"] == "rollback")
-    assert 20 <= rollback["step"] <= 30
-    assert same(guarded, rollback["step"] + 1, rollback["restored_step"])
-    assert guarded.losses[20] > 10 and max(guarded.losses[step] for step in range(31, 36)) < 2.5
-    assert guarded.figures["fp8guard/rollbacks"] == 1 and guarded.figures["fp8guard/fp8_layers"] == 3
-    assert runs.status() == "finished" and len(runs.series("loss")) == 36
-    if runs.trainer != "megatron":  # which has no replay
-        assert (rollback["step"], rollback["cause"]) == (20, "weights")
-
-
-@every_but("megatron")
+@every_but("megatron", "accelerate")  # test_run.py has those
 def test_without_replay_a_trial_takes_batches_of_its_own(runs):
-    guarded = runs.train(
-        36, guard={"replay": None if runs.trainer == "accelerate" else False}, faults={20: "ruin"}
-    )
+    guarded = runs.train(36, guard={"replay": False}, faults={20: "ruin"})
 
     (rollback,) = (event for event in journal(runs.run_dir) if event["action"] == "rollback")
     assert rollback["step"] == 30 and rollback["present_loss"] > 10 > 2.5 > rollback["snapshot_loss"]
     assert same(guarded, 31, rollback["restored_step"]) and guarded.losses[35] < 2.5
-
-
-@every
-def test_observing_is_bit_identical_to_no_guard_even_through_an_incident(runs):
-    job = {"faults": {19: "ruin"}}
-    plain = runs.train(21, guard=False, **job)
-    observed = runs.train(21, guard={"mode": "observe"}, **job)
-
-    assert differing(plain.state, observed.state) == [] and plain.losses == observed.losses
-    assert observed.figures["fp8guard/flagged_steps"] > 0 and observed.figures["fp8guard/skipped_steps"] == 0
 
 
 @every

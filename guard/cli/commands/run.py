@@ -1,0 +1,80 @@
+"""Run a training script under the guard, with no edit to it.
+
+It finds Hugging Face's Trainer, Lightning, Accelerate, torchtitan and Megatron. On several ranks:
+torchrun ... -m fp8guard run [OPTIONS] SCRIPT [ARGS]
+"""
+
+import argparse
+import ast
+import dataclasses
+import inspect
+import itertools
+import os
+import typing
+from collections.abc import Sequence
+from typing import Any
+
+from fp8guard.errors import GuardError
+from fp8guard.training.options import Options
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS]"
+    parser.allow_abbrev = False  # or an argument of the script could be taken for an ambiguous one of ours
+    parser.add_argument("-m", dest="as_module", action="store_true", help="run a module, as python -m does")
+    about = _descriptions()
+    for name, how in _flags().items():
+        parser.add_argument(f"--{name.replace('_', '-')}", help=about.get(name), **how)
+    parser.add_argument(
+        "--no-replay", dest="replay", action="store_false", help="Never run a training step a second time."
+    )
+    parser.add_argument("script", metavar="SCRIPT [ARGS]", nargs=argparse.REMAINDER, help="passed to Python")
+
+
+def _flags() -> dict[str, dict[str, Any]]:
+    """Each option of `attach` whose value can be typed, and how argparse reads it."""
+    flags: dict[str, dict[str, Any]] = {}
+    for option in dataclasses.fields(Options):
+        union = type(option.type) in (type(int | None), type(typing.Optional[int]))  # noqa: UP045
+        kinds = typing.get_args(option.type) if union else (option.type,)
+        if any(typing.get_origin(kind) in (Sequence, list, tuple) for kind in kinds):
+            flags[option.name] = {"type": lambda text: text.split(","), "action": "extend", "metavar": "A,B"}
+        elif bool in kinds:
+            flags[option.name] = {"action": argparse.BooleanOptionalAction}
+        elif kinds[0] in (int, float):
+            flags[option.name] = {"type": kinds[0], "metavar": "N"}
+        elif kinds[0] is str:
+            flags[option.name] = {}
+    return flags
+
+
+def _descriptions() -> dict[str, str]:
+    """The string under each field, which Python does not keep."""
+    (definition,) = ast.parse(inspect.getsource(Options)).body
+    return {
+        ast.unparse(field.target): str(ast.literal_eval(after.value)).replace("%", "%%")
+        for field, after in itertools.pairwise(typing.cast(ast.ClassDef, definition).body)
+        if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr)
+    }
+
+
+def run(args: argparse.Namespace) -> int:
+    from fp8guard.trainers import settings
+    from fp8guard.trainers.launch import process
+
+    script = args.script[1:] if args.script[:1] == ["--"] else args.script
+    if not script:
+        raise GuardError("Name what to run: fp8guard run [OPTIONS] SCRIPT [ARGS], or -m MODULE [ARGS].")
+    if not args.as_module and not os.path.exists(script[0]):
+        raise GuardError(
+            f"There is no script {script[0]}. Give a Python file with no `python` before it, or -m MODULE. "
+            "A launcher goes first, as in: torchrun ... -m fp8guard run SCRIPT"
+        )
+    options = {name: value for name in _flags() if (value := getattr(args, name)) is not None}
+    for name in options.keys() & {"rules", "run_dir"}:  # the script may change its working directory
+        path = os.path.expanduser(options[name])
+        if name == "run_dir" or os.path.isfile(path):
+            options[name] = os.path.abspath(path)
+    process.become(
+        ["-m", *script] if args.as_module else script, settings.checked(options), replay=args.replay
+    )

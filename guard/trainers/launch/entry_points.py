@@ -1,0 +1,189 @@
+"""Where each trainer begins to train, and the guard that is attached there."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from fp8guard import trainers
+from fp8guard.trainers.launch.imports import after_import
+from fp8guard.trainers.launch.session import Session
+from fp8guard.trainers.patches import Patches
+
+
+def follow(session: Session) -> None:
+    loops = _Accelerators(session)
+    hooks: dict[str, tuple[str, Callable[..., Any]]] = {
+        "fp8guard.training.builder": ("build", session.build),
+        "transformers.trainer": ("Trainer.train", functools.partial(_huggingface, session, loops)),
+        "lightning.pytorch.trainer.trainer": ("Trainer.fit", functools.partial(_lightning, session)),
+        "pytorch_lightning.trainer.trainer": ("Trainer.fit", functools.partial(_lightning, session)),
+        "accelerate.accelerator": ("Accelerator.prepare", loops.prepare),
+        "torchtitan.trainer": ("Trainer.train", functools.partial(_torchtitan, session)),
+        "megatron.core.optimizer": ("get_megatron_optimizer", (core := _MegatronLoops(session)).optimizer),
+        "megatron.core.optimizer.muon": ("get_megatron_muon_optimizer", core.optimizer),
+        "megatron.core.optimizer_param_scheduler": ("OptimizerParamScheduler.__init__", core.scheduler),
+    }
+    after_import(
+        {name: functools.partial(_intercept, *hook) for name, hook in hooks.items()}
+        | {
+            "megatron.training.training": functools.partial(_megatron_lm, session),
+            "torch.optim.optimizer": session.watch_optimizers,
+        }
+    )
+
+
+def _intercept(path: str, wrapper: Callable[..., Any], module: Any) -> None:
+    """Make a function or a method call `wrapper(original, ...)`, for as long as the process lives."""
+    *classes, name = path.split(".")
+    owner = functools.reduce(getattr, classes, module)
+    original = getattr(owner, name)
+    setattr(owner, name, functools.wraps(original)(lambda *a, **k: wrapper(original, *a, **k)))
+
+
+def _huggingface(
+    session: Session, loops: "_Accelerators", train: Callable[..., Any], trainer: Any, *args: Any, **kw: Any
+) -> Any:
+    integration = trainers.huggingface
+    loops.leave(trainer.accelerator)
+    if session.guarded or integration.is_attached(trainer):
+        return train(trainer, *args, **kw)
+    attachment = integration.attach(trainer, replay=session.replay, **session.options)
+
+    def begin(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if not session.guarded:  # one of the script's callbacks may have attached by now
+            with session.starting(attachment.close):
+                original(*args, **kwargs)
+
+    Patches().wrap(attachment, "on_train_begin", begin)
+    try:
+        return train(trainer, *args, **kw)
+    finally:
+        attachment.close()
+
+
+def _lightning(session: Session, fit: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    from fp8guard.trainers.launch.callback import GuardCallback
+
+    session.found_trainer()
+    if not any(isinstance(each, trainers.lightning.GuardCallback) for each in trainer.callbacks):
+        trainer.callbacks.insert(0, GuardCallback(replay=session.replay, **session.options))
+    return fit(trainer, *args, **kwargs)
+
+
+def _torchtitan(session: Session, train: Callable[..., Any], trainer: Any) -> Any:
+    if session.guarded:
+        return train(trainer)
+    with session.starting():
+        guard = trainers.torchtitan.attach(trainer, replay=session.replay, **session.options)
+    with guard:
+        return train(trainer)
+
+
+def _megatron_lm(session: Session, _module: Any) -> None:
+    def start(original: Callable[..., Any], *args: Any) -> Any:
+        if session.guarded:
+            return None
+        with session.starting():
+            return original(*args)
+
+    Patches().wrap(trainers.megatron_lm.install(**session.options), "start", start)
+
+
+class _Accelerators:
+    """The loop is the script's, and may prepare its parts one by one. So the guard waits for training."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._waiting: dict[Any, Patches] = {}
+        self._left: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._trained: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers
+
+    def leave(self, accelerator: Any) -> None:
+        """Hugging Face's Trainer runs this one."""
+        self._waiting.pop(accelerator, Patches()).undo()
+        self._left.add(accelerator)
+
+    def prepare(self, prepare: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+        self._waiting.pop(accelerator, Patches()).undo()
+        prepared = prepare(accelerator, *args, **kwargs)
+        if accelerator._models and self._untrained(accelerator) and accelerator not in self._left:
+            self._wait(accelerator)
+        return prepared
+
+    def _untrained(self, accelerator: Any) -> list[Any]:
+        """An accelerator still lists the optimizers of a script's earlier phases, or folds."""
+        return [optimizer for optimizer in accelerator._optimizers if optimizer not in self._trained]
+
+    def _wait(self, accelerator: Any) -> None:
+        import torch
+
+        from fp8guard.hooks.compilation import Tracing, untraced
+
+        def on_forward(model: Any, _inputs: Any) -> None:
+            if model.training and torch.is_grad_enabled():
+                self._start(accelerator)
+
+        patches = self._waiting[accelerator] = Patches()
+        for model in accelerator._models:
+            patches.on_undo(model.register_forward_pre_hook(untraced(on_forward, Tracing())).remove)
+        for name in ("load_state", "accumulate", "backward"):
+            self._start_before(accelerator, name, patches)
+
+    def _start_before(self, accelerator: Any, name: str, patches: Patches) -> None:
+        """`accelerator.backward(model(x))` looks the method up before the guard has wrapped it."""
+        original, removed = getattr(accelerator, name), False
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._start(accelerator)
+            return (getattr(accelerator, name) if removed else original)(*args, **kwargs)
+
+        def remove() -> None:
+            nonlocal removed
+            if removed := getattr(accelerator, name) is call:  # or the script has wrapped it in turn
+                setattr(accelerator, name, original)
+
+        setattr(accelerator, name, call)
+        patches.on_undo(remove)
+
+    def _start(self, accelerator: Any) -> None:
+        if (patches := self._waiting.pop(accelerator, None)) is not None:
+            patches.undo()
+            self._trained.update(optimizers := self._untrained(accelerator))
+            if optimizers and not self._session.guarded:
+                with self._session.starting(open_ended=True):
+                    trainers.accelerate.attach_to(accelerator, optimizers, None, self._session.options)
+
+
+class _MegatronLoops:
+    """A Megatron Core loop begins each step with `zero_grad_buffer`, on all its stages at once."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._waiting: dict[int, Patches] = {}
+        self._schedulers: dict[int, Any] = {}
+
+    def scheduler(self, init: Callable[..., None], scheduler: Any, *args: Any, **kwargs: Any) -> None:
+        init(scheduler, *args, **kwargs)
+        self._schedulers[id(scheduler.optimizer)] = scheduler
+
+    def optimizer(
+        self, make: Callable[..., Any], config: Any, model_chunks: Any, *args: Any, **kw: Any
+    ) -> Any:
+        optimizer = make(config, model_chunks, *args, **kw)
+        # Muon's factory has called the other one, for a part of the weights.
+        self._waiting.get(id(model_chunks[0]), Patches()).undo()
+        waiting = self._waiting[id(model_chunks[0])] = Patches()
+
+        def start(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            waiting.undo()
+            scheduler = self._schedulers.pop(id(optimizer), None)
+            if not self._session.guarded:
+                with self._session.starting(open_ended=True):
+                    options = self._session.options
+                    trainers.megatron.attach(model_chunks, optimizer, scheduler=scheduler, **options)
+            original(*args, **kwargs)
+
+        if hasattr(model_chunks[0], "zero_grad_buffer"):
+            waiting.wrap(model_chunks[0], "zero_grad_buffer", start)
+        return optimizer
