@@ -57,11 +57,15 @@ class SaferRecipe:
     def __init__(self, layer: Layer, name: str, warn: Callable[[str], None]) -> None:
         self.name, self._module, self._warn = name, layer.module, warn
         self.casts = private.Casts()
+        self._lack = private.unsupported(name)  # a run may resume on other GPUs than it moved on
         self._recipes: dict[str | None, Any] = {}
 
     def for_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The recipe for this call of the layer. None if the call is to run in high precision."""
         if not private.fp8_enabled():
+            return None
+        if self._lack:
+            self._warn(f"layers that were moved to {self.name} run in high precision: {self._lack}")
             return None
         outer = private.active_recipe()
         if not self._fits(args, kwargs, outer):

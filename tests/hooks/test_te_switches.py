@@ -261,6 +261,13 @@ def test_rows_that_mxfp8_cannot_divide_run_in_high_precision(watching, kind):
     assert "run in high precision" in warnings[0]
 
 
+def test_a_move_that_a_resumed_runs_gpu_cannot_follow_runs_in_high_precision(watching):
+    layer, warnings = build("Linear"), []
+    with mock.patch.object(private._manager, "is_mxfp8_available", return_value=(False, "Needs 10.0.")):
+        watching(layer, warnings.append).set_recipe("model", "mxfp8")
+    assert same(run(layer, te_recipe("current")), run(build("Linear"), None)) and "Needs 10.0" in warnings[0]
+
+
 @newest
 def test_a_backward_pass_in_high_precision_stays_there_and_a_copy_is_not_moved(watching):
     layer, override = build("Linear"), {"backward_override": "high_precision"}
