@@ -9,7 +9,14 @@ from fp8guard.explanation.advice import advise
 from fp8guard.explanation.words import counted, listed, named, sentence
 from fp8guard.record import Incident, RunReader, RunSeries, jsonable
 from fp8guard.record.concerns import why_accepted
-from fp8guard.record.incidents import QUIET_STEPS, first_step, main_finding, skipped_steps, was_applied
+from fp8guard.record.incidents import (
+    QUIET_STEPS,
+    first_step,
+    main_finding,
+    shows_damage,
+    skipped_steps,
+    was_applied,
+)
 from fp8guard.record.jsonfiles import Json
 from fp8guard.record.levels import acceptance
 
@@ -98,7 +105,7 @@ def _opening(incident: Incident) -> Json:
     """The first signal. A corrupt value comes before the rules that saw its effects at the same step."""
     acts = [event for event in incident.events if event["action"]]
     seen = [event for event in acts if not actions.is_trial_step(event)] or acts
-    corrupt = (e for e in seen if e["step"] == seen[0]["step"] and "corrupt_state" in e["signals"])
+    corrupt = (e for e in seen if e["step"] == seen[0]["step"] and shows_damage(e))
     return next(corrupt, seen[0])
 
 

@@ -152,6 +152,20 @@ def main_finding(events: Iterable[Json]) -> Json | None:
     return max((event for event in events if event.get("cause")), key=weight, default=None)
 
 
+def shows_damage(event: Json) -> bool:
+    """Whether a line is about a corrupt value itself, and not about what that did further on."""
+    tensors = event.get("tensors")
+    in_weight = isinstance(tensors, list) and str(tensors[:1] and tensors[0]).endswith("/weight")
+    jumped = in_weight and "amax" in event["signals"] and event["action"] == "rollback"
+    return jumped or "corrupt_state" in event["signals"]
+
+
+def _origins(acts: Sequence[Json]) -> list[str]:
+    """A corrupt value says more than the place where a NaN was first seen."""
+    damaged = [(e["layers"] or [e.get("first_bad_layer")])[0] for e in acts if shows_damage(e)]
+    return [str(layer) for layer in [*damaged, *(e.get("first_bad_layer") for e in acts)] if layer]
+
+
 def build(events: Sequence[Json], outcome: str, recovered_step: int | None, *, diagnosed: bool) -> Incident:
     """Every line of a step carries that step's cause and origin, so only `diagnosed` lines may claim them."""
     acts = [event for event in events if event["action"]]
@@ -161,7 +175,7 @@ def build(events: Sequence[Json], outcome: str, recovered_step: int | None, *, d
         outcome, recovered_step = "quiet", None
     start = number(first.get("first_time"), first["time"])
     finding = main_finding(events) if diagnosed else None
-    origins = [str(e["first_bad_layer"]) for e in acts if diagnosed and e.get("first_bad_layer")][:1]
+    origins = _origins(acts)[:1] if diagnosed else []
     located = next((event for event in acts if isinstance(event.get("rank"), int)), {})
     named = [
         layer for event in acts for layer in event["layers"] or (targets(event) if by_hand(event) else ())

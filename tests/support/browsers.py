@@ -1,5 +1,6 @@
 """Headless Chromium. Import both fixtures, and use `open_page(url)`."""
 
+import contextlib
 import os
 import shutil
 
@@ -13,6 +14,7 @@ FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
+PHONE = {"viewport": {"width": 390, "height": 844}, "has_touch": True, "is_mobile": True}
 HOSTILE = '</script><!--<b id="x">&amp;<a href="x">%{x}$$</a>'
 """A name that HTML, JSON in a script and plotly's labels would each take for markup."""
 
@@ -34,8 +36,14 @@ def chromium():
 
 @pytest.fixture
 def open_page(chromium):
+    with pages(chromium) as open_:
+        yield open_
+
+
+@contextlib.contextmanager
+def pages(chromium, **device):
     """Its pages list their `requests`. A script error or a breach of the page's policy fails the test."""
-    context, errors = chromium.new_context(viewport={"width": 1400, "height": 1200}), []
+    context, errors = chromium.new_context(**(device or {"viewport": {"width": 1400, "height": 1200}})), []
     context.set_default_timeout(180_000)
 
     def open_(url):
@@ -56,8 +64,22 @@ def x_range(page, chart):
     return page.evaluate("(id) => document.getElementById(id).layout.xaxis.range", chart)
 
 
+def marks(page):
+    """The incidents' marks as drawn: each one's step, and the middle of its circle on the screen."""
+    return page.evaluate("""() => {
+        const chart = document.getElementById("line");
+        const points = [...chart.querySelectorAll(".scatterlayer .trace")]
+            .find((group) => group.__data__[0].trace.name === "incidents")?.querySelectorAll(".point") ?? [];
+        return [...points].map((point) => {
+            const { x, y, width, height } = point.getBoundingClientRect();
+            return { step: point.__data__.x, x: x + width / 2, y: y + height / 2, size: width };
+        });
+    }""")
+
+
 def point_at(page, chart, step, height=0.5):
     """Screen coordinates of a step in a chart, `height` being a share of the way down."""
+    page.locator(f"#{chart}").scroll_into_view_if_needed()
     box = page.locator(f"#{chart} .nsewdrag").first.bounding_box()
     low, high = x_range(page, chart)
     return box["x"] + box["width"] * (step - low) / (high - low), box["y"] + box["height"] * height

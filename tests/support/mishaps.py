@@ -1,0 +1,105 @@
+"""Runs in which one known thing went wrong, most of them under a real guard. Each function writes one."""
+
+import contextlib
+import math
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import fp8guard
+from fp8guard.record import RunReader, control
+from tests.support.classifier import Classifier
+from tests.support.daemons import eventually, script
+from tests.support.toys import Toy, interventions
+
+_TRAINER = """
+import sys, time
+from tests.support.runs import SyntheticRun
+run = SyntheticRun(sys.argv[1])
+run.advance(20)
+print("ready", flush=True)
+time.sleep(600)
+"""
+
+
+@contextlib.contextmanager
+def _guarded(job, run_dir, **options):
+    options = {"expect_fp8": isinstance(job, Toy), "snapshot_every": 10, "clip_grad_norm": 1.0, **options}
+    with fp8guard.attach(job.model, job.optimizer, run_dir=run_dir, **options) as guard:
+        yield job, guard
+
+
+def _nan_batch(job, guard):
+    (loss := job.loss() * math.nan).backward()
+    guard.step(loss, replay=lambda: job.loss() * math.nan)
+    job.step += 1
+
+
+def raised_loss(run_dir):
+    with _guarded(Classifier(), run_dir) as (job, guard):
+        job.train(guard, 100)
+        loss = job.loss
+        job.loss = lambda: loss() + 1.6
+        job.train(guard, 70)
+
+
+def flipped_weight(run_dir):
+    with _guarded(Toy(), run_dir, snapshot_every=4) as (toy, guard):
+        toy.guarded(guard, 20)
+        toy.model.first.weight.data[0, 0] = 2e37
+        toy.guarded(guard, 12)
+
+
+def three_faults(run_dir):
+    rules = run_dir.with_suffix(".yaml")
+    rules.write_text("extends: default\n")
+    with _guarded(Classifier(), run_dir, rules=rules) as (job, guard):
+        job.train(guard, 100)
+        rules.write_text("extends: default\nrules: [{name: mine, when: los > 3, action: alert}]\n")
+        eventually(lambda: time.sleep(0.3) or (job.train(guard, 1) and interventions(run_dir)))
+        job.train(guard, 3)
+        _nan_batch(job, guard)
+        job.train(guard, 15, replay=True)
+        job.ruin()
+        job.train(guard, 20, replay=True)
+
+
+def second_run(run_dir):
+    with _guarded(Classifier(), run_dir) as (job, guard):
+        job.train(guard, 12)
+        _nan_batch(job, guard)
+        job.train(guard, 30)
+    with _guarded(Classifier(), run_dir) as (job, guard):
+        job.train(guard, 25)
+
+
+def commanded(run_dir):
+    with _guarded(Toy(), run_dir, snapshot_every=2) as (toy, guard), ThreadPoolExecutor(1) as pool:
+        toy.guarded(guard, 12)
+        for command, layers in (("rollback", []), ("bf16", ["normed"])):
+            sent = pool.submit(control.send, RunReader(run_dir), command, layers, 60)
+            while not wait([sent], timeout=0.3).done:
+                toy.guarded(guard, 1)
+            assert sent.result().outcome == "applied"
+        toy.guarded(guard, 3)
+
+
+def crashed(run_dir):
+    with contextlib.suppress(MemoryError), _guarded(Classifier(), run_dir) as (job, guard):
+        job.train(guard, 5)
+        raise MemoryError("tried to allocate 2 GiB")
+
+
+def killed(run_dir):
+    with script(_TRAINER, run_dir) as trainer:
+        assert trainer.stdout.readline() == "ready\n"
+
+
+@contextlib.contextmanager
+def fp8_off(run_dir):
+    """A live run, long after its alert."""
+    with _guarded(Toy(), run_dir) as (toy, guard):
+        for step in range(60):
+            (loss := toy.model(toy.batch(step)[0]).square().mean()).backward()
+            guard.step(loss)
+        eventually(lambda: RunReader(run_dir).state().get("step") == 59)
+        yield
