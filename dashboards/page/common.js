@@ -126,4 +126,4 @@ function onWidthChange(draw) {
   });
 }
 
-const swatch = (className, text, style = "") => element("span", { className: "key" }, element("i", { className, style }), text);
+const swatch = (className, text, style = "") => element("span", { className: "key" }, element("span", { className, style }), text);

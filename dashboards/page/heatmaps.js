@@ -62,7 +62,7 @@ function peakTrace({ x, colorscale }, placed) {
 
 function showLegend(id, scale, { origins }) {
   const gradient = scale.stops.map(([at, name]) => `var(--${name}) ${100 * at}%`).join(",");
-  const ramp = element("i", { className: "ramp", style: `background: linear-gradient(to right, ${gradient})` });
+  const ramp = element("span", { className: "ramp", style: `background: linear-gradient(to right, ${gradient})` });
   const keys = [element("span", { className: "key" }, scale.ends[0], ramp, scale.ends[1]), swatch("unmeasured", "not measured")];
   keys.unshift(element("span", { className: "key lead" }, `${TOUCH ? "tap" : "click"} a row to open its layer`));
   if (origins.includes(true)) keys.push(element("span", { className: "key origin" }, "▶ where an incident began"));

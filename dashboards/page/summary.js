@@ -48,7 +48,9 @@ function incidentCard(incident, position, { visit, select }) {
   const card = element("details", properties, summary, element("dl", {}, ...terms(lines)), footer, raw);
   card.ontoggle = () => openCards.set(id, card.open);
   // The first click on an open card shows its layer, and the second closes the card.
-  summary.onclick = (event) => select(incident, card.open) && card.open && event.preventDefault();
+  summary.onclick = (event) => {
+    if (select(incident, card.open) && card.open) event.preventDefault();
+  };
   return card;
 }
 

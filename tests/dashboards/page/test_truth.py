@@ -157,7 +157,7 @@ def test_the_page_marks_the_corrupt_layer_and_opens_it(page_of):
     assert page.locator("#overflow .ytick").all_text_contents()[0] == "\u25b6first\xa0"
     assert page.locator(".incident .chip").first.inner_text() == "\u25b6 first"
     page.click(".incident > summary")
-    page.locator("[data-signal=amax] .plot .scatterlayer").wait_for()
+    page.locator("[data-signal=amax] .plot .scatterlayer").first.wait_for()
     assert page.input_value("#layer-name") == "first"
     curves = page.evaluate("document.querySelector('[data-signal=amax] .plot').data")
     weight = next(curve for curve in curves if curve.get("name") == "weight")
