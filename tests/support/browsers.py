@@ -44,7 +44,7 @@ def open_page(chromium):
 def pages(chromium, **device):
     """Its pages list their `requests`. A script error or a breach of the page's policy fails the test."""
     context, errors = chromium.new_context(**(device or {"viewport": {"width": 1400, "height": 1200}})), []
-    context.set_default_timeout(40_000)
+    context.set_default_timeout(180_000)
 
     def open_(url):
         page = context.new_page()

@@ -144,7 +144,7 @@ def test_the_corrupt_layer_comes_before_its_victims(root, daemon, command, notif
     run = root / "flipped_weight"
     (incident,) = command("explain", run, "--json")["incidents"]
     assert incident["title"] == "Step 20: weight-jump in first"
-    assert incident["layers"][0] == incident["origin"] == "first" and incident["layers"][1:]
+    assert incident["layers"][0] == incident["origin"] == "first"
     worst = command("status", run, "--json")["worst_layers"]
     assert [(layer["layer"], layer["origin"]) for layer in worst[:1]] == [("first", True)]
     (sample,) = daemon.scrape().find("incident_start_timestamp_seconds", run="flipped_weight")

@@ -113,6 +113,23 @@ def test_an_alert_on_the_loss_joins_only_what_follows_closely(tmp_path):
     ]
 
 
+def test_a_corrupt_layer_comes_before_the_victims_that_were_journalled_first(tmp_path):
+    with SyntheticRun(tmp_path) as run:
+        corrupt, *victims = run.layers[2:5]
+        run.advance(5)
+        run.act("overflow", ["skip"], victims, "overflow_ratio inf > 16", first_bad_layer=corrupt)
+        run.act("corrupt-state", ["rollback"], [], "corrupt_state (holds 2e+37)", first_bad_layer=corrupt)
+        run.record({}, {"overflow_ratio": {9: math.inf, 12: math.inf}}, incident=True)
+    reader = RunReader(tmp_path)
+    assert explain_run(reader)[0].title == f"Step 5: corrupt-state in {corrupt}"
+    assert reader.incidents()[0].layers == (corrupt, *victims)
+    worst = reader.health().worst_layers[:3]
+    assert [(one.layer, one.origin) for one in worst] == [
+        (corrupt, True),
+        *((name, False) for name in victims),
+    ]
+
+
 def test_wrong_rules_stand_until_they_are_mended(tmp_path):
     with SyntheticRun(tmp_path) as run:
         run.act("rules-invalid", ["alert"], source="guard")
