@@ -71,6 +71,7 @@ class Passes:
         """Forward and backward on all ranks, with the `high` layers in high precision."""
         with self._together():
             loss, numerics = self._run_here(batch, high, sample)
+            self._reshard()
             gradient = sketch(None if grad is None else local(grad) for grad in self._gradients())
         everyone = self._ranks.all_gather_object((loss, batch.changed))
         losses = [each for each, _ in everyone if each is not None]

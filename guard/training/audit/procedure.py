@@ -77,7 +77,11 @@ class Auditor:
         self, closures: Sequence[LossClosure], budget: float, scale: float = 1.0, notes: Sequence[str] = ()
     ) -> Plan:
         """`scale` is that of a loss scaler."""
-        reasons = self._agree(len(closures), budget)
+        if len(set(self._ranks.all_gather_object((len(closures), budget)))) > 1:
+            raise GuardError(
+                "The ranks differ in the audit's budget or number of batches. Give all the same."
+            )
+        self._obstacles()
         passes, progress = (
             Passes(self._model, self._watch, self._ranks, scale),
             _Progress(len(closures), self._say),
@@ -114,19 +118,15 @@ class Auditor:
             flops_share=sum((layer.flops for layer in chosen if measurable), 0.0),
             layers=layers,
             curve=curve,
-            unscored={name: why or _IDLE for name, why in reasons.items() if name not in sums},
+            unscored={name: why or _IDLE for name, why in self._obstacles().items() if name not in sums},
             notes=notes,
         )
 
-    def _agree(self, batches: int, budget: float) -> dict[str, str | None]:
-        """Every rank's layers, each with why it cannot leave low precision, or None."""
+    def _obstacles(self) -> dict[str, str | None]:
+        """Every rank's layers, with why each cannot leave low precision. Some reasons show only in a pass."""
         own = {name: self._watch.cannot_switch(name) for name in self._watch.layers}
-        everyone = self._ranks.all_gather_object(((batches, budget), own))
-        if len({settings for settings, _ in everyone}) > 1:
-            raise GuardError(
-                "The ranks differ in the audit's budget or number of batches. Give all the same."
-            )
-        reasons = {name: why for _, each in everyone for name, why in each.items()}
+        everyone = self._ranks.all_gather_object(own)
+        reasons = {name: why for each in everyone for name, why in each.items()}
         if not reasons:
             raise GuardError("The model has no low-precision layer. Convert it before the audit.")
         if all(reasons.values()):
@@ -158,6 +158,7 @@ class Auditor:
                 sums |= {name: sums.get(name, 0) + found for name, found in each.items()}
             progress.advance("scored", index, work=2)
         if not sums:
+            self._obstacles()
             raise GuardError(
                 "compute_loss ran no layer in low precision with gradients. Enter the FP8 or FP4 autocast "
                 "inside it, and return the loss with its graph."

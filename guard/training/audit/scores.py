@@ -37,6 +37,11 @@ def _square(values: torch.Tensor) -> torch.Tensor:
     return norm.double().square()
 
 
+def _mean_square(tensor: torch.Tensor) -> float:
+    values = _values(tensor)
+    return float(_square(values)) / max(1, values.numel())
+
+
 def _first(result: Any) -> Any:
     return result[0] if isinstance(result, tuple) else result
 
@@ -74,6 +79,9 @@ class Scores:
         self._experts = {name: int(part) + 1 for name, _, part in tensors if part.isdigit()}
         # With this among its inputs, even a frozen layer's output gets a gradient.
         self._anchor = torch.zeros((), requires_grad=True)
+        # From this rank's shards, since FSDP may gather a weight only in quantized form.
+        self._weight_sizes = {name: list(map(_mean_square, self._weights(name))) for name in layers}
+        self._repeating = False
         self.sums: dict[str, Sums] = {}
 
     @contextlib.contextmanager
@@ -85,7 +93,7 @@ class Scores:
 
     def _on_call(self, layer: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Any:
         output = _first(result)
-        if not torch.is_grad_enabled():
+        if self._repeating or not torch.is_grad_enabled():  # one layer may call another
             return result
         leaves, structure = pytree.tree_flatten((args, kwargs))
         places = [at for at, leaf in enumerate(leaves) if torch.is_tensor(leaf)]
@@ -102,23 +110,25 @@ class Scores:
 
     def _repeat(
         self, call: _Call, inputs: Sequence[torch.Tensor], gradient: torch.Tensor, *, low: bool
-    ) -> tuple[torch.Tensor, list[tuple[torch.Tensor, torch.Tensor]]]:
-        """The output, and each operand that trains with its gradient."""
+    ) -> tuple[torch.Tensor, list[torch.Tensor | None]]:
+        """The output, and the gradients of the input and of each weight. None for what does not train."""
         layer, leaves = self._layers[call.layer], list(call.leaves)
         for at, tensor in zip(call.places, inputs, strict=True):
             leaves[at] = tensor.detach()
         x = leaves[call.places[0]].requires_grad_(call.needs_input_gradient)
         args, kwargs = pytree.tree_unflatten(leaves, call.structure)
-        operands = [each for each in (x, *self._weights(call.layer)) if each.requires_grad]
+        operands = [x, *self._weights(call.layer)]
+        trained = [each for each in operands if each.requires_grad]
         with torch.enable_grad(), layer.precision(low=low):
             with call.autocast():
                 output = _first(layer.forward(*args, **kwargs))
             values = _values(output)
             # TE may free the gradient that it is given.
             found = (
-                torch.autograd.grad(output, operands, gradient.clone(), allow_unused=True) if operands else ()
+                torch.autograd.grad(output, trained, gradient.clone(), allow_unused=True) if trained else ()
             )
-        return values, [(each, grad) for each, grad in zip(operands, found, strict=True) if grad is not None]
+        gradients = iter(found)
+        return values, [next(gradients) if each.requires_grad else None for each in operands]
 
     def _weights(self, layer: str) -> list[torch.Tensor]:
         return [weight for weight in self._layers[layer].module.parameters() if weight.dim() > 1]
@@ -131,9 +141,10 @@ class Scores:
         return tokens * sum(weight.numel() for weight in weights) / experts
 
     def _score(self, call: _Call, inputs: Sequence[torch.Tensor], gradient: torch.Tensor) -> None:
-        generators = rng.torch_state()
+        generators, self._repeating = rng.torch_state(), True
         exact, exact_gradients = self._repeat(call, inputs, gradient, low=False)
         rounded, rounded_gradients = self._repeat(call, inputs, gradient, low=True)
+        self._repeating = False
         rng.restore(generators)  # stochastic rounding has drawn from them
         if not exact.numel():
             return
@@ -143,17 +154,18 @@ class Scores:
         # variance of the loss, and is in proportion to the expected rise.
         by_token = (error * upstream).sum(-1) / self._scale
         sums[LOSS_SHIFT], sums[LOSS] = by_token.sum(), _square(by_token)
-        matters = _square(upstream) / upstream.numel()
+        matters = _mean_square(upstream)
         sums[OUTPUT_ERROR], sums[OUTPUT] = matters * _square(error), matters * _square(exact)
-        for at, ((operand, right), (_, wrong)) in enumerate(
-            zip(exact_gradients, rounded_gradients, strict=True)
+        # Weighing by the operand's size puts all gradients in one unit: the change of the loss for a given
+        # relative change of the operand.
+        sizes = [_mean_square(inputs[0]), *self._weight_sizes[call.layer]]
+        for at, (size, right, wrong) in enumerate(
+            zip(sizes, exact_gradients, rounded_gradients, strict=True)
         ):
-            place = INPUT_ERROR if at == 0 and call.needs_input_gradient else WEIGHT_ERROR
-            # Weighing by the operand's size puts all gradients in one unit: change of loss for a given
-            # relative change of the operand.
-            size, right = _square(_values(operand)) / max(1, local(operand).numel()), _values(right)
-            sums[place] += size * _square(_values(wrong) - right)
-            sums[place + 1] += size * _square(right)
+            if right is not None and wrong is not None:
+                place, right = WEIGHT_ERROR if at else INPUT_ERROR, _values(right)
+                sums[place] += size * _square(_values(wrong) - right)
+                sums[place + 1] += size * _square(right)
         found = sums.cpu().numpy()
         if found[[INPUT_ERROR, WEIGHT_ERROR]].any() or error.any():  # or it is in high precision
             found[FLOPS] = self._flops(call.layer, inputs[0], exact)
