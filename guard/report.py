@@ -58,14 +58,7 @@ def page_html(reader: RunReader, live: bool) -> str:
     named = list(dict.fromkeys(layer for card in data["incidents"] for layer in card["layers"]))
     named = named[: REPORT_LAYERS // 2]
     whole = Detail(start, stop, data["maps"], named, REPORT_LAYERS - len(named))
-    close_ups = [
-        Detail(
-            *card["around"],
-            [n for n in {card["signal"], data["first_map"]} if n in data["maps"]],
-            card["layers"],
-        )
-        for card in (cards if stop - start > BINS else [])
-    ]
+    close_ups = [_close_up(card, data) for card in cards] if stop - start > BINS else []
     return run_page({**data, "views": charts.offline(whole, close_ups)}, live=False)
 
 
@@ -130,6 +123,12 @@ def _without_charts(reader: RunReader) -> tuple[Json, Charts]:
         "audit": {"step": audits[-1]["step"], "plan": audits[-1].get("plan")} if audits else None,
     }
     return data, charts
+
+
+def _close_up(card: Json, data: Json) -> Detail:
+    start, stop = card["around"]
+    signals = [name for name in data["maps"] if name in (card["signal"], data["first_map"])]
+    return Detail(start, stop, signals, card["layers"])
 
 
 def _signal(name: str) -> Json:

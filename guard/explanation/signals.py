@@ -34,7 +34,8 @@ def _symptom(event: Json, loss: LossLevels | None) -> str:
     if names[:1] == ["loss"] and loss is not None and loss.peak > loss.bar and not value < limit:
         return f"the loss rose from about {loss.before:.4g} to {loss.peak:.4g}"
     if finding := event.get("finding"):  # a check gives its own evidence
-        return str(finding).removesuffix(".")
+        layers = f" in {named(event['layers'], _PLACES_NAMED)}," if event["layers"] else ""
+        return f"{layers} {finding}".strip().removesuffix(".")
     subject = event["subject"]
     signal = SIGNALS.get(subject) or next((SIGNALS[name] for name in names if name in SIGNALS), None)
     where = f" in {places}" if (places := _places(event)) else ""
