@@ -32,7 +32,7 @@ class Diagnosis:
         baseline: Baseline,
         progress: Progress,
         warn: Callable[[str], None],
-        seconds: float = 120.0,
+        seconds: float,
     ) -> None:
         self._facts, self._budget = facts, RerunBudget(progress, seconds)
         self._reruns, self._baseline, self._warn = reruns, baseline, warn

@@ -134,7 +134,7 @@ class Reruns:
         state: TrainingState,
         watch: Fp8Layers,
         ranks: Ranks,
-        memory: MemoryPlan | None = None,
+        memory: MemoryPlan,
     ) -> None:
         self._optimization, self._state, self._watch, self._ranks = optimization, state, watch, ranks
         self._randomness, self._gradients, self._memory = randomness, gradients, memory
@@ -150,7 +150,7 @@ class Reruns:
     @contextlib.contextmanager
     def _preparing(self, what: str, size: int) -> Iterator[None]:
         problem = None
-        if self._memory is not None and not self._memory.fits(size):
+        if not self._memory.fits(size):
             problem = f"host memory has no room for a copy of the {what}"
         if problem := self._ranks.first_problem(problem):
             raise RerunFailed(problem)
