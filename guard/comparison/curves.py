@@ -3,12 +3,14 @@
 from array import array
 from bisect import bisect_left
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from fp8guard.errors import GuardError
 from fp8guard.logs import open_log
+from fp8guard.record import RunReader, is_run
 from fp8guard.record.table import Array
 
 SIGNALS = ("loss", "val_loss", "tokens_per_second", "step_seconds", "mfu", "memory_bytes")
@@ -24,6 +26,8 @@ class Curves:
     name: str
     signals: dict[str, Curve]
     notes: list[str]
+    run_name: str | None = None
+    """Of a run directory. `name` is the path that the user gave."""
 
 
 def read_curves(source: str, loss_column: str | None = None) -> Curves:
@@ -46,4 +50,5 @@ def read_curves(source: str, loss_column: str | None = None) -> Curves:
     notes = [note for note in log.notes if not note.startswith("Tensor signals")]
     if restarts:
         notes.append("The step counter went back. The steps that were taken back are left out.")
-    return Curves(source, signals, [f"{source}: {note}" for note in notes])
+    run_name = RunReader(source).name if is_run(Path(source)) else None
+    return Curves(source, signals, [f"{source}: {note}" for note in notes], run_name)

@@ -83,6 +83,7 @@ class Comparison:
     mfu: Figure
     memory_bytes: Figure
     notes: list[str]
+    run_names: dict[str, str | None]
 
 
 def paired(a: Curve, b: Curve) -> Pair:
@@ -197,4 +198,5 @@ def compare(a: Curves, b: Curves) -> Comparison:
         mfu=_figure("mfu", a, b),
         memory_bytes=_figure("memory_bytes", a, b),
         notes=notes,
+        run_names={"a": a.run_name, "b": b.run_name},
     )

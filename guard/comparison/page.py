@@ -6,7 +6,7 @@ import numpy as np
 
 from fp8guard.comparison.curves import Curves
 from fp8guard.comparison.gaps import Comparison, Figure, paired
-from fp8guard.comparison.presentation import FIGURES, findings, table
+from fp8guard.comparison.presentation import FIGURES, findings, labels, table
 from fp8guard.dashboards.page import Banner, Line, Plot, Tile, plots_page
 
 _HEADLINES: dict[str, tuple[Literal["good", "warn", "bad", "quiet"], str]] = {
@@ -22,7 +22,7 @@ _MEANS = 40
 
 def plot_page(a: Curves, b: Curves, result: Comparison) -> str:
     verdict, *details = findings(result)
-    notes = [("A", result.a), ("B", result.b), *([("Details", " ".join(details))] if details else [])]
+    notes = [*labels(result), *([("Details", " ".join(details))] if details else [])]
     banner = Banner(*_HEADLINES[result.verdict], verdict, notes)
     plots = [plot for plot in _plots(a, b, result) if plot.lines]
     return plots_page("B against A", plots, banner=banner, figures=_tiles(result), table=table(result))

@@ -1,5 +1,7 @@
 """A comparison as lines of text."""
 
+from pathlib import Path
+
 from fp8guard.comparison.gaps import Comparison, Figure, Gap
 
 _VERDICTS = {
@@ -40,6 +42,15 @@ def _rows(result: Comparison) -> list[tuple[str, str, str, str]]:
     return rows
 
 
+def labels(result: Comparison) -> list[tuple[str, str]]:
+    """Each side with its path, after its run's name where the path does not show that."""
+    sides = (("A", result.a, result.run_names["a"]), ("B", result.b, result.run_names["b"]))
+    return [
+        (side, f"{name} ({path})" if name and name not in Path(path).parts else path)
+        for side, path, name in sides
+    ]
+
+
 def verdict_sentence(result: Comparison) -> str:
     if result.verdict in _VERDICTS:
         return _VERDICTS[result.verdict]
@@ -78,4 +89,4 @@ def summary_lines(result: Comparison) -> list[str]:
     rows = table(result)
     first, second, third = (max(len(row[column]) for row in rows) for column in range(3))
     lines = [f"{title:<{first}}  {a:>{second}}  {b:>{third}}  {gap}".rstrip() for title, a, b, gap in rows]
-    return [f"A: {result.a}", f"B: {result.b}", "", *lines, "", *findings(result)]
+    return [*map(": ".join, labels(result)), "", *lines, "", *findings(result)]

@@ -66,7 +66,7 @@ def test_one_spike_is_an_unsteady_gap(tmp_path, capsys, baseline):
 
 
 def test_a_run_directory_against_a_log(tmp_path, capsys):
-    recorder = Recorder(tmp_path / "run", info={}, tensors=[], warn=pytest.fail)
+    recorder = Recorder(tmp_path / "run", info={"name": "mxfp8"}, tensors=[], warn=pytest.fail)
     for step in range(100):
         run = {"loss": BASE[step], "tokens_per_second": 1300 if step else 5, "memory_bytes": step}
         recorder.record(step, run | ({"val_loss": 2.1} if step % 50 == 49 else {}), {}, incident=False)
@@ -82,6 +82,9 @@ def test_a_run_directory_against_a_log(tmp_path, capsys):
     assert (validation["step"], validation["perplexity_a"]) == (99, pytest.approx(math.exp(2)))
     assert validation["relative_perplexity_gap"] == pytest.approx(math.exp(0.1) - 1)
     assert "Only the shared steps" in result["notes"][0]
+    assert (result["b"], result["run_names"]) == (str(tmp_path / "run"), {"a": None, "b": "mxfp8"})
+    assert main(["compare", result["a"], result["b"]]) == 0
+    assert f"B: mxfp8 ({result['b']})" in capsys.readouterr().out
 
 
 def test_runs_that_logged_different_steps(tmp_path, capsys):
