@@ -3,6 +3,10 @@
 Whoever can open a file can lock it, so there are two. Writers exclude each other on a private file, which
 readers cannot open. The public file shows readers that a writer lives, and is the only one that release 0.1
 knows. If a reader holds it, the writer puts a new file in its place.
+
+Two cases need both files deleted by hand. A trainer of release 0.1 was killed on another host while a reader
+holds the public file exclusively, which looks like a live job. Or the private file was made readable after a
+kill, as by `chmod -R a+r`, and a reader holds it.
 """
 
 import contextlib

@@ -1,7 +1,17 @@
 """One file of rows: a prefix, its schema as JSON, then rows of one size.
 
 Rows are only ever appended, so a reader needs no lock, and a kill leaves at worst part of a last row,
-which readers ignore and the next writer overwrites.
+which readers ignore and the next writer overwrites. All is little-endian, and nothing is pickled.
+
+- The prefix has 32 bytes: `fp8grows`, 8 random bytes, the most rows that a merged row spans (u64), and the
+  schema's length and CRC-32 (u32 each).
+- The schema gives the values' `type` (`<f4` or `<f8`), `signals` and `members`.
+- A row has its sequence number, first and last step (i64 each), time (f64), steps merged and incident mark
+  (u32 each), and then signals x members values.
+
+For tensor signals the members are `[layer, tensor, part]`, and NaN is missing. For run signals they are the
+names, and the signals are `value`, or in merged rows `low`, `high`, `sum`, `finite` and `nonfinite`. A NaN
+loss is a reading there, so a missing run signal is the NaN with the bits 0x7FF8000000000F08.
 """
 
 import json
