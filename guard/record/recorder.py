@@ -200,7 +200,7 @@ class Recorder:
 
 
 def _keep_error(writer: Writer) -> None:
-    if not writer.closed and (error := sys.exception() or getattr(sys, "last_value", None)):
+    if not writer.closed and (error := sys.exc_info()[1] or getattr(sys, "last_value", None)):
         line = " ".join("".join(traceback.format_exception_only(error)).split())
         writer.state["error"] = line if len(line) <= _LONGEST_ERROR else f"{line[:_LONGEST_ERROR]}..."
 
