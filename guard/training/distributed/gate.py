@@ -90,5 +90,3 @@ class Gate:
         """Collective. Wait for what an abandoned pass has left running, which may write to gradients."""
         for group in sorted(self._passed, key=lambda group: group.group_name):
             dist.barrier(group)
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()

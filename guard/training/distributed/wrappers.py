@@ -24,7 +24,7 @@ class Wrappers:
                 "FSDP2's fully_shard instead."
             )
         self._ddp: list[Any] = [module for module in modules if isinstance(module, DistributedDataParallel)]
-        self._fsdp = [module for module in modules if hasattr(module, "reset_iter_state")]  # a recent FSDP2's
+        self._fsdp = [module for module in modules if hasattr(module, "_get_fsdp_state")]
         self._ended_joins: list[Any] = []
 
     def refuse_join(self) -> None:
@@ -46,13 +46,37 @@ class Wrappers:
     def recovering(self) -> Iterator[None]:
         """If the block raises on all ranks in the middle of a pass, make DDP and FSDP2 fit for the next."""
         syncs = [module.require_forward_param_sync for module in self._ddp]
+        parts = {id(part): part for module in self._fsdp for part in _trackers(module)}
+        idle = [(part, _progress(part)) for part in parts.values()]
         try:
             yield
         except Exception:
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()  # their side streams may still be at work
             for module, sync in zip(self._ddp, syncs, strict=True):
                 module.require_forward_param_sync = sync  # ranks that differed would not both broadcast
                 module.reducer._reset_state()
+            for part, before in idle:
+                vars(part).update(before)
+                for weight in getattr(part, "fsdp_params", ()):  # or half a gradient would join the next
+                    weight.unsharded_accumulated_grad = None
+                    if hasattr(weight, "_unsharded_param"):
+                        weight._unsharded_param.grad = None
             for module in self._fsdp:
-                if module._get_fsdp_state()._is_root:
-                    module.reset_iter_state()
+                module.reshard()
             raise
+
+
+def _trackers(module: Any) -> list[Any]:
+    """Where FSDP2 notes how far a pass has come. Only recent versions have a way to reset that.
+
+    Left in the middle of a pass, it would skip the end of the next backward pass without a word.
+    """
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [state, state._state_ctx, state._comm_ctx, *filter(None, groups)]
+
+
+def _progress(tracker: Any) -> dict[str, Any]:
+    fields = {name: value for name, value in vars(tracker).items() if name != "_sharded_state"}
+    return {name: v.copy() if type(v) in (list, set, dict) else v for name, v in fields.items()}

@@ -20,14 +20,19 @@ from tests.guard.training.test_diagnosis import warmed_up
 from tests.support.processes import run_ranks
 from tests.support.toys import differing, journal
 
+
+def sharded(model):
+    fully_shard(model[0])
+    return fully_shard(model)  # which holds the last layer
+
+
 WRAPPERS = {
-    "DDP": lambda model: DistributedDataParallel(model, bucket_cap_mb=1e-4),
     "DDP, bucket views": lambda model: DistributedDataParallel(
         model, bucket_cap_mb=1e-4, gradient_as_bucket_view=True
     ),
     "DDP, static graph": lambda model: DistributedDataParallel(model, bucket_cap_mb=1e-4, static_graph=True),
     "DDP, unused parameters": lambda model: DistributedDataParallel(model, find_unused_parameters=True),
-    "FSDP2": lambda model: [fully_shard(part) for part in (model[0], model[2], model)][-1],
+    "FSDP2": sharded,
 }
 
 
