@@ -70,7 +70,7 @@ class Job:
                 self.optimizer.step()
                 self.optimizer.zero_grad()
             else:
-                guard.step(loss, replay=lambda step=step: self.loss(step))
+                guard.step(loss)
         return losses
 
     def weights(self):

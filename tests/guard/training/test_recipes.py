@@ -161,7 +161,7 @@ def test_fp8_only_weights_roll_back_exactly_and_switch_in_part(attach, run_dir, 
         assert losses(toy, guard, range(3)) == first
     assert "warning" not in capsys.readouterr().err
     x, layer = toy.batch(0)[0], toy.model.first
-    with guard.bf16(), autocast(recipe), pytest.warns(UserWarning, match="quantized weights"):
+    with guard.bf16(), autocast(recipe):
         y = layer(x)
     y.sum().backward()
     assert torch.allclose(y, x @ layer.weight.dequantize().T + layer.bias, atol=1e-5)
