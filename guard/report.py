@@ -16,6 +16,7 @@ from fp8guard.explanation.actions import decisive, is_replayed, tensors_of
 from fp8guard.explanation.banner import key_figures, replay_figures, replay_verdict, verdict
 from fp8guard.explanation.words import counted
 from fp8guard.record import Incident, RunReader
+from fp8guard.record.incidents import targets
 from fp8guard.record.jsonfiles import Json, number, publish
 from fp8guard.record.table import Array
 from fp8guard.rules.catalog import SIGNALS
@@ -163,6 +164,7 @@ def _card(place: int, explanation: Explanation, around: tuple[int, int]) -> Json
     )
     line: Json = next((e for e in lines if e["layers"] and e["signals"]), {"signals": [], "subject": None})
     limit = number(line.get("threshold")) if line["subject"] in line["signals"] else math.nan
+    acted_on = (layer for event in incident.events for layer in targets(event))
     return {
         "id": incident.id,
         "number": place,
@@ -173,7 +175,7 @@ def _card(place: int, explanation: Explanation, around: tuple[int, int]) -> Json
         "ending": explanation.ending,
         "time": None if is_replayed(incident) else incident.start_time,
         "around": around,
-        "layers": incident.layers[:_LAYERS_OF_AN_INCIDENT],
+        "layers": list(dict.fromkeys([*incident.layers, *acted_on]))[:_LAYERS_OF_AN_INCIDENT],
         "origin": incident.origin,
         "signal": line["subject"] if math.isfinite(limit) else next(iter(line["signals"]), None),
         "limit": limit if math.isfinite(limit) else None,

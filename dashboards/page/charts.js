@@ -154,7 +154,7 @@ function drawLines(frame, lines, log, height) {
     markTrace(marks),
   ];
   const above = (lanes + (lines[0].nonfinite.length ? 14 : 0)) / total;
-  drawOnSteps(node, frame, [...traces, ...beside], total, { yaxis: valueAxis(visibleValues(lines, frame.range), { log, above }) });
+  drawOnSteps(node, frame, [...traces, ...beside], total, { yaxis: valueAxis(visibleValues(lines, frame.range), { log, above, count: 7 }) });
 }
 
 const precisionColour = (name) => colour({ fp8: "fp8", bf16: "bf16" }[name] ?? "recipe");

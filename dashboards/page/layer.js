@@ -102,6 +102,9 @@ function constantOf(curves) {
   return values.size === 1 ? asNumber([...values][0]) : null;
 }
 
+// Under a recipe with no stored scale, even the amax is only sampled.
+const hasGaps = (curves) => curves.some(({ values }) => values.filter((value, bin) => value !== null && values[bin + 1] === null).length > 2);
+
 function signalBox(signal, { meaning, sampled }) {
   const title = element("h3", {}, heading(signal), element("span", { className: "hint" }, sampled ? "sampled" : ""));
   const box = element("section", {}, title, element("p", { className: "hint" }, meaning), element("div", { className: "plot" }));
@@ -135,7 +138,7 @@ function drawLayer(frame, view, layer, known, focus) {
   }
   charted.forEach((signal, index) => {
     const limit = signal === focus.signal ? focus.limit : null;
-    const own = { signal, curves: layer.signals[signal], sampled: known[signal].sampled, limit };
+    const own = { signal, curves: layer.signals[signal], sampled: known[signal].sampled || hasGaps(layer.signals[signal]), limit };
     drawSignal(grid.children[index].lastChild, { ...frame, left: 50, right: 14 }, own, layer, view);
   });
   byId("layer-legend").replaceChildren(...layerKeys(layer, charted.includes(focus.signal) ? focus.limit : null));

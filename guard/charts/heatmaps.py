@@ -32,7 +32,7 @@ def heatmap(series: TensorSeries, kinds: Sequence[str], suspects: Suspects, *, s
         return None
     kept = [i for i, layer in enumerate(layers) if measured[i] or layer in suspects.bf16]
     layers, rows = [layers[i] for i in kept], values.T[kept]
-    reach = _reach(rows) if sampled else 0
+    reach = _reach(rows, sampled=sampled)
     labels, others = layers, list[str]()
     if len(layers) > ROWS:
         badness = np.nan_to_num(-rows if series.signal in LOW_IS_WORST else rows, nan=-np.inf)
@@ -58,8 +58,9 @@ def heatmap(series: TensorSeries, kinds: Sequence[str], suspects: Suspects, *, s
     }
 
 
-def _reach(rows: Array) -> int:
+def _reach(rows: Array, *, sampled: bool) -> int:
     """How many cells may lie between two samples of a layer. The more layers take turns, the more."""
     turns = [np.flatnonzero(~np.isnan(row)) for row in rows]
     waits = [np.median(np.diff(at)) if len(at) > 1 else rows.shape[1] for at in turns if len(at)]
-    return int(_MISSED_TURNS * np.median(waits))
+    # Under a recipe with no stored scale, even the amax is only sampled.
+    return int(_MISSED_TURNS * np.median(waits)) if sampled or np.median(waits) > 1 else 0

@@ -81,4 +81,6 @@ def _phrase(action: str, events: Sequence[Json]) -> str:
         text = ACTION_SPECS[action].done.format(layers=named(layers, 2) or "all layers")
     else:
         text = f"taken the action {action}"
+    if why := next((event["instead_of"] for event in events if event.get("instead_of")), None):
+        text += f" (the guard {why})"
     return f"{text} (by hand)" if all(map(by_hand, events)) else text

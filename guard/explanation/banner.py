@@ -15,7 +15,9 @@ _IDLE_NAMED = 40
 def verdict(health: Health, incidents: Sequence[Incident], latest: Explanation | None) -> Json:
     """`tone` is good, warn or bad. `notes` are (label, text)."""
     notes = _latest(latest) + [("Record", problem) for problem in health.problems]
-    message = f"{health.message} {_tally(incidents)}"
+    had = "has had" if health.status in ("healthy", "incident", "stalled") else "had"
+    counted_ones = [incident for incident in incidents if incident.outcome != "commanded"]
+    message = f"{health.message} " + (f"It {had} {_tally(counted_ones)}" if counted_ones else "No incidents.")
     return {"tone": health.tone, "title": health.title, "message": message, "notes": notes}
 
 
@@ -40,16 +42,14 @@ def _latest(latest: Explanation | None) -> list[tuple[str, str]]:
 
 
 def _tally(incidents: Sequence[Incident]) -> str:
-    outcomes = [incident.outcome for incident in incidents if incident.outcome != "commanded"]
-    if not outcomes:
-        return "No incidents."
+    outcomes = [incident.outcome for incident in incidents]
     text, recovered, raised = (
         counted(len(outcomes), "incident"),
         *map(outcomes.count, ("recovered", "raised")),
     )
     if recovered == len(outcomes):
         return f"{text}, {'all ' if recovered > 1 else ''}recovered."
-    if not any(incident.applied for incident in incidents if incident.outcome != "commanded"):
+    if not any(incident.applied for incident in incidents):
         return f"{text}, only observed."
     parts = [f"{recovered:,} recovered"] * bool(recovered) + [f"{raised:,} left the loss high"] * bool(raised)
     return f"{text}: {listed(parts)}." if parts and len(outcomes) > 1 else f"{text}."

@@ -27,7 +27,7 @@ _CAUSES = {
     "data": "Data: the batch is no better in another precision or on trusted weights",
     "unknown": "Unknown",
 }
-_ENDINGS = {"raised": "loss stayed high", "commanded": "by hand"}
+_ENDINGS = {"raised": "loss stayed high", "commanded": "command"}
 _LOSSES_COMPARED = 8
 _FIELDS = (
     *("id", "first_step", "last_step", "start_time", "rule", "rules", "reason", "layers", "actions"),

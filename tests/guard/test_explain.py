@@ -112,6 +112,12 @@ def test_observing_claims_no_deed_no_loss_and_no_recovery(tmp_path):
     assert "Lost" not in lines and "may remain" in lines["Outcome"] and "enforce" in lines["Change"]
 
 
+def test_an_action_in_place_of_another_says_why(tmp_path):
+    why = {"escalated": True, "instead_of": "cannot rollback: there is no trusted snapshot"}
+    lines = told(tmp_path, ("a", ["alert"], [], "x", why)).lines
+    assert lines["Action"] == "Raised an alert (the guard cannot rollback: there is no trusted snapshot)."
+
+
 def test_a_stop_names_its_rule(tmp_path):
     verdicts = ("a", ["rollback"], [], "x", {}), ("b", ["stop"], [], "y 2 > 1", {})
     lines = told(tmp_path, *verdicts, status="stopped").lines

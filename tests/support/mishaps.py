@@ -81,6 +81,7 @@ def commanded(run_dir):
                 toy.guarded(guard, 1)
             assert sent.result().outcome == "applied"
         toy.guarded(guard, 3)
+        fp8guard.audit(toy.model, toy.loss, 0.5)
 
 
 def crashed(run_dir):

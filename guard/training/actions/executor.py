@@ -40,6 +40,7 @@ class Executor:
             targets=list(each.layers) or None,
             applied=each.applied,
             escalated=verdict.escalated or each.instead_of is not None,
+            instead_of=each.instead_of,
             rank=verdict.rank,
             host=self._topology.ranks[verdict.rank].host,
             source=each.source,

@@ -204,7 +204,12 @@ def test_a_thousand_sampled_layers_look_whole_and_lead_with_what_they_have(open_
     for step in range(600):
         turn = np.where(np.arange(1001) // 4 == step % 250, 1 + step / 600, np.nan).astype(np.float32)
         later = np.where(np.arange(1001) == 1000, step, np.nan).astype(np.float32)
-        signals = {"underflow_fraction": turn / 100, "quantization_error": turn / 30, "future_signal": later}
+        signals = {
+            "underflow_fraction": turn / 100,
+            "amax": turn,
+            "quantization_error": turn / 30,
+            "future_signal": later,
+        }
         recorder.record(step, {"loss": 2.0}, {**signals, "overflow_fraction": turn * 0}, incident=False)
     recorder.close("finished")
     page = open_report(tmp_path / "run")
@@ -215,6 +220,8 @@ def test_a_thousand_sampled_layers_look_whole_and_lead_with_what_they_have(open_
     }
     assert sorted(tops, key=tops.get) == ["underflow", "map", "overflow"]
     assert "1,000 of 1,000" in page.inner_text("#figures")
+    page.select_option("#map-signal", "amax")
+    assert blank_cells(page, "map") == [0] * 16
     page.select_option("#map-signal", "future_signal")
     page.mouse.click(*point_at(page, "map", 300), delay=200)
     assert (page.input_value("#layer-name"), layer_signals(page)) == ("head", ["future_signal"])

@@ -233,3 +233,11 @@ def test_the_page_gives_a_command_a_mark_and_a_card(root, page_of):
     assert "Rolled back to step" in rollback and "Moved normed to BF16 (by hand)" in bf16
     steps = [line["step"] for line in RunReader(root / "commanded").events() if line["action"]]
     assert [mark["step"] for mark in browsers.marks(page)] == steps
+
+
+def test_the_page_shows_an_audit(root, page_of):
+    (plan,) = [line["plan"] for line in RunReader(root / "commanded").events() if line.get("kind") == "audit"]
+    page = page_of("commanded")
+    assert plan["summary"] in page.inner_text("#audit")
+    assert set(page.locator("#audit .link").all_inner_texts()) == {layer["name"] for layer in plan["layers"]}
+    assert not page_of("second_run").is_visible("#audit")
