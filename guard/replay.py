@@ -192,6 +192,7 @@ class _Transcript:
                 reason=verdict.reason,
                 signals=verdict.signals,
                 subject=verdict.subject or "",
+                cooldown=verdict.cooldown,
                 trial=event.trial,
                 value=verdict.value,
                 threshold=verdict.threshold,

@@ -14,7 +14,7 @@ import fp8guard
 from fp8guard.demo import collapse
 from fp8guard.demo.faults import ActivationPoison, OutlierChannel, WeightFlip
 from fp8guard.demo.training import CLIP, ClipAndSkip, Run, Trainable
-from fp8guard.record import Incident, RunReader, is_run
+from fp8guard.record import Incident, RunReader
 
 STEPS = 240
 FAULTS = (ActivationPoison(step=70), OutlierChannel(step=130), WeightFlip(step=190))
@@ -69,7 +69,6 @@ def compare_collapse(run_dir: Path) -> Result:
 
 
 def _compare(new_run: Callable[[], Trainable], steps: int, run_dir: Path) -> Result:
-    earlier = {incident.id for incident in RunReader(run_dir).incidents()} if is_run(run_dir) else set()
     run = new_run()
     with fp8guard.attach(
         run.model, run.optimizer, run_dir=run_dir, clip_grad_norm=CLIP, snapshot_every=10
@@ -78,5 +77,4 @@ def _compare(new_run: Callable[[], Trainable], steps: int, run_dir: Path) -> Res
         bf16_layers = tuple(guard.bf16_layers)
     twin = new_run()
     unguarded_loss = _train("unguarded", twin, steps, ClipAndSkip(twin))
-    incidents = tuple(incident for incident in RunReader(run_dir).incidents() if incident.id not in earlier)
-    return Result(guarded_loss, unguarded_loss, bf16_layers, incidents)
+    return Result(guarded_loss, unguarded_loss, bf16_layers, tuple(RunReader(run_dir).incidents()))

@@ -90,8 +90,13 @@ def key_figures(health: Health) -> list[Json]:
 
 def replay_figures(replay: Json, health: Health) -> list[Json]:
     idle, (first, last) = len(replay["idle_rules"]), replay["steps"]
+    runs = len(replay["restarts"]) + 1
     figures = [
-        ("Points", f"{replay['points']:,}", f"steps {first:,} to {last:,}"),
+        (
+            "Points",
+            f"{replay['points']:,}",
+            f"in {runs} runs" if runs > 1 else f"steps {first:,} to {last:,}",
+        ),
         ("Last loss", f"{health.signals['loss']:.4g}" if "loss" in health.signals else "none", ""),
         (
             "Rules tried",

@@ -43,6 +43,8 @@ def _symptom(event: Json, loss: LossLevels | None) -> str:
     harmless = signal is not None and (value > limit if signal.worst == "low" else value < limit)
     if signal is not None and signal.symptom and not harmless:
         opening = signal.symptom
+    elif names[:1] == ["loss"] and value > limit:
+        opening = "the loss was unusually high"
     else:
         read = [name for name in names if name != subject]
         opening = f"the rule {event['rule']} fired" + (f" on {listed(_labels(read))}" if read else "")

@@ -199,10 +199,14 @@ def _exact(series: RunSeries, start: int, stop: int) -> slice:
 
 
 def _has_passed(incident: Incident) -> bool:
-    """Whether it was a rise of the loss that ended with nothing done."""
-    levels, on_loss = incident.loss, _opening(incident)["signals"] == ["loss"]
+    """Whether it was a rise of the loss that ended with nothing done.
+
+    A rule with a long cooldown looks at a slow rise, which the steps around its alert say nothing about.
+    """
+    levels, opening = incident.loss, _opening(incident)
+    sudden = opening["signals"] == ["loss"] and opening.get("cooldown", 0) <= QUIET_STEPS
     return bool(
-        incident.outcome == "quiet" and on_loss and levels and levels.after <= levels.bar < levels.peak
+        incident.outcome == "quiet" and sudden and levels and levels.after <= levels.bar < levels.peak
     )
 
 

@@ -44,7 +44,7 @@ def test_an_incident_in_full(tmp_path):
         "Steps 10 to 11: overflow in up, then loss-diverged",
         "Signal: Values outgrew their scale in the input of up (overflow ratio 40, limit 16), "
         "on rank 3 (n1).",
-        "Then: At step 11, the rule loss-diverged fired (loss 9, limit 6), on rank 3 (n1).",
+        "Then: At step 11, the loss was unusually high (loss 9, limit 6), on rank 3 (n1).",
         "Action: Skipped 1 update, reset the scales of up and rolled back to step 4.",
         "Cause: Weights: the batch is healthy on the last trusted snapshot.",
         "Evidence: Rerun: loss 9.",

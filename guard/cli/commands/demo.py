@@ -118,12 +118,15 @@ def _as_json(result: "Result") -> dict[str, object]:
 
 
 def _print(what: str, result: "Result") -> None:
+    from fp8guard.cli.terminal import paragraph
+    from fp8guard.explanation import explain
+
     print(f"\nValidation loss {what}")
     print(f"  guarded    {result.guarded_loss:.3f}  (layers left in BF16: {len(result.bf16_layers)})")
     print(f"  unguarded  {result.unguarded_loss:.3f}  (clips gradients and skips non-finite steps)")
     print("Incidents")
     for incident in result.incidents:
-        print(f"  {incident.summary}")
+        print(paragraph("  - ", explain(incident).summary))
 
 
 def _require_packages() -> None:
