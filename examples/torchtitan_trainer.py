@@ -106,7 +106,7 @@ config = Trainer.Config(
         steps=50,
         max_context_length=CONTEXT,
         num_tokens_per_microbatch_per_dp_rank=BATCH * CONTEXT,
-        disable_cuda_graphs=True,  # a replayed graph is hidden from the guard
+        disable_cuda_graphs=True,  # inside a graph, layers cannot be sampled or switched to BF16
     ),
     optim=Optim.Config(
         optimizer=OptimizersContainer.Config(optimizers=[AdamW.Config(pattern=".*", lr=3e-3)]),

@@ -8,9 +8,10 @@ from unittest import mock
 import megatron.core.optimizer as optimizers
 import torch
 from megatron.core import utils
-from megatron.core.optimizer import clip_grads, distrib_optimizer
+from megatron.core.optimizer import clip_grads
 from megatron.core.tensor_parallel import layers, random
 from torch.overrides import TorchFunctionMode
+from transformer_engine.pytorch.optimizers import fused_adam
 from transformer_engine.pytorch.tensor import utils as te_utils
 
 
@@ -40,9 +41,20 @@ def _scaled_copies(_kernel, _flag, lists, scale):
         target.copy_(source * scale)
 
 
+def _adamw(_kernel, _flag, lists, lr, beta1, beta2, eps, step, _mode, _corrected, weight_decay):
+    for grad, weight, mean, square in zip(*lists, strict=True):
+        mean.lerp_(grad, 1 - beta1)
+        square.lerp_(grad * grad, 1 - beta2)
+        update = mean / (1 - beta1**step) / ((square / (1 - beta2**step)).sqrt() + eps)
+        weight.sub_(lr * (update + weight_decay * weight))
+
+
 @contextlib.contextmanager
-def on_cpu():
-    """Redirect device calls, and choose the plain-torch fallbacks that Megatron ships."""
+def on_cpu(*, fused=False):
+    """Redirect device calls, and choose the plain-torch fallbacks that Megatron ships.
+
+    `fused` keeps Transformer Engine's FusedAdam and replaces its kernel: Megatron cannot resume AdamW.
+    """
     gpu = types.SimpleNamespace(name="CPU", major=9, minor=0, total_memory=2**36)
     with (
         _CudaIsCpu(),
@@ -70,8 +82,9 @@ def on_cpu():
             _get_cuda_rng_state=lambda *_, **__: torch.get_rng_state(),
             _set_cuda_rng_state=lambda state, *_, **__: torch.set_rng_state(state),
         ),
-        mock.patch.multiple(optimizers, Adam=torch.optim.AdamW, USING_PYTORCH_OPTIMIZER=True),
-        mock.patch.object(distrib_optimizer, "HAVE_APEX_OR_TE", False),
+        mock.patch.object(fused_adam, "multi_tensor_applier", _adamw)
+        if fused
+        else mock.patch.multiple(optimizers, Adam=torch.optim.AdamW, USING_PYTORCH_OPTIMIZER=True),
         mock.patch.multiple(
             clip_grads,
             multi_tensor_applier=utils.local_multi_tensor_applier,

@@ -28,7 +28,7 @@ def pretraining_on_cpu():
         multiprocessing.get_context("fork").Manager() as manager,
         mock.patch.object(filesystem_async, "_results_queue", manager.Queue()),
         mock.patch.object(initialize, "_compile_dependencies"),
-        on_cpu(),
+        on_cpu(fused=True),
     ):
         yield
 

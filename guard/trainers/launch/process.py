@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 import tempfile
 import uuid
@@ -30,10 +31,10 @@ def become(arguments: Sequence[str], options: Mapping[str, Any], *, replay: bool
 
 
 def _python_flags() -> list[str]:
-    """Those that this Python was given, such as torchrun's -u, unless they would keep PYTHONPATH out."""
-    if sys.flags.ignore_environment or sys.flags.no_site:
-        return []
-    return [flag for flag in sys.orig_argv[1 : -len(sys.argv)] if flag not in ("-m", "-c")]
+    """Those that this Python was given, such as torchrun's -u, less those that would hide `sitecustomize`."""
+    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    unbuffered = ["-u"] if getattr(sys.stdout, "write_through", False) else []
+    return [flag for flag in flags if flag not in ("-E", "-I", "-S")] + unbuffered
 
 
 def begin() -> None:

@@ -18,7 +18,7 @@ ARGUMENTS = """
 --num-layers 2 --hidden-size 32 --num-attention-heads 2 --seq-length 32 --max-position-embeddings 32
 --micro-batch-size 2 --global-batch-size 4 --lr 3e-3 --lr-decay-style constant --lr-decay-iters 100 --bf16
 --fp8-format hybrid --fp8-amax-history-len 16 --fp8-amax-compute-algo max --use-distributed-optimizer
---untie-embeddings-and-output-weights --hidden-dropout 0 --attention-dropout 0
+--override-opt_param-scheduler --untie-embeddings-and-output-weights --hidden-dropout 0 --attention-dropout 0
 --mock-data --tokenizer-type NullTokenizer --vocab-size 31 --split 98,1,1 --num-workers 0
 --log-interval 1 --eval-interval 8 --eval-iters 1 --no-one-logger --distributed-backend gloo
 --attention-backend unfused --no-gradient-accumulation-fusion --no-masked-softmax-fusion --no-rope-fusion
