@@ -15,6 +15,8 @@ class Signal:
     _: KW_ONLY
     sampled: bool = False
     """Measured on a few layers a step, in rotation, and missing on the others."""
+    evidence: str = ""
+    """For a check of one layer's result: how an alert states its value."""
     per_rank: bool = False
     """Each rank measures its own value, so every step's exchange between ranks has a column for it."""
     across_ranks: Literal["max", "mean", "sum"] = "max"
@@ -78,6 +80,7 @@ CLIPPED = (
     'amax_compute_algo="max" with a longer history, or use current scaling.'
 )
 _LOSS = "Compare the learning rate and the batches at this step with those before it."
+_BALANCE = "See that the load-balancing loss, or the update of the expert bias, is on and reaches the router."
 _LOST_STATE = "Save guard.state_dict() with the checkpoint and load it too"
 
 # fmt: off
@@ -109,6 +112,11 @@ _SIGNALS = (
     Signal("corrupt_state", "run", "1 if weights or optimizer state hold impossible values, else 0.",
            per_rank=True, spreads=True, advice=DAMAGED,
            symptom="The weights or the optimizer held an impossible value"),
+    Signal("replica_mismatch", "run",
+           "1 if ranks that began with equal weights differ in the parameter whose turn it is, else 0.",
+           symptom="Replicas no longer held the same weights",
+           advice="See that gradients are synchronised on every step: DDP decides that in the forward pass. "
+           "If they are, check that rank's GPU for errors. Then restart from a checkpoint."),
     Signal("step_seconds", "run", "Wall time of this step.", per_rank=True),
     Signal("tokens", "run", "Tokens, as counted through `guard.observe`.",
            per_rank=True, across_ranks="sum", user_may_log=True),
@@ -229,6 +237,52 @@ _SIGNALS = (
            symptom="The scale differed between ranks"),
     Signal("nonfinite_scale", "tensor", "1 if the scale is NaN or Inf, else 0.", advice=STUCK,
            symptom="The scale was NaN or Inf"),
+
+    # The prefix keeps these clear of the names that users give to `guard.log`.
+    Signal("layer_output_error", "tensor", "Relative distance of the output from input x weight.",
+           sampled=True, symptom="The output did not match the input times the weight",
+           evidence="the output is {:.0%} away from the input times the weight",
+           advice="Look for a cached FP8 weight that is never refreshed (is_first_microbatch), a wrong scale "
+           "or a broken kernel."),
+    Signal("layer_zero_gradients", "tensor", "Share of the weight's gradient that is zero; 1 if it has none.",
+           sampled=True, symptom="The gradient was missing or zero",
+           evidence="{:.0%} of the gradient is missing or zero",
+           advice="Look for a detached tensor or a kernel with no backward pass after these layers, and for "
+           "a gradient cast that returns zeros. If channels have died, lower the learning rate."),
+    Signal("layer_gradient_error", "tensor", "After a probe: relative error of the gradient against BF16.",
+           sampled=True, symptom="The low-precision gradient was far from the BF16 one",
+           evidence="the low-precision gradient is {:.0%} away from the BF16 one",
+           advice="See that every micro-batch is added to the gradient. Otherwise use stochastic rounding, "
+           "or keep these layers in BF16."),
+    Signal("layer_update_lost", "tensor", "Share of the intended update that the weight did not take.",
+           sampled=True, symptom="The update did not reach the weights",
+           evidence="{:.0%} of the optimizer's update does not reach the weight",
+           advice="Keep FP32 master weights. If there are some, see that the optimizer holds them and that "
+           "they are copied to the model."),
+    Signal("layer_update_ratio", "tensor", "Norm of the update over that of the weight.",
+           sampled=True, symptom="The updates were large against the weights",
+           evidence="one update changes the weight by {:.0%}",
+           advice="Lower the learning rate, or warm up for longer."),
+    Signal("layer_master_error", "tensor", "The update ratio if Adam's rate cannot explain it, else 0.",
+           sampled=True, symptom="An update replaced the weights",
+           evidence="one update moved the weight by {:.0%}, far more than Adam can",
+           advice="The master weights or the moments do not belong to these weights. Load weights before "
+           "building the optimizer, or reload its masters."),
+    Signal("layer_broken_moments", "tensor", "Share of Adam's moments that no gradients could have given.",
+           sampled=True, symptom="Adam's second moment was impossibly small",
+           evidence="{:.0%} of Adam's second moments are impossibly small",
+           advice="A checkpoint has probably rounded them to zero. Save the optimizer's state in FP32, or "
+           "start it afresh with a warm-up."),
+    Signal("layer_attention_logit", "tensor", "Largest attention logit, under the query layer.",
+           sampled=True, symptom="The attention logits grew",
+           evidence="attention logits have grown to {:.0f}",
+           advice="Normalise or clip the queries and keys, or lower the learning rate."),
+    Signal("layer_expert_load", "tensor", "Tokens of the busiest expert over the mean.",
+           sampled=True, symptom="One expert took most tokens",
+           evidence="the busiest expert gets {:.1f} times the mean of the tokens", advice=_BALANCE),
+    Signal("layer_expert_usage", "tensor", "Share of the experts in use: exp(entropy of the load) / experts.",
+           sampled=True, worst="low", symptom="The router used few of the experts",
+           evidence="the router uses only {:.0%} of the experts", advice=_BALANCE),
 )
 
 # A healthy run may switch precision, cut the rate or save on a schedule, so running out of those only alerts.
@@ -261,6 +315,9 @@ SIGNALS = {signal.name: signal for signal in _SIGNALS}
 RUN_SIGNALS = {signal.name: signal.meaning for signal in _SIGNALS if signal.scope == "run"}
 TENSOR_SIGNALS = {signal.name: signal.meaning for signal in _SIGNALS if signal.scope == "tensor"}
 SAMPLED_SIGNALS = frozenset(signal.name for signal in _SIGNALS if signal.sampled)
+CHECK_SIGNALS = frozenset(signal.name for signal in _SIGNALS if signal.evidence)
+# Their verdicts state the evidence in words, and their alerts give the cure.
+FINDING_SIGNALS = CHECK_SIGNALS | {"replica_mismatch"}
 BLINDNESS_SIGNALS = tuple(signal.name for signal in _SIGNALS if signal.blindness)
 
 ACTION_SPECS = {action.name: action for action in _ACTIONS}

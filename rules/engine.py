@@ -9,6 +9,7 @@ import numpy as np
 from fp8guard.rules.budgets import Ledger
 from fp8guard.rules.catalog import (
     ACTION_SPECS,
+    CHECK_SIGNALS,
     DROPPING,
     PASSIVE,
     SAMPLED_SIGNALS,
@@ -194,12 +195,24 @@ class Engine:
 
     def watched(self) -> Indices:
         """Tensors with a running `for` streak. Those whose rule waits for a sampled signal come first."""
-        running = [e for e in self._scoped["tensor"] if e.trigger.running and not e.rule.observes]
+        running = [e for e in self._running() if e.rule.signals.isdisjoint(CHECK_SIGNALS)]
         if not running:
             return NOTHING
         running.sort(key=lambda evaluator: evaluator.rule.signals.isdisjoint(SAMPLED_SIGNALS))
         tensors = np.concatenate([evaluator.trigger.streaks.nonzero()[0] for evaluator in running])
         return tensors[np.sort(np.unique(tensors, return_index=True)[1])]
+
+    def pending(self, signals: Collection[str]) -> list[int]:
+        """Tensors on which a rule that reads one of these signals has held, but too few times to fire."""
+        found: set[int] = set()
+        for evaluator in self._running():
+            if not evaluator.rule.signals.isdisjoint(signals):
+                streaks = evaluator.trigger.streaks
+                found.update(np.flatnonzero((streaks > 0) & (streaks < evaluator.rule.streak)).tolist())
+        return sorted(found)
+
+    def _running(self) -> list[Evaluator]:
+        return [e for e in self._scoped["tensor"] if e.trigger.running and not e.rule.observes]
 
     def rolled_back(self) -> None:
         """Clear the `for` streaks. Budgets, cooldowns, escalation and windows stay."""

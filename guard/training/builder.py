@@ -32,6 +32,9 @@ from fp8guard.training.checkpoint.manager import CheckpointManager
 from fp8guard.training.checkpoint.preemption import Preemption
 from fp8guard.training.checkpoint.restore_points import RestorePoints
 from fp8guard.training.checkpoint.store import CheckpointStore
+from fp8guard.training.checks.checksums import Checksums
+from fp8guard.training.checks.layer_checks import LayerChecks
+from fp8guard.training.checks.setup import unoptimized_warning
 from fp8guard.training.commands import Commands, warn_of_idle_rules
 from fp8guard.training.consensus.reduce import Consensus
 from fp8guard.training.console import Console
@@ -49,6 +52,7 @@ from fp8guard.training.judgement.cause import Diagnosis
 from fp8guard.training.judgement.divergences import Divergences
 from fp8guard.training.judgement.incident import IncidentFacts
 from fp8guard.training.judgement.judge import Judge
+from fp8guard.training.judgement.probe import Probe
 from fp8guard.training.judgement.rerun import Reruns, StepRandomness
 from fp8guard.training.judgement.signals import DerivedSignals
 from fp8guard.training.judgement.trials import Trials
@@ -111,12 +115,14 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         undo.enter_context(optimization.capture_refused())
         watch = undo.enter_context(contextlib.closing(_watch(model, console, graphs)))
         state = TrainingState(model, optimization, watch, options.state, options.gather_weights)
+        layer_checks = LayerChecks(model, optimization, watch.tensors, warn)
+        undo.callback(layer_checks.close)
         rules = load_rules(options.rules)
 
     # The other ranks, and the run directory.
     settings = {"rules": rules.digest, **{name: getattr(options, name) for name in _SHARED_OPTIONS}}
     proposed = options.run_dir or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{id(state) % 9973}"
-    topology = Topology(ranks, watch, settings, os.fspath(proposed), state.size())
+    topology = Topology(ranks, watch, settings, os.fspath(proposed), state.size(), layer_checks.plain_tensors)
     run_dir = Path(options.run_dir or topology.ranks[0].run_dir).expanduser().absolute()
     daemon = undo.enter_context(contextlib.ExitStack())  # outlives the record, to report the end
     recorder, status = open_recorder(run_dir, options, ranks, topology, warn), "failed"
@@ -142,7 +148,7 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         daemon.callback(start(run_dir, options.port, warn=warn).close)
 
     # The guard's own state.
-    engine, trust, fallbacks = Engine(rules, watch.tensors), Trust(), Bf16Fallbacks()
+    engine, trust, fallbacks = Engine(rules, topology.own_tensors), Trust(), Bf16Fallbacks()
     baseline, divergences = Baseline(engine, progress), Divergences()
     cursor = DataCursor(keep_boundary=bool(options.checkpoint_every), warn=warn)
     store = CheckpointStore(run_dir, options.keep_checkpoints, state, ranks, events)
@@ -178,8 +184,21 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
     gradients = Gradients(options.clip_grad_norm, replicas)
     checks = Fp8Checks(model, watch, expect_fp8=options.expect_fp8)
     undo.callback(checks.close)
-    adam = AdamLag(optimization, gradients)
-    collector = Collector(progress, optimization, gradients, adam, watch, checks, snapshots, control, warn)
+    adam = AdamLag(model, optimization, gradients)
+    checksums = Checksums(model, alone=ranks.size == 1)
+    collector = Collector(
+        progress,
+        optimization,
+        gradients,
+        adam,
+        watch,
+        checks,
+        layer_checks,
+        checksums,
+        snapshots,
+        control,
+        warn,
+    )
     consensus = Consensus(ranks, topology, model, optimization, gradients, rules.signals)
     undo.callback(consensus.close)
 
@@ -190,7 +209,8 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
     diagnosis = Diagnosis(reruns, facts, baseline, progress, warn, options.rerun_seconds)
     swap = WeightSwap(model, state, watch, memory, ranks)
     trials = Trials(progress, snapshots, store, swap, baseline, diagnosis, divergences, events)
-    derived = DerivedSignals(options, ranks.size, fallbacks, rate, snapshots, divergences, diagnosis, events)
+    probe = Probe(reruns, facts, layer_checks.matrices, layer_checks.readings, warn)
+    derived = DerivedSignals(options, ranks.size, fallbacks, rate, snapshots, divergences, probe, events)
     blindness = BlindnessAlerts(engine, events)
     judge = Judge(engine, consensus, mode, derived, facts, diagnosis, baseline, fallbacks, trials, blindness)
 
@@ -251,7 +271,7 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         cursor=cursor,
         control=control,
         collector=collector,
-        sampling=Sampling(watch, engine, checks, fallbacks, progress),
+        sampling=Sampling(watch, engine, checks, layer_checks, fallbacks, progress),
         consensus=consensus,
         judge=judge,
         baseline=baseline,
@@ -283,6 +303,8 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         named_run_dir=options.run_dir is not None,
     )
     _introduce(run_dir, options, rules, topology, memory, events)
+    if unoptimized := ranks.first_problem(layer_checks.unoptimized):
+        events.note("warning", f"warning: {unoptimized_warning(unoptimized)}")
     return kind(
         run_dir=run_dir,
         progress=progress,

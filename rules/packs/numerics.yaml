@@ -1,5 +1,7 @@
 # Acts only on values that are impossible, and never reads the level of the loss. So it suits any objective,
 # reinforcement learning included. It also alerts when the guard cannot see.
+extends: checks
+
 let:
   most_overflow: 16
   fewest_range_bits: 8

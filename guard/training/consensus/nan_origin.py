@@ -128,7 +128,7 @@ class NanTracer:
 
     def _first_blank_input(self, signals: Mapping[str, Array]) -> str | None:
         if (amax := signals.get("amax")) is not None:
-            values = dict(zip(self._tensors, amax.tolist(), strict=True))
+            values = dict(zip(self._tensors, amax.tolist(), strict=False))
             for (layer, kind, part), value in values.items():
                 ran = not math.isnan(values.get((layer, "weight", part), math.nan))
                 if (

@@ -16,6 +16,7 @@ from fp8guard.hooks.protocol import Array
 from fp8guard.rules import Verdict
 from fp8guard.rules.catalog import SIGNALS
 from fp8guard.training.consensus.nan_origin import NanLocation, NanTracer, Origin, first_of
+from fp8guard.training.consensus.replica_mismatch import Mismatch, ReplicaMismatch
 from fp8guard.training.consensus.scale_mismatch import GROUPS, ScaleMismatch
 from fp8guard.training.consensus.signal_row import Columns, SignalRow, combine
 from fp8guard.training.control import ControlMessages
@@ -52,10 +53,13 @@ class SharedMetrics:
     messages: ControlMessages | None = None
     corruption: Corruption | None = None
     origin: Origin | None = None  # of a NaN or an Inf
+    mismatch: Mismatch | None = None
     suspect: int = 0  # where the step first went wrong
 
     def rank_behind(self, signals: Sequence[str]) -> int:
         """The rank to name when these signals have set off a run rule."""
+        if self.mismatch and "replica_mismatch" in signals:
+            return self.mismatch.rank
         for name in signals:
             if name in SIGNALS and SIGNALS[name].spreads:
                 break
@@ -77,9 +81,10 @@ class Consensus:
         self._ranks, self._topology = ranks, topology
         self._optimization, self._gradients = optimization, gradients
         self._stage = 0 if gradients.replicas is None else gradients.replicas.stage
-        self._tracer = NanTracer(model, topology.own_tensors, self._stage, always=ranks.size > 1)
+        self._tracer = NanTracer(model, topology.own_fp8_tensors, self._stage, always=ranks.size > 1)
         self._row = SignalRow()
         self._scales = ScaleMismatch(ranks, topology)
+        self._replicas = ReplicaMismatch(ranks, 0 if gradients.replicas is None else gradients.replicas.kind)
         self.carry(read_by_rules)
 
     def carry(self, signals: Iterable[str]) -> None:
@@ -165,6 +170,7 @@ class Consensus:
             "has_norm": "grad_norm" in local.run,
             "norm_is_share": self._gradients.measured_a_share,
             "fp8_layers": self._topology.recorded_layers_in_fp8(local.numerics),
+            **self._replicas.own(local.checksum),
         }
         checksums = self._scales.checksums(local.numerics.shared_scales)
         rows = self._ranks.all_gather([*own.values(), *checksums, *self._row.fill(local.run)])
@@ -193,7 +199,11 @@ class Consensus:
                 run.pop("grad_norm", None)
         by_rank = {name: columns[name] for name in ("loss", "grad_norm", "step_seconds")}
         by_rank["flagged"] = facts["flagged"]
-        return SharedMetrics(run, counts, self._ranks.size, by_rank, columns, suspect=suspect), compare, learn
+        agreement, mismatch = self._replicas.compare(facts["replica_kind"], facts["checksum"], local.checksum)
+        shared = SharedMetrics(
+            run | agreement, counts, self._ranks.size, by_rank, columns, mismatch=mismatch, suspect=suspect
+        )
+        return shared, compare, learn
 
     def _require_same_step(self, steps: Sequence[float]) -> None:
         if min(steps) != max(steps):

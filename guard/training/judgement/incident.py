@@ -55,7 +55,8 @@ class IncidentFacts:
     ) -> RerunRequest:
         step, own_index = int(run["step"]), self._topology.own_index
         shared = list(dict.fromkeys(tensor for verdict in verdicts for tensor in verdict.tensors))
-        own = [own_index[tensor] for tensor in shared if tensor in own_index]
+        cast = len(self._topology.own_fp8_tensors)
+        own = [own_index[tensor] for tensor in shared if own_index.get(tensor, cast) < cast]
         here = is_out_of_range(signals, own), is_misscaled(signals, slice(None))
         out_of_range, misscaled = map(any, zip(*self._ranks.all_gather_object(here), strict=True))
         return RerunRequest(

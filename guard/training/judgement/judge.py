@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fp8guard.hooks.protocol import Array
 from fp8guard.rules import Engine, Frame, Verdict
-from fp8guard.rules.catalog import DIAGNOSED, DROPPING, SIGNALS
+from fp8guard.rules.catalog import CHECK_SIGNALS, DIAGNOSED, DROPPING, SIGNALS
 from fp8guard.training.consensus.reduce import Consensus, SharedMetrics
 from fp8guard.training.judgement.baseline import Baseline
 from fp8guard.training.judgement.blindness import BlindnessAlerts
@@ -56,7 +56,7 @@ class Judge:
         verdicts = []
         if not self._trials.on_snapshot:  # or the signals say nothing about the present weights
             verdicts = self._engine.match_tensors(Frame(step, local.run, local.numerics.signals), mixed=False)
-        return verdicts, {
+        return [_with_evidence(verdict, local) for verdict in verdicts], {
             "troubled": self._engine.troubled,
             "ran_on_snapshot": self._trials.on_snapshot and self._trials.end_passes(),
             "change_expected": self._baseline.change_expected,
@@ -78,7 +78,10 @@ class Judge:
         verdicts, troubled = list(shared.verdicts), bool(shared.flags["troubled"])
         if self._engine.rules.has_mixed_rules:
             own = self._engine.match_tensors(Frame(step, run, local.numerics.signals), mixed=True)
-            mixed, troubled = self._consensus.share(own, troubled=troubled or self._engine.troubled)
+            mixed, troubled = self._consensus.share(
+                [_with_evidence(verdict, local) for verdict in own],
+                troubled=troubled or self._engine.troubled,
+            )
             verdicts += mixed
         verdicts += [self._attribute(verdict, shared) for verdict in self._engine.match_run(Frame(step, run))]
         troubled |= self._engine.troubled or bool(run["nonfinite"] or run["corrupt_state"])
@@ -113,6 +116,8 @@ class Judge:
             reason += f" ({shared.corruption.text})"
         elif "nonfinite" in names and shared.origin:
             reason += f" ({shared.origin.text})"
+        elif "replica_mismatch" in names and shared.mismatch:
+            reason, layers = shared.mismatch.text, (shared.mismatch.layer,)
         hints = (SIGNALS[name].hint for name in names if name in SIGNALS and shared.run.get(name))
         reason += "".join(f": {hint}" for hint in hints if hint)
         if "bf16_age" in names and (switch := self._fallbacks.last_switch) is not None:
@@ -121,6 +126,8 @@ class Judge:
 
     def _is_incident(self, verdict: Verdict, run: Mapping[str, float]) -> bool:
         if verdict.observes:  # a cause would let other rules act
+            return False
+        if not CHECK_SIGNALS.isdisjoint(verdict.signals):  # it knows its layer, and the loss shows nothing
             return False
         if not (actions := DIAGNOSED.intersection(verdict.actions)):
             return "loss" in verdict.signals and not self._baseline.accepts(
@@ -159,3 +166,12 @@ class Judge:
         for verdict in judgement.verdicts:
             if verdict.needs_trial:  # only observed
                 self._engine.assume_trial_lost(verdict.rule)
+
+
+def _with_evidence(verdict: Verdict, local: LocalMetrics) -> Verdict:
+    """A check's verdict says what was measured on its worst tensor, in place of the rule's comparison."""
+    for name in verdict.signals:
+        if name in CHECK_SIGNALS and name in local.numerics.signals:
+            value = local.numerics.signals[name][verdict.tensors[0]]
+            return dataclasses.replace(verdict, reason=SIGNALS[name].evidence.format(value))
+    return verdict

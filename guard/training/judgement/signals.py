@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from fp8guard.training.events import EventLog
-from fp8guard.training.judgement.cause import Diagnosis
 from fp8guard.training.judgement.divergences import Divergences
+from fp8guard.training.judgement.probe import Probe
 from fp8guard.training.judgement.rerun import LossClosure
 from fp8guard.training.optim.learning_rate import LearningRate
 from fp8guard.training.options import Options
@@ -21,12 +21,12 @@ class DerivedSignals:
         rate: LearningRate,
         snapshots: Snapshots,
         divergences: Divergences,
-        diagnosis: Diagnosis,
+        probe: Probe,
         events: EventLog,
     ) -> None:
         self._options, self._world_size, self._fallbacks, self._rate = options, world_size, fallbacks, rate
         self._snapshots, self._divergences = snapshots, divergences
-        self._diagnosis, self._events = diagnosis, events
+        self._probe, self._events = probe, events
 
     def of(self, step: int, run: Mapping[str, float], replay: LossClosure | None) -> dict[str, float]:
         options = self._options
@@ -45,6 +45,6 @@ class DerivedSignals:
         if options.probe_every and step % options.probe_every == 0 and step:
             if replay is None:
                 self._events.warn("probe_every has no effect until guard.step is given replay=")
-            elif (gap := self._diagnosis.precision_gap(replay)) is not None:
+            elif (gap := self._probe.run(replay)) is not None:
                 found["precision_gap"] = gap
         return found

@@ -2,28 +2,29 @@
 
 import torch
 
-from fp8guard.hooks.samples import pick
-from fp8guard.hooks.storage import plain_parts
+from fp8guard.hooks.storage import local
+from fp8guard.training.checks.matrices import positions
 from fp8guard.training.optim.grad_norm import Gradients
 from fp8guard.training.optim.optimizers import Optimization
 
 # The lag builds up over many steps, and one look costs as much as all the rules together.
 _EVERY = 4
+_LEAST_SHARD = 256  # elements
 
 
 class AdamLag:
-    """Looks at a sample of one parameter on every fourth step, in turn."""
+    """Looks at a sample of one matrix on every fourth step, in turn."""
 
-    def __init__(self, optimization: Optimization, gradients: Gradients) -> None:
+    def __init__(self, model: torch.nn.Module, optimization: Optimization, gradients: Gradients) -> None:
         self._gradients = gradients
         self._steps = 0
-        self._slots = [
-            (optimizer, index, parameter)
-            for optimizer in optimization.optimizers
-            for index, group in enumerate(optimizer.param_groups)
-            for parameter in group["params"]
-            if "betas" in group and parameter.dim() > 1
-        ]
+        own = set(map(id, model.parameters()))
+
+        def is_matrix(tensor: torch.Tensor) -> bool:
+            """Megatron's distributed optimizer holds flat shards in place of the model's weights."""
+            return tensor.dim() > 1 or (id(tensor) not in own and tensor.numel() >= _LEAST_SHARD)
+
+        self._slots = [s for s in optimization.slots() if "betas" in s.group and is_matrix(s.parameter)]
 
     def sample(self) -> torch.Tensor | None:
         """sqrt(mean(g^2 / v)) as the coming update would have it: near 1 when v keeps up."""
@@ -31,16 +32,14 @@ class AdamLag:
         turn, waiting = divmod(self._steps, _EVERY)
         if waiting or not self._slots:
             return None
-        optimizer, index, parameter = self._slots[turn % len(self._slots)]
-        state = optimizer.state.get(parameter, {})
-        if parameter.grad is None or parameter.grad.is_sparse or "exp_avg_sq" not in state:
+        slot = self._slots[turn % len(self._slots)]
+        if not local(slot.parameter).numel():
             return None
-        grad, moment = (plain_parts(tensor).get("") for tensor in (parameter.grad, state["exp_avg_sq"]))
-        if grad is None or moment is None or grad.shape != moment.shape or not grad.numel():
+        at = positions(slot.parameter)
+        if (grad := slot.gradient(at)) is None or (moment := slot.second_moment(at)) is None:
             return None
-        group = optimizer.param_groups[index]
-        beta, steps = group["betas"][1], state.get("step", group.get("step", 0))
-        squares = (pick(grad).float() * self._gradients.clip_factor()).square_()
-        updated = torch.lerp(squares, pick(moment).float(), beta).clamp_(min=1e-30)
-        lag: torch.Tensor = ((squares / updated).mean() * (1 - beta ** (steps + 1))).sqrt()
+        beta = slot.group["betas"][1]
+        squares = (grad * self._gradients.clip_factor()).square_()
+        updated = torch.lerp(squares, moment, beta).clamp_(min=1e-30)
+        lag: torch.Tensor = ((squares / updated).mean() * (1 - beta ** (slot.steps + 1))).sqrt()
         return lag

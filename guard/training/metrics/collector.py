@@ -14,6 +14,8 @@ import torch
 from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.protocol import Array, Numerics
 from fp8guard.hooks.transfer import Transfer
+from fp8guard.training.checks.checksums import Checksum, Checksums
+from fp8guard.training.checks.layer_checks import LayerChecks
 from fp8guard.training.control import Control
 from fp8guard.training.metrics.adam_rms import AdamLag
 from fp8guard.training.metrics.fp8_checks import Fp8Checks
@@ -46,6 +48,7 @@ class LocalMetrics:
     loss_weight: float  # this rank's share in the mean loss
     corruption: Corruption | None
     scaler_skips: bool
+    checksum: Checksum | None
     waited: float  # seconds in the copy, which on a GPU is mostly the backward pass finishing
 
 
@@ -58,12 +61,15 @@ class Collector:
         adam: AdamLag,
         watch: Fp8Layers,
         checks: Fp8Checks,
+        layer_checks: LayerChecks,
+        checksums: Checksums,
         snapshots: Snapshots,
         control: Control,
         warn: Callable[[str], None],
     ) -> None:
         self._progress, self._optimization, self._gradients = progress, optimization, gradients
         self._adam, self._watch, self._checks, self._snapshots = adam, watch, checks, snapshots
+        self._layer_checks, self._checksums = layer_checks, checksums
         self._control, self._warn = control, warn
         self._losses: list[tuple[Scalar, Scalar | None]] = []
         self._logged: dict[str, Scalar] = {}
@@ -78,6 +84,7 @@ class Collector:
 
     def forget(self) -> None:
         self._losses = []
+        self._layer_checks.forget()
 
     def collect(self, loss: Any, grad_norm: Any, compared: Mapping[str, Array]) -> LocalMetrics:
         """`compared` are the tensor signals that came from comparing the ranks on the last step."""
@@ -100,9 +107,12 @@ class Collector:
         self._losses, self._logged = [], {}
         self._snapshots.collect(transfer)
         collected = False
-        with self._tolerating():
+        with self._tolerating("read the FP8 layers"):
             self._watch.collect(transfer)
             collected = True
+        with self._tolerating("check the layers"):
+            self._layer_checks.collect(transfer)
+            self._checksums.collect(self._progress.step, transfer)
         started = time.perf_counter()
         transfer.run()
         now = time.perf_counter()
@@ -116,11 +126,10 @@ class Collector:
             run.setdefault("memory_bytes", torch.cuda.max_memory_allocated())
         numerics = Numerics()
         if collected:
-            with self._tolerating():
+            with self._tolerating("read the FP8 layers"):
                 numerics = self._watch.decode(transfer)
         scaler_skips = self._judge_finite(run, numerics)
         self._watch.remember(numerics)
-        numerics.signals.update(compared)
         corruption = self._snapshots.corruption(transfer)
         # Skipping cures a bad batch but never bad weights, so look at them once trouble has begun.
         if corruption is None and (run["nonfinite"] or self._progress.dropped_in_a_row == 1):
@@ -128,14 +137,18 @@ class Collector:
         has_run = first and any(optimizer.state for optimizer in self._optimization.optimizers)
         run = self._control.readings() | self._checks.signals(numerics, optimizer_has_run=has_run) | run
         run |= {"step": self._progress.step, "corrupt_state": float(corruption is not None)}
-        return LocalMetrics(run, numerics, weight, corruption, scaler_skips, waited=now - started)
+        numerics.signals = self._layer_checks.widen(numerics.signals) | dict(compared)
+        with self._tolerating("check the layers"):
+            self._layer_checks.decode(transfer, run, numerics.signals)
+        checksum = self._checksums.decode(transfer)
+        return LocalMetrics(run, numerics, weight, corruption, scaler_skips, checksum, waited=now - started)
 
     @contextlib.contextmanager
-    def _tolerating(self) -> Iterator[None]:
+    def _tolerating(self, doing: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # the run goes on, and the silent hooks raise an alert
-            self._warn(f"cannot read the FP8 layers ({type(error).__name__}: {error})")
+            self._warn(f"cannot {doing} ({type(error).__name__}: {error})")
 
     def _judge_finite(self, run: dict[str, float], numerics: Numerics) -> bool:
         bad_loss = bool(run.get("nonfinite")) or not math.isfinite(run.get("loss", 0.0))

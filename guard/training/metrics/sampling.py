@@ -3,9 +3,14 @@
 from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.protocol import Numerics
 from fp8guard.rules import Engine
+from fp8guard.rules.catalog import CHECK_SIGNALS
+from fp8guard.training.checks.layer_checks import LayerChecks
 from fp8guard.training.metrics.fp8_checks import Fp8Checks
 from fp8guard.training.progress import Progress
 from fp8guard.training.state.fallbacks import Bf16Fallbacks
+
+# A probe looks at every layer, so no turn brings its signal sooner.
+_IN_TURN = CHECK_SIGNALS - {"layer_gradient_error"}
 
 
 class Sampling:
@@ -14,11 +19,12 @@ class Sampling:
         watch: Fp8Layers,
         engine: Engine,
         checks: Fp8Checks,
+        layer_checks: LayerChecks,
         fallbacks: Bf16Fallbacks,
         progress: Progress,
     ) -> None:
         self._watch, self._engine, self._checks = watch, engine, checks
-        self._fallbacks, self._progress = fallbacks, progress
+        self._layer_checks, self._fallbacks, self._progress = layer_checks, fallbacks, progress
         self._searched = False  # since the last healthy step
 
     def plan_next(self, numerics: Numerics, *, healthy: bool) -> None:
@@ -27,3 +33,4 @@ class Sampling:
         self._searched = not healthy
         returning = self._fallbacks.due(self._progress.position.step)  # measured for new scales
         self._watch.plan(self._engine.watched().tolist(), returning, sweep=search or self._checks.wants_sweep)
+        self._layer_checks.plan(self._progress.position.step, self._engine.pending(_IN_TURN))

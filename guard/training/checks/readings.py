@@ -1,0 +1,49 @@
+"""The checks' small tensors, on their way through the step's one copy to become signals."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from fp8guard.hooks.protocol import Array
+from fp8guard.hooks.transfer import Transfer
+
+Formula = Callable[..., Mapping[str, float]]
+
+
+class Readings:
+    def __init__(self, tensors: int) -> None:
+        self._tensors = tensors
+        self._queued: list[tuple[int, Formula, dict[str, Any]]] = []
+        self._sent: list[tuple[int, Formula, dict[str, Any], dict[str, int]]] = []
+
+    def add(self, tensor: int, formula: Formula, **arguments: Any) -> None:
+        """`formula` runs on the host, with an array in place of each tensor among its arguments."""
+        self._queued.append((tensor, formula, arguments))
+
+    def add_value(self, tensor: int, signal: str, value: torch.Tensor) -> None:
+        self.add(tensor, lambda value: {signal: float(value[0])}, value=value)
+
+    def forget(self) -> None:
+        self._queued = []
+
+    def collect(self, transfer: Transfer) -> None:
+        queued, self._queued, self._sent = self._queued, [], []
+        for tensor, formula, given in queued:
+            tickets = {name: transfer.add(value) for name, value in given.items() if torch.is_tensor(value)}
+            self._sent.append((tensor, formula, given, tickets))
+
+    def decode(self, transfer: Transfer) -> dict[str, Array]:
+        """A value that is not finite reads as missing: the rules on NaN and Inf speak for it."""
+        sent, self._sent = self._sent, []
+        signals: dict[str, Array] = {}
+        with np.errstate(all="ignore"):
+            for tensor, formula, given, tickets in sent:
+                arrays = {name: transfer[ticket].astype(np.float64) for name, ticket in tickets.items()}
+                for signal, value in formula(**given | arrays).items():
+                    if np.isfinite(value):
+                        if signal not in signals:
+                            signals[signal] = np.full(self._tensors, np.nan, np.float32)
+                        signals[signal][tensor] = value
+        return signals

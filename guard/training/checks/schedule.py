@@ -1,0 +1,44 @@
+"""Choose the matrices that a step checks: one in turn, and any that a rule is waiting for."""
+
+from collections.abc import Iterable, Sequence
+
+from fp8guard.training.checks.matrices import Matrix
+
+_SWEEP = 64
+_STEPS_BETWEEN_SWEEPS = 200
+_AFTER_LOAD = 16
+
+
+def _evenly(matrices: Sequence[Matrix], most: int) -> list[Matrix]:
+    return list(matrices[:: max(1, -(-len(matrices) // most))])
+
+
+class Schedule:
+    def __init__(self, matrices: Sequence[Matrix]) -> None:
+        self._by_tensor = {matrix.tensor: matrix for matrix in matrices}
+        layers: dict[str, list[Matrix]] = {}
+        for matrix in matrices:
+            layers.setdefault(matrix.layer, []).append(matrix)
+        self._layers = list(layers.values())
+        self._swept = -_STEPS_BETWEEN_SWEEPS
+        self.after_load = _evenly(matrices, _AFTER_LOAD)
+
+    def _in_turn(self, step: int) -> Matrix:
+        """A layer of many experts takes no more turns than any other."""
+        visit, layer = divmod(step, len(self._layers))
+        return self._layers[layer][visit % len(self._layers[layer])]
+
+    def choose(self, step: int, pending: Iterable[int]) -> list[Matrix]:
+        """`pending` are the tensors on which a rule has held, but not yet often enough to fire."""
+        if not self._layers:
+            return []
+        suspects = [self._by_tensor[tensor] for tensor in pending if tensor in self._by_tensor]
+        # One fault often touches many layers. The first suspects wait while the others are looked at, so
+        # that all reach the rule's count on one step, and one alert names them.
+        if suspects and not 0 <= step - self._swept < _STEPS_BETWEEN_SWEEPS:
+            self._swept = step
+            seen = {*suspects, self._in_turn(step - 1)}
+            return _evenly([matrix for matrix in self._by_tensor.values() if matrix not in seen], _SWEEP)
+        if step == self._swept + 1:  # an update is read one step late
+            return []
+        return list(dict.fromkeys([*suspects[: _SWEEP + 2], self._in_turn(step)]))

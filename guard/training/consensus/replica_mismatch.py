@@ -1,0 +1,65 @@
+"""The `replica_mismatch` signal: ranks that began with equal weights, and no longer have them.
+
+Only ranks whose every weight was equal are compared. Those that split a layer between them also share some,
+but each computes their gradients itself, and a kernel that is not deterministic lets those drift harmlessly.
+"""
+
+import collections
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+
+from fp8guard.training.checks.checksums import Checksum
+from fp8guard.training.distributed.comm import Ranks
+
+# Replicas that have parted stay apart, and naming the weight costs an exchange.
+_STEPS_BETWEEN = 100
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    parameter: str
+    rank: int
+    other: int
+
+    @property
+    def layer(self) -> str:
+        return self.parameter.rpartition(".")[0] or self.parameter
+
+    @property
+    def text(self) -> str:
+        return f"ranks {self.rank} and {self.other} began with equal weights, but now differ"
+
+
+class ReplicaMismatch:
+    def __init__(self, ranks: Ranks, kind: int) -> None:
+        """`kind` is equal on ranks that hold the same weights."""
+        self._ranks, self._kind = ranks, kind
+        self._wait = 0
+
+    def own(self, checksum: Checksum | None) -> dict[str, float]:
+        """For this rank's row."""
+        if checksum is None:
+            return {"replica_kind": math.nan, "checksum": math.nan}
+        return {"replica_kind": self._kind, "checksum": checksum.value}
+
+    def compare(
+        self, kinds: npt.NDArray[np.float64], sums: npt.NDArray[np.float64], own: Checksum | None
+    ) -> tuple[dict[str, float], Mismatch | None]:
+        """Collective. The signal, if any ranks could be compared, and what differs."""
+        self._wait = max(0, self._wait - 1)
+        order = np.argsort(kinds, kind="stable")
+        alike = kinds[order][1:] == kinds[order][:-1]
+        if self._wait or not alike.any():
+            return {}, None
+        differing = np.flatnonzero(alike & (sums[order][1:] != sums[order][:-1]))
+        if not differing.size:
+            return {"replica_mismatch": 0.0}, None
+        self._wait = _STEPS_BETWEEN
+        group = np.flatnonzero(kinds == kinds[order[differing[0]]])
+        usual = collections.Counter(sums[group].tolist()).most_common(1)[0][0]
+        odd, other = (int(group[(sums[group] == usual) == same][0]) for same in (False, True))
+        parameter = self._ranks.all_gather_object(own and own.parameter)[odd]
+        return {"replica_mismatch": 1.0}, Mismatch(parameter or "", odd, other)

@@ -1,0 +1,94 @@
+# Failures that leave the amax and the loss looking healthy: wrong arithmetic, and a model that does not learn.
+# `numerics` and `default` include this pack. Each finding is one alert, and is journalled while it lasts.
+let:
+  most_output_error: 0.5
+  most_fp8_output_error: 0.25
+  most_gradient_error: 0.8
+  most_fp8_gradient_error: 0.4
+  most_update_lost: 0.5
+  most_update_ratio: 0.1
+  most_attention_logit: 100
+  least_expert_usage: 0.45
+
+  cast_to_8_bits: previous(format_bits, 1) == 8
+  output_is_wrong: >-
+    layer_output_error > most_fp8_output_error and (layer_output_error > most_output_error or cast_to_8_bits)
+
+x-once: &once
+  action: alert
+  baseline: all
+  cooldown: 1000
+  alert: {every: 10000}
+
+rules:
+  # Rounding alone gives about 0.04 in FP8 and 0.15 in NVFP4.
+  - name: output-wrong
+    when: output_is_wrong
+    for: 6
+    <<: *once
+
+  # Outside FP8 there is no cast, scale or cached weight left to be wrong.
+  - name: cast-broken
+    when: output_is_wrong and previous(format_bits, 1) > 0
+    for: 6
+    baseline: all
+    action: bf16
+    cooldown: 100
+
+  # Behind a zero-initialised layer a gradient is zero for an update or two.
+  - name: gradient-missing
+    when: layer_zero_gradients == 1
+    for: 8
+    <<: *once
+
+  # A ReLU network loses some channels in good health, and one-hot inputs give zeros from the start.
+  - name: gradient-dying
+    when: 0.75 < layer_zero_gradients < 1 and layer_zero_gradients > min(layer_zero_gradients, 64, 2) + 0.5
+    for: 16
+    <<: *once
+
+  # With `replay` and `probe_every`.
+  - name: gradient-wrong
+    when: >-
+      layer_gradient_error > most_fp8_gradient_error
+      and (layer_gradient_error > most_gradient_error or cast_to_8_bits)
+    for: 3
+    <<: *once
+
+  - name: update-lost
+    when: layer_update_lost > most_update_lost
+    for: 3
+    <<: *once
+
+  # One update shows it, and also hides it: from then on the weight is the master's.
+  - name: master-stale
+    when: layer_master_error > 0.15
+    <<: *once
+
+  - name: update-too-large
+    when: layer_update_ratio > most_update_ratio
+    for: 8
+    <<: *once
+
+  # Likewise for one update only.
+  - name: moments-broken
+    when: layer_broken_moments > 0.01
+    <<: *once
+
+  # Pretrained models have logits in the hundreds from the start, so only growth counts.
+  - name: attention-logits-rising
+    when: >-
+      layer_attention_logit > most_attention_logit
+      and layer_attention_logit > 8 * min(layer_attention_logit, 64, 2)
+    for: 4
+    <<: *once
+
+  # A new router is uneven for a while.
+  - name: router-collapse
+    when: layer_expert_usage < least_expert_usage
+    for: 32
+    <<: *once
+
+  - name: replicas-differ
+    when: replica_mismatch
+    <<: *once
