@@ -8,7 +8,8 @@ let:
   most_update_lost: 0.5
   most_update_ratio: 0.1
   most_attention_logit: 100
-  least_expert_usage: 0.45
+  most_expert_share: 0.55
+  least_expert_usage: 0.3
 
   cast_to_8_bits: previous(format_bits, 1) == 8
   output_is_wrong: >-
@@ -83,10 +84,12 @@ rules:
     for: 4
     <<: *once
 
-  # A new router is uneven for a while.
+  # A new router is uneven for a while, and some experts may well stay idle.
   - name: router-collapse
-    when: layer_expert_usage < least_expert_usage
-    for: 32
+    when: >-
+      (layer_expert_share > most_expert_share and layer_expert_usage < 0.75)
+      or layer_expert_usage < least_expert_usage
+    for: 24
     <<: *once
 
   - name: replicas-differ
