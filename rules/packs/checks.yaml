@@ -56,6 +56,7 @@ rules:
     for: 3
     <<: *once
 
+  # With FP32 masters it is 0.
   - name: update-lost
     when: layer_update_lost > most_update_lost
     for: 3
@@ -66,6 +67,7 @@ rules:
     when: layer_master_error > 0.15
     <<: *once
 
+  # Small models at a high but healthy rate reach 0.06.
   - name: update-too-large
     when: layer_update_ratio > most_update_ratio
     for: 8
@@ -92,6 +94,7 @@ rules:
     for: 24
     <<: *once
 
+  # Local SGD and its kin let replicas part on purpose: disable this rule there.
   - name: replicas-differ
     when: replica_mismatch
     <<: *once

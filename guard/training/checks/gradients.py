@@ -34,13 +34,12 @@ class GradientCheck:
         self._grouped: list[int] = []
 
     def _trains(self, matrix: Matrix) -> bool:
-        return matrix.parameter.requires_grad and matrix not in self._left_out
+        """A matrix of another name may be a lookup table, or serve a rare case, as a mask token does."""
+        return "weight" in matrix.key and matrix.parameter.requires_grad and matrix not in self._left_out
 
     def watch(self, matrices: Sequence[Matrix]) -> None:
-        # A module may hold a further matrix for a rare case, such as a mask token.
         for matrix in filter(self._trains, matrices):
-            if "weight" in matrix.key:
-                self._hooks.after(matrix.module, functools.partial(self._see, matrix))
+            self._hooks.after(matrix.module, functools.partial(self._see, matrix))
 
     def _see(self, matrix: Matrix, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
         given = [each for each in (*args, *kwargs.values()) if torch.is_tensor(each)]

@@ -57,7 +57,7 @@ class LayerChecks:
         self._chosen: list[Matrix] = []
         self._slots: dict[int, Slot] = {}
         self._parameters: Sequence[torch.Tensor] = ()
-        self._loaded = self._first = True
+        self._first, self._loaded, self._just_loaded = True, True, False
         hooked = [each for each in optimization.optimizers if hasattr(each, "_optimizer_step_post_hooks")]
         self._handles = [
             model.register_load_state_dict_pre_hook(InertInCopies(self._on_load)),
@@ -74,7 +74,9 @@ class LayerChecks:
         self.readings.forget()
 
     def plan(self, step: int, pending: Iterable[int]) -> None:
-        self._chosen = [m for m in self._schedule.choose(step, pending) if m.parameter is not None]
+        # What the look after a load found comes a step late, and no layer should get ahead of it.
+        chosen = [] if self._just_loaded else self._schedule.choose(step, pending)
+        self._chosen = [matrix for matrix in chosen if matrix.parameter is not None]
         if not self._hooks.tracing.happened:  # a hook that comes and goes would cost a compile each time
             for check in (self._outputs, self._gradients, self._attention, self._experts):
                 check.watch(self._chosen)
@@ -92,7 +94,7 @@ class LayerChecks:
         # A load is what breaks moments and masters, and the first update after it hides the evidence.
         chosen = [*self._chosen, *(self._schedule.after_load if self._loaded else ())]
         chosen = [matrix for matrix in dict.fromkeys(chosen) if matrix.parameter is not None]
-        self._loaded = False
+        self._just_loaded, self._loaded = self._loaded, False
         with torch.no_grad():
             self._gradients.measure(self._chosen)
             self._experts.measure()

@@ -11,20 +11,24 @@ import torch
 
 from fp8guard.hooks.products import Product, is_plain, product, some_rows
 from fp8guard.hooks.protocol import Array, TensorId
+from fp8guard.hooks.storage import plain_parts
 from fp8guard.training.checks.matrices import Matrix
 from fp8guard.training.checks.passes import StepHooks
 from fp8guard.training.checks.readings import Readings
 
 SIGNAL = "layer_output_error"
-_KNOWN = ("torch.nn.", "transformer_engine.", "torchao.", "transformers.pytorch_utils")
+_KNOWN = ("torch.nn.", "transformer_engine.", "torchao.", "torchtitan.", "transformers.pytorch_utils")
 _MATCHES = 0.25
 _CLIPS, _CRUSHES = 1.1, 8  # an overflow ratio, and bits of range
 
 
 def _plain_product(module: Any, x: Any, output: Any) -> Product | None:
     transposed = type(module).__name__ == "Conv1D"  # the GPT-2 family's linear
-    weight = module._parameters.get("weight")
-    if not (isinstance(module, torch.nn.Linear) or transposed) or not all(map(is_plain, (x, output, weight))):
+    if not (isinstance(module, torch.nn.Linear) or transposed) or "weight" not in module._parameters:
+        return None
+    # torchao and torchtitan wrap the weight. A DTensor's shard would give only a part of the product.
+    weight = None if hasattr(module.weight, "placements") else plain_parts(module.weight).get("")
+    if weight is None or not all(map(is_plain, (x, output, weight))):
         return None
     weight = weight.T if transposed else weight
     if weight.dim() != 2 or output.shape != (*x.shape[:-1], len(weight)):

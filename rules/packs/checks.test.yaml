@@ -1,0 +1,58 @@
+tests:
+  - name: healthy values, and large ones that have always been so, are left alone
+    input:
+      format_bits: {up/weight: 4x80}
+      layer_output_error: {up/weight: 0.3x80}
+      layer_zero_gradients: {up/weight: 1x3 0.9x77}
+      layer_gradient_error: {up/weight: 0.6x80}
+      layer_update_lost: {up/weight: 0.2x80}
+      layer_update_ratio: {up/weight: 0.2x3 0.04x77}
+      layer_attention_logit: {up/weight: 600+5x80}
+      layer_expert_share: {up/weight: 0.9x10 0.5x70}
+      layer_expert_usage: {up/weight: 0.3x10 0.5x70}
+    expect: []
+
+  - name: a wrong output moves an FP8 layer, and only alerts for a plain one
+    input:
+      format_bits: {up/weight: 8 _x6}
+      layer_output_error: {up/weight: _ 0.3x6, head/weight: _ 0.6x6}
+    expect:
+      - {step: 6, rule: output-wrong, action: alert, layers: [head, up]}
+      - {step: 6, rule: cast-broken, action: bf16, layers: up}
+
+  - name: no gradient
+    input: {layer_zero_gradients: 1x20}
+    expect: {step: 7, rule: gradient-missing, action: alert}
+
+  - name: channels die
+    input: {layer_zero_gradients: 0.1x4 0.8x20}
+    expect: {step: 19, rule: gradient-dying, action: alert}
+
+  - name: three probes in a row disagree
+    input: {layer_gradient_error: (0.9 _ _)x4}
+    expect: {step: 6, rule: gradient-wrong, action: alert}
+
+  - name: updates are lost
+    input: {layer_update_lost: 0.8x10}
+    expect: {step: 2, rule: update-lost, action: alert}
+
+  - name: updates are too large
+    input: {layer_update_ratio: 0.2x10}
+    expect: {step: 7, rule: update-too-large, action: alert}
+
+  - name: one reading is enough for the state after a load, and for replicas
+    input: {layer_broken_moments: 0.3 0 0, layer_master_error: 0 0.9 0, replica_mismatch: 0 0 1}
+    expect:
+      - {step: 0, rule: moments-broken, action: alert}
+      - {step: 1, rule: master-stale, action: alert}
+      - {step: 2, rule: replicas-differ, action: alert}
+
+  - name: logits grow
+    input: {layer_attention_logit: 5x4 150x6}
+    expect: {step: 7, rule: attention-logits-rising, action: alert}
+
+  - name: a router collapses onto one of few experts, or a few of many
+    input:
+      layer_expert_share: {few/weight: 0.7x30, many/weight: 0.125x30}
+      layer_expert_usage: {few/weight: 0.55x30, many/weight: 0.05x30}
+    expect: {step: 23, rule: router-collapse, action: alert, layers: [few, many]}
