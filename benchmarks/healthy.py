@@ -1,8 +1,9 @@
 """Does the guard leave healthy training alone?
 
-Every kind in workloads.py runs in enforce mode, with and without `replay`. A run must not be stopped, nor
-have its learning rate changed. It may lose 1% of its updates and alert in 3 stretches of 20 steps, with 8
-more updates and one more stretch for each change of data. The exit code is 1 if a run misses a bound.
+Every kind in workloads.py runs in enforce mode, with and without `replay`. A run must not be stopped, have
+its learning rate changed or fail a check of its layers. It may lose 1% of its updates and alert in 3
+stretches of 20 steps, with 8 more updates and one more stretch for each change of data.
+The exit code is 1 if a run misses a bound.
 """
 
 import argparse
@@ -37,6 +38,7 @@ class Outcome:
     lost: int
     alerts: int  # stretches with at least one
     rate_changed: bool
+    findings: set[str]
     stopped_at: int | None
 
     @property
@@ -53,6 +55,7 @@ class Outcome:
             f"{self.lost} updates lost": self.stopped_at is None and self.lost > self.most_lost,
             f"{self.alerts} alerts": self.alerts > self.most_alerts,
             "rate changed": self.rate_changed,
+            " and ".join(sorted(self.findings)): self.findings,
         }
         return [text for text, missed in checks.items() if missed]
 
@@ -110,6 +113,7 @@ def train_guarded(kind, seed, replay, run_dir, **options):
         lost=STEPS - workload.updates(),
         alerts=len({step // STRETCH for step in alerted}),
         rate_changed=any(line["action"] == "lr" for line in journal),
+        findings={line["rule"] for line in journal if "finding" in line},
         stopped_at=stopped_at,
     )
 

@@ -252,8 +252,12 @@ _SIGNALS = (
     Signal("layer_gradient_error", "tensor", "After a probe: relative error of the gradient against BF16.",
            sampled=True, symptom="The low-precision gradient was far from the BF16 one",
            evidence="the low-precision gradient is {:.0%} away from the BF16 one",
-           advice="See that every micro-batch is added to the gradient. Otherwise use stochastic rounding, "
-           "or keep these layers in BF16."),
+           advice="Use stochastic rounding, or keep these layers in BF16."),
+    Signal("layer_gradient_lost", "tensor", "After a probe: share of the BF16 gradient that FP8's lacks.",
+           sampled=True, symptom="The low-precision gradient lacked much of the BF16 one",
+           evidence="the low-precision gradient lacks {:.0%} of the BF16 one",
+           advice="See that every micro-batch is added to the gradient, and that its cast keeps small "
+           "values. Otherwise keep these layers in BF16."),
     Signal("layer_update_lost", "tensor", "Share of the intended update that the weight did not take.",
            sampled=True, symptom="The update did not reach the weights",
            evidence="{:.0%} of the optimizer's update does not reach the weight",

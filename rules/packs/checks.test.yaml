@@ -4,7 +4,8 @@ tests:
       format_bits: {up/weight: 4x80}
       layer_output_error: {up/weight: 0.3x80}
       layer_zero_gradients: {up/weight: 1x3 0.9x77}
-      layer_gradient_error: {up/weight: 0.6x80}
+      layer_gradient_error: {up/weight: 1.3x80}
+      layer_gradient_lost: {up/weight: 0.6x80}
       layer_update_lost: {up/weight: 0.2x80}
       layer_update_ratio: {up/weight: 0.2x3 0.04x77}
       layer_attention_logit: {up/weight: 600+5x80}
@@ -28,17 +29,21 @@ tests:
     input: {layer_zero_gradients: 0.1x4 0.8x20}
     expect: {step: 19, rule: gradient-dying, action: alert}
 
-  - name: three probes in a row disagree
-    input: {layer_gradient_error: (0.9 _ _)x4}
-    expect: {step: 6, rule: gradient-wrong, action: alert}
+  - name: four probes in a row lack the gradient
+    input: {layer_gradient_lost: (0.9 _ _)x5}
+    expect: {step: 9, rule: gradient-lost, action: alert}
+
+  - name: the gradient's error grows
+    input: {layer_gradient_error: 0.3x10 1.1x4}
+    expect: {step: 12, rule: gradient-error-rising, action: alert}
 
   - name: updates are lost
     input: {layer_update_lost: 0.8x10}
     expect: {step: 2, rule: update-lost, action: alert}
 
   - name: updates are too large
-    input: {layer_update_ratio: 0.2x10}
-    expect: {step: 7, rule: update-too-large, action: alert}
+    input: {layer_update_ratio: 0.2x14}
+    expect: {step: 11, rule: update-too-large, action: alert}
 
   - name: one reading is enough for the state after a load, and for replicas
     input: {layer_broken_moments: 0.3 0 0, layer_master_error: 0 0.9 0, replica_mismatch: 0 0 1}

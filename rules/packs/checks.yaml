@@ -3,8 +3,8 @@
 let:
   most_output_error: 0.5
   most_fp8_output_error: 0.25
-  most_gradient_error: 0.8
-  most_fp8_gradient_error: 0.4
+  most_gradient_lost: 0.8
+  most_fp8_gradient_lost: 0.4
   most_update_lost: 0.5
   most_update_ratio: 0.1
   most_attention_logit: 100
@@ -49,10 +49,16 @@ rules:
     <<: *once
 
   # With `replay` and `probe_every`.
-  - name: gradient-wrong
+  - name: gradient-lost
     when: >-
-      layer_gradient_error > most_fp8_gradient_error
-      and (layer_gradient_error > most_gradient_error or cast_to_8_bits)
+      layer_gradient_lost > most_fp8_gradient_lost
+      and (layer_gradient_lost > most_gradient_lost or cast_to_8_bits)
+    for: 4
+    <<: *once
+
+  # Likewise. A pretrained model in NVFP4 has errors above 1 from the start, so only growth counts.
+  - name: gradient-error-rising
+    when: layer_gradient_error > 0.8 and layer_gradient_error > 2 * median(layer_gradient_error, 64)
     for: 3
     <<: *once
 
@@ -67,10 +73,10 @@ rules:
     when: layer_master_error > 0.15
     <<: *once
 
-  # Small models at a high but healthy rate reach 0.06.
+  # Small models at a high but healthy rate reach 0.07, and more in their first few steps.
   - name: update-too-large
     when: layer_update_ratio > most_update_ratio
-    for: 8
+    for: 12
     <<: *once
 
   # Likewise for one update only.

@@ -1,14 +1,18 @@
 """A checksum of one whole parameter a step, in turn, for the ranks to compare."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from fp8guard.hooks.names import clean, unwrapped
+from fp8guard.hooks.names import named_modules
+from fp8guard.hooks.products import is_plain
 from fp8guard.hooks.storage import plain_parts
 from fp8guard.hooks.transfer import Transfer
+from fp8guard.training.checks.matrices import unquantized
 
+_EXPERTS = re.compile("expert|grouped", re.IGNORECASE)
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 
@@ -18,26 +22,29 @@ class Checksum:
     value: int
 
 
-def _is_synchronised(name: str, parameter: Any) -> bool:
+def _synchronised(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """Experts may begin as copies of one another, and then rightly part. A DTensor knows its own place."""
-    if getattr(parameter, "_ddp_ignored", False):
-        return False
-    is_expert = "expert" in name.lower() or not getattr(parameter, "allreduce", True)
-    return not is_expert or hasattr(parameter, "placements")
+    for layer, module in named_modules(model):
+        for key, parameter in module.named_parameters(recurse=False):
+            is_expert = _EXPERTS.search(layer + type(module).__name__) or not getattr(
+                parameter, "allreduce", True
+            )
+            if (not is_expert or hasattr(parameter, "placements")) and not hasattr(parameter, "_ddp_ignored"):
+                yield f"{layer}.{key}", parameter
 
 
 class Checksums:
     def __init__(self, model: torch.nn.Module, *, alone: bool) -> None:
-        named = () if alone else unwrapped(model).named_parameters()
-        self._parameters = [(clean(name), each) for name, each in named if _is_synchronised(name, each)]
+        self._parameters = [] if alone else list(_synchronised(model))
         self._sent: tuple[str, int] | None = None
 
     def collect(self, step: int, transfer: Transfer) -> None:
         if not self._parameters:
             return
         name, parameter = self._parameters[step % len(self._parameters)]
-        parts = plain_parts(parameter)
-        if (stored := parts.get("", parts.get("._data"))) is not None and stored.numel():
+        plain = unquantized(parameter)
+        stored = plain_parts(parameter).get("._data") if plain is None else plain
+        if stored is not None and is_plain(stored):
             # A sum of integers that wraps around is exact in any order, and changes with any one bit.
             kind = _INTEGERS[stored.element_size()]
             total = stored.reshape(-1).view(kind).sum(0, keepdim=True, dtype=kind)

@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from fp8guard.hooks.names import named_modules
 from fp8guard.hooks.protocol import TensorId
 from fp8guard.hooks.samples import ELEMENTS, spread
-from fp8guard.hooks.storage import elements, local
+from fp8guard.hooks.storage import elements, local, plain_parts
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,9 +39,15 @@ def positions(tensor: torch.Tensor, most: int = ELEMENTS) -> torch.Tensor:
     return spread(shard.numel(), shard.shape[-1], most, shard.device)
 
 
+def unquantized(weight: torch.Tensor) -> torch.Tensor | None:
+    """This rank's shard, out of any wrapper of torchao's or torchtitan's. None if it is stored quantized."""
+    first, *others = plain_parts(weight).values()
+    return first if not others and first.is_floating_point() and first.shape == local(weight).shape else None
+
+
 def values(weight: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
     """A weight that is stored with block scales can only be decoded whole."""
-    found = elements(weight, at)
+    found = elements(weight if (plain := unquantized(weight)) is None else plain, at)
     return torch.take(local(weight).dequantize(), at).float() if found is None else found
 
 

@@ -11,8 +11,7 @@ import torch
 
 from fp8guard.hooks.products import Product, is_plain, product, some_rows
 from fp8guard.hooks.protocol import Array, TensorId
-from fp8guard.hooks.storage import plain_parts
-from fp8guard.training.checks.matrices import Matrix
+from fp8guard.training.checks.matrices import Matrix, unquantized
 from fp8guard.training.checks.passes import StepHooks
 from fp8guard.training.checks.readings import Readings
 
@@ -27,7 +26,7 @@ def _plain_product(module: Any, x: Any, output: Any) -> Product | None:
     if not (isinstance(module, torch.nn.Linear) or transposed) or "weight" not in module._parameters:
         return None
     # torchao and torchtitan wrap the weight. A DTensor's shard would give only a part of the product.
-    weight = None if hasattr(module.weight, "placements") else plain_parts(module.weight).get("")
+    weight = None if hasattr(module.weight, "placements") else unquantized(module.weight)
     if weight is None or not all(map(is_plain, (x, output, weight))):
         return None
     weight = weight.T if transposed else weight
@@ -76,13 +75,16 @@ class OutputCheck:
                 found = _plain_product(module, x, output)
         if found is not None:
             self._waiting.discard(matrix)
-            self._readings.add(matrix.tensor, functools.partial(self._error, matrix), **found._asdict())
+            error = functools.partial(self._error, matrix, len(found.output))
+            self._readings.add(matrix.tensor, error, **found._asdict())
 
-    def _error(self, matrix: Matrix, **found: Array) -> dict[str, float]:
-        """Rounding errors grow with the terms of a sum, also where those cancel."""
-        size = max(np.square(found["product"]).sum(), found["terms"].sum())
-        size += 0.01 * np.square(found["bias"]).sum()  # the output is rounded with the bias in it
-        error = np.sqrt(np.square(found["output"] - found["product"] - found["bias"]).sum() / size)
+    def _error(self, matrix: Matrix, tokens: int, **found: Array) -> dict[str, float]:
+        """That of the median token. In a healthy pretrained model a few hold outliers that NVFP4 blurs."""
+        output, exact, bias, terms = (found[name].reshape(tokens, -1) for name in Product._fields)
+        # Rounding errors grow with the terms of a sum, also where those cancel, and with the bias.
+        sizes = np.maximum(np.square(exact).sum(1), terms.sum(1)) + 0.01 * np.square(bias).sum(1)
+        errors = np.sqrt(np.square(output - exact - bias).sum(1) / sizes)[sizes != 0]  # padding is all zeros
+        error = float(np.median(errors)) if errors.size else math.nan
         known = type(matrix.module).forward.__module__.startswith(_KNOWN)
         if math.isfinite(error) and not known and not self._matched.setdefault(matrix, error < _MATCHES):
             return {}

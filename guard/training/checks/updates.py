@@ -13,9 +13,9 @@ from fp8guard.hooks.compilation import Tracing, untraced
 from fp8guard.hooks.products import is_plain
 from fp8guard.hooks.protocol import Array
 from fp8guard.hooks.samples import unnoticed
-from fp8guard.hooks.storage import local, plain_parts
+from fp8guard.hooks.storage import local
 from fp8guard.training.checks import intended
-from fp8guard.training.checks.matrices import Matrix, positions, values
+from fp8guard.training.checks.matrices import Matrix, positions, unquantized, values
 from fp8guard.training.checks.readings import Readings
 from fp8guard.training.optim.optimizers import Optimization
 from fp8guard.training.optim.slots import Slot
@@ -70,7 +70,7 @@ class UpdateCheck:
                 continue
             if gradient is None or not is_plain(gradient):
                 continue
-            at, stored = positions(weight), plain_parts(weight).get("")
+            at, stored = positions(weight), unquantized(weight)
             taken = {
                 "before": values(weight, at),
                 "master_before": slot and slot.master(at),

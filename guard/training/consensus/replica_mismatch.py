@@ -26,7 +26,7 @@ class Mismatch:
 
     @property
     def layer(self) -> str:
-        return self.parameter.rpartition(".")[0] or self.parameter
+        return self.parameter.rpartition(".")[0]
 
     @property
     def text(self) -> str:

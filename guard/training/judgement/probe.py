@@ -59,4 +59,8 @@ class Probe:
 
 
 def _error(low: Array, high: Array) -> dict[str, float]:
-    return {"layer_gradient_error": float(np.linalg.norm(low - high) / np.linalg.norm(high))}
+    """The error is mostly noise, which a batch's many roundings give in good health. What is lost is not."""
+    return {
+        "layer_gradient_error": float(np.linalg.norm(low - high) / np.linalg.norm(high)),
+        "layer_gradient_lost": float(1 - (low * high).sum() / (high @ high)),
+    }

@@ -22,6 +22,7 @@ _FEWEST_ON_PRESENT, _LEAP = 6, 2.0
 _PROOF, _HINT = 3.0, 1.5
 _MOST_SPOILT = 2
 _LASTING = 1 / 3  # of the rise
+_FAR_OFF, _SMALL_LOSS = 10, 0.3
 
 
 class Result(enum.Enum):
@@ -64,7 +65,9 @@ class Trial:
 
     def stays_raised(self, loss: float) -> bool:
         """After a burst of hard data the weights are a little worse for a while, and mend by themselves."""
-        return self.yardstick.is_raised(loss) and not loss - self.yardstick.level < _LASTING * self.rise
+        level = self.yardstick.level
+        far_off = loss > _FAR_OFF * max(abs(level), _SMALL_LOSS)  # however far it has come down
+        return self.yardstick.is_raised(loss) and (far_off or not loss - level < _LASTING * self.rise)
 
     def keep_waiting(self, recent: Sequence[float]) -> Result:
         """Weights that relearn a returning source mend by themselves. While they do, the wait goes on."""

@@ -9,8 +9,8 @@ from fp8guard.training.metrics.fp8_checks import Fp8Checks
 from fp8guard.training.progress import Progress
 from fp8guard.training.state.fallbacks import Bf16Fallbacks
 
-# A probe looks at every layer, so no turn brings its signal sooner.
-_IN_TURN = CHECK_SIGNALS - {"layer_gradient_error"}
+# A probe looks at every layer, so no turn brings its signals sooner.
+_IN_TURN = CHECK_SIGNALS - {"layer_gradient_error", "layer_gradient_lost"}
 
 
 class Sampling:

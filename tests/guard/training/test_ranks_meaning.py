@@ -84,8 +84,9 @@ def test_two_ranks_fire_the_rules_that_one_would(tmp_path, seed):
         )
 
     run_ranks(2, both_ways)
-    # Replicas see other batches, so whether a cast saturates is not the same.
+    # Replicas see other batches, so whether a cast saturates is not the same. One rank has no replica.
     one, two = (
-        {e for e in interventions(tmp_path / name) if "overflow" not in e[1]} for name in ("one0", "two")
+        {e for e in interventions(tmp_path / name) if "overflow" not in e[1] and "replica" not in e[1]}
+        for name in ("one0", "two")
     )
     assert one == two and {"not isfinite(reward)", "amax > 0 and loss > 1"} <= {rule for _, rule, _ in two}

@@ -51,3 +51,9 @@ def test_one_batch_is_no_proof_where_single_examples_swing_the_loss(erratic, res
     trial = trial_at(BORNE_RATE)
     trial.yardstick = Yardstick(LEVEL, spread=0.3, erratic=erratic)
     assert trial.add_pair(10 * LEVEL, LEVEL) is result
+
+
+def test_weights_that_mend_fast_but_stay_far_off_are_rolled_back():
+    trial = trial_at(BORNE_RATE)
+    trial.rise = 200 * LEVEL
+    assert trial.stays_raised(15 * LEVEL) and not trial.stays_raised(3 * LEVEL)

@@ -109,8 +109,8 @@ def test_probes_find_a_layer_that_loses_micro_batches_in_fp8(watch):
     layer.weight.register_hook(lambda grad: grad * 0 if index < 2 and layer.fp8 else grad)
     job.backward = backward
     guard = watch(job, probe_every=2)
-    job.train(guard, 9, replay=True)
-    assert only(guard, "gradient-wrong", "micro-batch")["layers"] == ["block.up"]
+    job.train(guard, 11, replay=True)
+    assert only(guard, "gradient-lost", "micro-batch")["layers"] == ["block.up"]
     assert max(v for name, v in measured(guard, "layer_gradient_error").items() if name != "block.up") < 0.25
 
 
@@ -289,7 +289,7 @@ def test_a_pass_that_is_interrupted_leaves_no_mode_behind(watch):
 def test_a_collapsed_router_is_named(watch, sizes, grouped, layer):
     job = Learner(block=lambda: Mixture(sizes, grouped))
     guard = watch(job)
-    job.train(guard, 32)
+    job.train(guard, 36)
     assert only(guard, "router-collapse", "load-balancing")["layers"] == [f"block.{layer}"]
 
 
