@@ -100,6 +100,9 @@ def _without_charts(reader: RunReader) -> tuple[Json, Charts]:
     cards = [
         _card(place, one, _around(one.incident, steps, points)) for place, one in enumerate(listed, first)
     ]
+    alerts = {rule: one.id for one in incidents if one.outcome == "quiet" for rule in one.rules}
+    standing = {alerts.get(rule) for concern in health.concerns for rule in concern.rules}
+    cards = [{**card, "standing": card["id"] in standing} for card in cards]
     maps = [name for name in charts.signals if name not in _HAVE_MAPS]
     audits = [event for event in reader.run_events() if event.get("kind") == "audit"]
     data = {

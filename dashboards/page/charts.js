@@ -5,7 +5,7 @@ const TOP = 6;
 const BOTTOM = 22;
 const MARK_SIZE = 21;
 const MARK_LANES = 3;
-const TONES = { recovered: "good", quiet: "neutral", commanded: "bf16", ongoing: "warn", unresolved: "warn", raised: "warn", stopped: "bad" };
+const TONES = { recovered: "good", quiet: "neutral", commanded: "bf16", ongoing: "warn", unresolved: "warn", raised: "warn", standing: "warn", stopped: "bad" };
 
 // A replay lays the runs of one log end to end, and shows each under its own numbers.
 const ownStep = (step) => step - (embedded.restarts.findLast(([from]) => from <= step)?.[1] ?? 0);

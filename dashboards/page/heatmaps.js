@@ -13,12 +13,12 @@ const SCALES = { overflow_ratio: RATIO, overflow_fraction: SHARE, underflow_frac
 const asNumber = (value) => (value === "inf" ? Infinity : value === "-inf" ? -Infinity : value);
 
 // No threshold holds for every model, so other signals get no alarm colours: only the worse end is darker.
-function spreadScale(values, lowIsWorst) {
+function spreadScale(values, lowIsWorst, limit) {
   const finite = values.filter(Number.isFinite).sort((a, b) => a - b);
   const usual = finite[finite.length >> 1] ?? 0;
-  // The scale reaches well beyond the usual value, so that a calm run looks calm.
-  const low = Math.min(finite[0] ?? 0, lowIsWorst ? usual / 4 : Infinity);
-  const high = Math.max(finite.at(-1) ?? 0, lowIsWorst ? -Infinity : 4 * usual);
+  // It reaches past a limit that a rule has seen crossed, or else well past the usual value, so that a calm run looks calm.
+  const reached = lowIsWorst ? (limit > 0 ? [limit / 2, 2 * limit] : [usual / 4]) : limit > 0 ? [limit / 8, 2 * limit] : [usual / 4, 4 * usual];
+  const [low, high] = [Math.min(finite[0] ?? 0, ...reached), Math.max(finite.at(-1) ?? 0, ...reached)];
   const warp = low > 0 && high > 30 * low ? Math.log : (value) => value;
   const share = (value) => (high > low ? Math.min(1, Math.max(0, (warp(value) - warp(low)) / (warp(high) - warp(low)))) : Number(!Number.isFinite(value)));
   const ends = [low, high].map((value) => reading(value));
@@ -75,11 +75,11 @@ function rowLabel(label, { blamed, origins }, row, frame) {
   return blamed[row] ? `<span style="color:${colour("ink")}"><b>${name}</b></span>` : name;
 }
 
-function drawHeatmap(id, frame, map, { worst }) {
+function drawHeatmap(id, frame, map, { worst, limit }) {
   const { signal, labels, others, edges, reach, bf16 } = map;
   const node = byId(id);
   const numbers = map.values.map((row) => row.map(asNumber));
-  const scale = SCALES[signal] ?? spreadScale(numbers.flat(), worst === "low");
+  const scale = SCALES[signal] ?? spreadScale(numbers.flat(), worst === "low", limit);
   const placed = numbers.map((row) => row.map((value) => (value === null ? null : scale.place(value))));
   const measured = placed.flat().filter((value) => value !== null).sort((a, b) => a - b);
   const isAway = (row) => (bin) => bf16[row].some(([from, to]) => from <= edges[bin] && edges[bin + 1] <= to);

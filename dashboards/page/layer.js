@@ -7,7 +7,7 @@ const LABEL_ROOM = 16;
 
 const curveName = ({ kind, part }) => (part ? `${kind} (${part})` : kind);
 const kindColour = (kind) => colour(KIND_COLOURS[kind] ?? "neutral");
-const spoken = (signal) => signal.replaceAll("_", " ");
+const spoken = (signal) => signal.replace(/^layer_/, "").replaceAll("_", " ");
 const heading = (signal) => spoken(signal).replace(/^./, (letter) => letter.toUpperCase());
 
 // Actions whose labels would collide share one.

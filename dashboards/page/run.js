@@ -46,7 +46,9 @@ function frameOf(view, maps) {
   const shortName = (label) => short.get(label) ?? (label.length > most ? label.replace("worst of ", "") : label);
   const longest = Math.max(labels.length || data.layers ? 10 : 6, ...labels.map((label) => shortName(label).length));
   const visible = ({ step }) => inRange(step, range);
-  return { range, left: letter * longest + 14, right: 18, shortName, zoomTo, marks: view.marks.filter(visible), repeats: view.repeats.filter(visible) };
+  const standing = new Set(data.incidents.filter((card) => card.standing).map(({ number }) => number));
+  const marks = view.marks.filter(visible).map((mark) => (standing.has(mark.number) ? { ...mark, outcome: "standing" } : mark));
+  return { range, left: letter * longest + 14, right: 18, shortName, zoomTo, marks, repeats: view.repeats.filter(visible) };
 }
 
 function drawLine(frame, view, tabs, name) {
@@ -107,7 +109,8 @@ function drawCharts() {
     byId("map-hint").textContent = maps.map ? data.signals[signal].meaning : signal in view.maps || !embedded.live ? "not measured in these steps" : "Loading…";
     byId("map").hidden = byId("map-legend").hidden = !maps.map;
   }
-  for (const [id, map] of Object.entries(maps)) if (map) drawHeatmap(id, frame, map, data.signals[map.signal]);
+  const limitOf = (name) => data.incidents.find(({ signal, limit }) => signal === name && limit !== null)?.limit;
+  for (const [id, map] of Object.entries(maps)) if (map) drawHeatmap(id, frame, map, { ...data.signals[map.signal], limit: limitOf(map.signal) });
   if (shown.precision) {
     const recipes = [...new Set(view.precision.flatMap(({ recipes }) => Object.keys(recipes ?? {})))];
     const keys = [swatch("", "its own recipe", "background: var(--fp8)"), swatch("", "BF16", "background: var(--bf16)")];
@@ -190,7 +193,7 @@ function show() {
   byId("audit").hidden = !data.audit?.plan;
   const layerButton = (name) => element("button", { className: "link", onclick: () => openLayer(name) }, ...breakable(name));
   if (data.audit?.plan) ifChanged("audit", data.audit, () => showAudit(data.audit, layerButton));
-  if (window.Plotly) ifChanged("charts", [data.views, data.steps, data.layers, data.audit], drawCharts);
+  if (window.Plotly) ifChanged("charts", [data.views, data.steps, data.layers, data.audit, data.verdict.tone], drawCharts);
 }
 
 let timer;

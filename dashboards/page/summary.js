@@ -28,13 +28,13 @@ function showSummary(data) {
 
 // `visit(card, layer)` zooms to the incident and opens that layer, and `select(card)` only opens its first.
 function incidentCard(incident, position, { visit, select }) {
-  const { id, number, title, lines, journal, outcome, ending, time, around, layers, origin } = incident;
+  const { id, number, title, lines, journal, outcome, ending, standing, time, around, layers, origin } = incident;
   const summary = element(
     "summary",
     {},
     element("span", { className: "number" }, String(number)),
     element("b", {}, ...breakable(title)),
-    element("span", { className: "outcome" }, ending),
+    element("span", { className: "outcome" }, standing ? "not mended" : ending),
   );
   const zoom = element("button", { onclick: () => visit(incident, layers[0]), disabled: around[0] >= around[1] }, "Zoom to it");
   const chip = (layer) => {
@@ -44,7 +44,7 @@ function incidentCard(incident, position, { visit, select }) {
   const footer = element("footer", {}, zoom, ...layers.map(chip), element("time", {}, time ? moment(time) : ""));
   const raw = element("details", { className: "journal", hidden: !journal.length }, element("summary", {}, "Journal"));
   raw.append(...journal.map((line) => element("p", {}, line)));
-  const properties = { id: `incident-${number}`, className: `incident ${outcome}`, open: openCards.get(id) ?? position < OPEN_AT_FIRST };
+  const properties = { id: `incident-${number}`, className: `incident ${standing ? "standing" : outcome}`, open: openCards.get(id) ?? position < OPEN_AT_FIRST };
   const card = element("details", properties, summary, element("dl", {}, ...terms(lines)), footer, raw);
   card.ontoggle = () => openCards.set(id, card.open);
   // The first click on an open card shows its layer, and the second closes the card.

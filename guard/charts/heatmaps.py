@@ -18,8 +18,9 @@ _MISSED_TURNS = 3  # a layer whose wait for a sample is this many times the usua
 class Suspects:
     """What is known of the layers in a stretch of steps, apart from their readings."""
 
-    blamed: Sequence[str]
-    """Named by incidents, the latest first."""
+    first: Sequence[str]
+    """The first few that each incident names, the latest incident's first."""
+    blamed: Collection[str]
     origins: Collection[str]
     bf16: Mapping[str, list[list[int]]]
 
@@ -37,7 +38,7 @@ def heatmap(series: TensorSeries, kinds: Sequence[str], suspects: Suspects, *, s
     if len(layers) > ROWS:
         badness = np.nan_to_num(-rows if series.signal in LOW_IS_WORST else rows, nan=-np.inf)
         position = {layer: index for index, layer in enumerate(layers)}
-        named = [position[layer] for layer in suspects.blamed if layer in position][: ROWS // 2]
+        named = [position[layer] for layer in suspects.first if layer in position][: ROWS // 2]
         worst = np.argsort(-badness.max(axis=1), kind="stable")[:ROWS].tolist()
         chosen = sorted(list(dict.fromkeys(named + worst))[: ROWS - 1])
         rest = np.setdiff1d(np.arange(len(layers)), chosen)

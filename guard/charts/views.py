@@ -74,7 +74,8 @@ class Charts:
         ]
         incidents, switched = [one for _, one in inside], self._switched(start, stop)
         suspects = Suspects(
-            blamed=list(dict.fromkeys(name for one in reversed(incidents) for name in one.layers[:4])),
+            first=list(dict.fromkeys(name for one in reversed(incidents) for name in one.layers[:4])),
+            blamed={name for one in incidents for name in one.layers},
             origins={one.origin for one in incidents if one.origin},
             bf16={layer: spans["bf16"] for layer, spans in switched.items() if "bf16" in spans},
         )

@@ -18,6 +18,8 @@ class Concern:
     kind: str
     """One of `KINDS`."""
     text: str
+    rules: tuple[str, ...] = ()
+    """Those whose latest alert is about it."""
 
 
 def standing(state: Json, events: Sequence[Json], incidents: Sequence[Incident]) -> list[Concern]:
@@ -36,12 +38,14 @@ def standing(state: Json, events: Sequence[Json], incidents: Sequence[Incident])
 def _blindness(signals: dict[str, float], events: Sequence[Json]) -> Iterator[Concern]:
     alerted = {event["rule"] for event in events if event.get("source") == "guard"}
     if "no-fp8-layers" in alerted:
-        yield Concern("blind", "The model has no FP8 layer.")
+        yield Concern("blind", "The model has no FP8 layer.", ("no-fp8-layers",))
     if "no-loss" in alerted and "loss" not in signals:
-        yield Concern("blind", "The guard is given no loss to watch.")
+        yield Concern("blind", "The guard is given no loss to watch.", ("no-loss",))
     for name in BLINDNESS_SIGNALS:
         if signals.get(name, 0) > 0:
-            yield Concern("blind", SIGNALS[name].blindness)
+            rules = [e["rule"] for e in events if e["action"] and name in e["signals"]]
+            # Where no rule has answered the flag, the guard alerts under its name.
+            yield Concern("blind", SIGNALS[name].blindness, tuple(rules[-1:] or [name.replace("_", "-")]))
 
 
 def _nonfinite(signals: dict[str, float]) -> Iterator[Concern]:
@@ -104,7 +108,8 @@ def _alerts(state: Json, incidents: Sequence[Incident]) -> Iterator[Concern]:
     ]
     if names:
         these = "this alert" if len(names) == 1 else "these alerts"
-        yield Concern("alert", f"Nothing has mended {these}: {name_layers(names, _ALERTS_NAMED)}.")
+        text = f"Nothing has mended {these}: {name_layers(names, _ALERTS_NAMED)}."
+        yield Concern("alert", text, tuple(line["rule"] for line in lines))
 
 
 def _rate_cut(signals: dict[str, float], events: Sequence[Json]) -> Iterator[Concern]:
@@ -116,4 +121,4 @@ def _invalid_rules(events: Sequence[Json]) -> Iterator[Concern]:
     edits = [event for event in events if event["rule"] == "rules-invalid" or event.get("kind") == "rules"]
     if edits and edits[-1]["action"]:
         text = f"The rules as edited at step {edits[-1]['step']} are wrong, so the old ones still apply."
-        yield Concern("rules-invalid", text)
+        yield Concern("rules-invalid", text, ("rules-invalid",))

@@ -132,6 +132,10 @@ def test_troubled_runs_come_first(root, daemon, command):
     assert daemon.scrape().value("run_concerns", run="fp8_off", kind="blind") == 1
 
 
+def test_an_alert_that_still_stands_is_not_shown_as_quiet(page_of):
+    assert page_of("fp8_off").inner_text(".incident .outcome") == "not mended"
+
+
 def test_a_loss_that_stays_high_is_no_recovery(root, daemon, command):
     (incident,) = command("explain", root / "raised_loss", "--json")["incidents"]
     before, after, older, present = map(float, re.findall(r"\d\.\d+", incident["explanation"]["outcome"]))
