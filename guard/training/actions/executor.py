@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fp8guard.record.incidents import name_layers
+from fp8guard.rules.catalog import FINDING_SIGNALS, SIGNALS
 from fp8guard.training.actions.action import Action, Intervention
 from fp8guard.training.distributed.topology import Topology
 from fp8guard.training.events import EventLog
@@ -34,6 +35,7 @@ class Executor:
             signals=list(verdict.signals),
             value=verdict.value,
             threshold=verdict.threshold,
+            finding=None if FINDING_SIGNALS.isdisjoint(verdict.signals) else verdict.reason,
             subject=verdict.subject,
             cooldown=verdict.cooldown or None,
             tensors=self._tensor_names(each) or None,
@@ -61,6 +63,8 @@ class Executor:
             text += f" on rank {verdict.rank} ({ranks[verdict.rank].host})"
         for aside in (each.instead_of, cause and f"cause: {cause}"):
             text += f"; {aside}" if aside else ""
+        if each.action == "alert" and (found := [n for n in verdict.signals if n in FINDING_SIGNALS]):
+            text += f". {SIGNALS[found[0]].advice.removesuffix('.')}"
         deed = each.action
         if each.layers and set(each.layers) != set(verdict.layers):
             deed += f" for {name_layers(each.layers, 3)}"
