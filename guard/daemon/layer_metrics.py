@@ -18,7 +18,7 @@ from fp8guard.rules.catalog import SAMPLED_SIGNALS
 
 # Added to a layer's severity. The last keeps healthy layers from trading places at every scrape,
 # which would leave Prometheus with broken series of them all.
-_BF16_BONUS, _INCIDENT_BONUS, _EXPORTED_BONUS = 1.0, 0.5, 0.05
+_BF16_BONUS, _INCIDENT_BONUS, _EXPORTED_BONUS = 1.0, 1.0, 0.05
 
 
 class LayerMetrics:

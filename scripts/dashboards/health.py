@@ -2,7 +2,7 @@
 
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
-from fp8guard.rules.catalog import SIGNALS
+from fp8guard.rules.catalog import FINDING_SIGNALS, SIGNALS
 from scripts.dashboards.frame import Line, board, link
 from scripts.dashboards.incidents import actions, incident_count, incident_table
 from scripts.dashboards.panels import Column, Panel, lines, rates, stat, table, timeline
@@ -149,7 +149,11 @@ def _precision() -> list[Line]:
         {"{{tensor}}": finite(_worst("quantization_error", "tensor"))},
         "percentunit",
     )
-    flags = "|".join(name for name, each in SIGNALS.items() if each.hint)
+    flags = "|".join(
+        name
+        for name, each in SIGNALS.items()
+        if each.scope == "run" and (each.hint or name in FINDING_SIGNALS)
+    )
     checks = timeline(
         "Checks",
         "The guard's checks on the whole run. `fp8guard status DIR` says what to do about one that fails.",

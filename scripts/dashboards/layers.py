@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
 from fp8guard.daemon.catalogue import LAYER_SIGNALS
-from fp8guard.rules.catalog import SIGNALS
+from fp8guard.rules.catalog import CHECK_SIGNALS, SIGNALS
 from scripts.dashboards.frame import Line, board, link, variable
 from scripts.dashboards.panels import Column, Panel, heatmap, lines, stat, table, timeline
 from scripts.dashboards.promql import NEEDS_STORED_SCALE, finite, peak, run, stepping
@@ -58,7 +58,8 @@ def _heatmap(title: str, about: str, query: str, unit: str, worst: float) -> Pan
 
 def _worst(name: str) -> Panel:
     signal = SIGNALS[name]
-    style = _STYLES.get(name) or _Style(name.removeprefix("layer_").replace("_", " ").capitalize())
+    title = name.removeprefix("layer_").replace("_", " ").capitalize()
+    style = _STYLES.get(name) or _Style(title, "percentunit" if "%" in signal.evidence else "short")
     kind, pick, extreme = (
         ("max", "topk", "highest") if signal.worst == "high" else ("min", "bottomk", "lowest")
     )
@@ -166,6 +167,7 @@ def build() -> Dashboard:
         "short",
         4,
     )
+    others = [name for name in LAYER_SIGNALS if name not in _STORED_SCALE]
     scales = [panel.no_value(NEEDS_STORED_SCALE) for panel in (overflow, *map(_worst, _STORED_SCALE))]
     return board(
         UID,
@@ -173,7 +175,8 @@ def build() -> Dashboard:
         __doc__,
         {
             "": [(3, _counts()), (14, [error, underflow]), (10, [_ranking()]), (7, _precision())],
-            "Tensors": _in_threes([name for name in LAYER_SIGNALS if name not in _STORED_SCALE]),
+            "Checks of the result": _in_threes([name for name in others if name in CHECK_SIGNALS]),
+            "Tensors": _in_threes([name for name in others if name not in CHECK_SIGNALS]),
             "Recipes with a stored scale": [(14, scales)],
         },
         [variable("layer", run("layer_incidents_total")), variable("tensor", run("underflow_fraction"))],

@@ -1,7 +1,7 @@
 """A real Prometheus scrapes the real daemon, which follows guarded TE training with injected faults.
 
-Every query of the dashboards must return data, and those that matter must show the faults. The GPUs are
-the fake NVML library's.
+Every query that the toy model has readings for must return data, and those that matter must show the
+faults. The GPUs are the fake NVML library's.
 """
 
 import contextlib
@@ -29,6 +29,7 @@ DASHBOARDS = {dashboard["uid"]: dashboard for dashboard in bundle.dashboards()}
 QUERIES = {query.place: query for dashboard in DASHBOARDS.values() for query in queries(dashboard)}
 RUN, OBSERVED_RUN = "lr=3e-3 (a+b)", "a-baseline"  # a name that is no pattern for itself
 OBSERVED_ACTIONS = [f"fp8guard-{uid}/Actions per minute/B" for uid in ("run", "incidents")]
+NOT_IN_THE_TOY = [f"fp8guard-layers/{name}/A" for name in ("Attention logit", "Expert share", "Expert usage")]
 OVERFLOW_STEP, DAMAGE_STEP, BF16_STEP, LAST_STEP = 40, 80, 110, 135
 PAUSES = (OVERFLOW_STEP - 1, OVERFLOW_STEP, DAMAGE_STEP, LAST_STEP)  # until Prometheus has scraped these
 
@@ -156,7 +157,7 @@ def test_every_query_returns_data_with_the_labels_that_it_shows(scene, uid):
         assert not series or set(query.labels) <= {name for labels, _ in series for name in labels}, (
             query.place
         )
-    assert empty == []
+    assert empty == [place for place in NOT_IN_THE_TOY if place.startswith(uid)]
 
 
 @pytest.mark.parametrize("uid", DASHBOARDS)
@@ -175,7 +176,7 @@ def test_every_column_of_every_table_has_a_source(scene, uid):
 def test_the_variables_offer_the_runs_layers_and_open_on_the_latest_run(scene):
     options = scene.view("fp8guard-layers").options
     assert options["run"] == [RUN, OBSERVED_RUN]
-    assert set(options["layer"]) == {"first", "normed", "mlp"}
+    assert set(options["layer"]) == {"first", "normed", "mlp", "head"}
     assert set(options["tensor"]) == {"input", "weight", "grad_output"}
 
 

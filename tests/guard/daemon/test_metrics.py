@@ -7,12 +7,15 @@ import shutil
 import subprocess
 import time
 
+import numpy as np
 import pytest
 from prometheus_client import generate_latest
 
 from fp8guard.daemon import watch
 from fp8guard.daemon.catalogue import METRICS
+from fp8guard.record import Recorder
 from fp8guard.rules import ACTIONS
+from fp8guard.rules.catalog import CHECK_SIGNALS
 from tests.support.daemons import ROOT, eventually, serve_process, serving, webhook
 from tests.support.nvml import build_fake_nvml
 from tests.support.runs import SyntheticRun, build_run
@@ -27,6 +30,9 @@ def test_every_metric_in_the_catalogue_is_exported_and_passes_promtool(tmp_path)
         run.recorder.update(checkpoint_step=0, recipes={run.layers[0]: "mxfp8"})
         run.advance(10)
         run.fault("overflow")
+        checks = {name: np.zeros(len(run.tensors)) for name in CHECK_SIGNALS}
+        run.recorder.record(run.step, {}, checks, incident=False)
+        run.recorder.flush()
         with serve_process(run.path, "--webhook-url", hook.url, env=fake.env) as daemon:
             eventually(lambda: daemon.scrape().find("gpu_rank_info"))
             scrape = daemon.scrape()
@@ -220,3 +226,27 @@ def test_a_dead_run_has_no_speed(tmp_path):
         scrape = daemon.scrape()
     assert scrape.value("run_status", status="dead") == 1 and scrape.find("loss")
     assert not [s.name for s in scrape.samples if re.search("per_second|mfu|duration", s.name)]
+
+
+def test_a_plain_layer_that_an_alert_names_is_exported_within_the_cap_but_is_not_in_fp8(tmp_path):
+    tensors = [(layer, "weight", "") for layer in ("a", "b", "norm", "router")]
+    signals = {
+        "amax": np.array([1, 1, np.nan, np.nan]),
+        "underflow_fraction": np.array([0.4, 0.5, np.nan, np.nan]),
+        "layer_expert_usage": np.array([np.nan, np.nan, np.nan, 0.9]),
+    }
+    recorder = Recorder(tmp_path, info={}, tensors=tensors, warn=pytest.fail)
+    recorder.update(layers=["a", "b"])
+    for step, factor in enumerate((1, 0.25, 1)):
+        recorder.record(
+            step, {}, signals | {"layer_expert_usage": signals["layer_expert_usage"] * factor}, incident=False
+        )
+    recorder.event(1, "router-collapse", "alert", ["router"])
+    recorder.close("finished")
+    with serving(tmp_path, max_layers=2) as daemon:
+        scrape = daemon.scrape()
+    assert scrape.value("layer_expert_usage", layer="router") == pytest.approx(
+        0.225
+    )  # the lowest is the worst
+    assert [sample.labels["layer"] for sample in scrape.find("layer_fp8")] == ["b"]
+    assert (scrape.value("layers", precision="fp8"), scrape.value("omitted_layers")) == (2, 2)

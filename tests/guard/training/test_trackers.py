@@ -75,6 +75,7 @@ def test_a_tracker_has_the_signals_the_worst_layers_and_the_incident_by_step(sce
         ratios = series[f"fp8guard_layers/{layer}/overflow_ratio"]
         assert len(ratios) == STEPS // digest.STRETCH and ratios[OVERFLOW_STEP] > 100
     assert series["fp8guard_layers/worst_layer/scale"] and series["fp8guard_layers/first/quantization_error"]
+    assert series["fp8guard_layers/worst_layer/layer_update_ratio"]
     (incident,) = RunReader(scene.run_dir).incidents()
     assert series[f"fp8guard_incidents/{incident.rule}"] == {OVERFLOW_STEP: 1}
     story = texts[f"fp8guard_incidents/step {OVERFLOW_STEP}"]
