@@ -89,7 +89,7 @@ def test_report_answers_at_a_glance_and_zooms_to_single_steps(open_report, tmp_p
     page.click("#reset")
     page.click("text=Gradient norm")
     assert page.get_attribute("#log", "aria-pressed") == "true"  # the spike is 100 times the rest
-    assert ticks(page, "line") == ["0.1", "0.3", "1", "3", "10", "30"][-len(ticks(page, "line")) :]
+    assert ticks(page, "line") == ["0.5", "1", "2", "5", "10", "20", "50"]
     assert page.evaluate("Math.max(...document.getElementById('line').data[0].y)") == 55
     drag(page, "underflow", 400, 600)
     eventually(lambda: x_range(page, "line") == pytest.approx([400, 600], abs=3))
