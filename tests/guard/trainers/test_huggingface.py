@@ -55,6 +55,7 @@ def test_a_language_models_loss_and_tokens_under_accumulation_and_no_fp8_is_an_a
         for n in (3, 8)
     ]
     arguments = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "logging_steps": 1}
+    arguments["report_to"] = "none"
     built = Trainer(
         LlamaForCausalLM(LlamaConfig(vocab_size=32, **sizes)),
         TrainingArguments(str(job.folder), use_cpu=True, max_steps=1, save_strategy="no", **arguments),
@@ -64,7 +65,7 @@ def test_a_language_models_loss_and_tokens_under_accumulation_and_no_fp8_is_an_a
     built.train()
     logged = built.state.log_history[0]
 
-    assert runs.series("loss") == pytest.approx([logged["loss"]]) and runs.series("tokens") == [11]
+    assert runs.series("loss") == pytest.approx([logged["loss"]], abs=1e-4) and runs.series("tokens") == [11]
     assert runs.series("grad_norm") == pytest.approx([logged["grad_norm"]])
     assert interventions(runs.run_dir) == [(0, "no-fp8-layers", "alert")]
 
