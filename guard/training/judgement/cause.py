@@ -137,25 +137,17 @@ class Diagnosis:
             return needed + candidates  # known to cure it, though perhaps not the fewest
         return needed
 
-    def precision_gap(self, replay: LossClosure) -> float | None:
-        """How much higher one batch's loss is in FP8 than outside it, as a share."""
-        pair = self._compare(replay, self._facts.fp8_layers(), self._reruns.run)
-        return None if pair is None or not pair[1] else (pair[0] - pair[1]) / abs(pair[1])
-
     def objection(self, replay: LossClosure, layers: Sequence[str]) -> str | None:
         """A model can come to rely on clipping, so that leaving FP8 is itself a spike."""
         # A search for the layers may have spent the incident's share, and its result must still be vetted.
-        pair = self._compare(replay, layers, self._timed) if self._budget.has_time(2) else None
-        if pair is None or not math.isfinite(pair[0]) or pair[1] <= pair[0] + self._baseline.margin(pair[0]):
+        if not self._budget.has_time(2):
             return None
-        return f"this batch's loss would go from {pair[0]:.4g} to {pair[1]:.4g}"
-
-    def _compare(
-        self, replay: LossClosure, layers: Sequence[str], run: Callable[..., Outcome]
-    ) -> tuple[float, float] | None:
         try:
             with self._reruns.scratch_gradients():
-                return run(replay).loss, run(replay, outside=layers).loss
+                before, after = self._timed(replay).loss, self._timed(replay, outside=layers).loss
         except RerunFailed as error:
             self._warn(f"replay failed, so FP8 and BF16 cannot be compared ({error})")
             return None
+        if not math.isfinite(before) or after <= before + self._baseline.margin(before):
+            return None
+        return f"this batch's loss would go from {before:.4g} to {after:.4g}"
