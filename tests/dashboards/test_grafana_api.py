@@ -13,7 +13,7 @@ from fp8guard.dashboards import grafana as client
 from fp8guard.dashboards.grafana import TOKEN_VARIABLE, Grafana, GrafanaError
 from tests.support.grafana import TOKEN, fake_grafana
 
-UIDS = {"fp8guard-run", "fp8guard-layers", "fp8guard-incidents", "fp8guard-gpus"}
+UIDS = {"fp8guard-run", "fp8guard-layers", "fp8guard-incidents", "fp8guard-gpus", "fp8guard-compare"}
 
 
 @pytest.fixture(autouse=True)

@@ -64,7 +64,7 @@ def test_a_folder_that_hangs_from_the_start_hides_no_other(tmp_path, monkeypatch
             assert readable(daemon) == {"a/hung": 0, "a/fine": 1, "b": 1}
         main(["status", str(tmp_path)])
     statuses = [line.split()[1] for line in capsys.readouterr().out.splitlines()]
-    assert statuses == ["FINISHED", "UNREADABLE", "FINISHED"]
+    assert statuses == ["UNREADABLE", "FINISHED", "FINISHED"]
 
 
 def test_a_listing_that_hangs_keeps_the_runs_it_had(tmp_path, monkeypatch):
