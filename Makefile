@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint requirements/pin
 OLDEST_TE := 2.5.0
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo test test-oldest-te test-install view lint bench faults causes healthy collapse finetune audit dashboards signals gpu-check
+.PHONY: demo test test-oldest-te test-oldest-trainers test-install view lint bench faults causes healthy collapse finetune audit dashboards signals gpu-check
 
 demo: .venv/.demo
 	$(BIN)/fp8guard demo
@@ -14,6 +14,11 @@ test: .venv/.dev
 
 test-oldest-te: .venv/.dev build/te-$(OLDEST_TE)
 	PYTHONPATH=build/te-$(OLDEST_TE) $(BIN)/pytest --quiet -m te tests/hooks tests/guard/training
+
+test-oldest-trainers: .venv/.dev
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/oldest-trainers --requirement tests/support/trainers/oldest.txt
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=build/oldest-trainers $(BIN)/pytest --quiet -k "not megatron and not torchtitan" \
+		$(addprefix tests/guard/trainers/test_,huggingface.py lightning.py accelerate.py every_trainer.py data_parallel.py)
 
 test-install: .venv/.dev
 	scripts/check_install.sh

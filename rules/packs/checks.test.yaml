@@ -5,7 +5,7 @@ tests:
       layer_output_error: {up/weight: 0.3x80}
       layer_zero_gradients: {up/weight: 1x3 0.9x77}
       layer_gradient_error: {up/weight: 1.3x80}
-      layer_gradient_lost: {up/weight: 0.6x80}
+      layer_gradient_lost: {up/weight: 0.9x80}
       layer_update_lost: {up/weight: 0.2x80}
       layer_update_ratio: {up/weight: 0.2x3 0.04x77}
       layer_attention_logit: {up/weight: 600+5x80}
@@ -30,12 +30,12 @@ tests:
     expect: {step: 19, rule: gradient-dying, action: alert}
 
   - name: four probes in a row lack the gradient
-    input: {layer_gradient_lost: (0.9 _ _)x5}
+    input: {layer_gradient_lost: (0.9 _ _)x5, layer_gradient_error: (0.95 _ _)x5}
     expect: {step: 9, rule: gradient-lost, action: alert}
 
   - name: the gradient's error grows
-    input: {layer_gradient_error: 0.3x10 1.1x4}
-    expect: {step: 12, rule: gradient-error-rising, action: alert}
+    input: {layer_gradient_error: 0.3x10 1.1x7}
+    expect: {step: 15, rule: gradient-error-rising, action: alert}
 
   - name: updates are lost
     input: {layer_update_lost: 0.8x10}

@@ -12,6 +12,8 @@ let:
   least_expert_usage: 0.3
 
   cast_to_8_bits: previous(format_bits, 1) == 8
+  # The square of the FP8 gradient's norm over the BF16 one's. Noise turns a gradient, but hardly shortens it.
+  gradient_shrank: 1 - 2 * layer_gradient_lost + layer_gradient_error * layer_gradient_error < 0.55
   output_is_wrong: >-
     layer_output_error > most_fp8_output_error and (layer_output_error > most_output_error or cast_to_8_bits)
 
@@ -51,15 +53,15 @@ rules:
   # With `replay` and `probe_every`.
   - name: gradient-lost
     when: >-
-      layer_gradient_lost > most_fp8_gradient_lost
-      and (layer_gradient_lost > most_gradient_lost or cast_to_8_bits)
+      (layer_gradient_lost > most_gradient_lost and (gradient_shrank or cast_to_8_bits))
+      or (layer_gradient_lost > most_fp8_gradient_lost and gradient_shrank and cast_to_8_bits)
     for: 4
     <<: *once
 
   # Likewise. A pretrained model in NVFP4 has errors above 1 from the start, so only growth counts.
   - name: gradient-error-rising
     when: layer_gradient_error > 0.8 and layer_gradient_error > 2 * median(layer_gradient_error, 64)
-    for: 3
+    for: 6
     <<: *once
 
   # With FP32 masters it is 0.

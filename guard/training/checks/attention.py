@@ -54,7 +54,7 @@ def _largest_logit(query: torch.Tensor, key: torch.Tensor, scale: float | None, 
         logits = queries.unflatten(1, (keys.shape[1], -1)) @ keys[:, :, None].mT  # heads may share keys
     if causal and query.shape[2] == key.shape[2]:
         logits *= asking[:, None] >= asked
-    return logits.abs().amax() * (query.shape[-1] ** -0.5 if scale is None else scale)
+    return logits.abs().amax().mul_(query.shape[-1] ** -0.5 if scale is None else scale)
 
 
 class _Calls(TorchFunctionMode):
@@ -116,7 +116,8 @@ class AttentionCheck:
             self._measure(matrix, given["query"], given["key"], given.get("scale"), given.get("is_causal"))
 
     def _see_core(self, matrix: Matrix, core: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        query, key = (*args, kwargs.get("query_layer"), kwargs.get("key_layer"))[:2] if len(args) != 1 else ()
+        query: Any = args[0] if args else kwargs.get("query_layer")
+        key: Any = args[1] if len(args) > 1 else kwargs.get("key_layer")
         layout = kwargs.get("qkv_format") or getattr(core, "qkv_format", "sbhd")
         order = {"sbhd": (1, 2, 0, 3), "bshd": (0, 2, 1, 3), "thd": (1, 0, 2)}.get(layout)
         if order and is_plain(query) and is_plain(key):

@@ -23,9 +23,10 @@ _LEAST_TOKENS = 8  # for each expert, or chance alone leaves many idle
 _UNEVEN = 1.25
 
 
-@functools.cache
-def _routing_argument(kind: type[torch.nn.Module]) -> tuple[int, str] | None:
-    names = list(inspect.signature(kind.forward).parameters)[1:]
+def _routing_argument(module: torch.nn.Module) -> tuple[int, str] | None:
+    if not inspect.isfunction(forward := inspect.getattr_static(type(module), "forward")):  # TorchScript's
+        return None
+    names = list(inspect.signature(forward).parameters)[1:]
     return next(((at, name) for at, name in enumerate(names) if _ROUTING.fullmatch(name)), None)
 
 
@@ -42,7 +43,7 @@ def _find_mixtures(model: torch.nn.Module, matrices: Sequence[Matrix]) -> dict[s
     for _, parent in named_modules(model):
         for name, module in parent.named_children():
             is_list = isinstance(module, torch.nn.ModuleList) and name.endswith("experts") and len(module) > 1
-            if module not in inside and (is_list or _routing_argument(type(module))):
+            if module not in inside and (is_list or _routing_argument(module)):
                 inside.update(module.modules())
                 if matrix := next((first[each] for each in module.modules() if each in first), None):
                     mixtures[matrix.layer] = _Mixture(matrix, module, parent)
@@ -64,7 +65,7 @@ class ExpertCheck:
             matrix, module = mixture.matrix, mixture.experts
             self._hooks.before(mixture.parent, functools.partial(self._see_tokens, matrix))
             if isinstance(module, torch.nn.ModuleList):
-                for expert, one in zip(module, np.eye(len(module)), strict=True):
+                for expert, one in zip(module, np.eye(len(module), dtype=np.float32), strict=True):
                     self._hooks.before(expert, functools.partial(self._see_expert, matrix, one))
             else:
                 self._hooks.before(module, functools.partial(self._see_routing, matrix, module))
@@ -78,8 +79,8 @@ class ExpertCheck:
             self._count(matrix, one * args[0].shape[:-1].numel())
 
     def _see_routing(self, matrix: Matrix, module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        at, name = _routing_argument(type(module)) or (0, "")
-        routing = args[at] if at < len(args) else kwargs.get(name)
+        at, name = _routing_argument(module) or (0, "")
+        routing: Any = args[at] if at < len(args) else kwargs.get(name)
         if isinstance(routing, list | tuple):
             self._count(matrix, np.array(routing))
         elif is_plain(routing) and name == "top_k_index":

@@ -3,7 +3,6 @@
 Only for optimizers whose formula is known. Many others keep the same two moments and take another step.
 """
 
-import functools
 import re
 from typing import Any
 
@@ -17,7 +16,6 @@ _LIBRARIES = ("torch.optim.", "transformer_engine.", "apex.", "torchao.", "bitsa
 _ADAM = re.compile(r"_?(Fused|Paged)?AdamW?(Base|Fp8|\d+bit)?")
 
 
-@functools.cache
 def _family(kind: type) -> str | None:
     """A subclass with a step of its own may do anything."""
     for base in kind.__mro__:
@@ -73,7 +71,8 @@ def change(
     eps: float = 0.0,
     decay: float = 0.0,
 ) -> Array:
+    direction: Any = first
     if second is not None:
-        first = first / (1 - betas[0] ** steps) / (np.sqrt(second / (1 - betas[1] ** steps)) + eps)
-    meant: Array = -rate * (first + decay * weight)
+        direction = first / (1 - betas[0] ** steps) / (np.sqrt(second / (1 - betas[1] ** steps)) + eps)
+    meant: Array = -rate * (direction + decay * weight)
     return meant

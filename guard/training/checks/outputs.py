@@ -35,7 +35,6 @@ def _plain_product(module: Any, x: Any, output: Any) -> Product | None:
     return product(some_rows(x), weight, module._parameters.get("bias"), some_rows(output))
 
 
-@functools.cache
 def _is_te(kind: type) -> bool:
     return any(base.__module__.startswith("transformer_engine.") for base in kind.__mro__)
 
@@ -95,8 +94,8 @@ class OutputCheck:
         if SIGNAL not in signals or "overflow_ratio" not in signals:
             return
         lagging = (signals["overflow_ratio"] > _CLIPS) | (signals["range_bits"] < _CRUSHES)
-        named = (self._tensors[index] for index in np.flatnonzero(lagging))
+        named = (self._tensors[index] for index in np.flatnonzero(lagging).tolist())
         layers = {layer for layer, kind, _ in named if kind != "grad_output"}
-        for index in np.flatnonzero(np.isfinite(signals[SIGNAL])):
+        for index in np.flatnonzero(np.isfinite(signals[SIGNAL])).tolist():
             if self._tensors[index][0] in layers:
                 signals[SIGNAL][index] = np.nan
