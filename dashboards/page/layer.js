@@ -2,27 +2,29 @@
 
 const KIND_COLOURS = { input: "line", weight: "second", grad_output: "recipe" };
 const DASHES = ["solid", "5px,2px", "1px,2px"];
-const LAYER_HEIGHT = 118;
-const LABEL_ROOM = 16;
+const LAYER_HEIGHT = 122;
+const LABEL_ROOM = 20;
 
 const curveName = ({ kind, part }) => (part ? `${kind} (${part})` : kind);
 const kindColour = (kind) => colour(KIND_COLOURS[kind] ?? "neutral");
 const spoken = (signal) => signal.replace(/^layer_/, "").replaceAll("_", " ");
 const heading = (signal) => spoken(signal).replace(/^./, (letter) => letter.toUpperCase());
 
-// Actions whose labels would collide share one.
+// Actions at one place share a label. Labels take two lanes, and one that finds no room joins the last.
 function actionLabels(actions, frame, width) {
   const labels = [];
+  const spell = ({ words }) => [...words].slice(0, 3).join(", ") + (words.size > 3 ? "…" : "");
+  const half = (text) => 2.9 * text.length + 3;
   for (const { step, label } of actions) {
     const x = pixelOf(step, frame, width);
-    const last = labels.at(-1);
-    if (last && x - last.x < 6.5 * [...last.words].slice(0, 3).join(", ").length + 40) last.words.add(label);
-    else labels.push({ step, x, words: new Set([label]) });
+    const crowded = (lane) => labels.some((other) => other.lane === lane && x - other.x < half(spell(other)) + 2 * half(label));
+    const lane = [0, 1].find((lane) => !crowded(lane));
+    if (lane === undefined || x - labels.at(-1)?.x < 12) labels.at(-1).words.add(label);
+    else labels.push({ step, x, lane, words: new Set([label]) });
   }
-  return labels.map(({ step, x, words }) => {
-    const text = [...words].slice(0, 3).join(", ") + (words.size > 3 ? "…" : "");
-    const side = x + 3.2 * text.length > width ? "left" : x < 3.2 * text.length ? "right" : "center";
-    return { step, text, side };
+  return labels.map((label) => {
+    const text = spell(label);
+    return { ...label, text, side: label.x + half(text) > width + 14 ? "left" : "center" };
   });
 }
 
@@ -34,7 +36,7 @@ function actionTraces(actions, frame, width) {
     signTrace("actions", actions.map(({ step }) => step), LABEL_ROOM, { symbol: "triangle-down", size: 7, color: colour("ink") }, hovers),
     {
       x: labels.map(({ step }) => step),
-      y: labels.map(() => 5),
+      y: labels.map(({ lane }) => LABEL_ROOM - 10 * (lane + 1)),
       yaxis: "y2",
       mode: "text",
       cliponaxis: false,
