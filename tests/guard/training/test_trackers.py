@@ -190,7 +190,7 @@ def test_trackers_and_a_callback_that_fail_or_hang_leave_training_as_it_was(tmp_
         sys.exit("bad") if len(calls) == 1 else released.wait()
 
     (tmp_path / "tensorboard").write_text("a file in the folder's place")
-    monkeypatch.setattr(wandb, "init", lambda **_: released.wait())
+    monkeypatch.setattr(wandb, "init", lambda **_: threading.Event().wait())
     monkeypatch.setattr(tracking, "CLOSE_SECONDS", 1.0)
     monkeypatch.setattr(callback, "_CLOSE_SECONDS", 0.1)
     plain = Toy()
