@@ -103,27 +103,13 @@ def test_an_error_and_a_signal_are_the_scripts_own(tmp_path):
         assert process.wait() == -signal.SIGTERM
 
 
-PLAIN_LOOP = """
-import sys, torch
-optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
-for _ in range(9):
-    optimizer.step()
-print("the end", file=sys.stderr)
-"""
-
-
-def test_a_loop_that_nothing_guards_is_told_while_it_trains(tmp_path):
-    (tmp_path / "loop.py").write_text(PLAIN_LOOP)
-    done = launch("loop.py", cwd=tmp_path)
-    warning, last = done.stderr.splitlines()[-2:]
-
-    assert done.returncode == 0 and "NOT guarded" in warning and last == "the end"
-
-
 TWO_RANKS = """
 import sys
 sys.modules["transformer_engine"] = None  # which would take seconds to import
 import torch, accelerate
+plain = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+for _ in range(9):
+    plain.step()
 accelerator = accelerate.Accelerator(cpu=True)
 for fold in range(2):
     model = accelerator.prepare(torch.nn.Linear(2, 1))
@@ -147,6 +133,10 @@ def test_under_torchrun_both_ranks_drop_one_ranks_nan_in_each_phase_of_a_script(
     assert done.returncode == 0, done.stderr[-4000:]
     assert interventions(tmp_path / "here") == [(1, "nonfinite", "skip"), (2, "nonfinite", "skip")]
     assert RunReader(tmp_path / "here").state()["status"] == "finished"
+    # The first loop has no trainer, and one rank says so while it runs.
+    assert done.stderr.count("NOT guarded") == 1 and done.stderr.index("NOT guarded") < done.stderr.index(
+        "guarding"
+    )
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,8 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 from megatron.core.transformer.module import Float16Module
 
-import fp8guard.trainers
+import fp8guard.rules.loader  # these two here once, rather than in each forked rank
+import fp8guard.trainers.megatron
 from examples.without_gpu.for_megatron import on_cpu
 
 VOCABULARY, LENGTH = 32, 32
