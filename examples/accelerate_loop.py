@@ -17,7 +17,7 @@ net = ByteTransformer()
 model, optimizer = accelerator.prepare(net, torch.optim.AdamW(net.parameters(), lr=3e-3))
 
 with fp8guard.trainers.accelerate.attach(accelerator, snapshot_every=10) as guard:
-    for index in range(80):
+    for index in range(90):
         if index == 60:  # give the guard something to do
             net.head.weight.data.mul_(-20)
         with accelerator.accumulate(model):

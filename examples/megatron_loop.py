@@ -50,9 +50,10 @@ def train():
     with fp8guard.trainers.megatron.attach(
         model, optimizer, run_dir="runs/megatron", snapshot_every=10
     ) as guard:
-        for step in range(50):
+        for step in range(55):
             if step == 40:  # give the guard something to do
-                model.module.net.head.weight.data.mul_(-20)
+                head = model.module.net.head.weight
+                head.data.copy_(head.main_param.data.mul_(-20))
             model.zero_grad_buffer()
             optimizer.zero_grad()
             reports = get_forward_backward_func()(
