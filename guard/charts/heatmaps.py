@@ -28,7 +28,7 @@ class Suspects:
 def heatmap(series: TensorSeries, kinds: Sequence[str], suspects: Suspects, *, sampled: bool) -> Json | None:
     """A row each for the worst layers, and one for the rest: a thousand rows would hide any one of them."""
     layers, values = series.by_layer(kinds)
-    measured: Array = ~np.isnan(values).all(axis=0)
+    measured = np.count_nonzero(~np.isnan(values), axis=0)
     if not measured.any():
         return None
     kept = [i for i, layer in enumerate(layers) if measured[i] or layer in suspects.bf16]

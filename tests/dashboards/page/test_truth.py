@@ -51,6 +51,11 @@ def daemon(root):
 
 
 @pytest.fixture(scope="module")
+def scrape(daemon):
+    return daemon.scrape()
+
+
+@pytest.fixture(scope="module")
 def notified(root):
     """The webhook's message for each run that has one."""
     with webhook() as hook:
@@ -62,14 +67,18 @@ def notified(root):
 
 @pytest.fixture(scope="module")
 def page_of(chromium, daemon):
-    """Turns one live page to each run, since loading plotly takes seconds."""
+    """Turns one live page to each run, since loading plotly takes seconds, and checks its verdict."""
     with browsers.pages(chromium) as open_page:
         page = open_page(f"{daemon.url}runs/a_healthy_one/")
 
         def turn(name):
             page.evaluate("(name) => history.replaceState(null, '', `../${name}/`)", name)
-            page.evaluate("() => { choose({ zoom: null, layer: null }); return refresh(); }")
+            page.evaluate("() => { chosen.layer = null; return refresh(); }")
             page.locator("#name", has_text=name).wait_for()
+            title, *facts = VERDICTS[name]
+            tone = {"Finished": "good", "Healthy": "good", "Dead": "bad"}.get(title, "warn")
+            assert (page.inner_text("#status"), page.get_attribute("#verdict", "class")) == (title, tone)
+            assert [fact for fact in facts if fact not in page.inner_text("#message")] == []
             return page
 
         yield turn
@@ -98,21 +107,17 @@ def cards(page):
 
 
 @pytest.mark.parametrize("name", VERDICTS)
-def test_the_terminal_the_list_and_the_metrics_give_one_verdict(name, root, daemon, command):
+def test_the_terminal_the_list_and_the_metrics_give_one_verdict(name, root, daemon, scrape, command):
     title, *facts = VERDICTS[name]
     for text in (command("status", root / name), command("explain", root / name), listed(daemon)[name]):
         assert [fact for fact in (title, *facts) if fact.lower() not in text.lower()] == []
-    assert daemon.scrape().value("run_needs_look", run=name) == (title not in ("Finished", "Healthy"))
+    assert scrape.value("run_needs_look", run=name) == (title not in ("Finished", "Healthy"))
 
 
-@pytest.mark.parametrize("name", VERDICTS)
-def test_the_page_gives_that_verdict(name, page_of):
-    title, *facts = VERDICTS[name]
-    page = page_of(name)
-    assert page.inner_text("#status") == title
-    assert [fact for fact in facts if fact not in page.inner_text("#message")] == []
-    tone = {"Finished": "good", "Healthy": "good", "Dead": "bad"}.get(title, "warn")
-    assert page.get_attribute("#verdict", "class") == tone
+def test_the_page_says_that_the_loss_stayed_high_and_why_it_was_accepted(page_of):
+    assert cards(page_of("a_healthy_one")) == []
+    (card,) = cards(page_of("raised_loss"))
+    assert "loss stayed high" in card and "accepted it because" in card and "ecovered" not in card
 
 
 def test_notifications_give_that_verdict(notified):
@@ -123,35 +128,35 @@ def test_notifications_give_that_verdict(notified):
         assert [fact for fact in facts if fact not in notified[name]] == [], name
 
 
-def test_troubled_runs_come_first(root, daemon, command):
+def test_troubled_runs_come_first(root, daemon, scrape, command):
     order = list(listed(daemon))
     assert order[:5] == ["fp8_off", "crashed", "killed", "raised_loss", "three_faults"]
     printed = command("status", root)
     assert sorted(order, key=printed.index) == order
-    assert daemon.scrape().value("run_status", run="fp8_off", status="healthy") == 0
-    assert daemon.scrape().value("run_concerns", run="fp8_off", kind="blind") == 1
+    assert scrape.value("run_status", run="fp8_off", status="healthy") == 0
+    assert scrape.value("run_concerns", run="fp8_off", kind="blind") == 1
 
 
 def test_an_alert_that_still_stands_is_not_shown_as_quiet(page_of):
     assert page_of("fp8_off").inner_text(".incident .outcome") == "not mended"
 
 
-def test_a_loss_that_stays_high_is_no_recovery(root, daemon, command):
+def test_a_loss_that_stays_high_is_no_recovery(root, scrape, command):
     (incident,) = command("explain", root / "raised_loss", "--json")["incidents"]
     before, after, older, present = map(float, re.findall(r"\d\.\d+", incident["explanation"]["outcome"]))
     assert after - before == pytest.approx(1.6, abs=0.1) and older == pytest.approx(present, abs=0.2)
     assert incident["outcome"] == "raised" and "expect-change" in incident["explanation"]["change"]
-    assert daemon.scrape().find("incident_start_timestamp_seconds", run="raised_loss", outcome="raised")
+    assert scrape.find("incident_start_timestamp_seconds", run="raised_loss", outcome="raised")
 
 
-def test_the_corrupt_layer_comes_before_its_victims(root, daemon, command, notified):
+def test_the_corrupt_layer_comes_before_its_victims(root, scrape, command, notified):
     run = root / "flipped_weight"
     (incident,) = command("explain", run, "--json")["incidents"]
     assert incident["title"] == "Step 20: weight-jump in first"
     assert incident["layers"][0] == incident["origin"] == "first"
     worst = command("status", run, "--json")["worst_layers"]
     assert [(layer["layer"], layer["origin"]) for layer in worst[:1]] == [("first", True)]
-    (sample,) = daemon.scrape().find("incident_start_timestamp_seconds", run="flipped_weight")
+    (sample,) = scrape.find("incident_start_timestamp_seconds", run="flipped_weight")
     assert sample.labels["layer"].startswith("first")
     assert incident["title"] in notified["flipped_weight"]
 
@@ -169,7 +174,7 @@ def test_the_page_marks_the_corrupt_layer_and_opens_it(page_of):
     assert "rollback" in page.text_content("[data-signal=scale] .plot")
 
 
-def test_three_faults_are_three_stories(root, daemon, command, notified):
+def test_three_faults_are_three_stories(root, scrape, command, notified):
     told = command("explain", root / "three_faults", "--json")["incidents"]
     assert [(one["rule"], one["cause"]) for one in told] == [
         ("rules-invalid", None),
@@ -181,7 +186,7 @@ def test_three_faults_are_three_stories(root, daemon, command, notified):
     # Two rules asked for the one skip.
     assert [line["action"] for line in RunReader(root / "three_faults").events()].count("skip") == 2
     assert "skip x1" in command("status", root / "three_faults") and told[1]["actions"] == {"skip": 1}
-    assert daemon.scrape().value("actions_total", run="three_faults", action="skip") == 1
+    assert scrape.value("actions_total", run="three_faults", action="skip") == 1
 
 
 def test_the_page_tells_three_stories_in_sentences(page_of):
@@ -192,12 +197,11 @@ def test_the_page_tells_three_stories_in_sentences(page_of):
     assert not re.search(r"[<>]|loss_excess", " ".join(page.locator(".incident dd").all_text_contents()))
 
 
-def test_an_earlier_run_is_set_apart(root, daemon, command, notified):
+def test_an_earlier_run_is_set_apart(root, scrape, command, notified):
     told = command("explain", root / "second_run", "--json")
     assert (told["incidents"], [one["rule"] for one in told["earlier_incidents"]]) == ([], ["nonfinite"])
     status = command("status", root / "second_run", "--json")
     assert (status["incidents"], status["actions"], status["totals"]["steps"]) == (0, {}, 25)
-    scrape = daemon.scrape()
     assert scrape.value("incidents_total", run="second_run") == 0
     assert not scrape.find("rule_actions_total", run="second_run")
     assert "nonfinite" not in notified["second_run"]
@@ -209,17 +213,18 @@ def test_the_page_sets_an_earlier_run_apart(page_of):
     assert "An earlier run in this directory: 1 incidentStep 12: nonfinite" in page.text_content("#earlier")
 
 
-def test_a_dead_run_ages_and_has_no_speed(root, daemon, command):
+def test_a_dead_run_ages_and_has_no_speed(root, daemon, scrape, command):
     first = listed(daemon)["killed"]
     eventually(lambda: listed(daemon)["killed"] != first, seconds=90)
     assert "8,192" in listed(daemon)["a_healthy_one"] and "8,192" not in first
     assert "tokens/s" not in command("status", root / "killed")
-    assert daemon.scrape().value("tokens_per_second", run="killed") is None
+    assert scrape.value("tokens_per_second", run="killed") is None
 
 
 def test_the_page_of_a_dead_run_ages_and_has_no_speed(page_of):
     figures = page_of("killed").inner_text("#figures")
     assert " ago" in figures and "Step time" not in figures
+    assert "MemoryError" in page_of("crashed").inner_text("#message")
 
 
 def test_commands_are_told_but_are_no_incidents(root, command, notified):
