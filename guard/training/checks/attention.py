@@ -1,8 +1,8 @@
 """How large are the attention logits? They are reported under the layer that makes the queries."""
 
-import contextlib
 import functools
 import re
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -83,7 +83,7 @@ class AttentionCheck:
         self._callers = _find_callers(model, matrices)
         self._misses: dict[Matrix, int] = {}
         self._waiting: set[Matrix] = set()
-        self._entered = contextlib.ExitStack()
+        self._entered: dict[int, _Calls] = {}  # by thread, as torch keeps its modes
 
     def watch(self, matrices: Sequence[Matrix]) -> None:
         self._waiting = {matrix for matrix in matrices if matrix in self._callers}
@@ -101,11 +101,13 @@ class AttentionCheck:
         if matrix in self._waiting and torch.is_grad_enabled() and not capturing():
             self._misses[matrix] = self._misses.get(matrix, 0) + 1
             see = untraced(functools.partial(self._see_call, matrix), self._hooks.tracing)
-            self._entered.enter_context(_Calls(see))
+            self.leave()
+            self._entered[threading.get_ident()] = _Calls(see).__enter__()
 
     def leave(self) -> None:
         """Also for a pass that Ctrl-C has cut short, after which torch calls no hook."""
-        self._entered.close()
+        if (mode := self._entered.pop(threading.get_ident(), None)) is not None:
+            mode.__exit__(None, None, None)
 
     def _see_call(self, matrix: Matrix, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         given = (

@@ -9,6 +9,7 @@ import torch
 from fp8guard.hooks.compilation import is_compiled
 from fp8guard.hooks.inert import InertInCopies
 from fp8guard.hooks.protocol import Array, TensorId
+from fp8guard.hooks.samples import unnoticed
 from fp8guard.hooks.transfer import Transfer
 from fp8guard.training.checks import setup
 from fp8guard.training.checks.attention import AttentionCheck
@@ -78,8 +79,9 @@ class LayerChecks:
         chosen = [] if self._just_loaded else self._schedule.choose(step, pending)
         self._chosen = [matrix for matrix in chosen if matrix.parameter is not None]
         if not self._hooks.tracing.happened:  # a hook that comes and goes would cost a compile each time
-            for check in (self._outputs, self._gradients, self._attention, self._experts):
-                check.watch(self._chosen)
+            with unnoticed(self._model, self._warn):
+                for check in (self._outputs, self._gradients, self._attention, self._experts):
+                    check.watch(self._chosen)
 
     def collect(self, transfer: Transfer) -> None:
         self._unhook()
@@ -102,7 +104,7 @@ class LayerChecks:
             for matrix in chosen:
                 held = getattr(matrix.parameter, "main_param", None)  # Megatron's master
                 if slot := self._slots.get(id(matrix.parameter if held is None else held)):
-                    check_moments(matrix.tensor, slot, self.readings)
+                    check_moments(matrix.tensor, slot, self.readings, loaded=self._just_loaded)
         self.readings.collect(transfer)
 
     def widen(self, signals: Mapping[str, Array]) -> dict[str, Array]:

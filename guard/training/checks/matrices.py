@@ -55,8 +55,9 @@ def _own(modules: Iterable[torch.nn.Module]) -> list[tuple[torch.nn.Module, str]
     return [
         (module, key)
         for module in modules
+        if not isinstance(module, torch.jit.ScriptModule)  # which takes no hooks
         for key, parameter in module.named_parameters(recurse=False)
-        if not is_lazy(parameter) and parameter.dim() > 1
+        if not is_lazy(parameter) and parameter.dim() > 1 and parameter.is_floating_point()
     ]
 
 

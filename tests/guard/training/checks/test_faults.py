@@ -225,6 +225,16 @@ def test_moments_that_a_checkpoint_rounded_are_named_before_the_update(watch, lo
     assert set(only(guard, "moments-broken", "in FP32")["layers"]) >= LINEARS
 
 
+def test_moments_that_a_load_left_empty_are_named(watch):
+    job = Learner()
+    job.train(None, 20)
+    for moments in job.optimizer.state.values():
+        moments["exp_avg"].zero_(), moments["exp_avg_sq"].zero_()
+    guard = watch(job)
+    job.train(guard, 1)
+    assert set(only(guard, "moments-broken", "afresh")["layers"]) >= LINEARS
+
+
 def te_attention(layout):
     class Attention(nn.Module):
         def __init__(self):

@@ -6,10 +6,12 @@ import transformer_engine.pytorch as te
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from fp8guard.record import RunReader
 from tests.support import blackwell
 from tests.support.learners import Block, Learner, Mixture, adamw, measured, said, te_linear
+from tests.support.processes import run_ranks
 from tests.support.recipes import TE_RECIPES, TORCHAO, converted, te_recipe
-from tests.support.toys import WIDTH, differing
+from tests.support.toys import WIDTH, differing, interventions
 
 
 class Lora(nn.Module):
@@ -97,6 +99,10 @@ def checkpointed(reentrant):
     return prepare
 
 
+def scripted(model):
+    model.block.up = torch.jit.script(model.block.up)
+
+
 def muon(parameters):
     matrices, rest = ([each for each in parameters if (each.dim() == 2) == kind] for kind in (True, False))
     return [torch.optim.Muon(matrices, lr=0.02), adamw(rest)]
@@ -136,6 +142,7 @@ KINDS = {
     "adam-subclass": ({"optimizer": Lookahead}, None),
     "heavy-decay": ({"optimizer": lambda p: torch.optim.AdamW(p, 3e-3, weight_decay=3)}, None),
     "sparse-embedding": ({"prepare": sparse, "optimizer": lambda p: torch.optim.SGD(p, 0.1)}, None),
+    "torchscript": ({"prepare": scripted}, None),
     "tied": ({"prepare": tie}, None),
     "idle-experts": ({"recipe": "delayed", "block": lambda: Mixture([64, 0, 64, 0])}, None),
     "idle-listed-experts": ({"block": lambda: Mixture([60, 0, 28, 40], grouped=False)}, None),
@@ -220,3 +227,16 @@ def test_the_names_that_users_log_stay_theirs(attach):
     guard = attach(job, rules, expect_fp8=False)
     guard.log(attention_logit=2, update_ratio=1, expert_load=1, output_error=0)
     assert guard.step(job.backward()).actions == ("skip",)
+
+
+@pytest.mark.parametrize("experts", [False, True])
+def test_megatrons_flat_shards_are_measured_and_quiet(tmp_path, experts):
+    from tests.support.trainers import gpt
+
+    options, model = {"run_dir": tmp_path, "rules": "checks"}, gpt.EXPERTS if experts else {}
+    run_ranks(2, lambda _: gpt.train(20, options, overlap=True, **model) and None)
+    reader = RunReader(tmp_path)
+    lag = [signals["adam_rms"] for _, signals, _ in reader.steps() if "adam_rms" in signals]
+    assert interventions(tmp_path) == [] and len(lag) == 5 and 0.1 < min(lag) < max(lag) < 3
+    checked = {"layer_output_error", "layer_update_ratio", "layer_broken_moments", "layer_attention_logit"}
+    assert checked | ({"layer_expert_usage"} if experts else set()) <= set(reader.tensor_signal_names())
