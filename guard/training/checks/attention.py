@@ -1,5 +1,6 @@
 """How large are the attention logits? They are reported under the layer that makes the queries."""
 
+import contextlib
 import functools
 import re
 import threading
@@ -51,7 +52,8 @@ def _largest_logit(query: torch.Tensor, key: torch.Tensor, scale: float | None, 
     asked = spread(key.shape[2], 1, _KEY_TOKENS, key.device)
     queries, keys = query[:_SEQUENCES, :, asking].float(), key[:_SEQUENCES, :, asked].float()
     with torch.autocast(query.device.type, enabled=False):
-        logits = queries.unflatten(1, (keys.shape[1], -1)) @ keys[:, :, None].mT  # heads may share keys
+        by_key = queries.unflatten(1, (keys.shape[1], -1))  # heads may share keys
+        logits = torch.matmul(by_key, keys[:, :, None].mT)
     if causal and query.shape[2] == key.shape[2]:
         logits *= asking[:, None] >= asked
     return logits.abs().amax().mul_(query.shape[-1] ** -0.5 if scale is None else scale)
@@ -83,7 +85,7 @@ class AttentionCheck:
         self._callers = _find_callers(model, matrices)
         self._misses: dict[Matrix, int] = {}
         self._waiting: set[Matrix] = set()
-        self._entered: dict[int, _Calls] = {}  # by thread, as torch keeps its modes
+        self._entered: dict[int, contextlib.ExitStack] = {}  # by thread, as torch keeps its modes
 
     def watch(self, matrices: Sequence[Matrix]) -> None:
         self._waiting = {matrix for matrix in matrices if matrix in self._callers}
@@ -101,13 +103,11 @@ class AttentionCheck:
         if matrix in self._waiting and torch.is_grad_enabled() and not capturing():
             self._misses[matrix] = self._misses.get(matrix, 0) + 1
             see = untraced(functools.partial(self._see_call, matrix), self._hooks.tracing)
-            self.leave()
-            self._entered[threading.get_ident()] = _Calls(see).__enter__()
+            self._entered.setdefault(threading.get_ident(), contextlib.ExitStack()).enter_context(_Calls(see))
 
     def leave(self) -> None:
         """Also for a pass that Ctrl-C has cut short, after which torch calls no hook."""
-        if (mode := self._entered.pop(threading.get_ident(), None)) is not None:
-            mode.__exit__(None, None, None)
+        self._entered.pop(threading.get_ident(), contextlib.ExitStack()).close()
 
     def _see_call(self, matrix: Matrix, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         given = (
