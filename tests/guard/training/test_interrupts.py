@@ -175,7 +175,7 @@ def test_ctrl_c_lets_a_rollback_finish_first(run_dir):
 def test_a_rollback_mends_one_that_failed(run_dir, monkeypatch):
     run, act = rollback(run_dir)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("fp8guard.training.state.training_state._revive", lambda *_: 1 / 0)
+        patch.setattr("fp8guard.training.state.optimizer_state.revive", lambda *_, **__: 1 / 0)
         act()
     with pytest.raises(fp8guard.GuardError, match="A rollback was cut short"):
         run.train(1)
