@@ -4,7 +4,14 @@ import pytest
 
 import fp8guard
 from fp8guard.cli.main import main
+from fp8guard.training.checkpoint import async_save
 from tests.support.classifier import Classifier
+
+
+@pytest.fixture(autouse=True)
+def _patient_saves(monkeypatch):
+    """A busy machine must not pass for a stalled disk. The tests of stalls set their own patience."""
+    monkeypatch.setattr(async_save, "STEP_PATIENCE", 60.0)
 
 
 @pytest.fixture

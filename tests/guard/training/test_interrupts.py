@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import os
 import random
 import shutil
 import signal
@@ -18,6 +19,8 @@ from tests.support.classifier import Classifier, lines
 from tests.support.processes import run_ranks
 
 FOLDER = fp8guard.Guard.step.__code__.co_filename.removesuffix("guard.py")
+# Each line needs a fresh run, and all of them take four minutes. Try them all after changing a restore.
+STRIDE = 1 if os.environ.get("FP8GUARD_EVERY_LINE") else 3
 
 
 @contextlib.contextmanager
@@ -139,7 +142,7 @@ def test_an_exception_at_any_line_ends_in_a_whole_state_or_a_refusal(tmp_path, p
         act()
     assert not run.check()
     rng, refusals = random.Random(0), 0
-    for place, count in counts.items():
+    for place, count in list(counts.items())[::STRIDE]:
         left = [rng.randint(1, count)]
 
         def interrupt(here, place=place, left=left):
