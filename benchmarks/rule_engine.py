@@ -58,7 +58,7 @@ def healthy_frames(size: int, count: int) -> list[Frame]:
             tensors = dict.fromkeys(("amax", "scale", "overflow_ratio", "next_overflow_ratio"), level)
             tensors |= dict.fromkeys(("range_bits", "next_range_bits"), level + 16)
             tensors |= dict.fromkeys(("scale_mismatch", "nonfinite_scale"), level * 0)
-            tensors |= dict.fromkeys(SAMPLED_SIGNALS, sampled)
+            tensors |= dict.fromkeys(SAMPLED_SIGNALS, sampled) | {"layer_expert_usage": 1 - sampled}
         more = {"grad_norm": 1.0, "lr": 1e-3, "nonfinite": 0.0} if size else {}
         frames.append(Frame(step, {"loss": float(rng.uniform(2.45, 2.55)), **more}, tensors))
     return frames
