@@ -107,8 +107,15 @@ class _Open:
     def is_close(self, event: Json) -> bool:
         return _start(event) <= self._seen + CLOSE_STEPS
 
+    def _has_another_cause(self, event: Json) -> bool:
+        """A bad batch that was skipped has left nothing behind, so damage after healthy steps is new."""
+        skipped = all(line.get("cause") == "data" and line["action"] == "skip" for line in self.lines)
+        return skipped and event.get("cause") in ("weights", "precision") and _start(event) > self._seen + 1
+
     def takes(self, event: Json) -> bool:
         """After a remedy, the guard says when healthy steps have followed. After an alert, nobody does."""
+        if self._has_another_cause(event):
+            return False
         related = self._remedied or event["rule"] in self._rules or self.is_close(event)
         return related and _start(event) <= self.acted + QUIET_STEPS
 

@@ -108,11 +108,12 @@ def by_process(events: Iterable[Json]) -> list[list[Json]]:
     return processes
 
 
-def skipped_steps(events: Iterable[Json]) -> list[range]:
+def skipped_steps(events: Iterable[Json], *, by_rollbacks: bool = False) -> list[range]:
     """The steps whose update these lines of one process drop. Several rules may drop the same one."""
     spans = []
     for event in events:
-        if event["action"] == "skip":
+        rolls_back = by_rollbacks and event["action"] == "rollback" and not by_hand(event)
+        if event["action"] == "skip" or rolls_back:
             try:
                 spans += [(int(first), int(last)) for first, last in event["steps"]]  # a folded line
             except (KeyError, TypeError, ValueError):
@@ -126,13 +127,14 @@ def skipped_steps(events: Iterable[Json]) -> list[range]:
     return merged
 
 
-def count_actions(events: Iterable[Json]) -> dict[str, int]:
+def count_actions(events: Iterable[Json], *, by_rollbacks: bool = False) -> dict[str, int]:
+    """With `by_rollbacks`, the update that a rule's rollback drops is a skip too."""
     counts: Counter[str] = Counter()
     for lines in by_process(events):
         for event in lines:
             if event["action"]:
                 counts[event["action"]] += 0 if event["action"] == "skip" else int(event.get("count", 1))
-        if skipped := skipped_steps(lines):
+        if skipped := skipped_steps(lines, by_rollbacks=by_rollbacks):
             counts["skip"] += sum(map(len, skipped))
     return dict(counts)
 

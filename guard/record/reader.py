@@ -286,7 +286,7 @@ class RunReader:
             layers=len(layers),
             bf16_layers=tuple(state.get("bf16_layers", ())),
             worst_layers=worst,
-            actions=incidents.count_actions(filter(incidents.was_applied, events)),
+            actions=incidents.count_actions(filter(incidents.was_applied, events), by_rollbacks=True),
             observed_actions=incidents.count_actions(
                 e for e in events if not (e["action"] and incidents.was_applied(e))
             ),

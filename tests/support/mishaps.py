@@ -58,7 +58,7 @@ def three_faults(run_dir):
         eventually(lambda: time.sleep(0.3) or (job.train(guard, 1) and interventions(run_dir)))
         job.train(guard, 3)
         _nan_batch(job, guard)
-        job.train(guard, 15, replay=True)
+        job.train(guard, 4, replay=True)
         job.ruin()
         job.train(guard, 20, replay=True)
 

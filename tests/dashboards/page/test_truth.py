@@ -183,17 +183,17 @@ def test_three_faults_are_three_stories(root, scrape, command, notified):
     ]
     assert "unknown signal `los`" in told[0]["explanation"]["signal"]
     assert all(one["title"] in notified["three_faults"] for one in told)
-    # Two rules asked for the one skip.
+    # Two rules asked for the one skip, and the rollback dropped another update.
     assert [line["action"] for line in RunReader(root / "three_faults").events()].count("skip") == 2
-    assert "skip x1" in command("status", root / "three_faults") and told[1]["actions"] == {"skip": 1}
-    assert scrape.value("actions_total", run="three_faults", action="skip") == 1
+    assert "skip x2" in command("status", root / "three_faults") and told[1]["actions"] == {"skip": 1}
+    assert scrape.value("actions_total", run="three_faults", action="skip") == 2
 
 
 def test_the_page_tells_three_stories_in_sentences(page_of):
     page = page_of("three_faults")
     typo, nan, ruin = cards(page)
     assert "`los`" in typo and "Data:" in nan and "Weights:" in ruin and "Weights:" not in nan
-    assert "1 skipped" in page.inner_text("#figures")
+    assert "2 skipped" in page.inner_text("#figures")
     assert not re.search(r"[<>]|loss_excess", " ".join(page.locator(".incident dd").all_text_contents()))
 
 

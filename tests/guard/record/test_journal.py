@@ -26,7 +26,7 @@ def test_endless_repeats_are_folded_and_no_step_of_any_action_is_lost(tmp_path):
     assert (tmp_path / "events.jsonl").stat().st_size < 1.5 * 2**20
     reader = RunReader(tmp_path)
     events = reader.events()
-    assert reader.health().actions == {"alert": 20_000, "skip": len(skips), "rollback": 20}
+    assert reader.health().actions == {"alert": 20_000, "skip": len(skips) + 20, "rollback": 20}
     assert steps_of(events, "skip") == skips
     assert steps_of(events, "alert") == list(range(20_000))
     assert not any("count" in event for event in events if event["action"] == "rollback")

@@ -103,7 +103,7 @@ def test_what_does_not_fit_in_memory_is_counted(tmp_path, monkeypatch):
                 run.record()
         run.recorder.flush()
     reader = RunReader(tmp_path)
-    assert reader.health().actions == {"rollback": 10}
+    assert reader.health().actions == {"rollback": 10, "skip": 10}  # each drops its own update
     assert [problem.split(" were")[0] for problem in reader.problems()] == [
         "20 events",
         "20 changes of precision",
