@@ -23,8 +23,12 @@ class Transfer:
     def run(self) -> None:
         if not self._parts:
             return
-        device = next((part.device for part in self._parts if not part.is_cpu), None)
-        parts = self._parts if device is None else [p.to(device, non_blocking=True) for p in self._parts]
+        parts = self._parts
+        if len({part.device for part in parts}) > 1:  # those on the host, as Adam's step count is, stay there
+            remote = [part for part in parts if not part.is_cpu]
+            fetched = torch.cat([part.to(remote[0].device) for part in remote]).cpu()
+            pieces = iter(fetched.split([part.numel() for part in remote]))
+            parts = [part if part.is_cpu else next(pieces) for part in parts]
         self._host = torch.cat(parts).cpu().numpy()
         self._parts = []
 

@@ -1,0 +1,40 @@
+"""What a healthy step asks of the GPU, counted on the simulated device."""
+
+import pytest
+
+from tests.support.device_jobs import DeviceJob
+from tests.support.learners import measured, said
+from tests.support.simulated_device import LAUNCH, TO_DEVICE, TO_HOST, WAIT, SimulatedDevice
+
+# The most kernels that the guard launches in a step of 1 and of 8 micro-batches, with the gradient norm.
+LAUNCHES = {
+    "delayed": (59, 224),
+    "current": (61, 155),
+    "block": (91, 325),
+    "2 experts": (49, 147),
+    "8 experts": (103, 453),
+    "torchao": (61, 155),
+    "bf16": (57, 69),
+    "router": (43, 45),
+}
+ATTENTION = "layer_attention_logit"
+STEPS = {1: 6, 8: 2}  # by micro-batches. Six steps give each matrix its turn.
+
+
+@pytest.mark.parametrize("kind", LAUNCHES)
+def test_a_healthy_step_waits_once_copies_once_and_launches_few_kernels(attach, kind):
+    with SimulatedDevice() as device:
+        job = DeviceJob(device, kind)
+        guard = attach(job, snapshot_every=0, expect_fp8=job.expect_fp8)
+        job.guarded(guard)  # the first step also looks at the state that it was given
+        device.take()
+        launches = dict.fromkeys(STEPS, 0)
+        for micro_batches, steps in STEPS.items():
+            for _ in range(steps):
+                job.guarded(guard, micro_batches)
+                step = device.take()
+                assert [step.count(each) for each in (WAIT, TO_HOST, TO_DEVICE)] == [1, 1, 0], step
+                launches[micro_batches] = max(launches[micro_batches], step.count(LAUNCH))
+        assert said(guard) == []
+    assert measured(guard, "layer_expert_share" if "experts" in kind or kind == "router" else ATTENTION)
+    assert tuple(launches.values()) == LAUNCHES[kind]
