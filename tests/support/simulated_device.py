@@ -165,6 +165,7 @@ class SimulatedDevice(TorchDispatchMode):
     def __enter__(self):
         if torch.cuda.is_available():
             pytest.skip("Transformer Engine would use the real GPU")
+        fp8guard.hooks.samples.spread.cache_clear()  # or the counts would depend on earlier tests
         for patch in (*self._tensor_patches(), *self._torch_patches()):
             self._patches.enter_context(patch)
         return super().__enter__()

@@ -9,13 +9,13 @@ from tests.support.simulated_device import LAUNCH, TO_DEVICE, TO_HOST, WAIT, Sim
 # The most kernels that the guard launches in a step of 1 and of 8 micro-batches, with the gradient norm.
 LAUNCHES = {
     "delayed": (59, 224),
-    "current": (61, 155),
-    "block": (91, 325),
+    "current": (62, 158),
+    "block": (92, 328),
     "2 experts": (49, 147),
     "8 experts": (103, 453),
-    "torchao": (61, 155),
-    "bf16": (57, 69),
-    "router": (43, 45),
+    "torchao": (62, 158),
+    "bf16": (58, 72),
+    "router": (45, 45),
 }
 ATTENTION = "layer_attention_logit"
 STEPS = {1: 6, 8: 2}  # by micro-batches. Six steps give each matrix its turn.
