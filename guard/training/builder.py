@@ -104,7 +104,7 @@ def build(kind: type[G], model: Any, optimizer: Any, options: Options) -> G:
 
 def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo: contextlib.ExitStack) -> G:
     # What each rank does alone.
-    ranks = Ranks(options.process_group)
+    ranks = Ranks(options.process_group, listed(model))
     undo.callback(ranks.close)
     console = Console(is_rank0=ranks.is_rank0)
     warn, progress, mode = console.warn, Progress(), Mode(enforcing=options.mode == "enforce")

@@ -72,7 +72,7 @@ class ToBf16(Action):
             return None
         kinds = {self._topology.tensors[tensor][1] for tensor in wish.verdict.tensors}
         own = {layer: why for layer in layers if (why := self._watch.cannot_switch(layer, kinds))}
-        fixed = {layer: why for each in self._ranks.all_gather_object(own) for layer, why in each.items()}
+        fixed = {layer: why for each in self._ranks.distinct(own) for layer, why in each.items()}
         if not (layers := [layer for layer in layers if layer not in fixed]):
             raise NotApplicable(next(iter(fixed.values())))
         if replay is not None and wish.applied and (why := self._diagnosis.objection(replay, layers)):
@@ -113,7 +113,7 @@ class ToRecipe(Action):
     def _choose(self, layers: Sequence[str], wanted: str) -> tuple[dict[str, str], dict[str, str]]:
         """The recipe of each layer that can move on all its ranks, and why each of the others cannot."""
         held = set(self._watch.layers)
-        offers = self._ranks.all_gather_object({n: self._watch.safer_recipes(n) for n in layers if n in held})
+        offers = self._ranks.distinct({n: self._watch.safer_recipes(n) for n in layers if n in held})
         chosen, refusals = {}, {}
         for layer in layers:
             # An expert that has had no tokens on some rank knows of no recipe there, and follows the others.

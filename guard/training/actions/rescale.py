@@ -41,7 +41,7 @@ class Rescale(Action):
             if (index := self._topology.own_index.get(tensor)) is not None and self._watch.can_rescale(index)
         }
         expected: dict[int, float] = {}
-        for each in self._ranks.all_gather_object(own):
+        for each in self._ranks.distinct(own):
             for tensor, amax in each.items():
                 if not math.isnan(amax):
                     expected[tensor] = max(amax, expected.get(tensor, 0.0))

@@ -48,7 +48,7 @@ def audit_model(model: Any, compute_loss: Any, budget: Any, process_group: Any) 
         ) from error
     notes: list[str] = []
     with contextlib.ExitStack() as undo:
-        ranks = undo.enter_context(contextlib.closing(Ranks(process_group)))
+        ranks = undo.enter_context(contextlib.closing(Ranks(process_group, [whole])))
         with ranks.together("audit"):
             try:
                 watch = undo.enter_context(contextlib.closing(Fp8Layers(whole, notes.append)))

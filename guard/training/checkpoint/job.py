@@ -4,9 +4,11 @@ The writing thread never touches a process group. Ranks learn from the step's ex
 the end of a stage, so no step waits for a disk and all see the save end at the same step.
 """
 
+import math
 import os
 import threading
 import time
+import zlib
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
@@ -16,6 +18,8 @@ from fp8guard.training.distributed.comm import Ranks
 
 Mail = dict[int, bytes]  # by the other party's rank. One of the two is always the first rank.
 Stages = Generator[Mail, Mail, None]
+# NCCL's watchdog ends a job whose ranks wait too long in one collective, so a long wait is cut into these.
+_SECONDS_A_VOTE = 5.0
 
 
 class Worker:
@@ -75,14 +79,18 @@ class Job:
 
     def _run(self, received: Mail | None) -> _Outcome:
         try:
-            mail = next(self._stages) if received is None else self._stages.send(received)
+            if received is None:
+                mail = next(self._stages)
+            else:
+                mail = self._stages.send({rank: zlib.decompress(each) for rank, each in received.items()})
             while self._ranks.size == 1:
                 mail = self._stages.send(mail)
         except StopIteration:
             return _Outcome(None)
         except Exception as error:
             return _Outcome(None, describe_failure(error))
-        return _Outcome(mail)
+        # Lists of tensors repeat themselves, and training waits while they travel.
+        return _Outcome({rank: zlib.compress(each, 1) for rank, each in mail.items()})
 
     @property
     def ready(self) -> bool:
@@ -103,10 +111,13 @@ class Job:
 
     def finish(self, seconds: float | None = None) -> bool:
         """Collective. Whether all stages ended within that time, on every rank."""
-        deadline = None if seconds is None else time.monotonic() + seconds
+        deadline = time.monotonic() + (math.inf if seconds is None else seconds)
         while not self.over:
-            wait([self._stage], None if deadline is None else max(deadline - time.monotonic(), 0))
-            if not all(self._ranks.all_gather_object(self.ready)):
+            left = max(deadline - time.monotonic(), 0)
+            wait([self._stage], min(left, _SECONDS_A_VOTE))
+            busy, late = self._ranks.all_gather([not self.ready, left <= _SECONDS_A_VOTE]).T > 0
+            if (busy & late).any():
                 return False
-            self.advance()
+            if not busy.any():
+                self.advance()
         return True

@@ -51,7 +51,7 @@ class LoadedCheckpoint:
         except GuardError as error:
             problem = str(error)
         weights = [name for name in self._sources if name.startswith(MODEL)]
-        problems, held = zip(*ranks.all_gather_object((problem, weights)), strict=True)
+        problems, held = zip(*ranks.distinct((problem, weights)), strict=True)
         spare = {name for name in stored.variants if name.startswith(MODEL)}.difference(*held)
         spare = {name for name in spare if not name.endswith("._transpose")}  # fp8guard 0.1 saved this cache
         if not (problem := next(filter(None, problems), None)) and spare:

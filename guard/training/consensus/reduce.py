@@ -1,6 +1,6 @@
 """Turn each rank's metrics into one set of facts that all ranks share.
 
-A healthy step exchanges one row of fixed length. Only a step that some rank flags exchanges more.
+A healthy step exchanges one short row. Only a step that some rank flags exchanges more.
 """
 
 import dataclasses
@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from fp8guard.errors import GuardError
@@ -19,6 +20,7 @@ from fp8guard.training.consensus.nan_origin import NanLocation, NanTracer, Origi
 from fp8guard.training.consensus.replica_mismatch import Mismatch, ReplicaMismatch
 from fp8guard.training.consensus.scale_mismatch import GROUPS, ScaleMismatch
 from fp8guard.training.consensus.signal_row import Columns, SignalRow, combine
+from fp8guard.training.consensus.verdicts import Witness, by_onset, gather_verdicts, one_a_rule
 from fp8guard.training.control import ControlMessages
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.distributed.topology import Topology
@@ -27,19 +29,15 @@ from fp8guard.training.optim.grad_norm import Gradients
 from fp8guard.training.optim.optimizers import Optimization
 from fp8guard.training.state.corruption import Corruption
 
-_Dated = tuple[tuple[float, ...], Verdict]  # with its onset; the least came first
-
 
 @dataclass(frozen=True)
 class RankReport:
-    """What one rank has to add on a flagged step."""
+    """What one rank has to add on a flagged step. It is equal on all that have nothing to add."""
 
-    verdicts: Sequence[_Dated]
+    verdicts: bool  # whether it has any
     corruption: Corruption | None
     messages: ControlMessages | None
     location: NanLocation | None
-    scales: Mapping[int, Array]
-    logged: Mapping[str, float]
 
 
 @dataclass(frozen=True)
@@ -110,42 +108,32 @@ class Consensus:
             compare = learn = False
         else:
             shared, compare, learn = self._exchange(local, flags)
-        if not (compare or learn or shared.flags["flagged"] or shared.flags["messages"]):
-            return shared
-        loss = local.run.get("loss", 0.0)
-        report = RankReport(
-            self._numbered(verdicts),
-            local.corruption,
-            messages,
-            self._tracer.location(loss, local.numerics.signals) if shared.run["nonfinite"] else None,
-            self._scales.disputed() if compare else {},
-            self._row.unknown(local.run) if learn else {},
-        )
-        reports = self._ranks.all_gather_object(report)
         if compare:
-            self._scales.compare([each.scales for each in reports])
+            self._scales.compare(self._ranks.distinct(self._scales.disputed()))
         if learn:
-            fresh = self._row.learn([each.logged for each in reports])
+            fresh = self._row.learn(self._ranks.all_gather_object(self._row.unknown(local.run)))
             run = {**shared.run, **combine(fresh)}
             shared = dataclasses.replace(shared, run=run, columns=shared.columns | fresh)
-        return _merged(shared, reports)
+        if not (shared.flags["flagged"] or shared.flags["messages"]):
+            return shared
+        loss = local.run.get("loss", 0.0)
+        location = self._tracer.location(loss, local.numerics.signals) if shared.run["nonfinite"] else None
+        reports = self._ranks.all_gather_object(
+            RankReport(bool(verdicts), local.corruption, messages, location)
+        )
+        found = self._gather(verdicts) if any(each.verdicts for each in reports) else []
+        return _merged(shared, reports, found)
 
     def share(self, verdicts: Sequence[Verdict], *, troubled: bool) -> tuple[list[Verdict], bool]:
         """A second exchange, for verdicts on this rank's tensors that needed the shared run signals."""
-        any_verdict, any_trouble = map(any, self._ranks.all_gather([bool(verdicts), troubled]).T)
-        by_rank = self._ranks.all_gather_object(self._numbered(verdicts)) if any_verdict else []
-        return _one_a_rule([dated for each in by_rank for dated in each]), any_trouble
+        any_verdict, any_trouble = map(bool, self._ranks.all_gather([bool(verdicts), troubled]).sum(0))
+        return one_a_rule(self._gather(verdicts)) if any_verdict else [], any_trouble
 
-    def _numbered(self, verdicts: Sequence[Verdict]) -> list[_Dated]:
-        """With their tensors numbered as all ranks number them."""
-        index, rank = self._topology.shared_index, self._ranks.rank
-        return [
-            (
-                self._onset(v),
-                dataclasses.replace(v, tensors=tuple(index[own] for own in v.tensors), rank=rank),
-            )
-            for v in verdicts
-        ]
+    def _gather(self, verdicts: Sequence[Verdict]) -> list[Witness]:
+        """Collective. With their tensors numbered as all ranks number them."""
+        index = self._topology.shared_index
+        numbered = [dataclasses.replace(v, tensors=tuple(index[own] for own in v.tensors)) for v in verdicts]
+        return gather_verdicts(self._ranks, numbered, [self._onset(each) for each in verdicts])
 
     def _onset(self, verdict: Verdict) -> tuple[float, ...]:
         """Damage travels up the layers in the forward pass, and then back down them."""
@@ -164,33 +152,36 @@ class Consensus:
 
     def _exchange(self, local: LocalMetrics, flags: Mapping[str, bool]) -> tuple[SharedMetrics, bool, bool]:
         """Also whether scales, and whether the names of logged signals, have to be exchanged."""
+        bits = {**flags, "has_norm": "grad_norm" in local.run, "is_share": self._gradients.measured_a_share}
         own = {
-            **flags,
+            "bits": sum(bool(up) << at for at, up in enumerate(bits.values())),
             "loss_weight": local.loss_weight,
-            "has_norm": "grad_norm" in local.run,
-            "norm_is_share": self._gradients.measured_a_share,
             "fp8_layers": self._topology.recorded_layers_in_fp8(local.numerics),
             **self._replicas.own(local.checksum),
         }
         checksums = self._scales.checksums(local.numerics.shared_scales)
-        rows = self._ranks.all_gather([*own.values(), *checksums, *self._row.fill(local.run)])
-        facts = dict(zip(own, rows.T, strict=False))
-        compare = self._scales.must_compare(rows[:, len(own) : len(own) + 2 * GROUPS])
-        columns, learn = self._row.read(rows[:, len(own) + 2 * GROUPS :], local.run)
-        self._require_same_step(columns["step"].tolist())
-        counts = dict(zip(flags, rows[:, : len(flags)].sum(0).astype(int).tolist(), strict=True))
+        table = self._ranks.all_gather([*own.values(), *checksums, *self._row.fill(local.run)]).T
+        facts = dict(zip(own, table, strict=False))
+        packed = facts["bits"].astype(np.int32)
+        raised = dict(
+            zip(bits, (packed & (1 << np.arange(len(bits), dtype=np.int32))[:, None]) > 0, strict=True)
+        )
+        compare = self._scales.must_compare(table[len(own) : len(own) + 2 * GROUPS])
+        columns, learn = self._row.read(table[len(own) + 2 * GROUPS :], local.run)
+        self._require_same_step(columns["step"])
+        counts = {name: int(np.count_nonzero(raised[name])) for name in flags}
         run = {name: value for name, value in local.run.items() if name not in columns} | combine(columns)
         run["fp8_layers"] = max(run["fp8_layers"], round(facts["fp8_layers"].sum()))
         suspect = 0
         if (holders := facts["loss_weight"] > 0).any():
             losses, weights = columns["loss"][holders], facts["loss_weight"][holders]
-            with np.errstate(invalid="ignore"):
-                run["loss"] = float(losses @ weights / weights.sum())
+            with np.errstate(invalid="ignore", over="ignore"):
+                run["loss"] = float((losses * weights).sum() / weights.sum())  # BLAS differs by processor
             suspect = int(np.flatnonzero(holders)[losses.argmax()])
-        if (holders := facts["has_norm"] > 0).any():
+        if (holders := raised["has_norm"]).any():
             run["grad_norm"] = self._gradients.settle(
                 columns["grad_norm"][holders],
-                facts["norm_is_share"][holders] > 0,
+                raised["is_share"][holders],
                 local.run.get("grad_norm", math.nan),
             )
         if counts["scaler_skips"]:  # one stage's overflow must hold back the others' updates and scales too
@@ -198,16 +189,15 @@ class Consensus:
             if not run["nonfinite"]:
                 run.pop("grad_norm", None)
         by_rank = {name: columns[name] for name in ("loss", "grad_norm", "step_seconds")}
-        by_rank["flagged"] = facts["flagged"]
+        by_rank["flagged"] = raised["flagged"].astype(np.float64)
         agreement, mismatch = self._replicas.compare(facts["replica_kind"], facts["checksum"], local.checksum)
         shared = SharedMetrics(
             run | agreement, counts, self._ranks.size, by_rank, columns, mismatch=mismatch, suspect=suspect
         )
         return shared, compare, learn
 
-    def _require_same_step(self, steps: Sequence[float]) -> None:
-        if min(steps) != max(steps):
-            rank = next(rank for rank, step in enumerate(steps) if step != steps[0])
+    def _require_same_step(self, steps: npt.NDArray[np.float64]) -> None:
+        if rank := int((steps != steps[0]).argmax()):
             raise GuardError(
                 f"Rank {rank} on {self._topology.ranks[rank].host} is at step {steps[rank]:.0f} and rank 0 "
                 f"at step {steps[0]:.0f}. Call guard.resume or guard.load_state_dict on every rank."
@@ -221,37 +211,17 @@ class Consensus:
         self._tracer.close()
 
 
-def _by_onset(found: Sequence[_Dated]) -> list[Verdict]:
-    return [verdict for _, verdict in sorted(found, key=lambda dated: dated[0])]
-
-
-def _one_a_rule(found: Sequence[_Dated]) -> list[Verdict]:
-    """In the words of the rank where the damage began."""
-    alike: dict[tuple[str, tuple[str, ...]], list[Verdict]] = {(v.rule, v.actions): [] for _, v in found}
-    for verdict in _by_onset(found):
-        alike[verdict.rule, verdict.actions].append(verdict)
-    return [
-        dataclasses.replace(
-            verdicts[0],
-            tensors=tuple(dict.fromkeys(tensor for each in verdicts for tensor in each.tensors)),
-            layers=tuple(dict.fromkeys(layer for each in verdicts for layer in each.layers)),
-        )
-        for verdicts in alike.values()
-    ]
-
-
-def _merged(shared: SharedMetrics, reports: Sequence[RankReport]) -> SharedMetrics:
-    found = [dated for report in reports for dated in report.verdicts]
+def _merged(shared: SharedMetrics, reports: Sequence[RankReport], found: Sequence[Witness]) -> SharedMetrics:
     origin = first_of({rank: each.location for rank, each in enumerate(reports) if each.location})
     corrupt = [rank for rank, report in enumerate(reports) if report.corruption]
     witnesses = (
         *corrupt,
         *([origin.rank] if origin else []),
-        *(verdict.rank for verdict in _by_onset(found) if verdict.actions != ("alert",)),
+        *(each.rank for each in by_onset(found) if each.verdict.actions != ("alert",)),
     )
     return dataclasses.replace(
         shared,
-        verdicts=_one_a_rule(found),
+        verdicts=one_a_rule(found),
         messages=reports[0].messages,
         corruption=reports[corrupt[0]].corruption if corrupt else None,
         origin=origin,

@@ -12,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from fp8guard.training.checks.checksums import Checksum
+from fp8guard.training.consensus.peers import Peers
 from fp8guard.training.distributed.comm import Ranks
 
 # Replicas that have parted stay apart, and naming the weight costs an exchange.
@@ -37,7 +38,7 @@ class ReplicaMismatch:
     def __init__(self, ranks: Ranks, kind: int) -> None:
         """`kind` is equal on ranks that hold the same weights."""
         self._ranks, self._kind = ranks, kind
-        self._wait = 0
+        self._peers, self._wait = Peers(), 0
 
     def own(self, checksum: Checksum | None) -> dict[str, float]:
         """For this rank's row."""
@@ -50,15 +51,12 @@ class ReplicaMismatch:
     ) -> tuple[dict[str, float], Mismatch | None]:
         """Collective. The signal, if any ranks could be compared, and what differs."""
         self._wait = max(0, self._wait - 1)
-        order = np.argsort(kinds, kind="stable")
-        alike = kinds[order][1:] == kinds[order][:-1]
-        if self._wait or not alike.any():
+        if self._wait or (differing := self._peers.differing(kinds, sums)) is None:
             return {}, None
-        differing = np.flatnonzero(alike & (sums[order][1:] != sums[order][:-1]))
-        if not differing.size:
+        if not differing:
             return {"replica_mismatch": 0.0}, None
         self._wait = _STEPS_BETWEEN
-        group = np.flatnonzero(kinds == kinds[order[differing[0]]])
+        group = np.flatnonzero(kinds == min(differing))
         usual = collections.Counter(sums[group].tolist()).most_common(1)[0][0]
         odd, other = (int(group[(sums[group] == usual) == same][0]) for same in (False, True))
         parameter = self._ranks.all_gather_object(own and own.parameter)[odd]

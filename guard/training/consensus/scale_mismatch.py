@@ -13,6 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from fp8guard.hooks.protocol import Array, ScaleGroup
+from fp8guard.training.consensus.peers import Peers
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.distributed.replicas import digest
 from fp8guard.training.distributed.topology import Topology
@@ -33,7 +34,7 @@ class ScaleMismatch:
         self._scales: dict[int, Array] = {}
         self._tensors: dict[int, Indices] = {}
         self._disputed: set[int] = set()
-        self._wait = 0
+        self._peers, self._wait = Peers(), 0
         self._mismatch = np.zeros(len(topology.own_tensors), np.float32)
 
     def signals(self) -> dict[str, Array]:
@@ -52,7 +53,7 @@ class ScaleMismatch:
         )
 
     def checksums(self, groups: Mapping[ScaleGroup, Array]) -> list[float]:
-        """A key and a checksum for each of GROUPS groups."""
+        """The keys of GROUPS groups, and then their checksums."""
         self._scales, self._tensors = {}, {}
         for group, scales in groups.items():
             if group not in self._known:
@@ -60,15 +61,17 @@ class ScaleMismatch:
             key, chosen, tensors = self._known[group]
             if len(chosen) and len(self._scales) < GROUPS:
                 self._scales[key], self._tensors[key] = scales[chosen], tensors
-        pairs = [x for key, scales in self._scales.items() for x in (key, zlib.crc32(scales.tobytes()))]
-        return [*pairs, *[math.nan] * (2 * GROUPS - len(pairs))]
+        unused = [math.nan] * (GROUPS - len(self._scales))
+        return [
+            *self._scales,
+            *unused,
+            *(zlib.crc32(each.tobytes()) for each in self._scales.values()),
+            *unused,
+        ]
 
-    def must_compare(self, rows: npt.NDArray[np.float64]) -> bool:
+    def must_compare(self, columns: npt.NDArray[np.float64]) -> bool:
         """From every rank's `checksums`, and so the same on all."""
-        keys, sums = rows.reshape(-1, 2).T
-        order = np.argsort(keys)
-        keys, sums = keys[order], sums[order]
-        self._disputed = {int(key) for key in keys[1:][(keys[1:] == keys[:-1]) & (sums[1:] != sums[:-1])]}
+        self._disputed = self._peers.differing(columns[:GROUPS], columns[GROUPS:]) or set()
         if not self._disputed:
             if self._wait:
                 self._mismatch, self._wait = np.zeros_like(self._mismatch), 0
@@ -79,9 +82,9 @@ class ScaleMismatch:
     def disputed(self) -> dict[int, Array]:
         return {key: scales for key, scales in self._scales.items() if key in self._disputed}
 
-    def compare(self, by_rank: Sequence[Mapping[int, Array]]) -> None:
-        """From every rank's `disputed`."""
+    def compare(self, disputed: Sequence[Mapping[int, Array]]) -> None:
+        """From the ranks' `disputed`."""
         self._mismatch = np.zeros_like(self._mismatch)
         for key, own in self.disputed().items():
-            others = np.array([each[key] for each in by_rank if key in each])
+            others = np.array([each[key] for each in disputed if key in each])
             self._mismatch[self._tensors[key][(others.view(np.int32) != own.view(np.int32)).any(0)]] = 1

@@ -1,10 +1,10 @@
-"""The guard's own channel between ranks. With one process it communicates nothing."""
+"""What the ranks tell each other. With one process nothing is communicated."""
 
 import contextlib
-import datetime
+import hashlib
+import pickle
 import socket
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,30 +13,40 @@ import torch
 import torch.distributed as dist
 
 from fp8guard.errors import GuardError
+from fp8guard.training.distributed.channel import Channel, Part, Words
 
 T = TypeVar("T")
-
-# Kept for the next guard: torch names a subgroup by its ranks, so a second one would dial the first's ports.
-_CHANNELS: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
 class RankLost(GuardError, RuntimeError):
     """Another rank has died, hangs, or makes different calls."""
 
 
-def _timeout(group: Any) -> datetime.timedelta | None:
-    with contextlib.suppress(AttributeError, IndexError, RuntimeError):  # no public way to ask
-        timeout: datetime.timedelta = group._get_backend(group._device_types[0]).options._timeout
-        return timeout
-    return None
+class _Packing:
+    """Where messages of these sizes lie when they follow one another, each padded to whole words."""
+
+    def __init__(self, sizes: Words) -> None:
+        self._sizes: list[int] = sizes.tolist()
+        self.starts: list[int] = [0, *np.cumsum((sizes + 7) // 8).tolist()]
+        self.length = self.starts[-1]
+
+    def part(self, index: int, message: bytes) -> Part:
+        words = np.frombuffer(message + bytes(-len(message) % 8), np.int64)
+        return slice(self.starts[index], self.starts[index + 1]), words
+
+    def message(self, index: int, words: Words, first: int = 0) -> bytes:
+        """`words` begin with the message `first`."""
+        start = self.starts[index] - self.starts[first]
+        return words[start:].view(np.uint8)[: self._sizes[index]].tobytes()
 
 
 class Ranks:
-    def __init__(self, group: Any = None) -> None:
+    def __init__(self, group: Any = None, models: Iterable[Any] = ()) -> None:
+        """`models` tell which device this rank trains on."""
         self.host = socket.gethostname()
         self.rank, self.size = 0, 1
         self.world_ranks = [0]  # each rank's number in the default group
-        self._group: Any = None
+        self._channel: Channel | None = None
         self._lost: str | None = None
         if not (dist.is_available() and dist.is_initialized()):
             return
@@ -48,27 +58,20 @@ class Ranks:
             )
         self.world_ranks = sorted(dist.get_process_group_ranks(whole))
         self.rank, self.size = self.world_ranks.index(dist.get_rank()), len(self.world_ranks)
-        if self.size > 1 and whole not in _CHANNELS:
-            with self._in_touch():
-                # The rows are made on the host. Over gloo they need no copy to the GPU and back.
-                _CHANNELS[whole] = dist.new_group(
-                    self.world_ranks,
-                    timeout=_timeout(whole),
-                    backend="gloo",
-                    use_local_synchronization=self.size < dist.get_world_size(),
-                )
-        self._group = _CHANNELS.get(whole)
+        if self.size > 1:
+            modules = (each for each in models if isinstance(each, torch.nn.Module))
+            self._channel = Channel(whole, (parameter for each in modules for parameter in each.parameters()))
 
     @property
     def is_rank0(self) -> bool:
         return self.rank == 0
 
-    @contextlib.contextmanager
-    def _in_touch(self) -> Iterator[None]:
+    def _merge(self, length: int, own: Sequence[Part], wanted: range | None = None) -> Words:
+        assert self._channel is not None
         if self._lost is not None:  # rather than wait out a second timeout while cleaning up
             raise RankLost(self._lost)
         try:
-            yield
+            return self._channel.merge(length, own, wanted)
         except RuntimeError as error:
             self._lost = (
                 f"Rank {self.rank} on {self.host} has lost touch with another rank, which has died, hangs, "
@@ -77,42 +80,63 @@ class Ranks:
             )
             raise RankLost(self._lost) from error
 
+    def _table(self, row: Words) -> Words:
+        """A column for each rank, so that the ranks' values of one kind lie side by side."""
+        length = len(row) * self.size
+        return self._merge(length, [(slice(self.rank, length, self.size), row)]).reshape(-1, self.size)
+
     def all_gather(self, row: Sequence[float]) -> npt.NDArray[np.float64]:
-        """Every rank's row. A gather, since a reduction by maximum can drop a NaN."""
+        """Every rank's row, bit for bit, in one collective. The result's columns are contiguous."""
         own = np.array(row, np.float64)
-        if self._group is None:
-            return own[None]
-        rows = np.empty((self.size, len(own)), np.float64)
-        with self._in_touch():
-            dist.all_gather(list(torch.from_numpy(rows)), torch.from_numpy(own), group=self._group)
-        return rows
+        return own[None] if self._channel is None else self._table(own.view(np.int64)).view(np.float64).T
+
+    def _gather(self, value: T) -> tuple[dict[int, T], list[int]]:
+        """Each distinct value by the lowest rank that has it, and that rank for every rank's value."""
+        if self._channel is None:
+            return {0: value}, [0]
+        own = pickle.dumps(value)
+        digest = np.frombuffer(hashlib.sha256(own).digest()[:16], np.int64)
+        labels = self._table(np.append(digest, len(own)))
+        if (labels == labels[:, :1]).all():
+            return {0: pickle.loads(own)}, [0] * self.size
+        _, firsts, kinds = np.unique(
+            labels.T.copy().view("V24")[:, 0], return_index=True, return_inverse=True
+        )
+        senders = sorted(firsts.tolist())
+        packing = _Packing(labels[-1, senders])
+        parts = [packing.part(senders.index(self.rank), own)] if self.rank in senders else []
+        words = self._merge(packing.length, parts)
+        values = {rank: pickle.loads(packing.message(at, words)) for at, rank in enumerate(senders)}
+        return values, firsts[kinds].tolist()
 
     def all_gather_object(self, value: T) -> list[T]:
-        """For attach and flagged steps only."""
-        if self._group is None:
-            return [value]
-        values: list[Any] = [None] * self.size
-        with self._in_touch():
-            dist.all_gather_object(values, value, group=self._group)
-        return values
+        """For attach and flagged steps. Equal values travel once and arrive as one object: change none."""
+        values, senders = self._gather(value)
+        return [values[rank] for rank in senders]
 
-    def exchange_with_first(self, mail: Mapping[int, T]) -> dict[int, T]:
-        """Deliver messages, by rank, to and from the first rank. No other receives more than its own."""
-        if self._group is None:
+    def distinct(self, value: T) -> list[T]:
+        """The ranks' values in their order, without those whose pickle repeats another's."""
+        return list(self._gather(value)[0].values())
+
+    def exchange_with_first(self, mail: Mapping[int, bytes]) -> dict[int, bytes]:
+        """Deliver messages, by rank, to and from the first rank. No other keeps more than its own."""
+        if self._channel is None:
             return dict(mail)
-        everyone, first = range(self.size) if self.is_rank0 else (), self.world_ranks[0]
-        gathered: list[Any] = [None for _ in everyone]
-        answer: list[Any] = [None]
-        with self._in_touch():
-            dist.gather_object(mail.get(0), gathered or None, first, self._group)
-            dist.scatter_object_list(
-                answer, [mail.get(rank) for rank in everyone] or None, first, self._group
-            )
-        return {rank: message for rank, message in enumerate(gathered or answer) if message is not None}
+        # Those to the first rank come first, by sender, and then its own to the others.
+        size = self.size
+        sent = {size + rank if rank else self.rank: message for rank, message in mail.items()}
+        sizes = np.zeros(2 * size, np.int64)
+        sizes[list(sent)] = [len(message) for message in sent.values()]
+        packing = _Packing(self._merge(2 * size, [(slice(0, 2 * size), sizes)]))
+        first, last = (0, size) if self.is_rank0 else (size + self.rank, size + self.rank + 1)
+        parts = [packing.part(index, message) for index, message in sent.items()]
+        words = self._merge(packing.length, parts, range(packing.starts[first], packing.starts[last]))
+        received = (packing.message(index, words, first) for index in range(first, last))
+        return {rank: message for rank, message in enumerate(received) if message}
 
     def first_problem(self, own: T | None) -> T | None:
         """That of the lowest rank which has one."""
-        return next(filter(None, self.all_gather_object(own)), None)
+        return next(filter(None, self.distinct(own)), None)
 
     @contextlib.contextmanager
     def together(self, doing: str) -> Iterator[None]:
@@ -121,10 +145,10 @@ class Ranks:
             yield
         except Exception as error:
             with contextlib.suppress(RankLost):
-                self.all_gather_object(f"Rank {self.rank} on {self.host} cannot {doing}: {error}")
+                self.distinct(f"Rank {self.rank} on {self.host} cannot {doing}: {error}")
             raise
         if problem := self.first_problem(""):
             raise GuardError(problem)
 
     def close(self) -> None:
-        self._group = None
+        self._channel = None

@@ -111,7 +111,7 @@ class Gradients:
         norms = np.asarray(own_norms, np.float64)
         if not self.split or self._are_twins(norms):
             return float(norms.max())
-        return math.sqrt(norms @ norms)
+        return math.sqrt(np.square(norms).sum())  # how BLAS rounds a product depends on the processor
 
     def _meshes_in_use(self) -> set[Any]:
         if len(self._meshes) == 1:
