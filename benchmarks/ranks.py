@@ -70,7 +70,7 @@ def measure(layout, steps, run_dir):
         with fp8guard.attach(run.model, run.optimizer, run_dir=run_dir, clip_grad_norm=1.0) as guard:
             guarded += block(guard.step)
     ranks = Ranks()
-    vote, _ = medians(timed(lambda: ranks.all_gather([0.0] * 80), steps))
+    vote, _ = medians(timed(lambda: ranks.all_gather([0.0] * 40), steps))
     (wall, cpu), (guarded_wall, guarded_cpu) = medians(plain), medians(guarded)
     times = (f"{1e3 * seconds:.1f}" for seconds in (wall, guarded_wall))
     ratios = (f"{guarded_wall / wall:.3f}", f"{guarded_cpu / cpu:.3f}")

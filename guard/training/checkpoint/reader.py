@@ -8,13 +8,19 @@ from typing import Any
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.filesystem import FileSystemReader
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+from torch.distributed.checkpoint.filesystem import FileSystemReader, _StorageInfo
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
 from torch.distributed.checkpoint.planner import LoadPlan
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from fp8guard.errors import GuardError
-from fp8guard.training.checkpoint import folder
+from fp8guard.training.checkpoint import folder, index
 from fp8guard.training.checkpoint.job import describe_failure
 from fp8guard.training.checkpoint.sharding import Place, name_of
 from fp8guard.training.checkpoint.writer import VALUES
@@ -53,36 +59,45 @@ class Stored:
         self.path = path
         self.manifest = folder.read_manifest(path)
         self.world_size: int = self.manifest["world_size"]
-        metadata = _IndexUnpickler(io.BytesIO((path / ".metadata").read_bytes())).load()
-        self._index = metadata.state_dict_metadata
+        if index.NAME in self.manifest["files"]:
+            self._index = index.Index.read(path)
+        else:  # saved by an earlier release
+            metadata = _IndexUnpickler(io.BytesIO((path / ".metadata").read_bytes())).load()
+            self._index = index.Index.from_torch(metadata.state_dict_metadata, metadata.storage_data.items())
         self._storage = FileSystemReader(path)
-        self._storage.set_up_storage_reader(metadata, is_coordinator=False)
         self.variants: dict[str, list[str]] = {}
         """The keys of each name: several where the ranks held different tensors under it."""
-        for key in self._index:
+        for key in self._index.tensors:
             self.variants.setdefault(name_of(key), []).append(key)
         del self.variants[name_of(VALUES.format(0))]
 
     def shape(self, key: str) -> tuple[int, ...]:
-        return tuple(self._index[key].size)
+        return self._index.shape(key)
 
-    def dtype(self, key: str) -> Any:
-        return self._index[key].properties.dtype
+    def dtype(self, key: str) -> torch.dtype:
+        return self._index.dtype(key)
 
-    def _reads(self, key: str, place: Place) -> list[Any]:
-        chunk = ChunkStorageMetadata(torch.Size(place.offsets), torch.Size(place.sizes))
-        return [] if 0 in place.sizes else create_read_items_for_chunk_list(key, self._index[key], [chunk])
+    def _reads(self, key: str, place: Place) -> tuple[list[Any], Metadata]:
+        """Also torch's index of the chunks that they need."""
+        chunks = [] if 0 in place.sizes else self._index.chunks(key, place)
+        saved = [ChunkStorageMetadata(each.offsets, each.sizes) for each in chunks]
+        tensor = TensorStorageMetadata(TensorProperties(self.dtype(key)), torch.Size(place.whole), saved)
+        wanted = ChunkStorageMetadata(torch.Size(place.offsets), torch.Size(place.sizes))
+        storage = {MetadataIndex(key, c.offsets): _StorageInfo(c.file, c.start, c.length) for c in chunks}
+        reads = create_read_items_for_chunk_list(key, tensor, [wanted])
+        return reads, Metadata({key: tensor}, storage_data=storage)
 
     def covers(self, key: str, place: Place) -> bool:
-        return bool(
-            sum(r.lengths.numel() for r in self._reads(key, place)) == torch.Size(place.sizes).numel()
-        )
+        found = sum(each.lengths.numel() for each in self._reads(key, place)[0])
+        return bool(found == torch.Size(place.sizes).numel())
 
     def read(self, key: str, place: Place | None = None) -> torch.Tensor:
         place = place or Place.entire(self.shape(key))
         tensor = torch.empty(place.sizes, dtype=self.dtype(key), device="cpu")
+        reads, metadata = self._reads(key, place)
+        self._storage.set_up_storage_reader(metadata, is_coordinator=False)
         try:
-            self._storage.read_data(LoadPlan(self._reads(key, place)), _Into(tensor)).wait()
+            self._storage.read_data(LoadPlan(reads), _Into(tensor)).wait()
         except (OSError, RuntimeError) as error:
             raise GuardError(f"Cannot read {key} from {self.path}: {describe_failure(error)}.") from error
         return tensor

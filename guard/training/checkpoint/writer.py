@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 
 from fp8guard.errors import GuardError
-from fp8guard.training.checkpoint import folder, sharding
+from fp8guard.training.checkpoint import folder, index, sharding
 from fp8guard.training.checkpoint.job import Stages
 from fp8guard.training.checkpoint.planning import Planner, write_item
 from fp8guard.training.checkpoint.sharding import Place
@@ -81,8 +81,8 @@ def write(draft: Path, contents: Contents, planner: Planner, rank: int, size: in
     storage = _Writer(draft, per_thread_copy_ahead=0)
     draft.mkdir(parents=True, exist_ok=True)
     results = []
-    for index, batch in enumerate(_files(items)):
-        before = [SavePlan([])] * (index * size + rank)  # the writer names files by their plan's position
+    for number, batch in enumerate(_files(items)):
+        before = [SavePlan([])] * (number * size + rank)  # the writer names files by their plan's position
         plan = storage.prepare_global_plan([*before, SavePlan([item for item, _ in batch])])[-1]
         results += storage.write_data(plan, _Source(batch)).wait()
     files = {
@@ -101,6 +101,9 @@ def _complete(
     files = {name: mark for each in files_by_rank for name, mark in each.items()}
     if not all((draft / name).exists() for name in files):
         raise GuardError("rank 0 cannot see the other ranks' files. Put run_dir on a shared file system")
-    storage.finish(planner.index(values), results)
-    files[".metadata"] = folder.fingerprint(draft / ".metadata")
+    metadata = planner.index(values)
+    storage.finish(metadata, results)
+    places = ((each.index, each.storage_data) for own in results for each in own)
+    index.Index.from_torch(metadata.state_dict_metadata, places).write(draft)
+    files |= {name: folder.fingerprint(draft / name) for name in (".metadata", index.NAME)}
     folder.write_manifest(draft, {**facts, "world_size": len(reports), "files": dict(sorted(files.items()))})

@@ -192,6 +192,7 @@ def test_failed_rollbacks_go_on_from_memory_to_disk_and_past_damage(attach, run_
     [
         ("__0_0.distcp", "flipped"),
         (".metadata", "cut"),
+        ("chunks.json", "flipped"),
         ("manifest.json", "flipped"),
         ("manifest.json", "missing"),
     ],
@@ -333,12 +334,22 @@ def test_plain_data_survives_a_safe_load():
     assert back == state and repr(list(back.values())) == repr(list(state.values()))
 
 
+def as_an_earlier_release_saved(path):
+    """With torch's index alone, whatever that now holds."""
+    manifest = folder.read_manifest(path)
+    (path / "chunks.json").unlink()
+    del manifest["files"]["chunks.json"]
+    manifest["files"][".metadata"] = folder.fingerprint(path / ".metadata")
+    folder.write_manifest(path, manifest)
+
+
 def test_an_index_opens_whose_enums_were_pickled_by_name(attach, monkeypatch):
     """As Python 3.11.2 pickles them, which is Debian 12's."""
     toy = Toy()
     with monkeypatch.context() as patch, attach(toy, checkpoint_every=5) as guard:
         patch.setattr(enum.Enum, "__reduce_ex__", lambda self, _: (getattr, (type(self), self.name)))
         toy.guarded(guard, 1)
+    as_an_earlier_release_saved(guard.run_dir / "checkpoints/000001-step-1")
     assert resumed(attach)[0].step == 1
 
 
@@ -354,10 +365,8 @@ def test_an_index_that_names_other_code_is_damage(attach, run_dir, index, named)
     with attach(toy, checkpoint_every=5) as guard:
         toy.guarded(guard, 1)
     path = run_dir / "checkpoints/000001-step-1"
-    manifest = folder.read_manifest(path)
     (path / ".metadata").write_bytes(index)
-    manifest["files"][".metadata"] = folder.fingerprint(path / ".metadata")
-    folder.write_manifest(path, manifest)
+    as_an_earlier_release_saved(path)
     assert resumed(attach)[0].step == 0
     assert named in events(run_dir, rule="checkpoint-damaged")[0]["reason"]
 
