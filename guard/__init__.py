@@ -33,6 +33,7 @@ def attach(
     scaler: Any = None,
     state: Mapping[str, Any] | None = None,
     snapshot_every: int | None = None,
+    sample_every: int | None = None,
     checkpoint_every: int | None = None,
     keep_checkpoints: int | None = 3,
     sigterm_grace: float | None = 25.0,

@@ -22,7 +22,7 @@ _ADAPTERS = {
 }
 # An amax this many times its last value earns a look at the elements.
 _JUMP = 8
-# After one silent step all layers are sampled, so a second means that none of them runs in Python.
+# After one silent step all layers are listened to, so a second means that none of them runs in Python.
 _SILENT_STEPS = 2
 
 
@@ -47,8 +47,12 @@ class Fp8Layers:
         self.layers = list(self._owner)
         self.tensors: list[TensorId] = [tensor for adapter in self._adapters for tensor in adapter.tensors]
         self.last_amax: Array = np.full(len(self.tensors), np.nan, np.float32)
-        self.rotation = Rotation(self.layers)
-        self.sampled: set[str] = set()
+        self.rotation = Rotation(self.tensors)
+        self._tensors_of: dict[str, list[int]] = {}
+        for index, (layer, _, _) in enumerate(self.tensors):
+            self._tensors_of.setdefault(layer, []).append(index)
+        self._chosen: set[int] = set()
+        self.listened: set[str] = set()
         self._jumped: list[int] = []
         self._switched: set[str] = set()
         self._returned: list[str] = []
@@ -65,22 +69,53 @@ class Fp8Layers:
     def adapters(self) -> tuple[Adapter, ...]:
         return tuple(self._adapters)
 
-    def plan(self, tensors: Iterable[int] = (), layers: Iterable[str] = (), *, sweep: bool = False) -> None:
-        """Choose the next step's samples: these `layers`, the likeliest of these `tensors`, or all."""
-        suspects = (self.tensors[index][0] for index in itertools.chain(tensors, self._jumped))
+    @property
+    def sampled(self) -> set[str]:
+        return {self.tensors[index][0] for index in self._chosen}
+
+    def plan(
+        self,
+        tensors: Iterable[int] = (),
+        layers: Iterable[str] = (),
+        *,
+        turn: bool = True,
+        sweep: bool = False,
+        listen_to_all: bool = False,
+    ) -> None:
+        """Choose the next step's samples: these `layers`, the likeliest of these `tensors`, those in turn.
+
+        A `sweep` goes through all the others too, in as many steps as that takes.
+        """
+        if sweep:
+            self.rotation.sweep()
         # What sent a layer to BF16 may still be there, and must not wait for the layer's turn.
-        likeliest, self._returned = itertools.chain(suspects, self._returned), []
-        self.sampled = set(self.layers) if sweep else self.rotation.next(likeliest).union(layers)
-        self._sample(self.sampled)
+        likeliest, self._returned = itertools.chain(tensors, self._jumped, self._whole(self._returned)), []
+        self._choose(self.rotation.next(likeliest, turn=turn).union(self._whole(layers)), listen_to_all)
+
+    def begin_at(self, share: float) -> None:
+        """Before the first step: begin the rotation this share of the way round."""
+        self.rotation.start, self.rotation.position = share, 0
+        self.plan()
 
     def continue_from(self, position: int, sampled: Iterable[str]) -> None:
         """Take up a saved run's rotation, so that its sampled signals repeat."""
-        self.rotation.position, self.sampled = position, set(sampled)
-        self._sample(self.sampled)
+        self.rotation.position = position
+        self._choose(set(self._whole(sampled)))
 
-    def _sample(self, layers: Iterable[str]) -> None:
-        for adapter in self._adapters:
-            adapter.sample([layer for layer in layers if self._owner.get(layer) is adapter])
+    def _whole(self, layers: Iterable[str]) -> list[int]:
+        return [index for layer in layers for index in self._tensors_of.get(layer, ())]
+
+    def _choose(self, tensors: set[int], listen_to_all: bool = False) -> None:
+        self._chosen = tensors
+        # A step without samples still has to tell whether the layers run, and in what precision.
+        named = {self.tensors[index][0] for index in tensors or self.rotation.upcoming}
+        self.listened = set(self.layers) if listen_to_all else named
+        self._sample(self.listened, tensors)
+
+    def _sample(self, layers: Collection[str], tensors: Collection[int]) -> None:
+        for adapter, (start, end) in zip(self._adapters, itertools.pairwise(self._starts), strict=True):
+            own = [layer for layer in layers if self._owner.get(layer) is adapter]
+            adapter.sample(own, {index - start for index in tensors if start <= index < end})
 
     def collect(self, transfer: Transfer) -> None:
         for adapter in self._adapters:
@@ -190,11 +225,11 @@ class Fp8Layers:
         self.collect(Transfer())  # what was seen so far describes a state that is gone
 
     @contextlib.contextmanager
-    def rerun(self, *, as_used: bool, sample: Iterable[str] = ()) -> Iterator[None]:
+    def rerun(self, *, as_used: bool, sample: Collection[str] = ()) -> Iterator[None]:
         """Extra passes inside leave no trace; `collect` and `decode` inside report on them alone."""
         with contextlib.ExitStack() as stack:
-            stack.callback(self._sample, self.sampled)
-            self._sample(list(sample))
+            stack.callback(self._sample, self.listened, self._chosen)
+            self._sample(sample, self._whole(sample))
             for adapter in self._adapters:
                 stack.enter_context(adapter.rerun(as_used=as_used))
             yield

@@ -52,8 +52,8 @@ class Adapter(Protocol):
     layers: list[str]
     tensors: list[TensorId]
 
-    def sample(self, layers: Collection[str]) -> None:
-        """Look at the elements of these layers, and no others, from now on."""
+    def sample(self, layers: Collection[str], tensors: Collection[int]) -> None:
+        """From now on, note how these layers run, and look at the elements of these of their tensors."""
 
     def collect(self, transfer: Transfer) -> None:
         """Queue what was seen since the last call."""

@@ -3,22 +3,26 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fp8guard.hooks.formats import Format
 from fp8guard.hooks.protocol import Numerics
 from fp8guard.hooks.scaling import TENSOR, Scaling, fitted, tile_peaks, tiles_of
 from fp8guard.hooks.signals import dynamic_statistics, statistics
+from fp8guard.hooks.stopwatch import SAMPLING
 from fp8guard.hooks.transfer import Transfer
 
 ELEMENTS = 4096
-# A sweep of a deep model, or a loop that never reaches `guard.step`, must not fill the device.
+# An audit samples every layer of a model at once, and must not fill the device.
 MOST_PENDING = 4096
+_MOST_UNMERGED = 16  # micro-batches
 _IDLE = "idle"
 _Reader = Callable[[], dict[str, float]]
 
@@ -52,10 +56,26 @@ def unnoticed(layer: torch.nn.Module, warn: Callable[[str], None]) -> Iterator[N
     # Leaving the modes costs as much as a sample, even when there are none.
     modeless = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
     try:
-        with torch.no_grad(), modeless:
+        with SAMPLING, torch.no_grad(), modeless:
             yield
     except Exception as error:  # a sample is never worth the run
         warn(f"cannot sample {type(layer).__name__} layers ({type(error).__name__}: {error})")
+
+
+def _table(rows: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Micro-batches may differ in size. The statistics pass over the NaN that fills up the shorter rows."""
+    if len({len(row) for row in rows}) == 1:
+        return torch.stack(list(rows))
+    return pad_sequence(list(rows), batch_first=True, padding_value=math.nan)
+
+
+def _sizes(values: torch.Tensor) -> torch.Tensor:
+    """Magnitudes to compare. A NaN reads as missing, so it comes last."""
+    return values.abs().nan_to_num_(-1, math.inf)
+
+
+def _row(table: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
+    return table.index_select(0, at)[0]  # indexing by a single number would wait for the device
 
 
 @dataclass(frozen=True)
@@ -66,6 +86,17 @@ class Sample:
     values: torch.Tensor
     scale: torch.Tensor
     format: Format
+
+    @property
+    def key(self) -> Hashable:
+        return self.tensor, self.format, self.values.dtype
+
+    @staticmethod
+    def worst(samples: Sequence["Sample"]) -> "Sample":
+        """The one that its scale makes greatest."""
+        values, scales = _table([s.values for s in samples]), torch.stack([s.scale for s in samples])
+        at = (_sizes(values).amax(1) * scales).argmax(0, keepdim=True)
+        return replace(samples[0], values=_row(values, at), scale=_row(scales, at))
 
     def send(self, transfer: Transfer) -> _Reader:
         values, scale = transfer.add(self.values), transfer.add(self.scale)
@@ -92,6 +123,26 @@ class DynamicSample:
         own = torch.take(peaks, tiles_of(_elements(whole), whole.shape[-1], tile))
         return cls(tensor, pick(whole), own, torch.stack(torch.aminmax(peaks)), scaling, math.prod(tile))
 
+    @property
+    def key(self) -> Hashable:
+        return self.tensor, self.scaling, self.values.dtype
+
+    @staticmethod
+    def worst(samples: Sequence["DynamicSample"]) -> "DynamicSample":
+        """The one with the greatest amax."""
+        ends, peaks = (
+            torch.stack([s.ends for s in samples]),
+            [s.peaks for s in samples if s.peaks is not None],
+        )
+        at = _sizes(ends).amax(1).argmax(0, keepdim=True)
+        return replace(
+            samples[0],
+            values=_row(_table([s.values for s in samples]), at),
+            peaks=_row(_table(peaks), at) if peaks else None,
+            ends=_row(ends, at),
+            block_size=max(s.block_size for s in samples),
+        )
+
     def send(self, transfer: Transfer) -> _Reader:
         values, ends, scaling = transfer.add(self.values), transfer.add(self.ends), self.scaling
         blocks, size = None if self.peaks is None else transfer.add(self.peaks), self.block_size
@@ -106,18 +157,30 @@ class _Peak:
     signal: str
     values: torch.Tensor
 
+    @property
+    def key(self) -> Hashable:
+        return self.tensor, self.signal
+
+    @staticmethod
+    def worst(samples: Sequence["_Peak"]) -> "_Peak":
+        values = torch.cat([s.values.reshape(-1) for s in samples])
+        return replace(samples[0], values=_row(values, _sizes(values).argmax(0, keepdim=True)))
+
     def send(self, transfer: Transfer) -> _Reader:
         signal, ticket = self.signal, transfer.add(self.values)
         return lambda: {signal: float(np.abs(transfer[ticket]).max())}
 
 
 class SampleQueue:
-    """The samples of one step, on their way from the hooks to the signals."""
+    """The samples of one step, on their way from the hooks to the signals.
+
+    The host gets one for each tensor, however many micro-batches there are: the device picks the worst.
+    """
 
     def __init__(self, tensors: int) -> None:
         self._tensors = tensors
         self.seen: set[int] = set()
-        self._pending: list[Sample | DynamicSample | _Peak] = []
+        self._pending: dict[Hashable, list[Any]] = {}
         self._sent: list[tuple[int, _Reader]] = []
         self._worst: dict[str, dict[int, float]] = {}
 
@@ -128,7 +191,10 @@ class SampleQueue:
             transfer.run()
             self._read()
         self.seen.add(sample.tensor)
-        self._pending.append(sample)
+        alike = self._pending.setdefault(sample.key, [])
+        alike.append(sample)
+        if len(alike) == _MOST_UNMERGED:
+            alike[:] = [sample.worst(alike)]
 
     def add_value(self, signal: str, tensor: int, value: torch.Tensor) -> None:
         """Queue a magnitude that was reduced on the device."""
@@ -139,8 +205,10 @@ class SampleQueue:
         self.add(_Peak(tensor, _IDLE if idle else "amax", torch.stack(torch.aminmax(values))))
 
     def collect(self, transfer: Transfer) -> None:
-        self._sent = [(sample.tensor, sample.send(transfer)) for sample in self._pending]
-        self._pending = []
+        pending, self._pending = self._pending.values(), {}
+        with SAMPLING:
+            samples = (alike[0].worst(alike) if len(alike) > 1 else alike[0] for alike in pending)
+            self._sent = [(sample.tensor, sample.send(transfer)) for sample in samples]
 
     def keep(self, tensor: int, signals: dict[str, float]) -> None:
         """Count signals that are on the host already."""
@@ -151,10 +219,12 @@ class SampleQueue:
                 worst[tensor] = value
 
     def _read(self) -> None:
-        with np.errstate(all="ignore"):  # an Inf element makes some signals NaN, which reads as missing
-            for tensor, read in self._sent:
-                self.keep(tensor, read())
-        self._sent = []
+        sent, self._sent = self._sent, []
+        if sent:
+            # An Inf element makes some signals NaN, which reads as missing.
+            with SAMPLING, np.errstate(all="ignore"):
+                for tensor, read in sent:
+                    self.keep(tensor, read())
 
     def decode(self, into: Numerics) -> None:
         """Once the transfer has run."""

@@ -59,6 +59,7 @@ from fp8guard.training.judgement.trials import Trials
 from fp8guard.training.metrics.adam_rms import AdamLag
 from fp8guard.training.metrics.collector import Collector
 from fp8guard.training.metrics.fp8_checks import Fp8Checks
+from fp8guard.training.metrics.pace import Pace
 from fp8guard.training.metrics.sampling import Sampling
 from fp8guard.training.mode import Mode
 from fp8guard.training.optim.grad_norm import Gradients
@@ -156,7 +157,7 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
     undo.callback(rate.restore)
     rescale = Rescale(ranks, topology, watch, fallbacks)
     precision = Precision(fallbacks, progress, topology, watch, engine, rescale, events)
-    figures = Figures(fallbacks)
+    figures, pace = Figures(fallbacks), Pace(options.sample_every)
     owners: dict[str, Stateful] = {
         "counts": figures,
         "probation": precision,
@@ -166,6 +167,7 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         "lasting_lr": rate.lasting,
         "baseline": baseline,
         "divergences": divergences,
+        "pace": pace,
     }
     guard_state = GuardState(owners, progress, cursor, watch, store, ranks.size, warn)
 
@@ -199,6 +201,8 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         control,
         warn,
     )
+    place = 0.0 if replicas is None else replicas.place
+    sampling = Sampling(watch, engine, checks, layer_checks, fallbacks, progress, pace, place)
     consensus = Consensus(ranks, topology, model, optimization, gradients, rules.signals)
     undo.callback(consensus.close)
 
@@ -271,7 +275,7 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         cursor=cursor,
         control=control,
         collector=collector,
-        sampling=Sampling(watch, engine, checks, layer_checks, fallbacks, progress),
+        sampling=sampling,
         consensus=consensus,
         judge=judge,
         baseline=baseline,

@@ -39,6 +39,8 @@ class Options:
     """More objects with `state_dict` and `load_state_dict` to snapshot, by name."""
     snapshot_every: int | None = None
     """Steps between snapshots. Default: as often as 0.5% of wall time allows. 0 turns them off."""
+    sample_every: int | None = None
+    """Steps between the layers' turns to be sampled. Default: as often as 0.5% of wall time allows."""
     checkpoint_every: int | None = None
     """Steps between checkpoints on disk."""
     keep_checkpoints: int = 3
@@ -90,6 +92,8 @@ class Options:
         for name in ("snapshot_every", "checkpoint_every", "probe_every"):
             value = getattr(self, name)
             self._need(name, _is_a(value, numbers.Integral) and value >= 0, "a whole number of steps")
+        every = self.sample_every
+        self._need("sample_every", _is_a(every, numbers.Integral) and (every or 0) >= 1, "steps, from 1")
         keep, grace = self.keep_checkpoints, self.sigterm_grace
         self._need("keep_checkpoints", _is_a(keep, numbers.Integral) and keep >= 1, "a whole number from 1")
         self._need(

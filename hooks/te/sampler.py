@@ -1,7 +1,7 @@
 """The hooks on the few layers whose elements are looked at on this step."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,12 +55,13 @@ class Sampler:
         self._callers = {layer.caller for layer in layers}
         self._tracing, self._warn = tracing, warn
         self._wanted: dict[Any, list[Layer]] = {}
+        self._tensors: Collection[int] = ()
         self._handles: dict[Any, RemovableHandle] = {}
         self._heard: set[Any] | None = None  # in a compiled model, the modules that still run in Python
         self._hook = untraced(self._on_forward, tracing)
 
-    def choose(self, layers: Iterable[Layer]) -> None:
-        self._wanted = {}
+    def choose(self, layers: Iterable[Layer], tensors: Collection[int]) -> None:
+        self._wanted, self._tensors = {}, tensors
         for layer in layers:
             self._wanted.setdefault(layer.caller, []).append(layer)
         if self._heard is not None:
@@ -108,7 +109,7 @@ class Sampler:
         if not fp8 and layer in findings.cast_without_grad and _in_backward():
             findings.recomputed_outside_fp8.add(layer)
         stored = private.delayed(casts, private.FORWARD) is not None
-        if not fp8 and not stored:
+        if not self._tensors or not (fp8 or stored):
             return
         call = OpPass(layer) if is_op else Pass(layer)
         forward = itertools.chain(weights(layer), call.forward(args, kwargs, None if stored else output))
@@ -120,7 +121,7 @@ class Sampler:
     def _take(self, layer: Layer, operands: Iterable[Operand], *, fp8: bool, keep: bool = True) -> None:
         with unnoticed(layer.caller, self._warn):
             for operand in operands:
-                if not keep:
+                if not keep or not self._wants(layer, operand.tensor):
                     continue
                 direction, slot = layer.slot(operand.tensor)
                 casts = self._casts_of(layer)
@@ -128,6 +129,11 @@ class Sampler:
                     self._queue_stored(layer, operand, state, fp8=fp8)
                 elif fp8:
                     self._queue_dynamic(layer, operand, private.quantizer(casts, direction, slot))
+
+    def _wants(self, layer: Layer, tensor: int) -> bool:
+        """Every micro-batch casts a weight alike."""
+        again = (tensor - layer.first) % 3 == WEIGHT and tensor in self.findings.queue.seen
+        return tensor in self._tensors and (not again or private.splits(layer.module))
 
     def _queue_stored(self, layer: Layer, operand: Operand, state: private.Delayed, *, fp8: bool) -> None:
         queue, (direction, slot) = self.findings.queue, layer.slot(operand.tensor)
@@ -137,14 +143,12 @@ class Sampler:
             queue.add_amax(operand.tensor, operand.values, idle=True)
             return
         format = private.cast_format(layer.module, direction)
-        queue.add(Sample(operand.tensor, pick(operand.values), state.scale[slot].clone(), format))
-        if len(state.history) > 1:
+        if len(state.history) > 1 and operand.tensor not in queue.seen:
             queue.add_value("history_max", operand.tensor, state.history[1:, slot].amax())
+        queue.add(Sample(operand.tensor, pick(operand.values), state.scale[slot].clone(), format))
 
     def _queue_dynamic(self, layer: Layer, operand: Operand, quantizer: Any) -> None:
         queue, tensor = self.findings.queue, operand.tensor
-        if (tensor - layer.first) % 3 == WEIGHT and tensor in queue.seen and not private.splits(layer.module):
-            return  # every micro-batch casts it alike
         if private.is_quantized(operand.values):
             queue.add_amax(tensor, operand.values.dequantize())
         elif scaling := private.scaling(quantizer):

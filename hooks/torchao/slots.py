@@ -28,6 +28,11 @@ def empty(scaling: Scaling | None, device: torch.device) -> torch.Tensor:
     return slot
 
 
+def mark(slot: torch.Tensor) -> torch.Tensor:
+    """As much of it as `passed` reads."""
+    return slot[: _PASSED + 1]
+
+
 def passed(slot: Array) -> bool:
     """Whether the layer ran, even if it had nothing to sample."""
     return bool(slot[_PASSED])

@@ -10,6 +10,7 @@ from fp8guard.hooks.compilation import is_compiled
 from fp8guard.hooks.inert import InertInCopies
 from fp8guard.hooks.protocol import Array, TensorId
 from fp8guard.hooks.samples import unnoticed
+from fp8guard.hooks.stopwatch import SAMPLING
 from fp8guard.hooks.transfer import Transfer
 from fp8guard.training.checks import setup
 from fp8guard.training.checks.attention import AttentionCheck
@@ -74,11 +75,12 @@ class LayerChecks:
         self._updates.forget()
         self.readings.forget()
 
-    def plan(self, step: int, pending: Iterable[int]) -> None:
+    def plan(self, step: int, pending: Iterable[int], turn: int | None, start: float) -> None:
         # What the look after a load found comes a step late, and no layer should get ahead of it.
-        chosen = [] if self._just_loaded else self._schedule.choose(step, pending)
+        chosen = [] if self._just_loaded else self._schedule.choose(step, pending, turn, start)
         self._chosen = [matrix for matrix in chosen if matrix.parameter is not None]
-        if not self._hooks.tracing.happened:  # a hook that comes and goes would cost a compile each time
+        # In a compiled model, a hook that comes and goes would cost a compile each time.
+        if self._chosen and not self._hooks.tracing.happened:
             with unnoticed(self._model, self._warn):
                 for check in (self._outputs, self._gradients, self._attention, self._experts):
                     check.watch(self._chosen)
@@ -97,7 +99,7 @@ class LayerChecks:
         chosen = [*self._chosen, *(self._schedule.after_load if self._loaded else ())]
         chosen = [matrix for matrix in dict.fromkeys(chosen) if matrix.parameter is not None]
         self._just_loaded, self._loaded = self._loaded, False
-        with torch.no_grad():
+        with SAMPLING, torch.no_grad():
             self._gradients.measure(self._chosen)
             self._experts.measure()
             self._updates.begin(chosen, self._slots)
@@ -105,7 +107,7 @@ class LayerChecks:
                 held = getattr(matrix.parameter, "main_param", None)  # Megatron's master
                 if slot := self._slots.get(id(matrix.parameter if held is None else held)):
                     check_moments(matrix.tensor, slot, self.readings, loaded=self._just_loaded)
-        self.readings.collect(transfer)
+            self.readings.collect(transfer)
 
     def widen(self, signals: Mapping[str, Array]) -> dict[str, Array]:
         """The FP8 layers' signals, as arrays over the plain layers' tensors too."""
@@ -116,7 +118,8 @@ class LayerChecks:
     def decode(self, transfer: Transfer, run: Mapping[str, float], signals: dict[str, Array]) -> None:
         """Add the checks' signals to `signals`."""
         self._updates.follow_rate(run.get("lr", 0.0))
-        signals |= self.readings.decode(transfer)
+        with SAMPLING:
+            signals |= self.readings.decode(transfer)
         self._gradients.excuse(signals, run)
         self._outputs.excuse(signals)
 

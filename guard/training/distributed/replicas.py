@@ -118,6 +118,7 @@ class Replicas:
         stage = _stage(holdings, ranks.rank)
         self.size = ranks.size
         self.stage = stage[0]  # orders the stages of a pipeline
+        self.place = stage.index(ranks.rank) / len(stage)  # among the ranks that run the same layers
         self.kind = digest(own.keys.tobytes())  # equal on ranks that hold all the same weights
         self.sharded = any(each.sharded for each in holdings)
         self.one_mesh = all(each.one_mesh for each in holdings)

@@ -33,8 +33,8 @@ class Fp8Checks:
         self._handle.remove()
 
     @property
-    def wants_sweep(self) -> bool:
-        """The sampled layers may merely have been idle: look at all of them once before saying so."""
+    def doubts_samples(self) -> bool:
+        """The sampled layers may merely have been idle: listen to all of them once before saying so."""
         return self._blind_steps == 1
 
     def signals(self, numerics: Numerics, *, optimizer_has_run: bool) -> dict[str, float]:
@@ -68,7 +68,7 @@ class Fp8Checks:
         """Hooks that are silent for this reason are no fault."""
         watch, captured = self._watch, False
         if not watch.graphs.whole and torch.cuda.is_initialized():
-            for layer in watch.sampled:
+            for layer in watch.listened:
                 if watch.cannot_switch(layer) == CAPTURED:
                     watch.graphs.note_capture(layer)
                     captured = True

@@ -6,6 +6,7 @@ from fp8guard.rules import Engine
 from fp8guard.rules.catalog import CHECK_SIGNALS
 from fp8guard.training.checks.layer_checks import LayerChecks
 from fp8guard.training.metrics.fp8_checks import Fp8Checks
+from fp8guard.training.metrics.pace import Pace
 from fp8guard.training.progress import Progress
 from fp8guard.training.state.fallbacks import Bf16Fallbacks
 
@@ -22,15 +23,28 @@ class Sampling:
         layer_checks: LayerChecks,
         fallbacks: Bf16Fallbacks,
         progress: Progress,
+        pace: Pace,
+        start: float,
     ) -> None:
+        """`start` is the share of the way through the layers at which this rank begins."""
         self._watch, self._engine, self._checks = watch, engine, checks
         self._layer_checks, self._fallbacks, self._progress = layer_checks, fallbacks, progress
+        self._pace, self._start = pace, start
         self._searched = False  # since the last healthy step
+        watch.begin_at(start)
 
     def plan_next(self, numerics: Numerics, *, healthy: bool) -> None:
         # With no amax on every step, nothing points at the culprit: look everywhere, once.
         search = not healthy and not self._searched and "scale" not in numerics.signals
         self._searched = not healthy
-        returning = self._fallbacks.due(self._progress.position.step)  # measured for new scales
-        self._watch.plan(self._engine.watched().tolist(), returning, sweep=search or self._checks.wants_sweep)
-        self._layer_checks.plan(self._progress.position.step, self._engine.pending(_IN_TURN))
+        step = self._progress.position.step
+        turn = self._pace.is_turn(step)
+        self._watch.plan(
+            self._engine.watched().tolist(),
+            self._fallbacks.due(step),  # measured for new scales
+            turn=turn,
+            sweep=search,
+            listen_to_all=self._checks.doubts_samples,
+        )
+        pending = self._engine.pending(_IN_TURN)
+        self._layer_checks.plan(step, pending, self._pace.turns if turn else None, self._start)
