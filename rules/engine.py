@@ -49,6 +49,7 @@ class Engine:
         self._scoped = {scope: [e for e in self._evaluators if e.rule.scope == scope] for scope in _SCOPES}
         self._mixed = [evaluator for evaluator in self._scoped["tensor"] if evaluator.rule.is_mixed]
         self._unmixed = [evaluator for evaluator in self._scoped["tensor"] if not evaluator.rule.is_mixed]
+        self._possible: dict[frozenset[str], set[Evaluator]] = {}  # by the signals that a step has
         self._windowed = [evaluator for evaluator in self._evaluators if evaluator.tensor_windows]
         self._diagnoses = {rule.name for rule in rules if rule.scope == "cause"}
         self._awaited = {name for name in self.rules.signals if not is_built_in(name)} - self._seen
@@ -71,9 +72,12 @@ class Engine:
         self._frames.append(frame)
         self._tensor_frame = frame
         verdicts: list[Verdict] = []
+        measured = frozenset(frame.tensors)
+        if (possible := self._possible.get(measured)) is None:
+            possible = self._possible[measured] = {e for e in self._scoped["tensor"] if e.can_hold(measured)}
         with np.errstate(all="ignore"):
             for evaluator in {None: self._scoped["tensor"], True: self._mixed, False: self._unmixed}[mixed]:
-                held = evaluator.holding(frame, evaluator.selection)
+                held = evaluator.holding(frame, evaluator.selection) if evaluator in possible else NOTHING
                 if held.size or evaluator.trigger.running:
                     verdicts += self._judge(evaluator, frame, held)
         return verdicts

@@ -1,7 +1,7 @@
 """One rule at work: its compiled condition, its windows and its trigger."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -59,6 +59,12 @@ class Evaluator:
         is_schedule = not measured and rule.scope != "cause"
         self.means_trouble = not (is_schedule or rule.observes) and not DROPPING.isdisjoint(rule.actions)
         self.rebased = NOTHING  # the tensors for which a `rebase` stage fired on this step
+
+    def can_hold(self, measured: Collection[str]) -> bool:
+        """On a step that has only these of the tensor signals. A window outlasts its signal."""
+        condition = self.rule.condition
+        absent = TENSOR_SIGNALS.keys() - measured - tree.windowed_signals(condition)
+        return tree.can_hold(condition, {*tree.all_signals(condition), "cause"} - absent)
 
     def judge(self, frame: Frame, held: Indices) -> list[Verdict]:
         """Count a step on which the rule holds for `held`."""

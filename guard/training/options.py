@@ -40,7 +40,7 @@ class Options:
     snapshot_every: int | None = None
     """Steps between snapshots. Default: as often as 0.5% of wall time allows. 0 turns them off."""
     sample_every: int | None = None
-    """Steps between the layers' turns to be sampled. Default: as often as 0.5% of wall time allows."""
+    """Steps between the layers' turns to be sampled. Default: as often as 0.25% of wall time allows."""
     checkpoint_every: int | None = None
     """Steps between checkpoints on disk."""
     keep_checkpoints: int = 3

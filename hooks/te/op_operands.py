@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
+from fp8guard.hooks.products import is_plain
 from fp8guard.hooks.te import recompute
 from fp8guard.hooks.te.layers import GRAD_OUTPUT, INPUT, Layer
 from fp8guard.hooks.te.operands import Operand
-from fp8guard.hooks.te.recompute import Function, is_plain, rows
+from fp8guard.hooks.te.recompute import Function, rows
 
 _KEEPS_VALUES = {"Identity", "Quantize", "MakeExtraOutput"}
 _KEEPS_GRADIENT = {"Identity", "Quantize", "Bias", "AddExtraInput", "AddInPlace"}

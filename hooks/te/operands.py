@@ -11,9 +11,10 @@ from typing import Any
 import torch
 import transformer_engine.pytorch as te
 
+from fp8guard.hooks.products import is_plain
 from fp8guard.hooks.te import private, recompute
 from fp8guard.hooks.te.layers import GRAD_OUTPUT, INPUT, WEIGHT, Layer
-from fp8guard.hooks.te.recompute import is_plain, rows
+from fp8guard.hooks.te.recompute import rows
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from fp8guard.hooks.products import is_plain
 from fp8guard.hooks.samples import spread
 from fp8guard.hooks.te import private
 
@@ -26,11 +27,6 @@ _GATES: dict[str, Function] = {
     "swiglu": F.silu,
     "glu": torch.sigmoid,
 }
-
-
-def is_plain(tensor: Any) -> bool:
-    """False for a tensor that arrives already quantized, which this layer does not cast."""
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.numel() > 0
 
 
 def rows(tensor: torch.Tensor) -> torch.Tensor:

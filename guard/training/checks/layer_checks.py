@@ -44,7 +44,6 @@ class LayerChecks:
         self.unoptimized = list(unoptimized)
         known = set(map(id, unoptimized.values()))
         left_out = {matrix for matrix in self.matrices if id(matrix.parameter) in known}
-        self._fp8_attention = setup.Fp8Attention(model)
 
         tensors = [*fp8_tensors, *self.plain_tensors]
         hooks = self._hooks = StepHooks(warn)
@@ -60,10 +59,12 @@ class LayerChecks:
         self._slots: dict[int, Slot] = {}
         self._parameters: Sequence[torch.Tensor] = ()
         self._first, self._loaded, self._just_loaded = True, True, False
-        hooked = [each for each in optimization.optimizers if hasattr(each, "_optimizer_step_post_hooks")]
         self._handles = [
             model.register_load_state_dict_pre_hook(InertInCopies(self._on_load)),
-            *(optimizer.register_load_state_dict_post_hook(self._on_load) for optimizer in hooked),
+            *(
+                optimizer.register_load_state_dict_post_hook(self._on_load)
+                for optimizer in optimization.hookable
+            ),
         ]
 
     def _on_load(self, *_: Any) -> None:
@@ -90,7 +91,7 @@ class LayerChecks:
         if self._first:
             self._first = False
             self._hooks.tracing.happened |= is_compiled(self._model)
-            if warning := self._fp8_attention.warning():
+            if warning := setup.fp8_attention_warning(self._model):
                 self._warn(warning)
         if self._parameters is not (parameters := self._optimization.parameters):
             self._parameters = parameters

@@ -38,6 +38,8 @@ class Readings:
         """A value that is not finite reads as missing: the rules on NaN and Inf speak for it."""
         sent, self._sent = self._sent, []
         signals: dict[str, Array] = {}
+        if not sent:
+            return signals
         with np.errstate(all="ignore"):
             for tensor, formula, given, tickets in sent:
                 arrays = {name: transfer[ticket].astype(np.float64) for name, ticket in tickets.items()}

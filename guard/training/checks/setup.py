@@ -39,19 +39,14 @@ def unoptimized_warning(names: Sequence[str]) -> str:
     )
 
 
-class Fp8Attention:
+def fp8_attention_warning(model: torch.nn.Module) -> str | None:
     """TE's attention has FP8 casts of its own, if the recipe asks. The first pass shows whether it does."""
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._cores = {name: module for name, module in named_modules(model) if is_attention_core(module)}
-
-    def warning(self) -> str | None:
-        cores, self._cores = self._cores, {}
-        recipes = {name: getattr(core, "fp8_meta", {}).get("recipe") for name, core in cores.items()}
-        cast = [n for n, r in recipes.items() if getattr(r, "fp8_dpa", False) or getattr(r, "fp8_mha", False)]
-        if not cast:
-            return None
-        return (
-            f"attention runs in FP8 in {name_layers(cast, 3)}. The guard neither watches those casts nor "
-            "moves them to BF16. Set fp8_dpa=False and fp8_mha=False if they come under suspicion"
-        )
+    cores = ((name, module) for name, module in named_modules(model) if is_attention_core(module))
+    recipes = {name: getattr(core, "fp8_meta", {}).get("recipe") for name, core in cores}
+    cast = [n for n, r in recipes.items() if getattr(r, "fp8_dpa", False) or getattr(r, "fp8_mha", False)]
+    if not cast:
+        return None
+    return (
+        f"attention runs in FP8 in {name_layers(cast, 3)}. The guard neither watches those casts nor "
+        "moves them to BF16. Set fp8_dpa=False and fp8_mha=False if they come under suspicion"
+    )

@@ -51,9 +51,8 @@ class UpdateCheck:
         self._warn = warn
         self._updates: list[_Update] = []
         self._rate, self._peak_rate, self._at_full_rate = math.nan, 0.0, False
-        hooked = [each for each in optimization.optimizers if hasattr(each, "_optimizer_step_post_hooks")]
         hook = untraced(self._after_step, Tracing())
-        self._handles = [optimizer.register_step_post_hook(hook) for optimizer in hooked]
+        self._handles = [optimizer.register_step_post_hook(hook) for optimizer in optimization.hookable]
 
     def begin(self, matrices: Sequence[Matrix], slots: Mapping[int, Slot]) -> None:
         """Queue what the last update did, and read these weights before the coming one."""

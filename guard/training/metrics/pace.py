@@ -8,7 +8,7 @@ from typing import Any
 
 from fp8guard.hooks.stopwatch import SAMPLING
 
-TIME_SHARE = 0.005
+TIME_SHARE = 0.0025
 _TURNS_KEPT = 5
 
 

@@ -81,6 +81,11 @@ class Optimization:
         ]
 
     @property
+    def hookable(self) -> list[Any]:
+        """A trainer's own optimizer class may never have called torch's constructor."""
+        return [each for each in self.optimizers if hasattr(each, "_optimizer_step_post_hooks")]
+
+    @property
     def groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 

@@ -19,6 +19,8 @@ from fp8guard.training.state.trust import LONGEST_PROBATION, Trust, snapshot_pro
 TIME_SHARE = 0.005
 # A young run has little to fall back on, so it gets snapshots at this age, at twice that, and so on.
 _FIRST_AGE = 4
+# Snapshots that are closer together than both of these would save less work than they cost.
+_LEAST_STEPS, _LEAST_SECONDS = 64, 30.0
 _AFTER_A_CHANGE = 16  # steps
 
 
@@ -44,7 +46,7 @@ class Snapshots:
         self._passed = 0  # those that directly followed it
         self._first_step = self._last_step = -1  # of the snapshots since the start or a load
         self._extra_step = -1
-        self._next_time = 0.0
+        self._last_time = self._seconds_apart = 0.0
         self._measured = False
         self._failed_until = -1  # a rollback up to this step means that the last one failed
 
@@ -55,7 +57,10 @@ class Snapshots:
         if self._last_step < 0 or self._is_young(step + 1) or self._last_step < self._extra_step <= step:
             return True
         if self._every is None:
-            return time.monotonic() >= self._next_time
+            since = time.monotonic() - self._last_time
+            return since >= self._seconds_apart and (
+                since >= _LEAST_SECONDS or step + 1 - self._last_step >= _LEAST_STEPS
+            )
         return (step + 1) // self._every > self._last_step // self._every
 
     def misjudged(self) -> bool:
@@ -118,7 +123,7 @@ class Snapshots:
         self._candidate, self._last_step, self._passed = snapshot, position.step, 0
         now = time.monotonic()
         seconds = now - started - snapshot.host.allocation_seconds + snapshot.host.copy_seconds
-        self._next_time = now + seconds / TIME_SHARE
+        self._last_time, self._seconds_apart = now, seconds / TIME_SHARE
 
     def take_by_hand(self, position: Position) -> None:
         self._state.complete_update()
