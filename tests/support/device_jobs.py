@@ -41,6 +41,7 @@ KINDS = {
     "block": _te("block"),
     "2 experts": _te("current", lambda: Mixture([64] * 2)),
     "8 experts": _te("current", lambda: Mixture([16] * 8)),
+    "16 experts": _te("current", lambda: Mixture([8] * 16)),
     "torchao": lambda: (None, lambda: converted(Block(nn.Linear))),
     "bf16": lambda: (None, None),
     "router": lambda: (None, _Routed),

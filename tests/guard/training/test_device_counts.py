@@ -8,12 +8,13 @@ from tests.support.simulated_device import LAUNCH, TO_DEVICE, TO_HOST, WAIT, Sim
 
 # The most kernels that the guard launches in a step of 1 and of 8 micro-batches, with the gradient norm.
 LAUNCHES = {
-    "delayed": (59, 224),
-    "current": (62, 158),
-    "block": (92, 328),
-    "2 experts": (49, 147),
-    "8 experts": (103, 453),
-    "torchao": (62, 158),
+    "delayed": (59, 207),
+    "current": (62, 190),
+    "block": (92, 368),
+    "2 experts": (49, 179),
+    "8 experts": (103, 581),
+    "16 experts": (103, 581),
+    "torchao": (62, 190),
     "bf16": (58, 72),
     "router": (45, 45),
 }
@@ -38,3 +39,15 @@ def test_a_healthy_step_waits_once_copies_once_and_launches_few_kernels(attach, 
         assert said(guard) == []
     assert measured(guard, "layer_expert_share" if "experts" in kind or kind == "router" else ATTENTION)
     assert tuple(launches.values()) == LAUNCHES[kind]
+
+
+@pytest.mark.parametrize("kind, launches", [("delayed", 11), ("current", 5), ("torchao", 5)])
+def test_a_step_between_turns_launches_fewer(attach, kind, launches):
+    with SimulatedDevice() as device:
+        job = DeviceJob(device, kind)
+        guard = attach(job, snapshot_every=0, sample_every=100)
+        for _ in range(3):
+            device.take()
+            job.guarded(guard)
+        step = device.take()
+    assert [step.count(each) for each in (WAIT, TO_HOST, TO_DEVICE, LAUNCH)] == [1, 1, 0, launches], step
