@@ -1,21 +1,27 @@
-"""Step times of a model of about 1B parameters on a GPU: in BF16, in real FP8, and in guarded FP8.
+"""What does the guard add to the step of a model of about 1B parameters, in real FP8 on a GPU?
 
-FP8 comes from a compiled Transformer Engine if there is one, and from torchao otherwise. The exit code
-is 1 if the guard adds 1% or more. It has never run on a GPU; with small sizes it runs on a CPU.
+FP8 comes from a compiled Transformer Engine if there is one, and from torchao otherwise. Plain and guarded
+rounds alternate on one model. Snapshots are timed apart and counted at the share of time that the guard
+allows them, since a young run takes far more than a long one. BF16 and TE's own statistics logging follow.
+
+The exit code is 1 if the guard adds 1% or more. It has never run on a GPU; with small sizes it runs on a CPU.
 """
 
 import argparse
 import contextlib
-import gc
+import importlib.util
+import multiprocessing
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import torch.nn.functional as F
 
 import fp8guard
 from fp8guard.hooks import reference
+from fp8guard.training.state.snapshots import TIME_SHARE
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCABULARY, HEAD_WIDTH, WARM_UP, TARGET = 1024, 64, 10, 1.01
@@ -62,53 +68,111 @@ def build(library, args):
     return model, context
 
 
-def seconds_a_step(library, args, *, guarded=False):
-    """After a warm-up, which also allocates the first snapshot."""
-    model, context = build(library, args)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    with tempfile.TemporaryDirectory() as run_dir, contextlib.ExitStack() as stack:
-        if guarded:
-            guard = stack.enter_context(
-                fp8guard.attach(model, optimizer, run_dir=run_dir, clip_grad_norm=1.0)
-            )
-        for step in range(WARM_UP + args.steps):
-            if step == WARM_UP:
-                torch.get_device_module(DEVICE).synchronize()
-                started = time.perf_counter()
-            tokens = torch.randint(VOCABULARY, (args.batch, args.length + 1), device=DEVICE)
-            with torch.autocast(DEVICE, torch.bfloat16), context():
-                loss = F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
-            loss.backward()
-            if guarded:
-                guard.step(loss)
-                continue
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-        torch.get_device_module(DEVICE).synchronize()
-        return (time.perf_counter() - started) / args.steps
+def timed(function):
+    """Seconds until the device has finished too."""
+    synchronize = torch.get_device_module(DEVICE).synchronize
+    synchronize()
+    started = time.perf_counter()
+    function()
+    synchronize()
+    return time.perf_counter() - started
+
+
+class Job:
+    def __init__(self, library, args, after=lambda: None):
+        self.model, self.context = build(library, args)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
+        self.args, self.after = args, after
+
+    def step(self, guard):
+        tokens = torch.randint(VOCABULARY, (self.args.batch, self.args.length + 1), device=DEVICE)
+        with torch.autocast(DEVICE, torch.bfloat16), self.context():
+            loss = F.cross_entropy(self.model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+        loss.backward()
+        if guard:
+            assert guard.step(loss).updated, "a dropped update would flatter the guard"
+            return
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.after()
+
+    def seconds_a_step(self, guard=None):
+        for _ in range(WARM_UP):
+            self.step(guard)
+        return timed(lambda: [self.step(guard) for _ in range(self.args.steps)]) / self.args.steps
+
+    @contextlib.contextmanager
+    def guard(self):
+        options = {"clip_grad_norm": 1.0, "snapshot_every": 0}
+        with (
+            tempfile.TemporaryDirectory() as run_dir,
+            fp8guard.attach(self.model, self.optimizer, run_dir=run_dir, **options) as guard,
+        ):
+            yield guard
+
+
+def compare_guard(library, args):
+    """The plain step's seconds, and the guarded step's ratio to it with snapshots counted in."""
+    job, plain, guarded = Job(library, args), [], []
+    for _ in range(args.rounds):
+        plain.append(job.seconds_a_step())
+        with job.guard() as guard:
+            guarded.append(job.seconds_a_step(guard))
+        print(f"FP8 {1e3 * plain[-1]:.2f} ms, guarded {1e3 * guarded[-1]:.2f} ms", flush=True)
+    ratio = sum(guarded) / sum(plain)
+    print(f"slowest / fastest plain round: {max(plain) / min(plain):.4f}")
+    print(
+        f"guarded / plain: {ratio:.4f}, and {ratio + TIME_SHARE:.4f} with snapshots (target: under {TARGET})"
+    )
+    with job.guard() as guard:
+        first, second, back = timed(guard.snapshot), timed(guard.snapshot), timed(guard.rollback)
+    print(f"snapshot: {second:.2f} s, the first {first:.2f} s; rollback: {back:.2f} s", flush=True)
+    return sum(plain) / len(plain), ratio + TIME_SHARE
+
+
+def seconds_with_te_logging(args):
+    """In a new process, since TE must learn of the logging before it builds any module."""
+    from overhead import start_te_logging
+
+    with tempfile.TemporaryDirectory() as scratch:
+        return Job("te", args, after=start_te_logging(1, scratch)).seconds_a_step()
+
+
+def compare_others(library, args, plain):
+    print(f"BF16 / plain FP8: {Job(None, args).seconds_a_step() / plain:.4f}", flush=True)
+    if library != "te" or importlib.util.find_spec("nvdlfw_inspect") is None:
+        print("TE's logging was not timed: it needs a compiled TE and nvdlfw-inspect.")
+        return
+    torch.cuda.empty_cache()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        print(f"TE's logging / plain: {pool.submit(seconds_with_te_logging, args).result() / plain:.4f}")
+
+
+def fastest_library():
+    try:
+        # The reference kernels only emulate FP8, and their speed would flatter the guard.
+        return "torchao" if reference.install() else "te"
+    except ImportError:
+        return "torchao"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"width": 2048, "depth": 20, "batch": 4, "length": 2048, "steps": 100}.items():
+    sizes = {"width": 2048, "depth": 20, "batch": 4, "length": 2048, "steps": 20, "rounds": 3}
+    for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--library", choices=["te", "torchao"])
+    parser.add_argument("--guard-only", action="store_true", help="skip BF16 and TE's logging")
+    parser.add_argument("--no-target", action="store_true", help="exit with 0 whatever the ratio")
     args = parser.parse_args()
-    try:
-        # The reference kernels only emulate FP8, and their speed would flatter the guard.
-        library = "torchao" if reference.install() else "te"
-    except ImportError:
-        library = "torchao"
-    size = 12 * args.width**2 * args.depth / 1e9
-    print(f"{size:.2f}B parameters, {args.batch * args.length} tokens a step, {library} on {DEVICE}\n")
-    times = {}
-    for name, kind in {"BF16": None, "FP8": library, "guarded FP8": library, "FP8 again": library}.items():
-        times[name] = seconds_a_step(kind, args, guarded=name == "guarded FP8")
-        gc.collect()
-        print(f"{name:<12}{1e3 * times[name]:9.1f} ms", flush=True)
-    ratio = 2 * times["guarded FP8"] / (times["FP8"] + times["FP8 again"])
-    print(f"\nguarded / plain FP8: {ratio:.4f} (target: under {TARGET})")
-    return int(ratio >= TARGET)
+    fastest = fastest_library()
+    library, size = args.library or fastest, 12 * args.width**2 * args.depth / 1e9
+    print(f"{size:.2f}B parameters, {args.batch * args.length} tokens a step, {library} on {DEVICE}")
+    plain, ratio = compare_guard(library, args)
+    if not args.guard_only:
+        compare_others(library, args, plain)
+    return int(ratio >= TARGET and not args.no_target)
 
 
 if __name__ == "__main__":

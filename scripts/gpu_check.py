@@ -1,221 +1,107 @@
-"""Run the tests marked `gpu` and print a short table, then time a 1B model and run the fault benchmark.
+"""Check fp8guard on a GPU, in stages. The first four end within five minutes, and the longer ones follow.
 
-The GPU machine needs torch, numpy and PyYAML, and no installation of fp8guard. If it has no network or
-lacks other packages, run `--prepare` in a development checkout first and copy the bundle along.
-The tests of MXFP8 and NVFP4 layers need a Blackwell GPU and its own compiled torchao. Those of torchtitan's
-layers also need torchtitan and a nightly torchao.
+The machine needs torch, numpy and PyYAML, and no installation of fp8guard. If it has no network or lacks
+other packages, run `--prepare` elsewhere first and copy the bundle along. This has never run on a GPU.
 
-Exit code: 0 if tests ran and nothing failed, 1 if not, 2 without a GPU.
+Exit code: 0 if something passed and nothing failed, 1 if not, 2 if the check cannot start.
 """
 
 import argparse
-import collections
-import importlib.metadata
-import importlib.util
+import dataclasses
 import os
-import pickle
-import re
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from xml.etree import ElementTree
 
-ROOT = Path(__file__).resolve().parent.parent
-PURE_WHEELS = (
-    *("transformer-engine", "einops", "packaging", "torchao", "nvidia-ml-py", "prometheus-client", "tqdm"),
-    *("charset-normalizer", "pytest", "pluggy", "iniconfig", "pygments"),
-)
-BENCHMARKS = (["gpu.py"], ["faults.py", "--only-guarded", "--no-healthy", "--seeds", "0"])
-KERNELS = """
-from fp8guard.hooks import reference
-print("on the reference kernels, so its own kernels are not tested" if reference.install() else "compiled")
-"""
-# pydantic has no pure-Python wheel, and only the rule loader needs it. This takes the loader's place.
-PREPARED_LOADER = """
-import pickle
-from pathlib import Path
+from gpu import bundle
+from gpu.stages import ROOT, Stage, run_all, tests
+
+MOST_RANKS = 4
+QUICK = ("training", "step-time", "nccl", "nccl-alone")
+TINY_MODEL = ("--width=128", "--depth=1", "--batch=2", "--length=32", "--steps=3")
 
 
-class Loader:
-    def __init__(self):
-        self.packs = pickle.loads(Path({packs!r}).read_bytes())
-
-    def load(self, source):
-        return self.packs.get(source) or self.parse("")
-
-    def parse(self, text):
-        for rules in self.packs.values():
-            if rules.dump() == text:
-                return rules
-        import pytest
-
-        pytest.skip("its rules are not in the bundle, and reading YAML rules needs pydantic")
-"""
-
-
-def present(module):
-    return importlib.util.find_spec(module) is not None
-
-
-def pack_sources():
-    """What the prepared packs were made from, to notice a stale bundle."""
-    files = sorted([*(ROOT / "rules").glob("*.py"), *(ROOT / "rules/packs").glob("*.yaml")])
-    return b"".join(path.read_bytes() for path in files)
-
-
-def prepare_packs(bundle):
-    from fp8guard.rules import load_rules, pack_names
-
-    bundle.mkdir(parents=True, exist_ok=True)
-    (bundle / "packs.pickle").write_bytes(pickle.dumps({name: load_rules(name) for name in pack_names()}))
-    (bundle / "packs.source").write_bytes(pack_sources())
-
-
-def prepare_wheels(bundle):
-    installed = {
-        dist.name.lower().replace("_", "-"): dist.version for dist in importlib.metadata.distributions()
-    }
-    pins = [f"{name}=={installed[name]}" if name in installed else name for name in PURE_WHEELS]
-    options = ["--quiet", "--upgrade", "--no-deps", "--no-compile", "--only-binary=:all:", "--platform=any"]
-    for pin in pins:
-        target = bundle / "wheels" / pin.partition("=")[0]
-        subprocess.run(
-            [sys.executable, "-m", "pip", "install", *options, "--target", target, pin], check=True
-        )
-
-
-def link_bundle(view, bundle):
-    """Lend what the machine lacks. Its own packages, such as a compiled TE, always come first."""
-    for wheel in sorted(bundle.glob("wheels/*")):
-        try:
-            importlib.metadata.version(wheel.name)
-        except importlib.metadata.PackageNotFoundError:
-            for entry in wheel.iterdir():
-                if not (view / entry.name).exists():
-                    (view / entry.name).symlink_to(entry)
-            yield wheel.name
-
-
-def link_package(view, bundle):
-    """Make this checkout importable as fp8guard, and say where its rules come from."""
-    package = view / "fp8guard"
-    (package / "rules").mkdir(parents=True)
-    for entry in (*(ROOT / "guard").iterdir(), ROOT / "hooks", ROOT / "dashboards"):
-        (package / entry.name).symlink_to(entry)
-    for entry in (ROOT / "rules").iterdir():
-        if entry.name != "__pycache__":
-            (package / "rules" / entry.name).symlink_to(entry)
-    if present("pydantic"):
-        return "read from YAML"
-    source = bundle / "packs.source"
-    fresh = source.exists() and source.read_bytes() == pack_sources()
-    packs = bundle / "packs.pickle" if fresh else view / "no-packs.pickle"
-    if not fresh:
-        packs.write_bytes(pickle.dumps({}))
-    (package / "rules/loader.py").unlink()
-    (package / "rules/loader.py").write_text(PREPARED_LOADER.format(packs=str(packs)))
-    if fresh:
-        return "no pydantic, so the packs come ready-parsed from the bundle; tests of other rule files skip"
-    return "no pydantic and no up-to-date bundle, so every test that reads rules skips; see --prepare"
-
-
-def outcome(case):
-    """The verdict and its reason, from one test of a JUnit report."""
-    for problem in (*case.findall("failure"), *case.findall("error")):
-        missing = re.search(r"No module named '(?!fp8guard|tests)([^']+)'", problem.text or "")
-        if missing and problem.get("message") == "collection failure":
-            return "skipped", f"needs {missing[1]}"
-        return "FAILED", problem.get("message", "").partition("\n")[0]
-    skipped = case.find("skipped")
-    return ("passed", "") if skipped is None else ("skipped", skipped.get("message", ""))
-
-
-def print_table(report):
-    """One line for each test function and outcome. Returns the count of each verdict."""
-    rows, totals = collections.Counter(), collections.Counter()
-    for case in ElementTree.parse(report).iter("testcase"):
-        verdict, reason = outcome(case)
-        name = f"{case.get('classname', '').rpartition('.')[2]} {case.get('name').partition('[')[0]}"
-        rows[name.strip(), verdict, reason[:100]] += 1
-        totals[verdict] += 1
-    width = max((len(name) for name, _, _ in rows), default=0)
-    for (name, verdict, reason), count in rows.items():
-        print(f"{name:<{width}}  {count:>3} {verdict:<7}  {reason}".rstrip())
-    print("\n" + (", ".join(f"{count} {verdict}" for verdict, count in totals.items()) or "No test ran."))
-    return totals
-
-
-def run_tests(files, bundle, benchmarks=()):
-    with tempfile.TemporaryDirectory() as scratch:
-        view, report = Path(scratch, "view"), Path(scratch, "report.xml")
-        print(f"Rules: {link_package(view, bundle)}")
-        print(f"From the bundle: {', '.join(link_bundle(view, bundle)) or 'nothing'}")
-        path = os.pathsep.join(filter(None, [str(view), os.environ.get("PYTHONPATH")]))
-        environment = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", **os.environ, "PYTHONPATH": path}
-        probe = subprocess.run(
-            [sys.executable, "-c", KERNELS], env=environment, capture_output=True, text=True
-        )
-        print(f"Transformer Engine: {(probe.stdout or probe.stderr).strip().splitlines()[-1]}")
-        options = ["-q", "-m", "gpu", "--continue-on-collection-errors", "-p", "no:cacheprovider"]
-        command = [sys.executable, "-m", "pytest", *options, f"--junitxml={report}", *files]
-        result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-        if not report.exists():
-            print(f"pytest did not finish:\n{result.stdout}{result.stderr}", file=sys.stderr)
-            return 1
-        print()
-        totals = print_table(report)
-        for script, *arguments in benchmarks:
-            print(f"\nbenchmarks/{script}", flush=True)
-            command = [sys.executable, ROOT / "benchmarks" / script, *arguments]
-            totals["missed"] += bool(subprocess.run(command, cwd=ROOT, env=environment).returncode)
-    if totals["FAILED"]:
-        print(result.stdout, file=sys.stderr)
-    failed = totals["FAILED"] or totals["missed"] or result.returncode not in (0, 1)
-    return 0 if totals["passed"] and not failed else 1
-
-
-def describe_machine():
-    """Print what the tests will run on. Returns whether there is a GPU."""
-    if not present("torch"):
-        print("No GPU check ran: torch is not installed.", file=sys.stderr)
-        return False
-    import torch
-
-    if not torch.cuda.is_available():
-        print(f"No GPU check ran: torch {torch.__version__} finds no CUDA device.", file=sys.stderr)
-        return False
-    capability = ".".join(map(str, torch.cuda.get_device_capability()))
-    print(
-        f"GPU: {torch.cuda.device_count()} x {torch.cuda.get_device_name()}, compute capability {capability}"
-    )
-    print(f"torch: {torch.__version__}")
-    for library in ("torchao", "torchtitan"):
-        print(f"{library}: {importlib.metadata.version(library) if present(library) else 'not installed'}")
-    return True
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument(
-        "--bundle", type=Path, default=ROOT / "build/gpu-check", help="default: build/gpu-check"
-    )
-    parser.add_argument("--prepare", action="store_true", help="fill the bundle; needs a network and no GPU")
-    parser.add_argument("--tests-only", action="store_true", help="skip the two benchmarks")
-    args = parser.parse_args()
-    bundle = args.bundle.resolve()
-    if args.prepare:
-        prepare_packs(bundle)
-        prepare_wheels(bundle)
-        print(f"Copy {bundle} to the GPU machine together with this checkout.")
-        return 0
-    if not describe_machine():
-        return 2
+def plan(gpus: int) -> list[Stage]:
+    """The most valuable first. With no GPU, sizes are cut for a rehearsal."""
+    step_time = ["benchmarks/gpu.py", *(() if gpus else (*TINY_MODEL, "--no-target"))]
+    faults = ["benchmarks/faults.py", "--only-guarded", "--no-healthy", "--seeds", "0"]
+    on_ranks = tests("tests/gpu/on_ranks.py", "--exitfirst")  # after a failure the ranks are out of step
     # Other test files may import what this machine lacks, so they are not even collected.
-    files = [
-        path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text("utf-8")
+    marked = [
+        path.relative_to(ROOT)
+        for path in sorted(ROOT.glob("tests/**/test_*.py"))
+        if "\n@pytest.mark.gpu" in path.read_text("utf-8") and path.name != "test_device_paths.py"
     ]
-    return run_tests(files, bundle, () if args.tests_only else BENCHMARKS)
+    return [
+        Stage("training", 75, tests("tests/guard/training/test_device_paths.py")),
+        Stage("step-time", 105, [*step_time, "--guard-only"]),
+        Stage("nccl", 75, on_ranks, ranks=min(max(gpus, 2), MOST_RANKS)),
+        Stage("nccl-alone", 45, on_ranks, ranks=1),
+        *(Stage(path.stem.removeprefix("test_"), 300, tests(str(path), "-m", "gpu")) for path in marked),
+        Stage("comparison", 400, [*step_time, "--rounds=6"]),
+        Stage("faults", 540, faults if gpus else [*faults, "--faults", "weight-flip"]),
+    ]
+
+
+def count_gpus() -> int:
+    """Also prints what the stages will run on."""
+    try:
+        import torch
+    except ImportError:
+        print("torch is not installed.")
+        return 0
+    print(f"Python {sys.version.split()[0]}, torch {torch.__version__}")
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if gpus:
+        capability = ".".join(map(str, torch.cuda.get_device_capability()))
+        print(f"{gpus} x {torch.cuda.get_device_name()}, compute capability {capability}")
+    return gpus
+
+
+def environment(view: Path) -> dict[str, str]:
+    # cuBLAS is deterministic only with this workspace. All ranks are on this machine.
+    defaults = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+    path = os.pathsep.join(filter(None, [str(view), os.environ.get("PYTHONPATH")]))
+    ours = {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    return {**defaults, "OMP_NUM_THREADS": "1", **os.environ, **ours}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add, names = parser.add_argument, [stage.name for stage in plan(1)]
+    add("--stages", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
+    add("--quick", dest="stages", action="store_const", const=QUICK, help="only the first four stages")
+    add("--tests-only", action="store_true", help="skip the benchmarks")
+    add("--patience", type=float, default=1.0, help="multiplies every time limit")
+    add("--rehearse", action="store_true", help="on the CPU, with gloo and a tiny model")
+    add("--prepare", action="store_true", help="fill the bundle; needs a network and no GPU")
+    add("--bundle", type=Path, default=ROOT / "build/gpu-check", help="default: build/gpu-check")
+    return parser.parse_args()
+
+
+def main() -> int:
+    args = parse_arguments()
+    if args.prepare:
+        bundle.prepare(args.bundle)
+        print(f"Copy {args.bundle} to the GPU machine together with this checkout.")
+        return 0
+    if args.rehearse:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if not (gpus := count_gpus()) and not args.rehearse:
+        print("No GPU check ran: there is no CUDA device. --rehearse runs it on the CPU.", file=sys.stderr)
+        return 2
+    stages = [
+        dataclasses.replace(stage, seconds=args.patience * stage.seconds)
+        for stage in plan(gpus)
+        if stage.name in args.stages and not (args.tests_only and stage.script[0].startswith("benchmarks"))
+    ]
+    with tempfile.TemporaryDirectory() as scratch:
+        bundle.link_checkout(view := Path(scratch))
+        lent, missing = bundle.lend(args.bundle, view)
+        print(f"From the bundle: {', '.join(lent) or 'nothing'}")
+        if missing:
+            print(f"Missing, so stages may fail: {', '.join(missing)}. Install them, or see --prepare.")
+        return 0 if run_all(stages, environment(view)) else 1
 
 
 if __name__ == "__main__":

@@ -1,11 +1,32 @@
-"""Small jobs of each kind that the guard watches, placed on the simulated device."""
+"""Small jobs of each kind that the guard watches, on a real GPU or the simulated one."""
+
+import contextlib
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from tests.support.learners import Block, Learner, Mixture, te_linear
 from tests.support.recipes import converted, te_recipe
-from tests.support.toys import WIDTH
+from tests.support.toys import WIDTH, autocast
+
+
+class RealDevice:
+    """What the tests need of the simulated device, from CUDA."""
+
+    def __init__(self):
+        torch.cuda.init()
+        self.generator = torch.cuda.default_generators[torch.cuda.current_device()]
+
+    def place(self, thing):
+        return thing.cuda()
+
+    def holds(self, tensor):
+        return tensor.is_cuda
+
+
+def has_fp8():
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
 
 
 class _Experts(nn.Module):
@@ -42,21 +63,30 @@ KINDS = {
     "2 experts": _te("current", lambda: Mixture([64] * 2)),
     "8 experts": _te("current", lambda: Mixture([16] * 8)),
     "16 experts": _te("current", lambda: Mixture([8] * 16)),
-    "torchao": lambda: (None, lambda: converted(Block(nn.Linear))),
+    "torchao": lambda: (None, lambda: converted(Block(nn.Linear), emulate=not has_fp8())),
     "bf16": lambda: (None, None),
     "router": lambda: (None, _Routed),
 }
 
 
 class DeviceJob(Learner):
-    def __init__(self, device, kind):
-        super().__init__(*KINDS[kind](), prepare=nn.Module.bfloat16 if kind == "bf16" else None)
+    def __init__(self, device, kind, wrap=None, rank=0):
+        """`wrap` spreads the model over ranks, each of which has its own data."""
+
+        def prepare(model):
+            device.place(model.bfloat16() if kind == "bf16" else model)
+            self.forward = wrap(model) if wrap else model
+
+        super().__init__(*KINDS[kind](), prepare=prepare)
+        self.device, self.rank = device, rank
         self.gain = 1.0  # of the loss
         self.expect_fp8 = kind not in ("bf16", "router")
-        device.place(self.model)
 
-    def loss(self, index=None):
-        return super().loss(index) * self.gain
+    def loss(self):
+        tokens = self.device.place(self.tokens(1000 * self.rank + self.step))
+        with autocast(self.recipe) if self.recipe else contextlib.nullcontext():
+            logits = self.forward(tokens[:, :-1])
+        return self.gain * F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
     def guarded(self, guard, micro_batches=1, replay=False):
         """One step."""

@@ -61,11 +61,14 @@ class Learner:
             prepare(self.model)
         self.optimizer = optimizer(list(self.model.parameters()))
 
-    def loss(self, index=None):
-        generator = torch.Generator().manual_seed(self.step if index is None else index)
+    def tokens(self, index):
+        generator = torch.Generator().manual_seed(index)
         steps = torch.randint(1, 9, (16, LENGTH + 1), generator=generator)
         tokens = torch.where(steps < 7, 1, steps).cumsum(1) % VOCABULARY
-        tokens = (tokens + torch.randint(VOCABULARY, (16, 1), generator=generator)) % VOCABULARY
+        return (tokens + torch.randint(VOCABULARY, (16, 1), generator=generator)) % VOCABULARY
+
+    def loss(self, index=None):
+        tokens = self.tokens(self.step if index is None else index)
         with autocast(self.recipe) if self.recipe else contextlib.nullcontext():
             return F.cross_entropy(self.model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
 

@@ -74,7 +74,9 @@ class Job:
 
     def __init__(self, size, function, *, group_timeout=60.0):
         if torch.cuda.is_available():
-            pytest.skip("a process that uses CUDA cannot fork")
+            pytest.skip(
+                "CUDA does not survive a fork: hide the GPUs, as `make test` does, or see `make gpu-check`"
+            )
         self._temporary = tempfile.TemporaryDirectory(prefix="ranks-")
         self._folder = folder = Path(self._temporary.name)
         fork = multiprocessing.get_context("fork")

@@ -5,7 +5,7 @@ on a CPU. The device counts what that code launches, copies and waits for. Leavi
 if it mixed devices, called `.numpy()` on a device tensor, or touched pinned memory during a copy.
 
     with SimulatedDevice() as device:
-        device.place(model, batch)
+        device.place(model)
         ...
         assert device.take().count(WAIT) == 1
 
@@ -33,6 +33,7 @@ _KERNELS = ("transformer_engine", "torchao", "fp8guard.hooks.reference")
 # What the guard calls through these, the loop would also run without it.
 _TRAINING = ("torch.autograd", "torch.nn.modules", "torch.optim", "torch.amp")
 _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "lift_fresh", "_unsafe_view", "set_"}
+_MAY_COPY = {"lift_fresh", "to", "reshape", "contiguous", "flatten"}  # although torch calls them views
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _NO_SCALARS = {"cat", "stack", "take"}  # other operations accept a host tensor without dimensions
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -149,13 +150,15 @@ class SimulatedDevice(TorchDispatchMode):
     def _should_skip_dynamo(cls):
         return False  # torch's wrapper would take longer than the operations
 
-    def place(self, *things):
-        """Put tensors and modules on the device. Returns the first."""
-        for thing in things:
-            held = (*thing.parameters(), *thing.buffers()) if isinstance(thing, torch.nn.Module) else [thing]
-            for tensor in held:
-                _mark(tensor, on_device=True)
-        return things[0]
+    def place(self, thing):
+        """Put a tensor or a module on the device, and return it."""
+        held = (*thing.parameters(), *thing.buffers()) if isinstance(thing, torch.nn.Module) else [thing]
+        for tensor in held:
+            _mark(tensor, on_device=True)
+        return thing
+
+    def holds(self, tensor):
+        return on_device(tensor)
 
     def take(self):
         """What the guard has done since the last call."""
@@ -208,10 +211,11 @@ class SimulatedDevice(TorchDispatchMode):
         if any(kind not in _PLAIN for kind in types):
             return NotImplemented  # the wrapper comes back with its plain parts
         kwargs = kwargs or {}
-        if func.is_view and func is not torch.ops.aten.lift_fresh.default:
+        name = func.overloadpacket.__name__
+        if func.is_view and name not in _MAY_COPY:
             return func(*args, **kwargs)
         inputs = list(_tensors((*args, *kwargs.values())))
-        name, (origin, _) = func.overloadpacket.__name__, _origin()
+        origin, _ = _origin()
         there = any(map(on_device, inputs))
         # These ask for the device of their arguments, which to them is the CPU.
         there |= origin in ("kernels", "torch.nn") and (not inputs or name == "lift_fresh")

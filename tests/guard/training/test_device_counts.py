@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.device_jobs import DeviceJob
 from tests.support.learners import measured, said
-from tests.support.simulated_device import LAUNCH, TO_DEVICE, TO_HOST, WAIT, SimulatedDevice
+from tests.support.simulated_device import LAUNCH, TO_DEVICE, TO_HOST, WAIT, SimulatedDevice, is_pinned
 
 # The most kernels that the guard launches in a step of 1 and of 8 micro-batches, with the gradient norm.
 LAUNCHES = {
@@ -51,3 +51,23 @@ def test_a_step_between_turns_launches_fewer(attach, kind, launches):
             job.guarded(guard)
         step = device.take()
     assert [step.count(each) for each in (WAIT, TO_HOST, TO_DEVICE, LAUNCH)] == [1, 1, 0, launches], step
+
+
+def test_snapshots_go_to_a_few_pinned_blocks_and_add_no_wait(attach):
+    with SimulatedDevice() as device:
+        job = DeviceJob(device, "bf16")
+        guard = attach(job, snapshot_every=4, expect_fp8=False)
+        for _ in range(17):
+            job.guarded(guard)
+        allocated, largest = len(device.pinned), 0
+        device.take()
+        for _ in range(8):
+            job.guarded(guard)
+            step = device.take()
+            assert (step.count(WAIT), step.count(TO_DEVICE)) == (1, 0), step
+            largest = max(largest, step.count(TO_HOST))
+        assert largest == 1 + len(job.state()) and len(device.pinned) == allocated
+        held = sum(tensor.nbytes for tensor in job.state().values())
+        assert 3 * held <= sum(device.pinned) <= 1.05 * 3 * held
+        saved = guard._snapshots.trusted[-1].tensors
+        assert all(is_pinned(tensor) != name.endswith("/step") for name, tensor in saved.items())

@@ -1,6 +1,8 @@
-"""Every other kind of step on the simulated device, which fails a test for what CUDA would not allow."""
+"""Each kind of step on a GPU. Without one, the simulated device fails a test for what CUDA would refuse."""
 
-import types
+import contextlib
+from pathlib import Path
+from warnings import catch_warnings
 
 import pytest
 import torch
@@ -9,28 +11,21 @@ import fp8guard
 from fp8guard.training.checkpoint.export import newest_checkpoint, read_weights
 from fp8guard.training.distributed import host_memory
 from tests.support.classifier import Classifier, lines
-from tests.support.device_jobs import DeviceJob
-from tests.support.simulated_device import (
-    LAUNCH,
-    TO_DEVICE,
-    TO_HOST,
-    WAIT,
-    SimulatedDevice,
-    is_pinned,
-    on_device,
-)
+from tests.support.device_jobs import DeviceJob, RealDevice
+from tests.support.launches import ROOT
+from tests.support.simulated_device import SimulatedDevice
 from tests.support.toys import differing, interventions
 
 
 @pytest.fixture
 def device():
-    with SimulatedDevice() as device:
+    with contextlib.nullcontext(RealDevice()) if torch.cuda.is_available() else SimulatedDevice() as device:
         yield device
 
 
 def copies(job):
     state = job.state()
-    assert [name for name, tensor in state.items() if not on_device(tensor)] == []
+    assert [name for name, tensor in state.items() if not job.device.holds(tensor)] == []
     return {name: tensor.detach().clone() for name, tensor in state.items()}
 
 
@@ -42,75 +37,37 @@ def warnings(guard):
     return [line["message"] for line in lines(guard.run_dir, kind="warning")]
 
 
-def as_guard(code, **names):
-    exec(code, {"__name__": "fp8guard.example", "torch": torch, **names})
-
-
-QUEUED = "pinned = torch.empty(3, pin_memory=True); pinned.copy_(x, non_blocking=True); "
-
-
-@pytest.mark.parametrize(
-    ("code", "fault"),
-    [
-        ("x + torch.ones(3)", "mixes devices in add"),
-        ("torch.stack([x.sum(), torch.tensor(1.0)])", "mixes devices in stack"),
-        ("(2 * x).numpy()", "numpy"),
-        (QUEUED + "pinned.sum()", "before its copy has finished"),
-        (QUEUED + "pinned.numpy()", "before its copy has finished"),
-    ],
-)
-def test_the_device_refuses(code, fault):
-    with pytest.raises(pytest.fail.Exception, match=fault), SimulatedDevice() as device:
-        as_guard(code, x=device.place(torch.ones(3)))
-
-
-@pytest.mark.parametrize(
-    ("code", "counts"),
-    [
-        ("x.view(1, 3) * torch.tensor(2.0) + torch.ones(3, device=x.device)", [0, 0, 0, 3]),
-        ("float(x.sum()); x.tolist(); x.cpu().numpy()", [3, 3, 0, 1]),
-        ("x[x > 0]", [1, 0, 0, 2]),
-        ("torch.tensor([1.0], device=x.device) + x", [1, 0, 1, 1]),
-        (QUEUED + "torch.cuda.current_stream().record_event().synchronize(); pinned.sum()", [1, 1, 0, 0]),
-    ],
-)
-def test_the_device_counts(device, code, counts):
-    as_guard(code, x=device.place(torch.ones(3)))
-    done = device.take()
-    assert [done.count(kind) for kind in (WAIT, TO_HOST, TO_DEVICE, LAUNCH)] == counts
-
-
-def test_the_device_leaves_torch_as_it_was():
-    def names():
-        owners = [torch, torch.cuda, torch.Tensor]
-        return [{n: v for n, v in vars(o).items() if not isinstance(v, types.ModuleType)} for o in owners]
-
-    before = names()
-    with SimulatedDevice():
-        assert names() != before
-    assert names() == before
-
-
-def test_snapshots_go_to_a_few_pinned_blocks_and_add_no_wait(device, attach):
-    job = DeviceJob(device, "bf16")
-    guard = attach(job, snapshot_every=4, expect_fp8=False)
-    train(job, guard, 17)
-    allocated, largest = len(device.pinned), 0
-    device.take()
-    for _ in range(8):
-        job.guarded(guard)
-        step = device.take()
-        assert (step.count(WAIT), step.count(TO_DEVICE)) == (1, 0), step
-        largest = max(largest, step.count(TO_HOST))
-    assert largest == 1 + len(job.state()) and len(device.pinned) == allocated
-    held = sum(tensor.nbytes for tensor in job.state().values())
-    assert 3 * held <= sum(device.pinned) <= 1.05 * 3 * held
-    saved = guard._snapshots.trusted[-1].tensors
-    assert all(is_pinned(tensor) != name.endswith("/step") for name, tensor in saved.items())
-
-
-@pytest.mark.parametrize("warm_up", [0, 2])
+@pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["delayed", "torchao"])
+def test_cuda_itself_reports_one_wait_in_a_healthy_step(attach, kind):
+    job = DeviceJob(RealDevice(), kind)
+    guard = attach(job, snapshot_every=4)
+    train(job, guard, 2)
+    with catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            train(job, guard, 8)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    places = [Path(each.filename).resolve() for each in caught if "synchronizing" in str(each.message)]
+    ours = [
+        path for path in places if path.is_relative_to(ROOT / "guard") or path.is_relative_to(ROOT / "hooks")
+    ]
+    assert [path.name for path in ours if path.parent.name != "reference"] == 8 * ["transfer.py"]
+    saved = guard._snapshots.trusted[-1].tensors
+    assert all(tensor.is_pinned() for name, tensor in saved.items() if name.startswith("model/"))
+
+
+@pytest.mark.parametrize("kind", ["current", "torchao"])
+def test_training_is_bit_identical(device, attach, kind):
+    plain = DeviceJob(device, kind)
+    plain.train(None, 5)
+    job = DeviceJob(device, kind)
+    train(job, attach(job), 5)
+    assert differing(copies(plain), copies(job)) == []
+
+
+@pytest.mark.parametrize(("kind", "warm_up"), [("delayed", 0), ("torchao", 2)])
 def test_a_rollback_is_exact_even_straight_after_its_snapshot(device, attach, kind, warm_up):
     job = DeviceJob(device, kind)
     guard = attach(job)
@@ -162,7 +119,7 @@ def test_a_probe_and_an_audit_change_nothing(device, attach, run_dir, kind):
 def test_ruined_weights_lose_their_trial(device, trained, run_dir, replay):
     job = Classifier()
     device.place(job.model)
-    job.forward = lambda x: job.model(device.place(x))
+    job.forward = lambda x: job.model(device.place(x)).cpu()
     _, guard = trained(45, job=job)
     job.ruin()
     job.train(guard, 14, replay)
@@ -196,7 +153,7 @@ def test_a_checkpoint_resumes_on_the_device(device, attach, run_dir, tmp_path, m
     guard.close()
     saved = copies(job)
     for weights in (torch.load(tmp_path / "weights.pt"), read_weights(newest_checkpoint(run_dir, print))):
-        assert torch.equal(weights["head.weight"], saved["head.weight"])
+        assert torch.equal(weights["head.weight"], saved["head.weight"].cpu())
     # A view of a pinned block, saved as it is, would bring the whole block along.
     on_disk = max(path.stat().st_size for path in run_dir.glob("checkpoints/*/*.distcp"))
     assert on_disk < 3 * sum(tensor.nbytes for tensor in saved.values())
@@ -216,7 +173,7 @@ def test_the_state_dict_is_on_the_host_and_loads_into_a_new_model(device, attach
     train(job, guard, 2)
     state = guard.state_dict()
     tensors = [leaf for leaf in torch.utils._pytree.tree_leaves(state) if torch.is_tensor(leaf)]
-    assert tensors and not any(map(on_device, tensors))
+    assert tensors and not any(map(device.holds, tensors))
     guard.close()
     twin = DeviceJob(device, "delayed")
     guard = attach(twin, run_dir=run_dir / "twin")

@@ -1,62 +1,103 @@
-"""scripts/gpu_check.py, as far as it can be tried without a GPU."""
+"""scripts/gpu_check.py, as far as it can be tried without a GPU. `--rehearse` tries the rest."""
 
-import importlib.util
-from pathlib import Path
+import importlib
+import os
+import platform
+import sys
+import zipfile
 
+import pytest
 import torch
 
-spec = importlib.util.spec_from_file_location("gpu_check", Path(__file__).parents[3] / "scripts/gpu_check.py")
-gpu_check = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(gpu_check)
+from tests.support.launches import ROOT
 
 SAMPLE = """
-import sys
+import os
 import pytest
 
-sys.modules["pydantic"] = None
-from fp8guard.rules import load_rules, parse_rules
+def test_good(record_property):
+    record_property("speed", "high")
 
-pytestmark = pytest.mark.gpu
-
-def test_pack():
-    assert parse_rules(load_rules().dump()).digest == load_rules("default").digest == {digest!r}
-
-def test_own_rules():
-    parse_rules("rules: []")
-
-@pytest.mark.parametrize("number", [1, 2])
-def test_broken(number):
+def test_broken():
     raise ValueError("wrong answer")
+
+def test_elsewhere():
+    pytest.skip("needs a Blackwell GPU")
+
+def test_fatal():
+    os.kill(os.getpid(), 9)
 """
 
 
-def test_without_a_gpu_it_says_so_and_fails(monkeypatch, capsys):
+@pytest.fixture
+def check(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    return importlib.import_module("gpu_check")
+
+
+def test_without_a_gpu_it_says_so_and_fails(check, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr("sys.argv", ["gpu_check.py"])
-    assert gpu_check.main() == 2
+    assert check.main() == 2
     assert "No GPU check ran" in capsys.readouterr().err
 
 
-def test_without_pydantic_packs_come_from_the_bundle_and_the_table_tells_what_skipped(
-    tmp_path, monkeypatch, capsys
-):
-    from fp8guard.rules import load_rules
-
-    (tmp_path / "test_sample.py").write_text(SAMPLE.format(digest=load_rules().digest))
-    (tmp_path / "test_lacking.py").write_text("import a_compiled_package")
-    gpu_check.prepare_packs(tmp_path / "bundle")
-    monkeypatch.setattr(gpu_check, "present", lambda module: module != "pydantic")
-    monkeypatch.setattr(gpu_check, "KERNELS", "print('not asked')")
-    assert gpu_check.run_tests(sorted(tmp_path.glob("test_*.py")), tmp_path / "bundle") == 1
-    table = " ".join(capsys.readouterr().out.split())
-    assert "test_pack 1 passed" in table
-    assert "test_own_rules 1 skipped its rules are not in the bundle" in table
-    assert "test_broken 2 FAILED ValueError: wrong answer" in table
-    assert "1 skipped needs a_compiled_package" in table
+@pytest.mark.parametrize(("gpus", "ranks"), [(1, 2), (3, 3), (8, 4)])
+def test_the_first_stages_end_within_five_minutes_and_use_the_gpus(check, gpus, ranks):
+    stages = check.plan(gpus)
+    quick = stages[: len(check.QUICK)]
+    assert tuple(stage.name for stage in quick) == check.QUICK and sum(s.seconds for s in quick) <= 300
+    assert [stage.ranks for stage in stages if stage.ranks] == [ranks, 1]
+    assert len({stage.name for stage in stages}) == len(stages)
+    files = [word for stage in stages for word in stage.script if word.endswith(".py")]
+    assert all((ROOT / file).exists() for file in files)
 
 
-def test_a_stale_bundle_is_not_used(tmp_path, monkeypatch):
-    gpu_check.prepare_packs(tmp_path)
-    (tmp_path / "packs.source").write_text("older rules")
-    monkeypatch.setattr(gpu_check, "present", lambda module: False)
-    assert "no up-to-date bundle" in gpu_check.link_package(tmp_path / "view", tmp_path)
+def test_a_stage_that_fails_crashes_or_hangs_hides_nothing(check, tmp_path, capfd):
+    scripts = {
+        "test_sample.py": SAMPLE,
+        "test_lacking.py": "import a_compiled_package",
+        "stuck.py": "import time; time.sleep(600)",
+        "deaf.py": "import faulthandler, signal, time; faulthandler.cancel_dump_traceback_later()\n"
+        "signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(600)",
+        "last.py": "print('the last word')",
+    }
+    for name, text in scripts.items():
+        (tmp_path / name).write_text(text)
+    stages = [
+        check.Stage("crashes", 60, check.tests(str(tmp_path / "test_sample.py"))),
+        check.Stage("lacks", 60, check.tests(str(tmp_path / "test_lacking.py"))),
+        check.Stage("hangs", 4, [str(tmp_path / "stuck.py")]),
+        check.Stage("ignores signals", 2.5, [str(tmp_path / "deaf.py")]),
+        check.Stage("last", 60, [str(tmp_path / "last.py")]),
+    ]
+    environment = check.environment(tmp_path)
+    assert not check.run_all(stages, environment)
+    output, errors = (" ".join(text.split()) for text in capfd.readouterr())
+    for expected in [
+        *("passed test_good speed: high", "FAILED test_broken", "ValueError: wrong answer"),
+        *("skipped test_elsewhere needs a Blackwell GPU", "hangs: TIMED OUT", "needs a_compiled_package"),
+        *("lacks: skipped", "crashes: FAILED", "ignores signals: TIMED OUT", "the last word", "last: passed"),
+    ]:
+        assert expected in output
+    assert 'stuck.py", line 1' in errors
+    assert check.run_all(stages[-1:], environment)
+
+
+def test_the_bundle_lends_only_what_is_missing_and_built_for_this_python(check, tmp_path):
+    ours, machine = f"cp{sys.version_info.major}{sys.version_info.minor}", platform.machine()
+    wheels = {
+        "front-1-py3-none-any": "front",
+        f"core-1-{ours}-{ours}-manylinux2014_{machine}": "right_core",
+        f"core-1-cp27-cp27-manylinux2014_{machine}": "old_core",
+        f"core-1-{ours}-{ours}-manylinux2014_other": "foreign_core",
+        "numpy-1-py3-none-any": "numpy",
+        "half-1-py3-none-any": "half",
+    }
+    (tmp_path / "wheels").mkdir()
+    for name, module in wheels.items():
+        with zipfile.ZipFile(tmp_path / "wheels" / f"{name}.whl", "w") as wheel:
+            wheel.writestr(f"{module}.py", "")
+    groups = [("front", "core"), ("numpy",), ("half", "other_half")]
+    assert check.bundle.lend(tmp_path, tmp_path / "view", groups) == (["front"], ["other_half"])
+    assert sorted(os.listdir(tmp_path / "view")) == ["front.py", "right_core.py"]
