@@ -2,7 +2,8 @@
 
 Each variant trains in its own process, and the processes take steps in turn, so that all meet the same
 machine. Ratios are of summed times, because a median would hide the snapshots. A second plain process
-shows the noise. CPU time includes the guard's background threads.
+shows the noise. CPU time includes the guard's background threads. A young run samples more often, so the
+second half of the steps has a ratio of its own.
 """
 
 import argparse
@@ -11,16 +12,19 @@ import ctypes
 import io
 import multiprocessing
 import random
+import resource
 import tempfile
 import time
 import types
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import fp8guard
 from fp8guard import demo
 from fp8guard.hooks.rotation import IN_TURN_WITH_AMAX
+from fp8guard.training.metrics import pace
 from fp8guard.training.state import snapshots
 
 torch.set_num_threads(1)
@@ -31,6 +35,7 @@ from transformer_engine.common import recipe  # noqa: E402
 
 LAYERS, WIDTH, TOKENS = 16, 256, 1024
 WARM_UP = 4
+STEPS_A_TURN = 4  # the guard's pace on this model, from step 128 to 512
 RECIPES = {"delayed": recipe.DelayedScaling, "current": recipe.Float8CurrentScaling, "torchao": None}
 TE_LOGGING = """
 stats:
@@ -63,6 +68,12 @@ def keep_freed_memory():
     mallopt(mmap_threshold, 2**25)
 
 
+def scatter_heap(seed):
+    """Forked processes inherit one layout, so two plain ones would agree better than any two programs do."""
+    sizes = random.Random(seed)
+    return [torch.empty(sizes.randrange(1, 60_000)) for _ in range(sizes.randrange(20, 120))][::2]
+
+
 def start_te_logging(every, scratch):
     import nvdlfw_inspect.api as debug
 
@@ -74,7 +85,7 @@ def start_te_logging(every, scratch):
 
 
 def training_step(kind, variant, scratch):
-    every = {"te-log": 1, "te-log-sampled": LAYERS // IN_TURN_WITH_AMAX}.get(variant)
+    every = {"te-log": 1, "te-log-sampled": STEPS_A_TURN * LAYERS // IN_TURN_WITH_AMAX}.get(variant)
     after = start_te_logging(every, scratch) if every else lambda: None
     torch.manual_seed(0)
     model = Model(torch.nn.Linear if kind == "torchao" else te.Linear)
@@ -102,10 +113,14 @@ def training_step(kind, variant, scratch):
     return step
 
 
-def worker(kind, variant, pipe):
-    # Snapshots are paced by the clock, so it must stand still while the other processes have their turns.
-    waited = 0.0
-    snapshots.time = types.SimpleNamespace(monotonic=lambda: time.monotonic() - waited)
+def worker(kind, variant, layout, pipe):
+    # Snapshots and samples are paced by the clock, so it must stand still while the others have their turns.
+    waited, _kept = 0.0, scatter_heap(f"{variant} {layout}")
+
+    def own_time():
+        return time.monotonic() - waited
+
+    snapshots.time = pace.time = types.SimpleNamespace(monotonic=own_time, perf_counter=own_time)
     quiet = io.StringIO()
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(quiet):
         step = training_step(kind, variant, scratch)
@@ -115,25 +130,26 @@ def worker(kind, variant, pipe):
             waited += started - ended
             step()
             ended = time.monotonic()
-            pipe.send((ended - started, time.process_time()))
+            used = resource.getrusage(resource.RUSAGE_SELF)
+            pipe.send((ended - waited, time.process_time(), used.ru_stime, used.ru_minflt))
 
 
-def compare(kind, variants, steps):
-    """Summed wall and CPU seconds of each variant."""
+def compare(kind, variants, steps, layout):
+    """For each variant and step: wall, CPU and system seconds, and page faults."""
     context, pipes = multiprocessing.get_context("fork"), {}
     for variant in variants:
         pipes[variant], theirs = context.Pipe()
-        context.Process(target=worker, args=(kind, variant, theirs)).start()
+        context.Process(target=worker, args=(kind, variant, layout, theirs)).start()
         theirs.close()
-    times = {variant: [] for variant in variants}
+    totals = {variant: [] for variant in variants}
     order = random.Random(0)
     for _ in range(WARM_UP + steps):
         for variant in order.sample(variants, len(variants)):
             pipes[variant].send(True)
-            times[variant].append(pipes[variant].recv())
+            totals[variant].append(pipes[variant].recv())
     for pipe in pipes.values():
         pipe.send(False)
-    return {v: (sum(wall for wall, _ in t[WARM_UP:]), t[-1][1] - t[WARM_UP - 1][1]) for v, t in times.items()}
+    return {variant: np.diff(rows, axis=0)[-steps:].T for variant, rows in totals.items()}
 
 
 def main():
@@ -142,21 +158,28 @@ def main():
     parser.add_argument("--recipes", nargs="+", choices=list(RECIPES), default=list(RECIPES))
     parser.add_argument("--no-te-logging", action="store_true")
     parser.add_argument("--default-malloc", action="store_true", help="let glibc return freed memory")
+    parser.add_argument("--layout", type=int, default=0, help="a seed for the layout of the heaps")
     args = parser.parse_args()
     if not args.default_malloc:
         keep_freed_memory()
     print(f"{LAYERS} FP8 layers of width {WIDTH}, {TOKENS} tokens, {args.steps} steps, on the {KERNELS}\n")
-    print(f"{'recipe':<9}{'variant':<16}{'ms a step':>10}{'wall / plain':>14}{'CPU / plain':>13}")
+    heads = ("ms a step", "wall / plain", "second half", "CPU / plain", "system ms", "page faults")
+    print(f"{'recipe':<9}{'variant':<16}" + "".join(f"{head:>14}" for head in heads))
     for kind in args.recipes:
         logging = ["te-log", "te-log-sampled"] if kind == "delayed" and not args.no_te_logging else []
-        sums = compare(kind, ["plain", "plain again", "guarded", *logging], args.steps)
-        (plain, plain_cpu), guarded = sums["plain"], sums["guarded"][0]
-        for variant, (wall, cpu) in sums.items():
-            figures = f"{1e3 * wall / args.steps:>10.2f}{wall / plain:>14.4f}{cpu / plain_cpu:>13.4f}"
-            times = (
-                f"  adds {(wall - plain) / (guarded - plain):.0f}x the guard" if variant in logging else ""
+        found = compare(kind, ["plain", "plain again", "guarded", *logging], args.steps, args.layout)
+        (plain, plain_cpu, _, _), guarded, late = found["plain"], found["guarded"][0], args.steps // 2
+        for variant, (wall, cpu, system, faults) in found.items():
+            ratios = (
+                wall.sum() / plain.sum(),
+                wall[late:].sum() / plain[late:].sum(),
+                cpu.sum() / plain_cpu.sum(),
             )
-            print(f"{kind:<9}{variant:<16}{figures}{times}", flush=True)
+            figures = f"{1e3 * wall.mean():>14.2f}" + "".join(f"{ratio:>14.4f}" for ratio in ratios)
+            figures += f"{1e3 * system.mean():>14.1f}{faults.mean():>14.0f}"
+            if variant in logging:
+                figures += f"  adds {(wall - plain).sum() / (guarded - plain).sum():.0f}x the guard"
+            print(f"{kind:<9}{variant:<16}{figures}", flush=True)
 
 
 if __name__ == "__main__":
