@@ -37,10 +37,12 @@ from fp8guard.training.checkpoint import writer
 from fp8guard.training.checkpoint.planning import Planner
 from fp8guard.training.checkpoint.reader import Stored
 from fp8guard.training.checkpoint.sharding import Place
+from fp8guard.training.consensus import reduce, scale_mismatch
 from fp8guard.training.consensus.reduce import Consensus
 from fp8guard.training.distributed import channel
 from fp8guard.training.distributed.comm import Ranks
 
+LOGGED = {"tokens": 4096, "memory_bytes": 7e10 + 0.5, "mfu": 0.41, "tokens_per_second": 9e3 + 0.5}
 LLAMA_70B = 2169  # tensors, with two moments for each weight
 BLOCKS, WARM_UP = 4, 5
 ROW = "{:>5}  {:<6}  {:>12}  {:>10}  {:>10}  {:>9}  {:>7}"
@@ -89,7 +91,7 @@ def measure(layout, steps, run_dir):
         with fp8guard.attach(run.model, run.optimizer, run_dir=run_dir, clip_grad_norm=1.0) as guard:
             guarded += block(guard.step)
     ranks = Ranks()
-    vote, _ = medians(timed(lambda: ranks.all_gather([0.0] * 40), steps))
+    vote, _ = medians(timed(lambda: ranks.all_gather([0.0] * 20), steps))
     (wall, cpu), (guarded_wall, guarded_cpu) = medians(plain), medians(guarded)
     times = (f"{1e3 * seconds:.1f}" for seconds in (wall, guarded_wall))
     ratios = (f"{guarded_wall / wall:.3f}", f"{guarded_cpu / cpu:.3f}")
@@ -155,11 +157,14 @@ def simulate(size, steps, run_dir):
         dist.all_gather(list(torch.empty(size, 100, dtype=torch.float64)), torch.zeros(100).double())
 
     def end_step(loss):
-        guard.log(tokens=4096, memory_bytes=7e10 + 0.5, mfu=0.41, tokens_per_second=9e3 + 0.5, reward=0.3)
-        others.voting = run.step > 2  # once the ranks have told each other the names of their signals
+        guard.log(**LOGGED)
+        others.voting = True
         clocked("step", guard.step)(loss)
 
+    # The columns that a job with several kinds of parallelism comes to have.
+    scales = (*scale_mismatch._KEYS[:2], *scale_mismatch._CHECKSUMS[:2])
     with (
+        mock.patch.object(reduce, "_DIFFERING", (*reduce._DIFFERING, "fp8_layers", *scales, *LOGGED)),
         mock.patch.object(dist, "all_reduce", others.all_reduce),
         # As on a GPU, the array is copied to the guard's buffer and back.
         mock.patch.object(channel, "_device", lambda *_: torch.device("cpu")),
@@ -179,16 +184,21 @@ def simulated_votes(sizes, steps):
     times, sent = collections.defaultdict(list), {}
     for _ in range(BLOCKS):  # in turns, so that a busy machine slows all sizes alike
         for size in sizes:
-            with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(None):
+            with tempfile.TemporaryDirectory() as folder:
                 found, sent[size] = simulate(size, max(steps // BLOCKS, 1), folder)
             for name, each in found.items():
                 times[size, name] += each
     print("Simulated on torch's fake process group. Medians of thread CPU time, in ms.")
-    print("Ranks  Vote, any rank  Record, rank 0  Whole guard.step  all_gather of a list  kB in the vote")
-    row = "{:>5}  {:>14.2f}  {:>14.2f}  {:>16.2f}  {:>20.2f}  {:>14.0f}"
-    for size in sizes:
-        parts = (1e3 * statistics.median(times[size, name]) for name in ("vote", "record", "step", "list"))
-        print(row.format(size, *parts, sent[size] / 1e3))
+    titles = {
+        "vote": "Vote, on any rank",
+        "record": "Recording, rank 0 only",
+        "step": "guard.step with the update",
+        "list": "all_gather of a list",
+    }
+    print(f"{'Ranks':<32}" + "".join(f"{size:>8}" for size in sizes))
+    for name, title in titles.items():
+        print(f"{title:<32}" + "".join(f"{1e3 * statistics.median(times[n, name]):>8.2f}" for n in sizes))
+    print(f"{'kB in the vote':<32}" + "".join(f"{sent[size] / 1e3:>8.1f}" for size in sizes))
 
 
 def peak_bytes(call):

@@ -1,9 +1,8 @@
 """Compare checksums between the ranks that give the same key."""
 
 import numpy as np
-import numpy.typing as npt
 
-Column = npt.NDArray[np.float64]
+from fp8guard.training.consensus.signal_row import Column
 
 
 class Peers:

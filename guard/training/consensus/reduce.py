@@ -6,7 +6,7 @@ A healthy step exchanges one short row. Only a step that some rank flags exchang
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
@@ -18,8 +18,8 @@ from fp8guard.rules import Verdict
 from fp8guard.rules.catalog import SIGNALS
 from fp8guard.training.consensus.nan_origin import NanLocation, NanTracer, Origin, first_of
 from fp8guard.training.consensus.replica_mismatch import Mismatch, ReplicaMismatch
-from fp8guard.training.consensus.scale_mismatch import GROUPS, ScaleMismatch
-from fp8guard.training.consensus.signal_row import Columns, SignalRow, combine
+from fp8guard.training.consensus.scale_mismatch import ScaleMismatch
+from fp8guard.training.consensus.signal_row import FACT, Column, Columns, SignalRow, Tally
 from fp8guard.training.consensus.verdicts import Witness, by_onset, gather_verdicts, one_a_rule
 from fp8guard.training.control import ControlMessages
 from fp8guard.training.distributed.comm import Ranks
@@ -28,6 +28,13 @@ from fp8guard.training.metrics.collector import LocalMetrics
 from fp8guard.training.optim.grad_norm import Gradients
 from fp8guard.training.optim.optimizers import Optimization
 from fp8guard.training.state.corruption import Corruption
+
+_BITS, _LOSS_WEIGHT, _FP8_LAYERS = f"{FACT}bits", f"{FACT}loss weight", f"{FACT}recorded FP8 layers"
+# What differs between the ranks of most jobs.
+_DIFFERING = (
+    *("loss", "grad_norm", "overflow", "adam_rms", "step_seconds", "guard_seconds", "memory_bytes"),
+    *(_BITS, _LOSS_WEIGHT, _FP8_LAYERS),
+)
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,7 @@ class SharedMetrics:
     flags: Mapping[str, int]  # how many ranks raised each
     size: int = 1  # of how many
     by_rank: Columns | None = None  # for the record
-    columns: Columns = field(default_factory=dict)
+    tally: Tally | None = None
     verdicts: Sequence[Verdict] = ()
     messages: ControlMessages | None = None
     corruption: Corruption | None = None
@@ -61,8 +68,8 @@ class SharedMetrics:
         for name in signals:
             if name in SIGNALS and SIGNALS[name].spreads:
                 break
-            if name != "step" and name in self.columns and not np.isnan(self.columns[name]).all():
-                return int(np.nanargmax(self.columns[name]))
+            if name != "step" and self.tally and not np.isnan(values := self.tally.column(name)).all():
+                return int(np.nanargmax(values))
         return self.suspect
 
 
@@ -80,7 +87,7 @@ class Consensus:
         self._optimization, self._gradients = optimization, gradients
         self._stage = 0 if gradients.replicas is None else gradients.replicas.stage
         self._tracer = NanTracer(model, topology.own_fp8_tensors, self._stage, always=ranks.size > 1)
-        self._row = SignalRow()
+        self._row = SignalRow(ranks, [*_DIFFERING, *ReplicaMismatch.FACTS])
         self._scales = ScaleMismatch(ranks, topology)
         self._replicas = ReplicaMismatch(ranks, 0 if gradients.replicas is None else gradients.replicas.kind)
         self.carry(read_by_rules)
@@ -105,15 +112,8 @@ class Consensus:
         flags = {**flags, "scaler_skips": local.scaler_skips, "flagged": flagged, "messages": bool(messages)}
         if self._ranks.size == 1:
             shared = SharedMetrics(local.run, {name: int(up) for name, up in flags.items()})
-            compare = learn = False
         else:
-            shared, compare, learn = self._exchange(local, flags)
-        if compare:
-            self._scales.compare(self._ranks.distinct(self._scales.disputed()))
-        if learn:
-            fresh = self._row.learn(self._ranks.all_gather_object(self._row.unknown(local.run)))
-            run = {**shared.run, **combine(fresh)}
-            shared = dataclasses.replace(shared, run=run, columns=shared.columns | fresh)
+            shared = self._exchange(local, flags)
         if not (shared.flags["flagged"] or shared.flags["messages"]):
             return shared
         loss = local.run.get("loss", 0.0)
@@ -150,58 +150,50 @@ class Consensus:
         peak = self._tracer.largest_weight(layer) if kind == "weight" else 0.0
         return backward, stage, at, 0.0 if math.isnan(excess) else -excess, -peak
 
-    def _exchange(self, local: LocalMetrics, flags: Mapping[str, bool]) -> tuple[SharedMetrics, bool, bool]:
-        """Also whether scales, and whether the names of logged signals, have to be exchanged."""
+    def _exchange(self, local: LocalMetrics, flags: Mapping[str, bool]) -> SharedMetrics:
         bits = {**flags, "has_norm": "grad_norm" in local.run, "is_share": self._gradients.measured_a_share}
-        own = {
-            "bits": sum(bool(up) << at for at, up in enumerate(bits.values())),
-            "loss_weight": local.loss_weight,
-            "fp8_layers": self._topology.recorded_layers_in_fp8(local.numerics),
-            **self._replicas.own(local.checksum),
-        }
-        checksums = self._scales.checksums(local.numerics.shared_scales)
-        table = self._ranks.all_gather([*own.values(), *checksums, *self._row.fill(local.run)]).T
-        facts = dict(zip(own, table, strict=False))
-        packed = facts["bits"].astype(np.int32)
-        raised = dict(
-            zip(bits, (packed & (1 << np.arange(len(bits), dtype=np.int32))[:, None]) > 0, strict=True)
+        tally = self._row.exchange(
+            {
+                **local.run,
+                _BITS: sum(bool(up) << at for at, up in enumerate(bits.values())),
+                _LOSS_WEIGHT: local.loss_weight,
+                _FP8_LAYERS: self._topology.recorded_layers_in_fp8(local.numerics),
+                **self._replicas.own(local.checksum),
+                **self._scales.own(local.numerics.shared_scales),
+            }
         )
-        compare = self._scales.must_compare(table[len(own) : len(own) + 2 * GROUPS])
-        columns, learn = self._row.read(table[len(own) + 2 * GROUPS :], local.run)
-        self._require_same_step(columns["step"])
-        counts = {name: int(np.count_nonzero(raised[name])) for name in flags}
-        run = {name: value for name, value in local.run.items() if name not in columns} | combine(columns)
-        run["fp8_layers"] = max(run["fp8_layers"], round(facts["fp8_layers"].sum()))
-        suspect = 0
-        if (holders := facts["loss_weight"] > 0).any():
-            losses, weights = columns["loss"][holders], facts["loss_weight"][holders]
+        if tally.common("step") is None:
+            self._refuse_steps(tally.column("step"))
+        raised, counts = _unpacked(tally, list(bits))
+        run = {**local.run, **tally.signals()}
+        run["fp8_layers"] = max(run["fp8_layers"], round(tally.column(_FP8_LAYERS).sum()))
+        by_rank = {name: tally.column(name) for name in ("loss", "grad_norm", "step_seconds")}
+        suspect, weights = 0, tally.column(_LOSS_WEIGHT)
+        if len(holders := (weights > 0).nonzero()[0]):
+            losses, weights = by_rank["loss"][holders], weights[holders]
             with np.errstate(invalid="ignore", over="ignore"):
                 run["loss"] = float((losses * weights).sum() / weights.sum())  # BLAS differs by processor
-            suspect = int(np.flatnonzero(holders)[losses.argmax()])
-        if (holders := raised["has_norm"]).any():
-            run["grad_norm"] = self._gradients.settle(
-                columns["grad_norm"][holders],
-                raised["is_share"][holders],
-                local.run.get("grad_norm", math.nan),
-            )
+            suspect = int(holders[losses.argmax()])
+        if counts["has_norm"]:
+            norms, shares = by_rank["grad_norm"][raised["has_norm"]], raised["is_share"][raised["has_norm"]]
+            run["grad_norm"] = self._gradients.settle(norms, shares, local.run.get("grad_norm", math.nan))
         if counts["scaler_skips"]:  # one stage's overflow must hold back the others' updates and scales too
             self._optimization.share_overflow()
             if not run["nonfinite"]:
                 run.pop("grad_norm", None)
-        by_rank = {name: columns[name] for name in ("loss", "grad_norm", "step_seconds")}
         by_rank["flagged"] = raised["flagged"].astype(np.float64)
-        agreement, mismatch = self._replicas.compare(facts["replica_kind"], facts["checksum"], local.checksum)
-        shared = SharedMetrics(
-            run | agreement, counts, self._ranks.size, by_rank, columns, mismatch=mismatch, suspect=suspect
+        self._scales.compare(tally)
+        agreement, mismatch = self._replicas.compare(tally, local.checksum)
+        return SharedMetrics(
+            run | agreement, counts, tally.size, by_rank, tally, mismatch=mismatch, suspect=suspect
         )
-        return shared, compare, learn
 
-    def _require_same_step(self, steps: npt.NDArray[np.float64]) -> None:
-        if rank := int((steps != steps[0]).argmax()):
-            raise GuardError(
-                f"Rank {rank} on {self._topology.ranks[rank].host} is at step {steps[rank]:.0f} and rank 0 "
-                f"at step {steps[0]:.0f}. Call guard.resume or guard.load_state_dict on every rank."
-            )
+    def _refuse_steps(self, steps: Column) -> None:
+        rank = int((steps != steps[0]).argmax())
+        raise GuardError(
+            f"Rank {rank} on {self._topology.ranks[rank].host} is at step {steps[rank]:.0f} and rank 0 "
+            f"at step {steps[0]:.0f}. Call guard.resume or guard.load_state_dict on every rank."
+        )
 
     def end_step(self, shared: SharedMetrics) -> None:
         """Once the step's reruns are over."""
@@ -209,6 +201,17 @@ class Consensus:
 
     def close(self) -> None:
         self._tracer.close()
+
+
+def _unpacked(tally: Tally, names: Sequence[str]) -> tuple[dict[str, npt.NDArray[np.bool_]], dict[str, int]]:
+    """Which ranks have raised each flag, and how many."""
+    if (common := tally.common(_BITS)) is not None:
+        either = np.zeros(tally.size, np.bool_), np.ones(tally.size, np.bool_)
+        bits = {name: int(common) >> at & 1 for at, name in enumerate(names)}
+        return {name: either[up] for name, up in bits.items()}, {n: tally.size * up for n, up in bits.items()}
+    masks = 1 << np.arange(len(names), dtype=np.int32)[:, None]
+    raised = dict(zip(names, tally.column(_BITS).astype(np.int32) & masks > 0, strict=True))
+    return raised, {name: int(np.count_nonzero(each)) for name, each in raised.items()}
 
 
 def _merged(shared: SharedMetrics, reports: Sequence[RankReport], found: Sequence[Witness]) -> SharedMetrics:

@@ -9,10 +9,10 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-import numpy.typing as npt
 
 from fp8guard.training.checks.checksums import Checksum
 from fp8guard.training.consensus.peers import Peers
+from fp8guard.training.consensus.signal_row import FACT, Tally
 from fp8guard.training.distributed.comm import Ranks
 
 # Replicas that have parted stay apart, and naming the weight costs an exchange.
@@ -35,6 +35,8 @@ class Mismatch:
 
 
 class ReplicaMismatch:
+    FACTS = (f"{FACT}replica kind", f"{FACT}weight checksum")
+
     def __init__(self, ranks: Ranks, kind: int) -> None:
         """`kind` is equal on ranks that hold the same weights."""
         self._ranks, self._kind = ranks, kind
@@ -42,15 +44,13 @@ class ReplicaMismatch:
 
     def own(self, checksum: Checksum | None) -> dict[str, float]:
         """For this rank's row."""
-        if checksum is None:
-            return {"replica_kind": math.nan, "checksum": math.nan}
-        return {"replica_kind": self._kind, "checksum": checksum.value}
+        values = (math.nan, math.nan) if checksum is None else (self._kind, checksum.value)
+        return dict(zip(self.FACTS, values, strict=True))
 
-    def compare(
-        self, kinds: npt.NDArray[np.float64], sums: npt.NDArray[np.float64], own: Checksum | None
-    ) -> tuple[dict[str, float], Mismatch | None]:
+    def compare(self, tally: Tally, own: Checksum | None) -> tuple[dict[str, float], Mismatch | None]:
         """Collective. The signal, if any ranks could be compared, and what differs."""
         self._wait = max(0, self._wait - 1)
+        kinds, sums = map(tally.column, self.FACTS)
         if self._wait or (differing := self._peers.differing(kinds, sums)) is None:
             return {}, None
         if not differing:

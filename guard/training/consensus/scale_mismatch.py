@@ -4,16 +4,16 @@ Each rank's row holds a checksum for each group of ranks. The scales themselves 
 checksums differ.
 """
 
-import math
 import weakref
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import numpy.typing as npt
 
 from fp8guard.hooks.protocol import Array, ScaleGroup
 from fp8guard.training.consensus.peers import Peers
+from fp8guard.training.consensus.signal_row import FACT, Tally
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.distributed.replicas import digest
 from fp8guard.training.distributed.topology import Topology
@@ -21,19 +21,20 @@ from fp8guard.training.distributed.topology import Topology
 Indices = npt.NDArray[np.intp]
 # Enough for dense and expert layers, each with a reduction group and a tensor-parallel group.
 GROUPS = 4
+_KEYS = [f"{FACT}scale group {at}" for at in range(GROUPS)]
+_CHECKSUMS = [f"{FACT}scale checksum {at}" for at in range(GROUPS)]
 # A wrong group stays wrong, so the scales are compared again only after this many steps.
 _STEPS_BETWEEN = 16
 
 
 class ScaleMismatch:
     def __init__(self, ranks: Ranks, topology: Topology) -> None:
-        self._topology = topology
+        self._ranks, self._topology = ranks, topology
         self._ours = {world: rank for rank, world in enumerate(ranks.world_ranks)}
         self._known: weakref.WeakKeyDictionary[ScaleGroup, tuple[int, Indices, Indices]]
         self._known = weakref.WeakKeyDictionary()
         self._scales: dict[int, Array] = {}
         self._tensors: dict[int, Indices] = {}
-        self._disputed: set[int] = set()
         self._peers, self._wait = Peers(), 0
         self._mismatch = np.zeros(len(topology.own_tensors), np.float32)
 
@@ -52,8 +53,8 @@ class ScaleMismatch:
             np.array([own[tensor] for tensor, _ in chosen], np.intp),
         )
 
-    def checksums(self, groups: Mapping[ScaleGroup, Array]) -> list[float]:
-        """The keys of GROUPS groups, and then their checksums."""
+    def own(self, groups: Mapping[ScaleGroup, Array]) -> dict[str, float]:
+        """For this rank's row: a key and a checksum for each of up to GROUPS groups."""
         self._scales, self._tensors = {}, {}
         for group, scales in groups.items():
             if group not in self._known:
@@ -61,30 +62,28 @@ class ScaleMismatch:
             key, chosen, tensors = self._known[group]
             if len(chosen) and len(self._scales) < GROUPS:
                 self._scales[key], self._tensors[key] = scales[chosen], tensors
-        unused = [math.nan] * (GROUPS - len(self._scales))
-        return [
-            *self._scales,
-            *unused,
-            *(zlib.crc32(each.tobytes()) for each in self._scales.values()),
-            *unused,
-        ]
+        checksums = (zlib.crc32(each.tobytes()) for each in self._scales.values())
+        return dict((*zip(_KEYS, self._scales, strict=False), *zip(_CHECKSUMS, checksums, strict=False)))
 
-    def must_compare(self, columns: npt.NDArray[np.float64]) -> bool:
-        """From every rank's `checksums`, and so the same on all."""
-        self._disputed = self._peers.differing(columns[:GROUPS], columns[GROUPS:]) or set()
-        if not self._disputed:
+    def compare(self, tally: Tally) -> None:
+        """Collective."""
+        disputed = None
+        if places := [at for at in range(GROUPS) if tally.has(_KEYS[at])]:
+            keys, sums = (
+                np.array([tally.column(names[at]) for at in places]) for names in (_KEYS, _CHECKSUMS)
+            )
+            disputed = self._peers.differing(keys, sums)
+        if not disputed:
             if self._wait:
                 self._mismatch, self._wait = np.zeros_like(self._mismatch), 0
-            return False
+            return
         self._wait = self._wait - 1 if self._wait > 1 else _STEPS_BETWEEN
-        return self._wait == _STEPS_BETWEEN
+        if self._wait == _STEPS_BETWEEN:
+            self._mark({key: scales for key, scales in self._scales.items() if key in disputed})
 
-    def disputed(self) -> dict[int, Array]:
-        return {key: scales for key, scales in self._scales.items() if key in self._disputed}
-
-    def compare(self, disputed: Sequence[Mapping[int, Array]]) -> None:
-        """From the ranks' `disputed`."""
+    def _mark(self, disputed: Mapping[int, Array]) -> None:
+        everyone = self._ranks.distinct(disputed)
         self._mismatch = np.zeros_like(self._mismatch)
-        for key, own in self.disputed().items():
-            others = np.array([each[key] for each in disputed if key in each])
+        for key, own in disputed.items():
+            others = np.array([each[key] for each in everyone if key in each])
             self._mismatch[self._tensors[key][(others.view(np.int32) != own.view(np.int32)).any(0)]] = 1

@@ -1,76 +1,118 @@
-"""The run signals in a step's exchange: which are carried, and how the ranks' values become one."""
+"""The values in a step's exchange: which need a column, and how the ranks' values become one.
+
+Most values are the same on every rank, so one digest stands for them all. A value that turns out to differ
+costs one further exchange, and from then on has a column of its own.
+"""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import struct
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import numpy.typing as npt
 
 from fp8guard.record.table import ABSENT, present
 from fp8guard.rules.catalog import SIGNALS, TENSOR_SIGNALS
+from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.distributed.replicas import digest
 
-Columns = dict[str, npt.NDArray[np.float64]]
+Column = npt.NDArray[np.float64]
+Columns = dict[str, Column]
 
-_ALWAYS = tuple(name for name, signal in SIGNALS.items() if signal.per_rank)
-_MOST_UNREAD = 32  # logged signals that no rule reads
-# Empty columns, so that a few new signals that all ranks log at once need no second exchange.
-_SPARE = 4
+FACT = "#"  # begins the name of a value that is no signal
+_ALWAYS = frozenset(name for name, signal in SIGNALS.items() if signal.per_rank)
+_WAYS = {name: signal.across_ranks for name, signal in SIGNALS.items()}
+_MOST_UNREAD = 32  # columns for logged signals that no rule reads
+
+
+class Tally:
+    """All ranks' values of one step."""
+
+    def __init__(self, names: Iterable[str], table: Column, alike: Mapping[str, float]) -> None:
+        """`table` has the ranks' values for each of `names`. Those in `alike` are every rank's."""
+        self._table, self._alike = table, alike
+        self.size = table.shape[1]
+        self._rows = {name: row for row, name in enumerate(names)}
+        with np.errstate(invalid="ignore", over="ignore"):
+            self._highs, self._lows, self._sums = (
+                way.reduce(table, 1).tolist() for way in (np.maximum, np.minimum, np.add)
+            )
+
+    def has(self, name: str) -> bool:
+        """False only if no rank has it."""
+        return name in self._rows or name in self._alike
+
+    def common(self, name: str) -> float | None:
+        """The value, if every rank has the same."""
+        if (row := self._rows.get(name)) is None:
+            return self._alike.get(name)
+        return self._highs[row] if self._highs[row] == self._lows[row] else None
+
+    def column(self, name: str) -> Column:
+        if name in self._rows:
+            column: Column = self._table[self._rows[name]]
+            return column
+        return np.full(self.size, self._alike.get(name, ABSENT))
+
+    def signals(self) -> dict[str, float]:
+        """One value for each signal that any rank has. A NaN on one rank is a reading, and the result."""
+        run = {
+            name: value * self.size if _WAYS.get(name) == "sum" else value
+            for name, value in self._alike.items()
+            if name[:1] != FACT
+        }
+        for name, row in self._rows.items():
+            if name[:1] == FACT:
+                continue
+            high, low, total, count = self._highs[row], self._lows[row], self._sums[row], self.size
+            if math.isnan(high):  # as it also is if some rank has no value
+                values = self._table[row][present(self._table[row])]
+                if not (count := len(values)):
+                    continue
+                with np.errstate(invalid="ignore", over="ignore"):
+                    high, low, total = float(values.max()), float(values.min()), float(values.sum())
+            way = _WAYS.get(name, "mean")
+            run[name] = total if way == "sum" else high if way == "max" or high == low else total / count
+        return run
 
 
 class SignalRow:
-    """A signal gets its column once some rank has it, since every column is sent for every rank."""
-
-    def __init__(self) -> None:
-        self.names = list(_ALWAYS)
-        self._read = set(_ALWAYS)
+    def __init__(self, ranks: Ranks, differing: Iterable[str]) -> None:
+        """`differing` have a column from the start."""
+        self._ranks, self._names = ranks, dict.fromkeys(differing)
+        self._read: set[str] = set()
+        self.carry(())
 
     def carry(self, signals: Iterable[str]) -> None:
         self._read = {*_ALWAYS, *signals} - TENSOR_SIGNALS.keys() - {"cause"}
+        self._room = _MOST_UNREAD - sum(not self._is_needed(name) for name in self._names)
 
-    def _admitted(self, names: Iterable[str]) -> list[str]:
-        """Those that have no column yet, as far as there is room. Unread GPU readings stay on rank 0."""
-        fresh = set(names).difference(self.names)
-        unread = sorted(name for name in fresh - self._read if not name.startswith("gpu_"))
-        room = max(_MOST_UNREAD - len(set(self.names) - self._read), 0) if unread else 0
-        return [*sorted(fresh & self._read), *unread[:room]]
+    def _is_needed(self, name: str) -> bool:
+        return name in self._read or name.startswith(FACT)
 
-    def unknown(self, run: Mapping[str, float]) -> dict[str, float]:
-        return {name: run[name] for name in self._admitted(run)}
+    def exchange(self, own: Mapping[str, float]) -> Tally:
+        """Collective. GPU readings that no rule reads stay on rank 0."""
+        rest = {
+            name: float(own[name])
+            for name in sorted(own.keys() - self._names.keys())
+            if self._is_needed(name) or (self._room > 0 and not name.startswith("gpu_"))
+        }
+        summary = digest("\0".join(rest).encode() + struct.pack(f"{len(rest)}d", *rest.values()))
+        table = self._ranks.all_gather([*(own.get(name, ABSENT) for name in self._names), summary]).T
+        tally = Tally([*self._names, FACT], table, rest)
+        return tally if tally.common(FACT) is not None else self._widened(table[:-1], rest)
 
-    def fill(self, run: Mapping[str, float]) -> list[float]:
-        fresh = self.unknown(run)
-        spare = [*fresh.values(), *[ABSENT] * _SPARE][:_SPARE]
-        return [digest(list(fresh)) if fresh else 0, *(run.get(name, ABSENT) for name in self.names), *spare]
-
-    def read(self, table: npt.NDArray[np.float64], run: Mapping[str, float]) -> tuple[Columns, bool]:
-        """Each signal by rank, and whether there are new ones that need `learn`."""
-        digests, learn = table[0], False
-        if digests.any():
-            fresh = self.unknown(run)
-            if not (learn := bool((digests != digests[0]).any()) or len(fresh) > _SPARE):
-                self.names += fresh
-        return dict(zip(self.names, table[1:], strict=False)), learn
-
-    def learn(self, by_rank: Sequence[Mapping[str, float]]) -> Columns:
-        """Give columns to what each rank's `unknown` returned."""
-        fresh = self._admitted(name for each in by_rank for name in each)
-        self.names += fresh
-        return {name: np.array([each.get(name, ABSENT) for each in by_rank]) for name in fresh}
-
-
-def combine(columns: Columns) -> dict[str, float]:
-    """One value for each signal that any rank has. A NaN on one rank is a reading, and the result."""
-    run = {}
-    with np.errstate(invalid="ignore", over="ignore"):
-        for name, values in columns.items():
-            if math.isnan(high := np.maximum.reduce(values)):  # as it is if any rank has no value
-                if not len(values := values[present(values)]):
-                    continue
-                high = np.maximum.reduce(values)
-            way = SIGNALS[name].across_ranks if name in SIGNALS else "mean"
-            if way == "max" or (way == "mean" and high == np.minimum.reduce(values)):
-                run[name] = float(high)
-            else:
-                run[name] = float(np.add.reduce(values)) / (1 if way == "sum" else len(values))
-    return run
+    def _widened(self, table: Column, rest: Mapping[str, float]) -> Tally:
+        """Collective. Give a column to each value that differs, as far as there is room."""
+        names = sorted(set().union(*self._ranks.distinct(list(rest))))
+        more = self._ranks.all_gather([rest.get(name, ABSENT) for name in names]).T
+        bits = more.view(np.int64)
+        alike, added = {}, []
+        for row, (name, differs) in enumerate(zip(names, (bits != bits[:, :1]).any(1), strict=True)):
+            if not differs:
+                alike[name] = rest[name]
+            elif self._is_needed(name) or self._room > 0:
+                self._names[name] = None
+                self._room -= not self._is_needed(name)
+                added.append(row)
+        return Tally(self._names, np.concatenate([table, more[added]]), alike)

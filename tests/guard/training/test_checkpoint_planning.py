@@ -5,8 +5,11 @@ import tracemalloc
 from unittest import mock
 
 import torch
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from fp8guard.training.checkpoint import planning
+from fp8guard.training.checkpoint.index import Index
 from fp8guard.training.checkpoint.planning import Planner
 from fp8guard.training.checkpoint.sharding import Place
 
@@ -68,3 +71,24 @@ def test_the_plan_is_made_anew_when_copies_part_or_a_shape_changes():
     save(planners, layouts, lambda *_: 0)
     index = planners[0].index([]).state_dict_metadata
     assert index["buffer/cache"].size == (5,) and "fp8/scale" in index and len(index) == 3
+
+
+def test_a_rank_of_1024_finds_its_chunks_in_a_few_megabytes(tmp_path):
+    size, name = 1024, "model/layers.0.attention.wq.weight"
+    planners, layouts = [Planner() for _ in range(size)], [fsdp2(rank, size, 1) for rank in range(size)]
+    save(planners, layouts, lambda rank, name: rank * name.startswith("model"))
+    tensor = planners[0].index([]).state_dict_metadata[name]
+    storage = [
+        (MetadataIndex(name, chunk.offsets), _StorageInfo(f"__{rank}_0.distcp", 987_654_321, 263_721))
+        for rank, chunk in enumerate(tensor.chunks)
+    ]
+    one = Index.from_torch({name: tensor}, storage)
+    Index(one.files, {f"{name}.{at}": one.tensors[name] for at in range(LLAMA_70B)}).write(tmp_path)
+
+    tracemalloc.start()
+    whole = Index.read(tmp_path)
+    found = [whole.chunks(key, layouts[700][name][0]) for key in whole.tensors]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found == [[((5600, 0), (8, 8192), "__700_0.distcp", 987_654_321, 263_721)]] * LLAMA_70B
+    assert peak < 5e6

@@ -64,8 +64,8 @@ def test_a_healthy_run_is_unchanged_and_costs_one_small_collective(layout, tmp_p
 
     for changed, seen, errors in run_ranks(2, train):
         assert changed == []
-        assert [len(each) for each in seen] == [1] * 8
-        assert max(size for ((_, size),) in seen) < 2 * 400  # bytes for each rank
+        ((_, size),) = seen[0]
+        assert size < 256 and seen == [seen[0]] * 8
         assert max(map(abs, errors)) < 1e-5
     assert interventions(tmp_path) == []
 
