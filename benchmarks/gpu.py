@@ -2,7 +2,8 @@
 
 FP8 comes from a compiled Transformer Engine if there is one, and from torchao otherwise. Plain and guarded
 rounds alternate on one model. Snapshots are timed apart and counted at the share of time that the guard
-allows them, since a young run takes far more than a long one. BF16 and TE's own statistics logging follow.
+allows them, since a young run takes far more than a long one. Each round's guard is new and so samples on
+every step, where a long run's would space its turns. BF16 and TE's own statistics logging follow.
 
 The exit code is 1 if the guard adds 1% or more. It has never run on a GPU; with small sizes it runs on a CPU.
 """
