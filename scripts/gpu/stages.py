@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -60,12 +60,13 @@ def run(stage: Stage, environment: Mapping[str, str]) -> str:
 
 
 def run_all(stages: Sequence[Stage], environment: Mapping[str, str]) -> bool:
-    """Whether something passed and nothing failed."""
-    verdicts, lines = set(), []
+    """Whether something passed and nothing failed. Time that earlier stages left can double a limit."""
+    verdicts, lines, due = set(), [], time.monotonic()
     for stage in stages:
-        print(f"\n== {stage.name}, at most {stage.seconds:g} s", flush=True)
-        started = time.monotonic()
-        verdicts.add(verdict := run(stage, environment))
+        started, due = time.monotonic(), due + stage.seconds
+        seconds = min(max(due - started, stage.seconds), 2 * stage.seconds)
+        print(f"\n== {stage.name}, at most {seconds:.0f} s", flush=True)
+        verdicts.add(verdict := run(replace(stage, seconds=seconds), environment))
         lines.append(f"{stage.name}: {verdict} after {time.monotonic() - started:.0f} s")
         print(f"== {lines[-1]}", flush=True)
     print("\nSummary", *lines, sep="\n  ", flush=True)

@@ -65,10 +65,10 @@ def test_a_stage_that_fails_crashes_or_hangs_hides_nothing(check, tmp_path, capf
     for name, text in scripts.items():
         (tmp_path / name).write_text(text)
     stages = [
-        check.Stage("crashes", 60, check.tests(str(tmp_path / "test_sample.py"))),
-        check.Stage("lacks", 60, check.tests(str(tmp_path / "test_lacking.py"))),
         check.Stage("hangs", 4, [str(tmp_path / "stuck.py")]),
         check.Stage("ignores signals", 2.5, [str(tmp_path / "deaf.py")]),
+        check.Stage("crashes", 60, check.tests(str(tmp_path / "test_sample.py"))),
+        check.Stage("lacks", 60, check.tests(str(tmp_path / "test_lacking.py"))),
         check.Stage("last", 60, [str(tmp_path / "last.py")]),
     ]
     environment = check.environment(tmp_path)
@@ -77,7 +77,14 @@ def test_a_stage_that_fails_crashes_or_hangs_hides_nothing(check, tmp_path, capf
     for expected in [
         *("passed test_good speed: high", "FAILED test_broken", "ValueError: wrong answer"),
         *("skipped test_elsewhere needs a Blackwell GPU", "hangs: TIMED OUT", "needs a_compiled_package"),
-        *("lacks: skipped", "crashes: FAILED", "ignores signals: TIMED OUT", "the last word", "last: passed"),
+        *(
+            "lacks: skipped",
+            "crashes: FAILED",
+            "ignores signals: TIMED OUT",
+            "the last word",
+            "last: passed",
+            "last, at most 120 s",
+        ),
     ]:
         assert expected in output
     assert 'stuck.py", line 1' in errors
