@@ -33,10 +33,10 @@ def plan(gpus: int) -> list[Stage]:
         if "\n@pytest.mark.gpu" in path.read_text("utf-8") and path.name != "test_device_paths.py"
     ]
     return [
-        Stage("training", 75, tests("tests/guard/training/test_device_paths.py")),
-        Stage("step-time", 105, [*step_time, "--guard-only"]),
-        Stage("nccl", 75, on_ranks, ranks=min(max(gpus, 2), MOST_RANKS)),
-        Stage("nccl-alone", 45, on_ranks, ranks=1),
+        Stage("training", 110, tests("tests/guard/training/test_device_paths.py")),
+        Stage("step-time", 90, [*step_time, "--guard-only"]),
+        Stage("nccl", 60, on_ranks, ranks=min(max(gpus, 2), MOST_RANKS)),
+        Stage("nccl-alone", 40, on_ranks, ranks=1),
         *(Stage(path.stem.removeprefix("test_"), 300, tests(str(path), "-m", "gpu")) for path in marked),
         Stage("comparison", 400, [*step_time, "--rounds=6"]),
         Stage("faults", 540, faults if gpus else [*faults, "--faults", "weight-flip"]),
