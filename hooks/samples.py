@@ -62,11 +62,11 @@ def unnoticed(layer: torch.nn.Module, warn: Callable[[str], None]) -> Iterator[N
         warn(f"cannot sample {type(layer).__name__} layers ({type(error).__name__}: {error})")
 
 
-def _table(rows: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Micro-batches may differ in size. The statistics pass over the NaN that fills up the shorter rows."""
-    if len({len(row) for row in rows}) == 1:
+def table(rows: Sequence[torch.Tensor], padding: float = math.nan) -> torch.Tensor:
+    """Stack rows that may differ in length. The statistics pass over a NaN."""
+    if len({len(row) for row in rows}) == 1:  # padding takes a kernel for each row
         return torch.stack(list(rows))
-    return pad_sequence(list(rows), batch_first=True, padding_value=math.nan)
+    return pad_sequence(list(rows), batch_first=True, padding_value=padding)
 
 
 def _sizes(values: torch.Tensor) -> torch.Tensor:
@@ -74,8 +74,8 @@ def _sizes(values: torch.Tensor) -> torch.Tensor:
     return values.abs().nan_to_num_(-1, math.inf)
 
 
-def _row(table: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
-    return table.index_select(0, at)[0]  # indexing by a single number would wait for the device
+def _row(rows: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
+    return rows.index_select(0, at)[0]  # indexing by a single number would wait for the device
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Sample:
     @staticmethod
     def worst(samples: Sequence["Sample"]) -> "Sample":
         """The one that its scale makes greatest."""
-        values, scales = _table([s.values for s in samples]), torch.stack([s.scale for s in samples])
+        values, scales = table([s.values for s in samples]), torch.stack([s.scale for s in samples])
         at = (_sizes(values).amax(1) * scales).argmax(0, keepdim=True)
         return replace(samples[0], values=_row(values, at), scale=_row(scales, at))
 
@@ -137,8 +137,8 @@ class DynamicSample:
         at = _sizes(ends).amax(1).argmax(0, keepdim=True)
         return replace(
             samples[0],
-            values=_row(_table([s.values for s in samples]), at),
-            peaks=_row(_table(peaks), at) if peaks else None,
+            values=_row(table([s.values for s in samples]), at),
+            peaks=_row(table(peaks), at) if peaks else None,
             ends=_row(ends, at),
             block_size=max(s.block_size for s in samples),
         )

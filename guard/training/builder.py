@@ -146,7 +146,9 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
     if options.port is not None and ranks.is_rank0:
         from fp8guard.daemon.process import start
 
-        daemon.callback(start(run_dir, options.port, warn=warn).close)
+        server = daemon.enter_context(contextlib.closing(start(run_dir, options.port, warn=warn)))
+        if server.url is not None:
+            console.say(f"the run's page is at {server.url}")
 
     # The guard's own state.
     engine, trust, fallbacks = Engine(rules, topology.own_tensors), Trust(), Bf16Fallbacks()

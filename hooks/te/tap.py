@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from fp8guard.hooks.samples import table
 from fp8guard.hooks.te import private
 
 # Updates kept one by one for a rerun. Beyond this they are folded into their extremes.
@@ -43,7 +44,7 @@ class Updates:
         if len(self.amaxes) == 1:
             return self.amaxes[0][None], self.scales[0][None]
         # Modules register at their first forward, so a buffer can grow within a step.
-        amax, scale = (torch.nn.utils.rnn.pad_sequence(rows, True) for rows in (self.amaxes, self.scales))
+        amax, scale = table(self.amaxes, 0), table(self.scales, 0)
         used, product = amax != 0, amax * scale
         order = torch.arange(1, len(amax) + 1, device=amax.device)[:, None]
         lowest = product.masked_fill(~used, torch.inf).argmin(0)
