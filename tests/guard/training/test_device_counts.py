@@ -8,7 +8,7 @@ from tests.support.simulated_device import LAUNCH, TO_DEVICE, TO_HOST, WAIT, Sim
 
 # The most kernels that the guard launches in a step of 1 and of 8 micro-batches, with the gradient norm.
 LAUNCHES = {
-    "delayed": (59, 207),
+    "delayed": (59, 175),
     "current": (62, 190),
     "block": (92, 368),
     "2 experts": (49, 179),
