@@ -3,6 +3,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint requirements/pins.txt
 OLDEST_TE := 2.5.0
 export OMP_NUM_THREADS ?= 1
+# Packages are installed without bytecode. Unless their first import may cache it, every process compiles torch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-oldest-te test-oldest-trainers test-install view lint bench faults causes healthy collapse finetune audit dashboards signals gpu-check
 
