@@ -4,6 +4,7 @@ import ast
 import hashlib
 import math
 import re
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
@@ -49,6 +50,8 @@ _HABITS = {
     r"[^\x20-\x7e]": "Use plain ASCII, such as `>=`, `-` and straight quotes.",
 }
 _UNKNOWN = tree.Number(math.nan)  # stands in for a faulty part, so that the rest is checked too
+# Edits load in a thread, and on Python 3.11.7 two calls of `ast.parse` at once can raise SystemError.
+_PARSING = threading.Lock()
 
 T = TypeVar("T")
 
@@ -138,7 +141,8 @@ class _Parser:
                 self._refuse(found.start(), f"{found[0]!r} is not part of the rule language. {remedy}")
                 return None
         try:
-            root = ast.parse(self.text, mode="eval").body
+            with _PARSING:
+                root = ast.parse(self.text, mode="eval").body
             if _depth(root) <= MAX_DEPTH:
                 return root
         except SyntaxError as error:

@@ -1,10 +1,15 @@
 """Live reload. `Edits` is polled by hand, so that only one test depends on the clock."""
 
+import ast
+import gc
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
 from fp8guard.rules import RuleError, RuleSet, RuleWatcher, load_rules
+from fp8guard.rules.syntax import parse_condition
 from fp8guard.rules.watcher import SETTLED, SETTLED_IF_DRASTIC, Edits
 
 FIRST = "rules:\n  - {name: a, when: loss > 1, action: skip}\n"
@@ -159,3 +164,24 @@ def test_a_pack_has_nothing_to_watch():
     watcher = RuleWatcher(load_rules("olmo"))
     assert watcher.take() is None
     watcher.close()
+
+
+def test_two_threads_can_parse_at_once():
+    text, others = "loss > 2 * mean(loss, 64) + 3 * std(loss, 64)", []
+
+    def parse_in_another_thread(*_):
+        """Only a garbage collection can pause a thread inside `ast.parse`."""
+        if sys._getframe(1).f_code is ast.parse.__code__ and len(others) < 20:
+            others.append(pool.submit(parse_condition, text, {}))
+            wait(others, timeout=0.02)
+
+    thresholds = gc.get_threshold()
+    with ThreadPoolExecutor(1) as pool:
+        gc.callbacks.append(parse_in_another_thread)
+        gc.set_threshold(1, 10**6, 10**6)
+        try:
+            own = parse_condition(text, {})
+        finally:
+            gc.set_threshold(*thresholds)
+            gc.callbacks.remove(parse_in_another_thread)
+    assert others and own.usable and all(other.result().usable for other in others)
