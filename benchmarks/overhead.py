@@ -24,7 +24,7 @@ import torch
 import fp8guard
 from fp8guard import demo
 from fp8guard.hooks.rotation import IN_TURN_WITH_AMAX
-from fp8guard.training.metrics import pace
+from fp8guard.training.measure import sampling_interval as pace
 from fp8guard.training.state import snapshots
 
 torch.set_num_threads(1)

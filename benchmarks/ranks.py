@@ -34,7 +34,7 @@ import fp8guard
 from fp8guard.hooks import reference
 from fp8guard.record import Recorder
 from fp8guard.training.checkpoint import writer
-from fp8guard.training.checkpoint.planning import Planner
+from fp8guard.training.checkpoint.planning import WritePlanner
 from fp8guard.training.checkpoint.reader import Stored
 from fp8guard.training.checkpoint.sharding import Place
 from fp8guard.training.consensus import reduce, scale_mismatch
@@ -239,7 +239,7 @@ def checkpoint_costs(size, count, folder):
         place = Place((2 * size, 8), (2 * rank, 0), (2, 8), b"one mesh")
         tensors = {name: torch.randn(place.sizes) for name in names}
         contents.append(writer.Contents(tensors, dict.fromkeys(names, place), {}, {}))
-        planners.append(Planner())
+        planners.append(WritePlanner())
     (first, memory), (later, _) = (save(folder / name, planners, contents) for name in ("first", "later"))
 
     def load():

@@ -18,7 +18,8 @@ import numpy as np
 from playwright.sync_api import sync_playwright
 
 from fp8guard.record import Recorder, RunReader
-from fp8guard.report import page_data, write_report
+from fp8guard.report import write_report
+from fp8guard.report.run import page_data
 
 RUNS = {"small": (8, 1000, 3), "large": (1000, 1_000_000, 100)}  # layers, steps, incidents
 SIGNALS = ("amax", "scale", "overflow_ratio", "range_bits", "underflow_fraction", "overflow_fraction")

@@ -9,17 +9,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fp8guard.rules import (
-    SAMPLED_SIGNALS,
-    TENSOR_KINDS,
-    Engine,
-    Frame,
-    Rule,
-    RuleError,
-    RuleSet,
-    load_rules,
-    parse_rules,
-)
+from fp8guard.rules import RuleError, load_rules, parse_rules
+from fp8guard.rules.catalog import SAMPLED_SIGNALS, TENSOR_KINDS
+from fp8guard.rules.engine import Engine
+from fp8guard.rules.ruleset import Rule, RuleSet
+from fp8guard.rules.verdict import Frame
 
 SPIKE = "loss > {} * median(loss, 16) and loss > median(loss, 16) + {} * noise(loss, 64)"
 RUN_RULES = [

@@ -77,7 +77,7 @@ def audit(
     `compute_loss` enters the autocast and returns one batch's loss, the same batch on every call. A list
     of such functions gives several batches. The model is left as it was. See docs/audit.md.
     """
-    from fp8guard.training.audit import audit_model
+    from fp8guard.auditing.standalone import audit_model
 
     return audit_model(model, compute_loss, budget, process_group)
 

@@ -9,12 +9,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fp8guard.incidents.grouping import CLOSE_STEPS
 from fp8guard.logs import Log, Point
 from fp8guard.record import Recorder
-from fp8guard.record.grouping import CLOSE_STEPS
 from fp8guard.record.jsonfiles import Json
-from fp8guard.rules import RUN_SIGNALS, TENSOR_SIGNALS, Engine, Frame, RuleSet, Verdict
+from fp8guard.rules.catalog import RUN_SIGNALS, TENSOR_SIGNALS
+from fp8guard.rules.engine import Engine
+from fp8guard.rules.ruleset import RuleSet
 from fp8guard.rules.tree import can_hold
+from fp8guard.rules.verdict import Frame, Verdict
 
 _FLUSH_EVERY = 4096  # a replay outruns the recorder's thread, which would drop what it cannot queue
 

@@ -8,7 +8,7 @@ from fp8guard.rules.ruleset import Budget
 from fp8guard.rules.verdict import Verdict
 
 
-class Ledger:
+class Budgets:
     def __init__(self, budgets: Iterable[Budget]) -> None:
         self._budgets = {budget.action: budget for budget in budgets}
         self._taken: dict[str, deque[int]] = {action: deque() for action in self._budgets}

@@ -36,7 +36,7 @@ class Signal:
 
 
 @dataclass(frozen=True)
-class Action:
+class ActionSpec:
     name: str
     done: str
     """How an explanation says that it was taken."""
@@ -291,27 +291,29 @@ _SIGNALS = (
 
 # A healthy run may switch precision, cut the rate or save on a schedule, so running out of those only alerts.
 _ACTIONS = (
-    Action("alert", "raised an alert", passive=True, folds=True),
-    Action("skip", "skipped", drops_update=True, diagnosed=True, folds=True, strength=1,
-           budget=(50, 100, "rollback")),
-    Action("rescale", "reset the scales of {layers}", diagnosed=True, folds=True, strength=2,
-           budget=(50, 200, "bf16"), command="reset the scales of these layers, or of all",
-           takes_layers=True),
-    Action("bf16", "moved {layers} to BF16", diagnosed=True, guess=True, strength=4,
-           budget=(100, 200, "alert"), command="run these layers, or all, outside FP8", takes_layers=True),
-    Action("fp8", "returned {layers} to FP8", opens_incident=False,
-           budget=(50, 200, "alert"), command="return these layers, or all, to FP8", takes_layers=True),
-    Action("recipe", "moved {layers} to a safer recipe", strength=3, budget=(100, 200, "alert"),
-           command="run these layers, or all, in a safer recipe (see --to)", takes_layers=True),
-    Action("restore-recipe", "returned {layers} to the run's own recipe", opens_incident=False,
-           budget=(50, 200, "alert"), command="return these layers, or all, to their own recipe",
-           takes_layers=True),
-    Action("rollback", "rolled back", drops_update=True, diagnosed=True, guess=True, strength=5,
-           budget=(5, 500, "stop"), command="restore the newest trusted snapshot"),
-    Action("lr", "lowered the learning rate", folds=True, strength=3, budget=(50, 200, "alert")),
-    Action("checkpoint", "saved a checkpoint", passive=True, opens_incident=False,
-           budget=(20, 100, "alert"), command="save the newest trusted state to disk"),
-    Action("stop", "stopped the run", drops_update=True, command="save the evidence and stop training"),
+    ActionSpec("alert", "raised an alert", passive=True, folds=True),
+    ActionSpec("skip", "skipped", drops_update=True, diagnosed=True, folds=True, strength=1,
+               budget=(50, 100, "rollback")),
+    ActionSpec("rescale", "reset the scales of {layers}", diagnosed=True, folds=True, strength=2,
+               budget=(50, 200, "bf16"), command="reset the scales of these layers, or of all",
+               takes_layers=True),
+    ActionSpec("bf16", "moved {layers} to BF16", diagnosed=True, guess=True, strength=4,
+               budget=(100, 200, "alert"),
+               command="run these layers, or all, outside FP8", takes_layers=True),
+    ActionSpec("fp8", "returned {layers} to FP8", opens_incident=False,
+               budget=(50, 200, "alert"), command="return these layers, or all, to FP8", takes_layers=True),
+    ActionSpec("recipe", "moved {layers} to a safer recipe", strength=3, budget=(100, 200, "alert"),
+               command="run these layers, or all, in a safer recipe (see --to)", takes_layers=True),
+    ActionSpec("restore-recipe", "returned {layers} to the run's own recipe", opens_incident=False,
+               budget=(50, 200, "alert"), command="return these layers, or all, to their own recipe",
+               takes_layers=True),
+    ActionSpec("rollback", "rolled back", drops_update=True, diagnosed=True, guess=True, strength=5,
+               budget=(5, 500, "stop"), command="restore the newest trusted snapshot"),
+    ActionSpec("lr", "lowered the learning rate", folds=True, strength=3,
+               budget=(50, 200, "alert")),
+    ActionSpec("checkpoint", "saved a checkpoint", passive=True, opens_incident=False,
+               budget=(20, 100, "alert"), command="save the newest trusted state to disk"),
+    ActionSpec("stop", "stopped the run", drops_update=True, command="save the evidence and stop training"),
 )
 # fmt: on
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fp8guard.rules.budgets import Ledger
+from fp8guard.rules.budgets import Budgets
 from fp8guard.rules.catalog import (
     ACTION_SPECS,
     CHECK_SIGNALS,
@@ -42,7 +42,7 @@ class Engine:
     def restart(self) -> None:
         """Forget everything, as for a fresh run."""
         rules = self.rules.rules
-        self._ledger = Ledger(self.rules.budgets)
+        self._ledger = Budgets(self.rules.budgets)
         usable = [rule for rule in rules if self.tensors or rule.scope != "tensor"]
         self._windows = WindowPool(usable)
         self._evaluators = [Evaluator(rule, self.tensors, self._windows.of_rules[rule]) for rule in usable]
@@ -237,7 +237,7 @@ class Engine:
 
     def forget_actions(self) -> None:
         """Reset streaks, cooldowns, escalation and budgets. Every window stays."""
-        self._ledger = Ledger(self.rules.budgets)
+        self._ledger = Budgets(self.rules.budgets)
         for evaluator in self._evaluators:
             evaluator.forget_actions()
 

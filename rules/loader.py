@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from fp8guard.rules.catalog import is_built_in
-from fp8guard.rules.checks import RuleEntry
 from fp8guard.rules.document import Document, read_bytes
 from fp8guard.rules.namespace import Namespace, RuleFile
 from fp8guard.rules.problems import Problem, RuleError
+from fp8guard.rules.rule_builder import RuleEntry
 from fp8guard.rules.ruleset import DEFAULT_BUDGETS, Rule, RuleSet
 from fp8guard.rules.schema import MAX_RULES, FileSection
 from fp8guard.rules.sources import PACKS, pack_names

@@ -51,9 +51,9 @@ def compile_quantity(node: tree.Quantity, windows: Windows) -> Callable[[Frame],
     match node:
         case tree.Number(value):
             return lambda frame: value
-        case tree.Signal("step"):
+        case tree.SignalValue("step"):
             return lambda frame: float(frame.step)
-        case tree.Signal(name):
+        case tree.SignalValue(name):
             return lambda frame: frame.run.get(name, NAN)
         case tree.Statistic(_, signal, length, least):
             return windows[signal, length].reader(node.measure, least)
@@ -113,8 +113,8 @@ def _comparison(node: tree.Compare, windows: Windows) -> Callable[[Frame], bool]
     compare = COMPARISONS[node.operator]
     left, right = compile_quantity(node.left, windows), compile_quantity(node.right, windows)
     match node.left, node.right:  # the usual shapes, with fewer calls
-        case tree.Signal(name), tree.Number(threshold) if name != "step":
+        case tree.SignalValue(name), tree.Number(threshold) if name != "step":
             return lambda frame: compare(frame.run.get(name, NAN), threshold)
-        case tree.Signal(name), _ if name != "step":
+        case tree.SignalValue(name), _ if name != "step":
             return lambda frame: name in frame.run and compare(frame.run[name], right(frame))
     return lambda frame: compare(left(frame), right(frame))

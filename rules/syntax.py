@@ -198,7 +198,11 @@ class _Parser:
                 return self._test(name, argument, negated)
         known = len(self.mistakes)
         flag = self.quantity(node)
-        if len(self.mistakes) == known and not isinstance(flag, tree.Signal) and not self._reads_faulty(node):
+        if (
+            len(self.mistakes) == known
+            and not isinstance(flag, tree.SignalValue)
+            and not self._reads_faulty(node)
+        ):
             self._refuse(
                 node, f"`{self._source(node)}` is a number, not a condition. Compare it with something."
             )
@@ -215,7 +219,7 @@ class _Parser:
         if (
             name == "isfinite"
             and negated
-            and isinstance(value, tree.Signal)
+            and isinstance(value, tree.SignalValue)
             and not tree.reads_tensors(value)
         ):
             return tree.AnyOf((test, tree.IsNan(value.name)))
@@ -299,7 +303,7 @@ class _Parser:
         if node.id in FUNCTIONS and node.id not in _ALSO_SIGNALS:
             return self._refuse(node, f"`{node.id}` is a function and needs arguments.")
         self.signals.setdefault(node.id, self.indent + node.col_offset)
-        return tree.Signal(node.id)
+        return tree.SignalValue(node.id)
 
     def _call(self, node: ast.Call, name: str) -> tree.Quantity:
         if name in WINDOW_FUNCTIONS:

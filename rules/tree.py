@@ -16,7 +16,7 @@ class Number:
 
 
 @dataclass(frozen=True)
-class Signal:
+class SignalValue:
     """A signal's present value."""
 
     name: str
@@ -78,7 +78,7 @@ class AnyOf:
     parts: tuple[Condition, ...]
 
 
-Quantity = Number | Signal | Statistic | Apply
+Quantity = Number | SignalValue | Statistic | Apply
 Condition = Compare | IsNan | CauseIn | AllOf | AnyOf
 Node = Quantity | Condition
 
@@ -95,7 +95,7 @@ def walk(node: Node) -> Iterator[Node]:
 
 
 def present_signals(node: Node) -> set[str]:
-    return {part.name for part in walk(node) if isinstance(part, Signal)}
+    return {part.name for part in walk(node) if isinstance(part, SignalValue)}
 
 
 def optional_signals(node: Node) -> set[str]:
@@ -133,7 +133,7 @@ def reads_cause(node: Node) -> bool:
 def can_hold(node: Node, signals: Container[str]) -> bool:
     """Whether a condition can hold, or a quantity have a value, if there are only these signals."""
     match node:
-        case Signal(name) | IsNan(name):
+        case SignalValue(name) | IsNan(name):
             return name in signals
         case Statistic():
             return can_hold(node.source, signals) if node.source else node.signal in signals

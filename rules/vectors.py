@@ -53,7 +53,7 @@ class VectorCompiler:
     def quantity(self, node: tree.Quantity) -> Measure:
         if tree.reads_tensors(node):
             match node:
-                case tree.Signal(name):
+                case tree.SignalValue(name):
                     return lambda frame, where: frame.tensors.get(name, self._missing)[where]
                 case tree.Statistic(_, signal, length, least):
                     window, measure = self._windows[signal, length], node.measure

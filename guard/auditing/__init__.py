@@ -1,4 +1,7 @@
-"""The result of an audit: which layers should leave low precision, and the files that apply it."""
+"""The audit: measure what low precision costs each layer, and plan which layers should leave it.
+
+`procedure` measures, and needs torch. `plan` holds the result, and does not.
+"""
 
 from fp8guard.auditing.findings import Gap, LayerScore
 from fp8guard.auditing.plan import Plan

@@ -6,8 +6,8 @@ from typing import Literal
 import numpy as np
 
 from fp8guard.auditing.findings import HARMLESS_CASTS, STANDARD_ERRORS, Findings, Gap
-from fp8guard.dashboards.page import Banner, Line, Plot, Tile, plots_page
 from fp8guard.record.summary import printable
+from fp8guard.report.page import Banner, Line, Plot, Tile, plots_page
 
 _ROWS = 12
 _ROWS_BESIDE_PLAN = 3

@@ -4,7 +4,7 @@ import time
 
 from fp8guard.auditing.plan import Plan
 from fp8guard.errors import GuardError
-from fp8guard.record import RunReader
+from fp8guard.incidents.reader import RunReader
 
 # The journal and the trainer's answer are written by different threads, so either may come first.
 _PATIENCE_SECONDS = 30.0

@@ -13,12 +13,12 @@ _ROUNDING = 1e-9
 _CURVE_POINTS = 100
 
 
-class Choice(NamedTuple):
+class Selection(NamedTuple):
     layers: list[LayerScore]
     curve: list[tuple[float, float]]
 
 
-def choose(layers: Sequence[LayerScore], budget: float) -> Choice:
+def choose(layers: Sequence[LayerScore], budget: float) -> Selection:
     limit = budget + _ROUNDING
     # The choices so far that no cheaper one beats, by cost, and how each came from the round before.
     costs, gains = np.zeros(1), np.zeros(1)
@@ -40,4 +40,4 @@ def choose(layers: Sequence[LayerScore], budget: float) -> Choice:
             chosen.append(layer)
     budgets = np.union1d(np.arange(_CURVE_POINTS + 1) / _CURVE_POINTS, [budget])
     left = (1 - gains[np.searchsorted(costs, budgets + _ROUNDING, "right") - 1]).clip(0).round(6)
-    return Choice(chosen[::-1], list(zip(budgets.tolist(), left.tolist(), strict=True)))
+    return Selection(chosen[::-1], list(zip(budgets.tolist(), left.tolist(), strict=True)))

@@ -7,7 +7,7 @@ from urllib.parse import quote
 from fp8guard.daemon.notices import Notice
 from fp8guard.daemon.refusal import Refusal
 from fp8guard.daemon.samples import label
-from fp8guard.daemon.watch import Look
+from fp8guard.daemon.watch import RunView
 from fp8guard.dashboards.grafana import Grafana, GrafanaError
 from fp8guard.errors import GuardError
 
@@ -29,7 +29,7 @@ class Annotations:
         incident = notice.incident
         return f"{notice.stage} {incident.last_step} {len(incident.events)}" if incident else notice.stage
 
-    def deliver(self, look: Look, pending: Sequence[Notice]) -> Iterator[Sequence[Notice]]:
+    def deliver(self, look: RunView, pending: Sequence[Notice]) -> Iterator[Sequence[Notice]]:
         # Grafana cuts a tag at its second colon, so the dashboards look for the name without any.
         name = label(look.health.run)
         tags = ["fp8guard", f"run:{name}", f"name:{quote(name, safe='')}"]

@@ -6,7 +6,7 @@ user. "Peak" is the worst over the last `PEAK_SECONDS` of steps, so that one bad
 
 from dataclasses import dataclass
 
-from fp8guard.record.concerns import KINDS
+from fp8guard.incidents.concerns import KINDS
 from fp8guard.rules.catalog import SIGNALS, Signal
 
 PEAK_SECONDS = 60.0

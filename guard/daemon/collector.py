@@ -10,12 +10,12 @@ from prometheus_client.registry import Collector
 import fp8guard
 from fp8guard.daemon.gpu_watch import GpuWatch
 from fp8guard.daemon.layer_metrics import LayerMetrics
-from fp8guard.daemon.log_once import Complaint
+from fp8guard.daemon.log_once import LogOnce
 from fp8guard.daemon.notifier import Notifier
 from fp8guard.daemon.run_metrics import add_run
 from fp8guard.daemon.samples import Samples, label
 from fp8guard.daemon.settings import Settings
-from fp8guard.daemon.watch import Runs, Watch
+from fp8guard.daemon.watch import RunFollower, Runs
 
 _RUNS_WITH_LAYERS = 4  # all runs together get this many times one run's cap on layers
 
@@ -23,9 +23,9 @@ _RUNS_WITH_LAYERS = 4  # all runs together get this many times one run's cap on 
 class GuardCollector(Collector):
     def __init__(self, settings: Settings, runs: Runs, gpus: GpuWatch, notifiers: Sequence[Notifier]) -> None:
         self._settings, self._runs, self._gpus, self._notifiers = settings, runs, gpus, notifiers
-        self._layers: WeakKeyDictionary[Watch, LayerMetrics] = WeakKeyDictionary()
+        self._layers: WeakKeyDictionary[RunFollower, LayerMetrics] = WeakKeyDictionary()
         self._mutex = threading.Lock()
-        self._complaint = Complaint()
+        self._complaint = LogOnce()
 
     def collect(self) -> Iterable[Metric]:
         samples = Samples()

@@ -10,12 +10,12 @@ from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from fp8guard.daemon import xids
-from fp8guard.daemon.log_once import Complaint
+from fp8guard.daemon.log_once import LogOnce
 from fp8guard.daemon.nvml import Gpu, NoDriver, Nvml
 from fp8guard.daemon.run_metrics import ranks_of
 from fp8guard.daemon.samples import Samples, label
 from fp8guard.daemon.settings import NODE_VARIABLE
-from fp8guard.daemon.watch import Look, Runs, Watch
+from fp8guard.daemon.watch import RunFollower, Runs, RunView
 from fp8guard.record import directory, inbox
 from fp8guard.record.jsonfiles import Json, write_json
 from fp8guard.record.worker import Worker
@@ -62,7 +62,7 @@ def _signals(gpu: Gpu) -> dict[str, float]:
 class _Feed:
     """Writes the latest readings to one run's inbox. Nothing waits, so a stalled run delays no other."""
 
-    def __init__(self, unwritable: Complaint) -> None:
+    def __init__(self, unwritable: LogOnce) -> None:
         self._unwritable = unwritable
         self._worker = Worker(self._write, "fp8guard-gpus")
 
@@ -89,8 +89,8 @@ class GpuWatch:
         self._nvml, self._due = Nvml(), 0.0
         self._readings: tuple[float, list[Gpu], list[tuple[Gpu, str, str]]] = (0.0, [], [])
         self._baselines: dict[tuple[str, float], dict[tuple[int, str], float]] = {}
-        self._feeds: WeakKeyDictionary[Watch, _Feed] = WeakKeyDictionary()
-        self._no_driver, self._unwritable = Complaint(), Complaint()
+        self._feeds: WeakKeyDictionary[RunFollower, _Feed] = WeakKeyDictionary()
+        self._no_driver, self._unwritable = LogOnce(), LogOnce()
 
     def poll(self) -> None:
         # The last look, so that a stall does not reset the baselines and hide the errors that came during it.
@@ -121,7 +121,7 @@ class GpuWatch:
             self._no_driver.make(f"no GPU readings on this node: {error}", logging.INFO)
             return []
 
-    def _match(self, gpus: list[Gpu], look: Look) -> list[tuple[Gpu, str]]:
+    def _match(self, gpus: list[Gpu], look: RunView) -> list[tuple[Gpu, str]]:
         by_uuid = {_bare(gpu.uuid): gpu for gpu in gpus if gpu.uuid}
         nameless = next((gpu for gpu in gpus if gpu.lost and not gpu.uuid), None)
         ranks = [rank for rank in ranks_of(look.info) if rank.get("gpu_uuid")] if gpus else []
@@ -137,7 +137,7 @@ class GpuWatch:
         return matched
 
     def _feed(
-        self, watch: Watch, gpus: Iterable[Gpu], baseline: dict[tuple[int, str], float], taken: float
+        self, watch: RunFollower, gpus: Iterable[Gpu], baseline: dict[tuple[int, str], float], taken: float
     ) -> None:
         readings, uuids = [], []
         for gpu in gpus:

@@ -7,14 +7,13 @@ from itertools import compress
 import numpy as np
 
 from fp8guard.daemon.catalogue import LAYER_SIGNALS
-from fp8guard.daemon.peaks import Readings
+from fp8guard.daemon.peaks import RecentSignals
 from fp8guard.daemon.run_metrics import MAX_INCIDENTS
 from fp8guard.daemon.samples import Samples, label
-from fp8guard.daemon.watch import Look
-from fp8guard.record.health import severity
+from fp8guard.daemon.watch import RunView
+from fp8guard.incidents.health import severity
 from fp8guard.record.table import Array, worst
-from fp8guard.rules import TENSOR_KINDS
-from fp8guard.rules.catalog import SAMPLED_SIGNALS
+from fp8guard.rules.catalog import SAMPLED_SIGNALS, TENSOR_KINDS
 
 # Added to a layer's severity. The last keeps healthy layers from trading places at every scrape,
 # which would leave Prometheus with broken series of them all.
@@ -27,7 +26,7 @@ class LayerMetrics:
     def __init__(self) -> None:
         self._exported: set[str] = set()
 
-    def add(self, samples: Samples, run: str, look: Look, most: int) -> int:
+    def add(self, samples: Samples, run: str, look: RunView, most: int) -> int:
         """Export at most `most` layers, and return how many that was."""
         started = look.state.get("started", 0.0)  # earlier shards are of ranks that this process lacks
         readings = [shard for shard in look.shards if shard.latest.heads["time"][0] >= started]
@@ -71,7 +70,7 @@ def _mask(layers: list[str], names: Iterable[str]) -> Array:
     return np.array([layer in wanted for layer in layers], bool)
 
 
-def _gather(layers: list[str], readings: list[Readings], bf16: Array) -> dict[str, Array]:
+def _gather(layers: list[str], readings: list[RecentSignals], bf16: Array) -> dict[str, Array]:
     """For each signal, layers x TENSOR_KINDS: the worst over parts and ranks."""
     position = {layer: index for index, layer in enumerate(layers)}
     values = {

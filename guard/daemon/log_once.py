@@ -16,7 +16,7 @@ def _escape(record: logging.LogRecord) -> bool:
 log.addFilter(_escape)
 
 
-class Complaint:
+class LogOnce:
     def __init__(self) -> None:
         self.message: str | None = None
         self._mutex = threading.Lock()  # a poll and a scrape give up on a stalled run at the same moment

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from fp8guard.daemon.watch import Look
-from fp8guard.explanation import explain
-from fp8guard.record import Incident
+from fp8guard.daemon.watch import RunView
+from fp8guard.incidents.explanation import explain
+from fp8guard.incidents.incident import Incident
 
 
 @dataclass(frozen=True)
@@ -19,14 +19,14 @@ class Notice:
     end: float | None = None
     incident: Incident | None = None
 
-    def story(self, look: Look) -> str:
+    def story(self, look: RunView) -> str:
         """A few lines of plain text, in the words of `fp8guard explain`."""
         if self.incident is None:
             return self.summary
         return explain(self.incident, distributed=look.info.get("world_size", 1) != 1).text
 
 
-def notices(look: Look) -> list[Notice]:
+def notices(look: RunView) -> list[Notice]:
     """Oldest first."""
     found = [
         Notice(
@@ -43,7 +43,7 @@ def notices(look: Look) -> list[Notice]:
     return sorted(found + _process_notices(look), key=lambda notice: notice.start)
 
 
-def _process_notices(look: Look) -> list[Notice]:
+def _process_notices(look: RunView) -> list[Notice]:
     found, process, open_ = [], 0, False
     began = look.run_events[0]["time"] if look.run_events else 0.0  # an earlier run's death is no restart
     for event in look.events:

@@ -9,12 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from fp8guard.daemon.log_once import Complaint
+from fp8guard.daemon.log_once import LogOnce
 from fp8guard.daemon.notices import Notice, notices
 from fp8guard.daemon.refusal import Refusal
-from fp8guard.daemon.watch import Look, Runs, Watch
+from fp8guard.daemon.watch import RunFollower, Runs, RunView
+from fp8guard.incidents.health import duration
 from fp8guard.record import directory
-from fp8guard.record.health import duration
 from fp8guard.record.jsonfiles import read_json, write_json
 from fp8guard.record.lock import Lock, LockedError
 from fp8guard.record.worker import Worker, run_all
@@ -33,7 +33,7 @@ class Sink(Protocol):
     def version(self, notice: Notice) -> str:
         """A notice is delivered again when this changes."""
 
-    def deliver(self, look: Look, pending: Sequence[Notice]) -> Iterator[Sequence[Notice]]:
+    def deliver(self, look: RunView, pending: Sequence[Notice]) -> Iterator[Sequence[Notice]]:
         """Yield the notices as the other side accepts them. Errors must not quote a secret."""
 
 
@@ -72,11 +72,12 @@ class Notifier:
     def __init__(self, sink: Sink, runs: Runs) -> None:
         self.sink, self._runs = sink, runs
         self.delivered = self.failures = 0
-        self._progress: dict[Watch, _Progress] = {}
-        self._workers: dict[Watch, Worker] = {}  # the note of what was delivered is on the run's file system
+        self._progress: dict[RunFollower, _Progress] = {}
+        # The note of what was delivered is on the run's file system, which may stall.
+        self._workers: dict[RunFollower, Worker] = {}
         self._final = False
         self._gate = _Gate()
-        self._unwritable, self._undelivered = Complaint(), Complaint()
+        self._unwritable, self._undelivered = LogOnce(), LogOnce()
 
     @property
     def refused(self) -> bool:
@@ -93,7 +94,7 @@ class Notifier:
             del self._progress[gone]
         run_all(self._workers.values(), _PATIENCE_SECONDS)
 
-    def _notify(self, watch: Watch) -> None:
+    def _notify(self, watch: RunFollower) -> None:
         if (look := watch.last_look) is None:
             return
         progress = self._progress.get(watch)
@@ -115,7 +116,7 @@ class Notifier:
             when = f" in {duration(error.seconds)}" if isinstance(error, Refusal) and error.seconds else ""
             self._undelivered.make(f"cannot notify {self.sink.name}: {error}. Will retry{when}.")
 
-    def _catch_up(self, watch: Watch, look: Look, progress: _Progress) -> bool:
+    def _catch_up(self, watch: RunFollower, look: RunView, progress: _Progress) -> bool:
         """Whether nothing is pending any more."""
         cursor = watch.path / directory.DAEMON / f"{self.sink.name}.json"
         with contextlib.ExitStack() as stack:
@@ -140,7 +141,7 @@ class Notifier:
                     self._deliver(look, pending, progress)
                 return is_open
 
-    def _deliver(self, look: Look, pending: Sequence[Notice], progress: _Progress) -> None:
+    def _deliver(self, look: RunView, pending: Sequence[Notice], progress: _Progress) -> None:
         try:
             for accepted in self.sink.deliver(look, pending):
                 progress.delivered.update({notice.key: self.sink.version(notice) for notice in accepted})

@@ -19,29 +19,29 @@ _FIRST = np.zeros(1, np.intp)
 
 
 @dataclass(frozen=True)
-class Readings:
+class RecentSignals:
     peak: Table
     """One row: the window's rows merged."""
     latest: Table
     """One row: the last reading of each signal and member, however old."""
 
 
-class Window:
+class PeakTracker:
     """Follows one folder of rows, in memory that does not depend on how fast they come."""
 
     def __init__(self, folder: Path) -> None:
         self._tail = Tail(folder, since=time.time() - PEAK_SECONDS - _BUCKET_SECONDS)
         self._buckets: Table | None = None
         self._latest: Table | None = None
-        self._readings: Readings | None = None
+        self._readings: RecentSignals | None = None
 
-    def poll(self) -> Readings | None:
+    def poll(self) -> RecentSignals | None:
         """None until there is a row. The result never changes, so a scrape needs no lock to use it."""
         for rows in self._tail.poll():
             self._readings = None
             self._add(rows.summarized())
         if self._readings is None and self._buckets and self._latest:
-            self._readings = Readings(self._buckets.merged(_FIRST), self._latest)
+            self._readings = RecentSignals(self._buckets.merged(_FIRST), self._latest)
         return self._readings
 
     def _add(self, rows: Table) -> None:

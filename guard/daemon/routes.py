@@ -9,13 +9,14 @@ from weakref import WeakKeyDictionary
 from prometheus_client.registry import Collector
 
 from fp8guard.daemon import exposition
-from fp8guard.daemon.pages import message_page, runs_page
 from fp8guard.daemon.run_pages import RunPages
 from fp8guard.daemon.settings import Settings
-from fp8guard.daemon.watch import Runs, Watch, refresh
-from fp8guard.record import RunReader
+from fp8guard.daemon.watch import RunFollower, Runs, refresh
+from fp8guard.incidents.reader import RunReader
 from fp8guard.record.jsonfiles import Json, encode
 from fp8guard.record.search import no_answer
+from fp8guard.report import run as report
+from fp8guard.report.run_list import message_page, runs_page
 
 _CACHE_SECONDS = 1.0
 _RUN_ROUTES = ("", "data.json", "status.json")
@@ -45,7 +46,7 @@ def failure(path: str, status: HTTPStatus, message: str) -> Response:
 class Routes:
     def __init__(self, settings: Settings, runs: Runs, collector: Collector) -> None:
         self._settings, self._runs, self._collector = settings, runs, collector
-        self._pages: WeakKeyDictionary[Watch, RunPages[Response]] = WeakKeyDictionary()
+        self._pages: WeakKeyDictionary[RunFollower, RunPages[Response]] = WeakKeyDictionary()
 
     def get(self, target: str) -> Response:
         url = urlsplit(target)
@@ -91,7 +92,7 @@ class Routes:
             )
         return _html(runs_page(runs) if runs else message_page(f"No run in {self._runs.root} yet."))
 
-    def _run(self, watch: Watch, route: str, query: str) -> Response:
+    def _run(self, watch: RunFollower, route: str, query: str) -> Response:
         refresh([watch])
         if (look := watch.look) is None:
             return failure(route, HTTPStatus.SERVICE_UNAVAILABLE, watch.error or "")
@@ -104,8 +105,6 @@ class Routes:
 def _draw(reader: RunReader, route: str, query: str) -> Response:
     if route == "status.json":
         return _json(reader.health().to_json())
-    from fp8guard import report  # brings in plotly, which a daemon that is only scraped never needs
-
     if not route:
         return _html(report.page_html(reader, live=True))
     asked = dict(parse_qsl(query, errors="surrogateescape"))

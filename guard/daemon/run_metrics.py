@@ -6,13 +6,15 @@ from collections import Counter
 import numpy as np
 
 from fp8guard.daemon.samples import Samples, label
-from fp8guard.daemon.watch import Look
-from fp8guard.explanation import explain
-from fp8guard.record import concerns, incidents, totals
-from fp8guard.record.health import STATUSES
+from fp8guard.daemon.watch import RunView
+from fp8guard.incidents import concerns
+from fp8guard.incidents import incident as incidents
+from fp8guard.incidents.explanation import explain
+from fp8guard.incidents.health import STATUSES
+from fp8guard.record import totals
 from fp8guard.record.jsonfiles import Json, number
 from fp8guard.record.table import SUMMARY, Array, Table
-from fp8guard.rules import ACTIONS
+from fp8guard.rules.catalog import ACTIONS
 
 MAX_INCIDENTS = 20
 MAX_RANKS = 16
@@ -49,7 +51,7 @@ _SPEED = {
 _HAVE_METRICS = {*_LATEST.values(), *_PEAKS.values(), *_MEANS.values(), "guard_seconds", "tokens"}
 
 
-def add_run(samples: Samples, run: str, look: Look) -> None:
+def add_run(samples: Samples, run: str, look: RunView) -> None:
     health, state, info = look.health, look.state, look.info
     described = (health.mode, info.get("rules"), state.get("recipe") or info.get("recipe"), state.get("host"))
     samples.add("run_info", (run, *map(label, described)), 1)
@@ -101,7 +103,7 @@ def _over_window(peak: Table) -> dict[str, float]:
     return values
 
 
-def _add_journal(samples: Samples, run: str, look: Look) -> None:
+def _add_journal(samples: Samples, run: str, look: RunView) -> None:
     health = look.health
     for action in ACTIONS:
         samples.add("actions_total", (run, action), health.actions.get(action, 0))

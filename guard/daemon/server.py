@@ -9,7 +9,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
-from fp8guard.daemon.log_once import Complaint
+from fp8guard.daemon.log_once import LogOnce
 from fp8guard.daemon.routes import Response, Routes, failure
 
 
@@ -17,7 +17,7 @@ class Server(ThreadingHTTPServer):
     def __init__(self, listener: socket.socket, routes: Routes) -> None:
         super().__init__(listener.getsockname()[:2], _Handler, bind_and_activate=False)
         self.socket.close()
-        self.socket, self.routes, self.complaint = listener, routes, Complaint()
+        self.socket, self.routes, self.complaint = listener, routes, LogOnce()
         self.scraped = -math.inf  # when the last scrape that was answered began, by `time.monotonic`
 
     def handle_error(self, request: Any, client_address: Any) -> None:

@@ -9,7 +9,7 @@ from functools import partial
 
 from fp8guard.daemon.collector import GuardCollector
 from fp8guard.daemon.gpu_watch import GpuWatch
-from fp8guard.daemon.log_once import Complaint, log
+from fp8guard.daemon.log_once import LogOnce, log
 from fp8guard.daemon.notifier import Notifier, Sink
 from fp8guard.daemon.routes import Routes
 from fp8guard.daemon.server import Server
@@ -77,7 +77,7 @@ class Service:
         return time.monotonic() - self._server.scraped
 
     def _repeat(self, task: Callable[[], object]) -> None:
-        complaint = Complaint()
+        complaint = LogOnce()
         while not self._stop.is_set():
             try:
                 task()

@@ -7,11 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fp8guard.daemon.log_once import Complaint
-from fp8guard.daemon.peaks import Readings, Window
+from fp8guard.daemon.log_once import LogOnce
+from fp8guard.daemon.peaks import PeakTracker, RecentSignals
 from fp8guard.daemon.settings import Settings
 from fp8guard.errors import GuardError
-from fp8guard.record import Health, Incident, RunReader, directory
+from fp8guard.incidents.health import Health
+from fp8guard.incidents.incident import Incident
+from fp8guard.incidents.reader import RunReader
+from fp8guard.record import directory
 from fp8guard.record.jsonfiles import Json
 from fp8guard.record.names import distinct_names
 from fp8guard.record.search import Search, Stamp, no_answer, stamp
@@ -26,7 +29,7 @@ _QUIET = logging.INFO  # `serve` prints these; a trainer has had its one warning
 
 
 @dataclass(frozen=True)
-class Look:
+class RunView:
     """A run at one moment."""
 
     reader: RunReader
@@ -35,8 +38,8 @@ class Look:
     info: Json
     events: list[Json]
     incidents: list[Incident]
-    signals: Readings | None
-    shards: list[Readings]
+    signals: RecentSignals | None
+    shards: list[RecentSignals]
     run_events: list[Json]
     """`events` without those of earlier runs in the same directory."""
     commands: list[Incident]
@@ -52,19 +55,19 @@ class _Follower:
 
     def __init__(self, name: str, path: Path, settings: Settings) -> None:
         self._name, self._path, self._settings = name, path, settings
-        self.result: Look | str = no_answer(path)
+        self.result: RunView | str = no_answer(path)
         self.worker = Worker(self._refresh, "fp8guard-watch", quick=PATIENCE_SECONDS)
-        self._windows: dict[Path, Window] = {}
+        self._windows: dict[Path, PeakTracker] = {}
         self._stamps: dict[str, Stamp] = {}
 
     def _refresh(self) -> None:
         try:
-            self.result = self._look(self.result if isinstance(self.result, Look) else None)
+            self.result = self._look(self.result if isinstance(self.result, RunView) else None)
         except Exception as error:  # one broken run must not blind the daemon to the others
             known = isinstance(error, GuardError)
             self.result = str(error) if known else f"cannot read {self._path}: {error!r}"
 
-    def _look(self, old: Look | None) -> Look:
+    def _look(self, old: RunView | None) -> RunView:
         names = (directory.MANIFEST, directory.SESSION, directory.STATE, directory.JOURNAL)
         stamps = {name: stamp(self._path / name) for name in names}
         changed = {name for name in names if stamps[name] != self._stamps.get(name)}
@@ -86,17 +89,17 @@ class _Follower:
         incidents = [one for one in told if one.outcome != "commanded"]
         commands = [one for one in told if one.outcome == "commanded"]
         readings = [one for one in shards if one]
-        return Look(
+        return RunView(
             reader, health, state, info, events, incidents, signals, readings, reader.run_events(), commands
         )
 
-    def _poll_windows(self) -> list[Readings | None]:
+    def _poll_windows(self) -> list[RecentSignals | None]:
         folders = [self._path / directory.SIGNALS, *sorted((self._path / directory.TENSORS).glob("rank-*"))]
-        self._windows = {folder: self._windows.get(folder) or Window(folder) for folder in folders}
+        self._windows = {folder: self._windows.get(folder) or PeakTracker(folder) for folder in folders}
         return [window.poll() for window in self._windows.values()]
 
 
-class Watch:
+class RunFollower:
     """One run. `look` is None while it cannot be read, and `error` then says why. Neither reads a file.
 
     `name` is its place under the root, which its URL has. `title` is what metrics and messages call it.
@@ -107,16 +110,16 @@ class Watch:
         self.title = ""  # until it has been told from the others
         self._follower = _Follower(name, path, settings)
         self._retry_seconds = _RETRY_SECONDS
-        self._unreadable, self._damage = Complaint(), Complaint()
+        self._unreadable, self._damage = LogOnce(), LogOnce()
 
     @property
-    def look(self) -> Look | None:
+    def look(self) -> RunView | None:
         return None if self._stalled else self.last_look
 
     @property
-    def last_look(self) -> Look | None:
+    def last_look(self) -> RunView | None:
         """Even if the file system has stalled since."""
-        if not isinstance(look := self._follower.result, Look):
+        if not isinstance(look := self._follower.result, RunView):
             return None
         return replace(look, health=replace(look.health, run=self.title)) if self.title else look
 
@@ -147,7 +150,7 @@ class Watch:
                 self._damage.make(" ".join(look.health.problems), _QUIET)
 
 
-def refresh(watches: Sequence[Watch]) -> None:
+def refresh(watches: Sequence[RunFollower]) -> None:
     """Bring each up to date, or find that it does not answer."""
     run_all([watch.worker() for watch in watches], PATIENCE_SECONDS)
     for watch in watches:
@@ -161,18 +164,18 @@ class Runs:
         self._settings = settings
         self.root = settings.root
         self._mutex = threading.Lock()
-        self._watches: dict[str, Watch] = {}
+        self._watches: dict[str, RunFollower] = {}
         self._search, self._search_due = Search(self.root), 0.0
-        self._too_many = Complaint()
+        self._too_many = LogOnce()
 
-    def watches(self) -> dict[str, Watch]:
+    def watches(self) -> dict[str, RunFollower]:
         """By name, the most recently written first."""
         with self._mutex:
             if time.monotonic() >= self._search_due or not self._watches:
                 self._find()
             return self._watches
 
-    def refresh(self) -> list[Watch]:
+    def refresh(self) -> list[RunFollower]:
         watches = list(self.watches().values())
         refresh(watches)
         readers = {watch.name: look.reader for watch in watches if (look := watch.last_look)}
@@ -187,7 +190,7 @@ class Runs:
             self._too_many.make(f"{self.root} has {len(found)} runs; following the {MAX_RUNS} most recent")
         known = {watch.path: watch for watch in self._watches.values()}
         self._watches = {
-            name: known.get(path) or Watch(name, path, self._settings)
+            name: known.get(path) or RunFollower(name, path, self._settings)
             for name, path in list(found.items())[:MAX_RUNS]
         }
         pause = _SEARCH_SECONDS * max(1.0, self._search.folders / _FOLDERS_A_SEARCH)

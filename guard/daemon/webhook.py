@@ -13,7 +13,7 @@ from typing import Any
 
 from fp8guard.daemon.notices import Notice
 from fp8guard.daemon.refusal import Refusal
-from fp8guard.daemon.watch import Look
+from fp8guard.daemon.watch import RunView
 from fp8guard.errors import GuardError
 from fp8guard.record.summary import printable
 
@@ -65,7 +65,7 @@ class Webhook:
     def version(self, notice: Notice) -> str:
         return notice.stage
 
-    def deliver(self, look: Look, pending: Sequence[Notice]) -> Iterator[Sequence[Notice]]:
+    def deliver(self, look: RunView, pending: Sequence[Notice]) -> Iterator[Sequence[Notice]]:
         health = look.health
         lines = [f"fp8guard: {health.run}: {health.title.lower()}"]
         if look.alive and all(notice.summary != health.message for notice in pending):

@@ -14,14 +14,15 @@ import fp8guard
 from fp8guard.demo import collapse
 from fp8guard.demo.faults import ActivationPoison, OutlierChannel, WeightFlip
 from fp8guard.demo.training import CLIP, ClipAndSkip, Run, Trainable
-from fp8guard.record import Incident, RunReader
+from fp8guard.incidents.incident import Incident
+from fp8guard.incidents.reader import RunReader
 
 STEPS = 240
 FAULTS = (ActivationPoison(step=70), OutlierChannel(step=130), WeightFlip(step=190))
 
 
 @dataclass(frozen=True)
-class Result:
+class DemoResult:
     guarded_loss: float
     unguarded_loss: float
     bf16_layers: tuple[str, ...]
@@ -60,15 +61,15 @@ def _train(label: str, run: Trainable, steps: int, update: Callable[[Tensor], ob
     return run.validation_loss()
 
 
-def compare(run_dir: Path) -> Result:
+def compare(run_dir: Path) -> DemoResult:
     return _compare(lambda: Run(faults=FAULTS), STEPS, run_dir)
 
 
-def compare_collapse(run_dir: Path) -> Result:
+def compare_collapse(run_dir: Path) -> DemoResult:
     return _compare(collapse.CollapsingRun, collapse.STEPS, run_dir)
 
 
-def _compare(new_run: Callable[[], Trainable], steps: int, run_dir: Path) -> Result:
+def _compare(new_run: Callable[[], Trainable], steps: int, run_dir: Path) -> DemoResult:
     run = new_run()
     with fp8guard.attach(
         run.model, run.optimizer, run_dir=run_dir, clip_grad_norm=CLIP, snapshot_every=10
@@ -77,4 +78,4 @@ def _compare(new_run: Callable[[], Trainable], steps: int, run_dir: Path) -> Res
         bf16_layers = tuple(guard.bf16_layers)
     twin = new_run()
     unguarded_loss = _train("unguarded", twin, steps, ClipAndSkip(twin))
-    return Result(guarded_loss, unguarded_loss, bf16_layers, tuple(RunReader(run_dir).incidents()))
+    return DemoResult(guarded_loss, unguarded_loss, bf16_layers, tuple(RunReader(run_dir).incidents()))

@@ -1,5 +1,5 @@
 """What this machine and this Python can do for an FP8 run, found without loading torch here."""
 
-from fp8guard.doctor.findings import Check, Checkup, examine
+from fp8guard.doctor.findings import Check, DoctorReport, examine
 
-__all__ = ["Check", "Checkup", "examine"]
+__all__ = ["Check", "DoctorReport", "examine"]

@@ -28,12 +28,12 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Checkup:
+class DoctorReport:
     versions: dict[str, str]
     checks: list[Check]
 
 
-def examine(timeout: float) -> Checkup:
+def examine(timeout: float) -> DoctorReport:
     """`timeout` is in seconds, for each child process."""
     installed = [
         name for name in ("torch", "transformer_engine", "torchao") if importlib.util.find_spec(name)
@@ -56,7 +56,7 @@ def examine(timeout: float) -> Checkup:
         _torchao(libraries.get("torchao"), versions.get("torchao", ""), "transformer_engine" in installed),
         _nvml(answers["nvml"]),
     ]
-    return Checkup(versions, checks + outdated)
+    return DoctorReport(versions, checks + outdated)
 
 
 def _requirements() -> Iterator[tuple[str, str]]:

@@ -35,7 +35,7 @@ class Stream:
     signals: set[str] = field(default_factory=set)  # all that its rows hold
 
 
-class Choice:
+class ColumnChoice:
     def __init__(self, spool: Spool, vocabulary: Vocabulary) -> None:
         self._spool, self._vocabulary = spool, vocabulary
         self._positions = [{name: at for at, name in enumerate(shape.names)} for shape in spool.shapes]

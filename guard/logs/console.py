@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 
 from fp8guard.logs.json_scanner import decode, respelt
 from fp8guard.logs.names import Vocabulary
-from fp8guard.logs.notes import Note, Tally
+from fp8guard.logs.notes import FaultNotes, Note
 from fp8guard.logs.numbers import decimal_mark, parse_number
 from fp8guard.logs.rows import Records, Row, Shape
-from fp8guard.logs.templates import NUMBER, Reading, study
+from fp8guard.logs.templates import NUMBER, ParsedLine, study
 
 _HEAD_LINES = 2000
 _BLOCK_LINES = 500
@@ -76,10 +76,10 @@ class _Reader:
         self._vocabulary, self._decimal = vocabulary, decimal
         self._records, self._is_json_lines = Records(vocabulary), False
         self._studied = functools.lru_cache(maxsize=1 << 13)(self._study)
-        self._malformed = Tally()
-        self.block, self.tally = _Block(), Tally()
+        self._malformed = FaultNotes()
+        self.block, self.tally = _Block(), FaultNotes()
 
-    def _study(self, texts: tuple[str, ...]) -> tuple[Reading | None, bool]:
+    def _study(self, texts: tuple[str, ...]) -> tuple[ParsedLine | None, bool]:
         return study(texts, self._vocabulary), _RANK.search("0".join(texts)) is not None
 
     def notes(self) -> Iterator[str]:

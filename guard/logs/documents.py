@@ -18,7 +18,7 @@ import numpy as np
 from fp8guard.logs import files, json_scanner
 from fp8guard.logs.json_scanner import DAMAGED, REMARK, Scanner
 from fp8guard.logs.names import TRAINING, VALIDATION, Vocabulary, words
-from fp8guard.logs.notes import Note, Tally
+from fp8guard.logs.notes import FaultNotes, Note
 from fp8guard.logs.rows import Records, Row, as_number
 
 _DEPTH = 16
@@ -56,7 +56,7 @@ class _Document:
         self._settings: dict[tuple[str, ...], dict[str, Any]] = {}
         self._headings: list[str] = []
         self._records = Records(vocabulary)
-        self.tally = Tally()
+        self.tally = FaultNotes()
 
     def _at(self, path: tuple[str, ...]) -> _Series:
         return self._series.get(path) or self._series.setdefault(path, _Series(path))

@@ -4,14 +4,14 @@ import math
 from array import array
 from collections import Counter
 
-from fp8guard.logs.layouts import Layout, Missing
-from fp8guard.logs.notes import Tally, at_step
+from fp8guard.logs.layouts import Missing, RowLayout
+from fp8guard.logs.notes import FaultNotes, at_step
 
 
 class Gaps:
     """A log that gives its loss on every tenth step has gaps of nine. Only longer ones are remarked on."""
 
-    def __init__(self, tally: Tally) -> None:
+    def __init__(self, tally: FaultNotes) -> None:
         self._tally = tally
         self._lengths: Counter[int] = Counter()
         self._firsts: dict[int, float | None] = {}  # where each length was first seen
@@ -24,7 +24,7 @@ class Gaps:
             return []
         return [None if math.isnan(step) else step for step in self._open]
 
-    def no_loss(self, layout: Layout, step: float | None) -> None:
+    def no_loss(self, layout: RowLayout, step: float | None) -> None:
         missing = layout.missing
         if step is None or self._step is None:
             setting = not self._lengths and (layout.form != "record" or step is None)  # before the first loss

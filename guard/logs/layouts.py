@@ -4,7 +4,7 @@ from collections import defaultdict
 from enum import IntEnum
 from typing import NamedTuple
 
-from fp8guard.logs.choice import POSITIONS, Choice, Stream
+from fp8guard.logs.choice import POSITIONS, ColumnChoice, Stream
 from fp8guard.logs.rows import Form, Shape, Spool
 
 
@@ -17,7 +17,7 @@ class Missing(IntEnum):
     NULL = 3  # and the row gives the loss as null
 
 
-class Layout(NamedTuple):
+class RowLayout(NamedTuple):
     """Each whole number is a position in the row."""
 
     loss: int | None
@@ -43,7 +43,7 @@ class _Habits(NamedTuple):
     repeats: bool
 
 
-def _habits(stream: Stream, choice: Choice, spool: Spool) -> _Habits:
+def _habits(stream: Stream, choice: ColumnChoice, spool: Spool) -> _Habits:
     usual = max(stream.shapes, key=spool.counts.__getitem__)
     ranked = any(role.signal == "rank" for role in choice.roles[usual].values())
     steps = choice.sample(stream.counter, stream.shapes) if stream.counter else []
@@ -66,7 +66,9 @@ def _missing(shape: Shape, val_losses: list[str], habits: _Habits, best: Stream)
     return Missing.YES if complete and len(present) > 1 else Missing.NO
 
 
-def _layout(index: int, stream: Stream | None, habits: _Habits, choice: Choice, spool: Spool) -> Layout:
+def _layout(
+    index: int, stream: Stream | None, habits: _Habits, choice: ColumnChoice, spool: Spool
+) -> RowLayout:
     """`habits` are those of the best stream if the shape is in none."""
     (names, form, _, rounded), roles = spool.shapes[index], choice.roles[index]
     printed = form != "record"
@@ -83,7 +85,7 @@ def _layout(index: int, stream: Stream | None, habits: _Habits, choice: Choice, 
         columns = {signal: name for signal, name in columns.items() if signal == "val_loss"}
     rare = spool.counts[index] <= max(1, habits.rows // 100) < habits.rows
     present = set(names) - {"rank"}
-    return Layout(
+    return RowLayout(
         loss=names.index(stream.shapes[index]) if stream else None,
         step=None if counter is None else (names.index(counter), roles[counter].scale),
         epoch=next(map(names.index, by_signal["epoch"]), None),
@@ -100,7 +102,7 @@ def _layout(index: int, stream: Stream | None, habits: _Habits, choice: Choice, 
     )
 
 
-def lay_out(choice: Choice, spool: Spool) -> list[Layout]:
+def lay_out(choice: ColumnChoice, spool: Spool) -> list[RowLayout]:
     owners: dict[int, tuple[Stream | None, _Habits]] = {}
     for stream in choice.streams:
         owners |= dict.fromkeys(stream.shapes, (stream, _habits(stream, choice, spool)))

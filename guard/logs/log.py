@@ -12,19 +12,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fp8guard.errors import GuardError
+from fp8guard.incidents.reader import RunReader
 from fp8guard.logs import files
-from fp8guard.logs.choice import Choice, NoLoss
+from fp8guard.logs.choice import ColumnChoice, NoLoss
 from fp8guard.logs.console import read_console
 from fp8guard.logs.documents import NotJson, is_document, read_document
 from fp8guard.logs.layouts import lay_out
 from fp8guard.logs.names import Vocabulary
-from fp8guard.logs.notes import Note, Tally
+from fp8guard.logs.notes import FaultNotes, Note
 from fp8guard.logs.order import in_order
 from fp8guard.logs.points import Point, assemble
 from fp8guard.logs.rows import Row, Spool
 from fp8guard.logs.tables import find_table, read_table
 from fp8guard.logs.tensorboard import is_events, read_events
-from fp8guard.record import RunReader, directory, is_run
+from fp8guard.record import directory
+from fp8guard.record.directory import is_run
 from fp8guard.record.table import TensorName
 
 _TITLE_LINES = 50
@@ -169,7 +171,7 @@ def _file_log(path: Path, vocabulary: Vocabulary, stack: contextlib.ExitStack) -
     for format_, rows in _readings(path, vocabulary, notes.append):
         try:
             spool = stack.enter_context(contextlib.closing(Spool(rows)))
-            return _chosen_log(format_, spool, Choice(spool, vocabulary), list(dict.fromkeys(notes)))
+            return _chosen_log(format_, spool, ColumnChoice(spool, vocabulary), list(dict.fromkeys(notes)))
         except NotJson:
             notes[:] = ["The file begins as JSON and goes on as something else, so it was read line by line."]
             continue
@@ -184,7 +186,7 @@ def _file_log(path: Path, vocabulary: Vocabulary, stack: contextlib.ExitStack) -
     raise GuardError(failure)
 
 
-def _chosen_log(format_: str, spool: Spool, choice: Choice, notes: list[str]) -> Log:
+def _chosen_log(format_: str, spool: Spool, choice: ColumnChoice, notes: list[str]) -> Log:
     layouts, best = lay_out(choice, spool), choice.streams[0]
     columns = {"loss": ", ".join(dict.fromkeys(stream.name for stream in choice.streams))}
     if best.counter:
@@ -197,7 +199,7 @@ def _chosen_log(format_: str, spool: Spool, choice: Choice, notes: list[str]) ->
     notes += itertools.islice(choice.passed_over(), _LISTED)
 
     def points() -> Iterator[Point]:
-        tally = Tally()
+        tally = FaultNotes()
         yield from assemble(in_order(spool, layouts, tally), tally)
         notes.extend([text for text in tally.notes() if text not in notes])
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 Note = Callable[[str], None]
 
 
-class Tally:
+class FaultNotes:
     """Gives one note for each kind of fault, however often it occurs."""
 
     def __init__(self) -> None:

@@ -13,14 +13,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fp8guard.logs.layouts import Layout
-from fp8guard.logs.notes import Tally, at_step
+from fp8guard.logs.layouts import RowLayout
+from fp8guard.logs.notes import FaultNotes, at_step
 from fp8guard.logs.rows import Spool
 
 _LARGEST_STEP = 2**53
 _UNSORTED = 0.05  # the share of rows that go back, in a log that is in no order at all
 
-Entry = tuple[Layout, Sequence[float], float | None]  # a row and its step
+Entry = tuple[RowLayout, Sequence[float], float | None]  # a row and its step
 Floats = NDArray[np.float64]
 Indexes = NDArray[np.intp]
 
@@ -30,7 +30,7 @@ class Ordered(NamedTuple):
     interleaved: bool = False  # several writers gave each step
 
 
-def _entry(layout: Layout, values: Sequence[float]) -> Entry:
+def _entry(layout: RowLayout, values: Sequence[float]) -> Entry:
     return layout, values, None if layout.step is None else values[layout.step[0]] * layout.step[1]
 
 
@@ -38,7 +38,7 @@ def is_step(step: float) -> bool:
     return abs(step) < _LARGEST_STEP
 
 
-def _in_file_order(spool: Spool, layouts: Sequence[Layout]) -> Iterator[Entry]:
+def _in_file_order(spool: Spool, layouts: Sequence[RowLayout]) -> Iterator[Entry]:
     return (_entry(layouts[index], values) for index, values in spool)
 
 
@@ -89,7 +89,7 @@ def _restarts_by_rank(places: list[int], ranks: list[float]) -> Iterator[int]:
         latest[rank] = place
 
 
-def _runs(steps: Floats, epochs: Floats, ranks: Floats, tally: Tally) -> tuple[Indexes, bool]:
+def _runs(steps: Floats, epochs: Floats, ranks: Floats, tally: FaultNotes) -> tuple[Indexes, bool]:
     """The run that each loss belongs to, and whether writers are interleaved in them."""
     places = np.unique(epochs + 1j * steps, return_inverse=True)[1]  # complex numbers sort as pairs
     back = np.flatnonzero(np.diff(places) < 0) + 1
@@ -118,7 +118,7 @@ def _columns(entries: Iterator[Entry]) -> Floats:
     return np.frombuffer(cells).reshape(-1, 4).T
 
 
-def _goes_back(spool: Spool, layouts: Sequence[Layout]) -> bool:
+def _goes_back(spool: Spool, layouts: Sequence[RowLayout]) -> bool:
     """Most logs never do, and need no memory for sorting."""
     counters = [None if layout.loss is None else layout.step for layout in layouts]
     previous = -math.inf
@@ -130,7 +130,7 @@ def _goes_back(spool: Spool, layouts: Sequence[Layout]) -> bool:
     return False
 
 
-def in_order(spool: Spool, layouts: Sequence[Layout], tally: Tally) -> Ordered:
+def in_order(spool: Spool, layouts: Sequence[RowLayout], tally: FaultNotes) -> Ordered:
     if not _goes_back(spool, layouts):
         return Ordered(_in_file_order(spool, layouts))
     steps, epochs, ranks, has_loss = _columns(_in_file_order(spool, layouts))

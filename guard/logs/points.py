@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from fp8guard.logs.gaps import Gaps
-from fp8guard.logs.layouts import Layout
-from fp8guard.logs.notes import Tally, at_step
+from fp8guard.logs.layouts import RowLayout
+from fp8guard.logs.notes import FaultNotes, at_step
 from fp8guard.logs.order import Entry, Ordered, is_step
 from fp8guard.record.table import Array
 
@@ -19,7 +19,7 @@ class Point(NamedTuple):
     tensors: Mapping[str, Array] = {}
 
 
-def _without_strays(entries: Iterable[Entry], tally: Tally) -> Iterator[Entry]:
+def _without_strays(entries: Iterable[Entry], tally: FaultNotes) -> Iterator[Entry]:
     """A doubtful row counts only if the run goes on from it, or if the loss stops being finite there."""
     stray = "A line that lacks the usual fields was left out"
     held: Entry | None = None
@@ -102,7 +102,7 @@ def _same(loss: float, other: float) -> bool:
 
 
 class _Assembler:
-    def __init__(self, interleaved: bool, tally: Tally) -> None:
+    def __init__(self, interleaved: bool, tally: FaultNotes) -> None:
         self._interleaved, self._tally = interleaved, tally
         self.point: Point | None = None  # still open to rows that follow it
         self._clock = _Clock()
@@ -124,7 +124,7 @@ class _Assembler:
             self._early_step = step
         self._early = signals | self._early
 
-    def _merged(self, layout: Layout, values: Sequence[float], step: float, run: dict[str, float]) -> bool:
+    def _merged(self, layout: RowLayout, values: Sequence[float], step: float, run: dict[str, float]) -> bool:
         """Whether the row gives the open point again, as another rank or a redrawn bar does."""
         counters = tuple(map(values.__getitem__, layout.counters))
         if self.point is None or step != self._written:
@@ -156,7 +156,7 @@ class _Assembler:
         return True
 
     def add(
-        self, layout: Layout, values: Sequence[float], step: float | None, run: dict[str, float]
+        self, layout: RowLayout, values: Sequence[float], step: float | None, run: dict[str, float]
     ) -> Point | None:
         """Take a row with a training loss. Returns the point that this completes."""
         loss = run["loss"]
@@ -204,7 +204,7 @@ class _Assembler:
         return self.point
 
 
-def assemble(ordered: Ordered, tally: Tally) -> Iterator[Point]:
+def assemble(ordered: Ordered, tally: FaultNotes) -> Iterator[Point]:
     assembler, gaps = _Assembler(ordered.interleaved, tally), Gaps(tally)
     for layout, values, step in _without_strays(ordered.entries, tally):
         signals = {signal: values[position] * scale for signal, position, scale in layout.signals}

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from fp8guard.logs.names import VALIDATION, VALUE_KEYS, Vocabulary
-from fp8guard.logs.notes import Note, Tally
+from fp8guard.logs.notes import FaultNotes, Note
 from fp8guard.logs.numbers import decimal_mark, is_blank, parse_count, parse_number
 from fp8guard.logs.rows import Row, Shape
 
@@ -47,7 +47,7 @@ def _split(lines: Iterable[str], delimiter: str, width: int) -> Iterator[list[st
 
 
 @dataclass
-class Table:
+class TextTable:
     header: list[str]
     delimiter: str
     header_line: int  # counted from 1
@@ -78,7 +78,7 @@ def _losses(header: list[str], rows: Iterator[list[str]], vocabulary: Vocabulary
     return numbers or ["0"] if cells and (begins_well or unfit <= len(numbers)) else []
 
 
-def find_table(lines: Iterator[str], vocabulary: Vocabulary, within: int | None) -> Table | None:
+def find_table(lines: Iterator[str], vocabulary: Vocabulary, within: int | None) -> TextTable | None:
     """The first header that names a loss and has numbers below it, in the first `within` lines."""
     ahead = deque(itertools.islice(lines, _LOOKAHEAD))
     for number in itertools.count(1) if within is None else range(1, within + 1):
@@ -96,7 +96,7 @@ def find_table(lines: Iterator[str], vocabulary: Vocabulary, within: int | None)
             rows = _split(ahead, delimiter, len(headers[delimiter]))
             if losses := _losses(headers[delimiter], rows, vocabulary):
                 body = itertools.chain(ahead, lines)
-                return Table(headers[delimiter], delimiter, number, body, decimal_mark(losses))
+                return TextTable(headers[delimiter], delimiter, number, body, decimal_mark(losses))
     return None
 
 
@@ -143,9 +143,9 @@ class _Columns:
         return Shape(tuple(map(vocabulary.held_out, fields) if held_out else fields)), list(fields.values())
 
 
-def read_table(table: Table, vocabulary: Vocabulary, note: Note) -> Iterator[Row]:
+def read_table(table: TextTable, vocabulary: Vocabulary, note: Note) -> Iterator[Row]:
     columns, unfit, first = _Columns(table.header, vocabulary), 0, ""
-    tally, width = Tally(), 0
+    tally, width = FaultNotes(), 0
     for number, cells in enumerate(
         _split(table.body, table.delimiter, len(table.header)), table.header_line + 1
     ):

@@ -51,7 +51,7 @@ class Template(NamedTuple):
     has_counter: bool
 
 
-class Reading(NamedTuple):
+class ParsedLine(NamedTuple):
     templates: tuple[Template, ...]  # several where two prints ran together
     continues: bool  # it may be one of the lines below a step's heading
     indented: bool
@@ -187,7 +187,7 @@ def _template(fields: Sequence[Field], form: Form, vocabulary: Vocabulary) -> Te
     )
 
 
-def study(texts: Sequence[str], vocabulary: Vocabulary) -> Reading | None:
+def study(texts: Sequence[str], vocabulary: Vocabulary) -> ParsedLine | None:
     """`texts` are the pieces around a line's numbers. None if the line has nothing of use."""
     if _CODE.search("0".join(texts)):
         return None
@@ -216,6 +216,6 @@ def study(texts: Sequence[str], vocabulary: Vocabulary) -> Reading | None:
     indented = texts[0][:1].isspace() or re.search(r"[:\]](\s{3,}|\s*\t)", "".join(texts[:2])) is not None
     templates = tuple(_template(group, line.form, vocabulary) for group in groups)
     alone = len(groups[0]) == 1 and len(texts) <= 3
-    return Reading(
+    return ParsedLine(
         templates, len(groups) == 1 and (alone or (indented and not templates[0].has_counter)), indented
     )

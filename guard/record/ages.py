@@ -1,11 +1,14 @@
 """How long ago a trainer was heard from and took a step, for a reader whose clock may differ from its own."""
 
 import math
+import socket
 import threading
 import time
 from dataclasses import dataclass
 
 from fp8guard.record.jsonfiles import Json
+
+HEARTBEAT_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,16 @@ class Ages:
     """Seconds since the state was written. Infinite if that is not known."""
     step: float
     """Seconds since the last step, or since the start."""
+
+
+def is_alive(state: Json, locked: bool | None, ages: Ages, *, process_ended: bool) -> bool:
+    if state.get("status", "running") != "running":
+        return False
+    # Some shared file systems show a lock only on the host that holds it.
+    if locked is False and state.get("host") == socket.gethostname():
+        return False
+    # A reader can hold the lock of a trainer that has died.
+    return bool(locked and not process_ended) or ages.heartbeat < HEARTBEAT_SECONDS
 
 
 class _Change:

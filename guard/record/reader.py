@@ -1,4 +1,4 @@
-"""Everything that looks at a run reads it through `RunReader`."""
+"""Read what a run directory stores: its state, journal and signals."""
 
 import os
 import threading
@@ -7,25 +7,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import numpy as np
-
-from fp8guard.record import concerns, directory, grouping, health, incidents, journal, precision
-from fp8guard.record.ages import Ages, AgeTracker
-from fp8guard.record.health import Health, LayerHealth
-from fp8guard.record.incidents import Incident
+from fp8guard.record import directory, journal, precision
+from fp8guard.record.ages import Ages, AgeTracker, is_alive
 from fp8guard.record.jsonfiles import Json, LineFollower, number, read_json
-from fp8guard.record.levels import LossHistory
 from fp8guard.record.lock import has_ended, is_locked
 from fp8guard.record.names import run_name
 from fp8guard.record.precision import PrecisionSpan
 from fp8guard.record.series import Heatmap, RunColumns, RunSeries, TensorSeries
 from fp8guard.record.shard import NO_STEP, Shard, View
-from fp8guard.record.state import read_state, run_started
+from fp8guard.record.state import read_state
 from fp8guard.record.steps import StepRecord, walk
 from fp8guard.record.table import TensorName
 
 
-class RunReader:
+class RecordReader:
     """Reads a run directory, finished or live, and never writes to it.
 
     Every call sees the run as it is now and reads little more than what is new, so keep one reader and call
@@ -33,23 +28,19 @@ class RunReader:
 
     After a restart the step counter may go back. Series, `steps` and `precision` then show the run as it
     now stands: the steps that the restart took back are left out. The journal keeps everything.
-    A process that begins at step 0 begins a new run. Only `events` and `earlier_incidents` tell of the old.
 
     Raises GuardError if `run_dir` is no run directory, or is of a newer format. Damaged parts of a run are
-    skipped and named by `problems`. `stall_seconds` replaces the limit that `health` derives from the pace.
-    `place` is the run's path in a folder of runs, which names a run that was given no name.
+    skipped and named by `problems`. `place` is the run's path in a folder of runs, which names a run that was
+    given no name.
     """
 
-    def __init__(
-        self, run_dir: str | os.PathLike[str], *, stall_seconds: float | None = None, place: str = ""
-    ) -> None:
+    def __init__(self, run_dir: str | os.PathLike[str], *, place: str = "") -> None:
         self.path = Path(run_dir)
         self.manifest = directory.read_manifest(self.path)
         self.name = run_name(run_dir, self.info(), place)
         self.created = number(self.manifest.get("created"), 0.0)
         self.id = str(self.manifest.get("id", Path(os.path.abspath(run_dir)).name))
         """Stays the same across restarts and copies."""
-        self._stall_seconds = stall_seconds
         self._mutex = threading.RLock()
         self._ages = AgeTracker()
         self._journal = LineFollower(self.path / directory.JOURNAL)
@@ -59,8 +50,6 @@ class RunReader:
         self._columns = RunColumns()
         self._lines: list[Json] = []
         self._events: list[Json] = []
-        self._grouped: tuple[object, list[Incident]] = (None, [])
-        self._losses = LossHistory(lambda: self.run_series("loss"))
 
     def info(self) -> Json:
         """What the latest process said of itself at its start: mode, rules, world_size, ranks, versions..."""
@@ -93,7 +82,7 @@ class RunReader:
         except OSError:
             modified = time.time()
         ages = self._ages.ages(state, modified, began)
-        return state, health.is_alive(state, locked, ages, process_ended=has_ended(state)), ages
+        return state, is_alive(state, locked, ages, process_ended=has_ended(state)), ages
 
     def events(self) -> list[Json]:
         """The journal's lines in the order written. Do not change them.
@@ -113,33 +102,6 @@ class RunReader:
                 self._lines, self._events = lines, (self._events if known else []) + new
             folds = map(journal.checked, journal.unwritten_folds(state, self._events))
             return self._events + [fold for fold in folds if fold]
-
-    def run_events(self) -> list[Json]:
-        """`events` without those of earlier runs in this directory."""
-        return self._split_events(self.state())[1]
-
-    def _split_events(self, state: Json) -> tuple[list[Json], list[Json]]:
-        return grouping.split_runs(self._events_with(state), run_started(state))
-
-    def incidents(self, *, by_hand: bool = False) -> list[Incident]:
-        """The run's journal grouped into incidents, oldest first. `by_hand` adds what people commanded."""
-        state, alive, _ = self._look()
-        return self._incidents(self._split_events(state)[1], state, alive, by_hand=by_hand)
-
-    def earlier_incidents(self) -> list[Incident] | None:
-        """Those of earlier runs in this directory, or None if there was no earlier run."""
-        earlier, _ = self._split_events(self.state())
-        return grouping.group(earlier, None, running=False) if earlier else None
-
-    def _incidents(self, events: list[Json], state: Json, alive: bool, *, by_hand: bool) -> list[Incident]:
-        latest = max((event["step"] for event in events), default=0)
-        step = min(state.get("step", 0), latest + incidents.QUIET_STEPS + 1)  # later steps change nothing
-        key = (len(events), events[-1:], state.get("folds"), step, alive)
-        with self._mutex:
-            if key != self._grouped[0]:
-                self._grouped = (key, grouping.group(events, step, running=alive))
-            found = self._losses.judged(self._grouped[1], events, state.get("step"), running=alive)
-        return [one for one in found if by_hand or one.outcome != "commanded"]
 
     def signal_names(self) -> list[str]:
         """The run signals that have been recorded."""
@@ -254,69 +216,6 @@ class RunReader:
             if count > 0:
                 found.append(f"{count:.0f} {what} were not recorded, because the disk was full or too slow.")
         return found
-
-    def health(self, worst_layers: int = 5) -> Health:
-        """The summary behind `fp8guard status`, the page and the metrics.
-
-        With `worst_layers=0` it reads no tensor signals, which is quick enough to do every second.
-        """
-        state, alive, ages = self._look()
-        _, events = self._split_events(state)
-        found = self._incidents(events, state, alive, by_hand=False)
-        standing = concerns.standing(state, events, found)
-        status, message = health.judge(
-            state, alive, found, ages, self._stall_seconds, concerned=bool(standing)
-        )
-        tone, title = health.headline(status, found, standing)
-        layers, worst = state.get("layers", []), tuple[LayerHealth, ...]()
-        if worst_layers:
-            self.signal_names()  # notices damage
-            layers = self.layers()
-            worst = self._worst_layers(layers, state, found, worst_layers)
-        mode = state.get("mode") or self.info().get("mode")
-        return Health(
-            run=self.name,
-            status=status,
-            message=" ".join([message, *(concern.text for concern in standing)]),
-            mode=str(mode) if mode else None,
-            step=state.get("step"),
-            step_time=state.get("step_time"),
-            signals=health.latest_signals(state, status),
-            totals=state.get("totals", {}),
-            layers=len(layers),
-            bf16_layers=tuple(state.get("bf16_layers", ())),
-            worst_layers=worst,
-            actions=incidents.count_actions(filter(incidents.was_applied, events), by_rollbacks=True),
-            observed_actions=incidents.count_actions(
-                e for e in events if not (e["action"] and incidents.was_applied(e))
-            ),
-            steps_lost=incidents.total(events, "steps_lost"),
-            incidents=len(found),
-            last_incident=found[-1] if found else None,
-            problems=tuple(self._problems(state)),
-            recipes=health.moved_recipes(state),
-            tone=tone,
-            title=title,
-            concerns=tuple(standing),
-            error=str(state["error"]) if state.get("error") else None,
-            idle_seconds=ages.step if "step" in state else None,
-        )
-
-    def _worst_layers(
-        self, layers: Sequence[str], state: Json, found: Sequence[Incident], most: int
-    ) -> tuple[LayerHealth, ...]:
-        stop = state.get("step", 0) + 1
-        start = max(0, stop - health.RECENT_STEPS)
-        recent = [one for one in found if one.last_step >= start and one.first_step <= stop]
-        layers = list(
-            dict.fromkeys([*layers, *(one.origin or one.layers[0] for one in recent if one.layers)])
-        )
-        peaks = {}
-        for signal in ("overflow_ratio", "underflow_fraction"):
-            names, values = self.tensor_series(signal, bins=1, start=start, stop=stop).by_layer()
-            known = dict(zip(names, np.fmax.reduce(values, axis=0, initial=np.nan), strict=True))
-            peaks[signal] = np.array([known.get(layer, np.nan) for layer in layers])
-        return health.rank_layers(layers, peaks, state, recent, most)
 
 
 def _tensors_of(views: Iterator[View]) -> list[TensorName]:

@@ -23,8 +23,8 @@ from fp8guard.record.jsonfiles import (
     write_json,
 )
 from fp8guard.record.lock import Lock
-from fp8guard.record.pace import Pace
 from fp8guard.record.state import run_started
+from fp8guard.record.step_clock import StepClock
 from fp8guard.record.store import Limits
 from fp8guard.record.table import TensorName
 from fp8guard.record.totals import Totals
@@ -66,7 +66,7 @@ class Writer:
         self.tensors = TensorBacklog(path / directory.TENSORS / f"rank-{rank:05d}", limits, tensors)
         self.precision: deque[Json] = deque()
         self.dropped_precision = 0
-        self.pace = Pace()
+        self.pace = StepClock()
         self.state: Json = {"status": "running"}
         self._session = {"host": socket.gethostname(), "pid": self._pid, "started": clock()}
         self._info = jsonable(info)

@@ -7,8 +7,8 @@ from typing import Any
 from fp8guard.trainers import _accelerate_shared as steps
 from fp8guard.trainers import settings
 from fp8guard.trainers.trainer_guard import STATE_FILE, TrainerGuard
-from fp8guard.training.judgement.rerun import LossClosure
 from fp8guard.training.options import OptionError
+from fp8guard.training.rerun.runner import LossClosure
 
 
 def attach(accelerator: Any, *, replay: LossClosure | None = None, **options: Any) -> TrainerGuard:

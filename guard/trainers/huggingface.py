@@ -10,9 +10,9 @@ from transformers import Trainer, TrainerCallback
 from fp8guard.errors import GuardError, TrainingStopped
 from fp8guard.trainers import _accelerate_shared as shared
 from fp8guard.trainers import _hub, settings
+from fp8guard.trainers.micro_batches import MicroBatches, count_tokens, fresh
 from fp8guard.trainers.patches import Patches
 from fp8guard.trainers.trainer_guard import STATE_FILE, TrainerGuard
-from fp8guard.trainers.window import Window, count_tokens, fresh
 from fp8guard.training.options import OptionError
 
 
@@ -49,7 +49,7 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
 
     def __init__(self, trainer: Any, options: dict[str, Any], *, replay: bool) -> None:
         self._trainer, self._options, self._replay = trainer, options, replay
-        self._window = Window(summed=True)
+        self._window = MicroBatches(summed=True)
         self._guard: TrainerGuard | None = None
         self._running = False
         self._call: dict[str, Any] = {}

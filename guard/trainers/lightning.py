@@ -13,9 +13,9 @@ import torch
 
 from fp8guard.errors import GuardError
 from fp8guard.trainers import settings
+from fp8guard.trainers.micro_batches import MicroBatches, count_tokens, fresh
 from fp8guard.trainers.patches import silenced
 from fp8guard.trainers.trainer_guard import TrainerGuard, UpdateDropped, attach_guard
-from fp8guard.trainers.window import Window, count_tokens, fresh
 from fp8guard.training.options import OptionError
 
 _VALIDATION_LOSSES = ("val_loss", "val/loss", "valid_loss", "validation_loss")
@@ -164,7 +164,7 @@ class _Fit:
         self._guard, self._trainer, self._scaler = guard, trainer, scaler
         self._automatic = trainer.lightning_module.automatic_optimization
         self._replay = replay and self._automatic  # a manual step would update the weights again
-        self._window = Window(summed=False)
+        self._window = MicroBatches(summed=False)
         self._ran_backward = False
         guard.patches.wrap(trainer.strategy, "training_step", self._training_step)
         guard.patches.wrap(trainer.strategy, "backward", self._backward)

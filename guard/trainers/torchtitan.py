@@ -12,8 +12,8 @@ from torchtitan.components.optim import Optim
 from fp8guard.errors import GuardError
 from fp8guard.trainers import settings
 from fp8guard.trainers.trainer_guard import TrainerGuard, UpdateDropped, attach_guard
-from fp8guard.training.judgement.rerun import LossClosure
 from fp8guard.training.options import OptionError
+from fp8guard.training.rerun.runner import LossClosure
 
 
 def attach(trainer: Any, *, replay: bool = True, **options: Any) -> TrainerGuard:

@@ -15,8 +15,8 @@ from fp8guard.trainers.patches import Patches
 from fp8guard.training.builder import build
 from fp8guard.training.decision import Decision
 from fp8guard.training.guard import Guard
-from fp8guard.training.judgement.rerun import LossClosure
 from fp8guard.training.options import Options, listed
+from fp8guard.training.rerun.runner import LossClosure
 
 STATE_FILE = "fp8guard.pt"
 

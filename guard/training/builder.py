@@ -10,11 +10,17 @@ from typing import Any, TypeVar
 
 import torch
 
+from fp8guard.auditing.live import LiveAudits
+from fp8guard.auditing.procedure import Auditor
 from fp8guard.errors import GuardError
 from fp8guard.hooks.capture import GraphedModules
 from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.protocol import AdapterError
-from fp8guard.rules import ACTIONS, Engine, RuleSet, load_rules
+from fp8guard.rules import load_rules
+from fp8guard.rules.catalog import ACTIONS
+from fp8guard.rules.engine import Engine
+from fp8guard.rules.ruleset import RuleSet
+from fp8guard.trackers.tracking import Tracking
 from fp8guard.training.actions.action import Action
 from fp8guard.training.actions.alert import Alert
 from fp8guard.training.actions.bad_batches import BadBatches
@@ -26,19 +32,22 @@ from fp8guard.training.actions.precision import Precision, RestoreRecipe, ToBf16
 from fp8guard.training.actions.rescale import Rescale
 from fp8guard.training.actions.rollback import Rollback
 from fp8guard.training.actions.rollback_target import RollbackTargets
-from fp8guard.training.audit.live import LiveAudits
-from fp8guard.training.audit.procedure import Auditor
 from fp8guard.training.checkpoint.manager import CheckpointManager
 from fp8guard.training.checkpoint.preemption import Preemption
 from fp8guard.training.checkpoint.restore_points import RestorePoints
 from fp8guard.training.checkpoint.store import CheckpointStore
-from fp8guard.training.checks.checksums import Checksums
-from fp8guard.training.checks.layer_checks import LayerChecks
-from fp8guard.training.checks.setup import unoptimized_warning
 from fp8guard.training.commands import Commands, warn_of_idle_rules
 from fp8guard.training.consensus.reduce import Consensus
 from fp8guard.training.console import Console
 from fp8guard.training.control import Control
+from fp8guard.training.decide.baseline import Baseline
+from fp8guard.training.decide.blindness import BlindnessAlerts
+from fp8guard.training.decide.diagnosis import Diagnosis
+from fp8guard.training.decide.divergences import Divergences
+from fp8guard.training.decide.incident import IncidentFacts
+from fp8guard.training.decide.judge import Judge
+from fp8guard.training.decide.signals import DerivedSignals
+from fp8guard.training.decide.trials import Trials
 from fp8guard.training.distributed import host_memory
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.distributed.replicas import Replicas
@@ -46,21 +55,16 @@ from fp8guard.training.distributed.topology import Topology
 from fp8guard.training.events import EventLog
 from fp8guard.training.guard import Guard
 from fp8guard.training.guard_state import GuardState, Stateful
-from fp8guard.training.judgement.baseline import Baseline
-from fp8guard.training.judgement.blindness import BlindnessAlerts
-from fp8guard.training.judgement.cause import Diagnosis
-from fp8guard.training.judgement.divergences import Divergences
-from fp8guard.training.judgement.incident import IncidentFacts
-from fp8guard.training.judgement.judge import Judge
-from fp8guard.training.judgement.probe import Probe
-from fp8guard.training.judgement.rerun import Reruns, StepRandomness
-from fp8guard.training.judgement.signals import DerivedSignals
-from fp8guard.training.judgement.trials import Trials
-from fp8guard.training.metrics.adam_rms import AdamLag
-from fp8guard.training.metrics.collector import Collector
-from fp8guard.training.metrics.fp8_checks import Fp8Checks
-from fp8guard.training.metrics.pace import Pace
-from fp8guard.training.metrics.sampling import Sampling
+from fp8guard.training.lifecycle import Shutdown
+from fp8guard.training.measure.adam_rms import AdamLag
+from fp8guard.training.measure.checks.checksums import Checksums
+from fp8guard.training.measure.checks.layer_checks import LayerChecks
+from fp8guard.training.measure.checks.setup import unoptimized_warning
+from fp8guard.training.measure.collector import Collector
+from fp8guard.training.measure.fp8_signals import Fp8Checks
+from fp8guard.training.measure.probe import Probe
+from fp8guard.training.measure.sampling import Sampling
+from fp8guard.training.measure.sampling_interval import SamplingInterval
 from fp8guard.training.mode import Mode
 from fp8guard.training.optim.grad_norm import Gradients
 from fp8guard.training.optim.learning_rate import LastingCuts, LearningRate
@@ -68,20 +72,19 @@ from fp8guard.training.optim.optimizers import Optimization
 from fp8guard.training.optim.update import Update
 from fp8guard.training.options import OptionError, Options, listed
 from fp8guard.training.progress import Progress
-from fp8guard.training.recording.callback import Callback
 from fp8guard.training.recording.figures import Figures
+from fp8guard.training.recording.listener import EventListener
 from fp8guard.training.recording.run_directory import lasting_cuts, open_recorder
 from fp8guard.training.recording.steps import StepRecorder
-from fp8guard.training.recording.trackers.tracking import Tracking
+from fp8guard.training.rerun.runner import Reruns, StepRandomness
+from fp8guard.training.rerun.weight_swap import WeightSwap
 from fp8guard.training.resume import Resumer
-from fp8guard.training.shutdown import Shutdown
 from fp8guard.training.state.data_loader import DataCursor
-from fp8guard.training.state.fallbacks import Bf16Fallbacks
+from fp8guard.training.state.fallbacks import LayerPrecisions
 from fp8guard.training.state.memory import MemoryPlan
 from fp8guard.training.state.snapshots import Snapshots
 from fp8guard.training.state.training_state import TrainingState
 from fp8guard.training.state.trust import Trust
-from fp8guard.training.state.weight_swap import WeightSwap
 from fp8guard.training.step import StepRunner
 
 G = TypeVar("G", bound=Guard)
@@ -114,16 +117,16 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         graphs = GraphedModules(model, warn, whole=options.cuda_graphs)
         optimization = Optimization(model, optimizer, options, graphs)
         undo.enter_context(optimization.capture_refused())
-        watch = undo.enter_context(contextlib.closing(_watch(model, console, graphs)))
-        state = TrainingState(model, optimization, watch, options.state, options.gather_weights)
-        layer_checks = LayerChecks(model, optimization, watch.tensors, warn)
+        fp8 = undo.enter_context(contextlib.closing(_fp8_layers(model, console, graphs)))
+        state = TrainingState(model, optimization, fp8, options.state, options.gather_weights)
+        layer_checks = LayerChecks(model, optimization, fp8.tensors, warn)
         undo.callback(layer_checks.close)
         rules = load_rules(options.rules)
 
     # The other ranks, and the run directory.
     settings = {"rules": rules.digest, **{name: getattr(options, name) for name in _SHARED_OPTIONS}}
     proposed = options.run_dir or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{id(state) % 9973}"
-    topology = Topology(ranks, watch, settings, os.fspath(proposed), state.size(), layer_checks.plain_tensors)
+    topology = Topology(ranks, fp8, settings, os.fspath(proposed), state.size(), layer_checks.plain_tensors)
     run_dir = Path(options.run_dir or topology.ranks[0].run_dir).expanduser().absolute()
     daemon = undo.enter_context(contextlib.ExitStack())  # outlives the record, to report the end
     recorder, status = open_recorder(run_dir, options, ranks, topology, warn), "failed"
@@ -140,7 +143,7 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         tracking = Tracking(listed(options.trackers), options.name, recorder, warn)
         daemon.callback(lambda: tracking.close(status))
     if options.on_event is not None and ranks.is_rank0:
-        listener = daemon.enter_context(contextlib.closing(Callback(options.on_event, warn))).send
+        listener = daemon.enter_context(contextlib.closing(EventListener(options.on_event, warn))).send
     events = EventLog(console, recorder if ranks.is_rank0 else None, progress, listener)
     control = undo.enter_context(contextlib.closing(Control(run_dir, rules, warn, is_rank0=ranks.is_rank0)))
     if options.port is not None and ranks.is_rank0:
@@ -151,15 +154,15 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
             console.say(f"the run's page is at {server.url}")
 
     # The guard's own state.
-    engine, trust, fallbacks = Engine(rules, topology.own_tensors), Trust(), Bf16Fallbacks()
+    engine, trust, fallbacks = Engine(rules, topology.own_tensors), Trust(), LayerPrecisions()
     baseline, divergences = Baseline(engine, progress), Divergences()
     cursor = DataCursor(keep_boundary=bool(options.checkpoint_every), warn=warn)
     store = CheckpointStore(run_dir, options.keep_checkpoints, state, ranks, events)
     rate = LearningRate(optimization, LastingCuts(lasting_cuts(run_dir, ranks), lambda: store.lineage), mode)
     undo.callback(rate.restore)
-    rescale = Rescale(ranks, topology, watch, fallbacks)
-    precision = Precision(fallbacks, progress, topology, watch, engine, rescale, events)
-    figures, pace = Figures(fallbacks), Pace(options.sample_every)
+    rescale = Rescale(ranks, topology, fp8, fallbacks)
+    precision = Precision(fallbacks, progress, topology, fp8, engine, rescale, events)
+    figures, pace = Figures(fallbacks), SamplingInterval(options.sample_every)
     owners: dict[str, Stateful] = {
         "counts": figures,
         "probation": precision,
@@ -171,7 +174,7 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         "divergences": divergences,
         "pace": pace,
     }
-    guard_state = GuardState(owners, progress, cursor, watch, store, ranks.size, warn)
+    guard_state = GuardState(owners, progress, cursor, fp8, store, ranks.size, warn)
 
     # Snapshots and checkpoints.
     memory = MemoryPlan(options, topology, events)
@@ -186,7 +189,7 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
     # Measure and agree.
     replicas = Replicas(model, optimization.parameters, ranks) if ranks.size > 1 else None
     gradients = Gradients(options.clip_grad_norm, replicas)
-    checks = Fp8Checks(model, watch, expect_fp8=options.expect_fp8)
+    checks = Fp8Checks(model, fp8, expect_fp8=options.expect_fp8)
     undo.callback(checks.close)
     adam = AdamLag(model, optimization, gradients)
     checksums = Checksums(model, alone=ranks.size == 1)
@@ -195,7 +198,7 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         optimization,
         gradients,
         adam,
-        watch,
+        fp8,
         checks,
         layer_checks,
         checksums,
@@ -204,16 +207,16 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         warn,
     )
     place = 0.0 if replicas is None else replicas.place
-    sampling = Sampling(watch, engine, checks, layer_checks, fallbacks, progress, pace, place)
+    sampling = Sampling(fp8, engine, checks, layer_checks, fallbacks, progress, pace, place)
     consensus = Consensus(ranks, topology, model, optimization, gradients, rules.signals)
     undo.callback(consensus.close)
 
     # Judge.
     randomness = undo.enter_context(contextlib.closing(StepRandomness(model)))
-    reruns = Reruns(randomness, optimization, gradients, state, watch, ranks, memory)
+    reruns = Reruns(randomness, optimization, gradients, state, fp8, ranks, memory)
     facts = IncidentFacts(ranks, topology, fallbacks, snapshots, control)
     diagnosis = Diagnosis(reruns, facts, baseline, progress, warn, options.rerun_seconds)
-    swap = WeightSwap(model, state, watch, memory, ranks)
+    swap = WeightSwap(model, state, fp8, memory, ranks)
     trials = Trials(progress, snapshots, store, swap, baseline, diagnosis, divergences, events)
     probe = Probe(reruns, facts, layer_checks.matrices, layer_checks.readings, warn)
     derived = DerivedSignals(options, ranks.size, fallbacks, rate, snapshots, divergences, probe, events)
@@ -236,16 +239,16 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
     actions = dict.fromkeys(ACTIONS, Action()) | {
         "alert": Alert(progress),
         "rescale": rescale,
-        "bf16": ToBf16(precision, ranks, topology, watch, diagnosis),
+        "bf16": ToBf16(precision, ranks, topology, fp8, diagnosis),
         "fp8": ToFp8(precision),
-        "recipe": ToRecipe(precision, ranks, watch, diagnosis),
+        "recipe": ToRecipe(precision, ranks, fp8, diagnosis),
         "restore-recipe": RestoreRecipe(precision),
         "rollback": rollback,
         "lr": lower_rate,
         "checkpoint": SaveCheckpoint(checkpoints),
     }
     planner, executor = Planner(actions, engine, mode, precision, warn), Executor(actions, topology, events)
-    auditor = Auditor(model, watch, ranks, console.say)
+    auditor = Auditor(model, fp8, ranks, console.say)
     audits = LiveAudits(model, auditor, randomness, reruns, optimization, events)
     undo.callback(audits.close)
     commands = Commands(
@@ -316,7 +319,7 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         progress=progress,
         cursor=cursor,
         fallbacks=fallbacks,
-        watch=watch,
+        fp8=fp8,
         collector=collector,
         runner=runner,
         update=update,
@@ -345,7 +348,7 @@ def _as_module(model: Any) -> torch.nn.Module:
     return whole
 
 
-def _watch(model: torch.nn.Module, console: Console, graphs: GraphedModules) -> Fp8Layers:
+def _fp8_layers(model: torch.nn.Module, console: Console, graphs: GraphedModules) -> Fp8Layers:
     try:
         return Fp8Layers(model, console.warn, graphs)
     except AdapterError as error:

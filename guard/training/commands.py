@@ -2,20 +2,22 @@
 
 from collections.abc import Callable
 
-from fp8guard.record import Command
-from fp8guard.rules import Bf16Options, Engine, RecipeOptions, RuleSet, Verdict, matches_layer
+from fp8guard.record.inbox import Command
+from fp8guard.rules.engine import Engine
+from fp8guard.rules.ruleset import RuleSet, matches_layer
+from fp8guard.rules.verdict import Bf16Options, RecipeOptions, Verdict
 from fp8guard.training.actions.action import Intervention, NotApplicable
 from fp8guard.training.actions.executor import Executor
 from fp8guard.training.actions.learning_rate import LowerRate
 from fp8guard.training.actions.planner import Planner
 from fp8guard.training.consensus.reduce import Consensus
 from fp8guard.training.control import Control, ControlMessages
+from fp8guard.training.decide.baseline import Baseline
 from fp8guard.training.distributed.topology import Topology
 from fp8guard.training.events import EventLog
-from fp8guard.training.judgement.baseline import Baseline
 from fp8guard.training.mode import Mode
 from fp8guard.training.progress import Progress
-from fp8guard.training.state.fallbacks import Bf16Fallbacks
+from fp8guard.training.state.fallbacks import LayerPrecisions
 from fp8guard.training.state.memory import MemoryPlan
 
 
@@ -29,7 +31,7 @@ class Commands:
         consensus: Consensus,
         planner: Planner,
         executor: Executor,
-        fallbacks: Bf16Fallbacks,
+        fallbacks: LayerPrecisions,
         memory: MemoryPlan,
         baseline: Baseline,
         rate: LowerRate,

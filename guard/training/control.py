@@ -7,8 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from fp8guard.record import Command, Inbox
-from fp8guard.rules import RuleError, RuleSet, RuleWatcher
+from fp8guard.record.inbox import Command, Inbox
+from fp8guard.rules import RuleError
+from fp8guard.rules.ruleset import RuleSet
+from fp8guard.rules.watcher import RuleWatcher
 
 
 @dataclass(frozen=True)

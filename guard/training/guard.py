@@ -11,28 +11,28 @@ from typing import Any, TypeVar
 
 from fp8guard.errors import GuardError
 from fp8guard.hooks.layers import Fp8Layers
-from fp8guard.rules import Verdict
 from fp8guard.rules.catalog import SIGNALS
+from fp8guard.rules.verdict import Verdict
 from fp8guard.training.actions.action import Intervention, NotApplicable
 from fp8guard.training.actions.rollback_target import RollbackTarget
 from fp8guard.training.checkpoint.manager import CheckpointManager
 from fp8guard.training.commands import Commands
+from fp8guard.training.decide.trials import Trials
 from fp8guard.training.decision import Decision
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.events import EventLog
 from fp8guard.training.guard_state import GuardState
-from fp8guard.training.judgement.rerun import LossClosure
-from fp8guard.training.judgement.trials import Trials
-from fp8guard.training.metrics.collector import Collector
+from fp8guard.training.lifecycle import Shutdown
+from fp8guard.training.measure.collector import Collector
 from fp8guard.training.optim.optimizers import Optimization
 from fp8guard.training.optim.update import Update
 from fp8guard.training.options import OptionError
 from fp8guard.training.progress import Progress
 from fp8guard.training.recording.figures import Figures
+from fp8guard.training.rerun.runner import LossClosure
 from fp8guard.training.resume import Resumer
-from fp8guard.training.shutdown import Shutdown
 from fp8guard.training.state.data_loader import Batches, DataCursor
-from fp8guard.training.state.fallbacks import Bf16Fallbacks
+from fp8guard.training.state.fallbacks import LayerPrecisions
 from fp8guard.training.state.integrity import Integrity
 from fp8guard.training.state.snapshots import Snapshots
 from fp8guard.training.step import OpenStep, StepRunner
@@ -53,8 +53,8 @@ class Guard:
         run_dir: Path,
         progress: Progress,
         cursor: DataCursor,
-        fallbacks: Bf16Fallbacks,
-        watch: Fp8Layers,
+        fallbacks: LayerPrecisions,
+        fp8: Fp8Layers,
         collector: Collector,
         runner: StepRunner,
         update: Update,
@@ -72,7 +72,7 @@ class Guard:
         events: EventLog,
     ) -> None:
         self._run_dir, self._progress, self._cursor, self._fallbacks = run_dir, progress, cursor, fallbacks
-        self._watch, self._collector, self._runner, self._update = watch, collector, runner, update
+        self._fp8, self._collector, self._runner, self._update = fp8, collector, runner, update
         self._optimization, self._commands, self._snapshots = optimization, commands, snapshots
         self._checkpoints, self._guard_state, self._resumer = checkpoints, guard_state, resumer
         self._trials, self._shutdown, self._ranks, self._events = trials, shutdown, ranks, events
@@ -216,7 +216,7 @@ class Guard:
     def bf16(self) -> Iterator[None]:
         """Run the whole model outside FP8, for an evaluation. The FP8 state is left as it was."""
         self._require_attached()
-        with self._watch.outside_fp8(self._watch.layers):
+        with self._fp8.outside_fp8(self._fp8.layers):
             yield
 
     def state_dict(self) -> dict[str, Any]:

@@ -44,31 +44,31 @@ class GuardState:
         owners: Mapping[str, Stateful],
         progress: Progress,
         cursor: DataCursor,
-        watch: Fp8Layers,
+        fp8: Fp8Layers,
         store: CheckpointStore,
         world_size: int,
         warn: Callable[[str], None],
     ) -> None:
         """`owners` load in their order. One whose key an earlier release did not write is given None."""
-        self._owners, self._progress, self._cursor, self._watch = owners, progress, cursor, watch
+        self._owners, self._progress, self._cursor, self._fp8 = owners, progress, cursor, fp8
         self._store, self._world_size, self._warn = store, world_size, warn
 
     def save(self, position: Position) -> dict[str, Any]:
-        watch = self._watch
+        fp8 = self._fp8
         return {
             "version": VERSION,
             "world_size": self._world_size,
             "lineage": self._store.lineage,
             "progress": dataclasses.asdict(position),
             **{key: owner.state_dict() for key, owner in self._owners.items()},
-            "rotation": watch.rotation.position,
-            "sampled": sorted(watch.sampled),
-            "amax": dict(zip(map("/".join, watch.tensors), watch.last_amax.tolist(), strict=True)),
+            "rotation": fp8.rotation.position,
+            "sampled": sorted(fp8.sampled),
+            "amax": dict(zip(map("/".join, fp8.tensors), fp8.last_amax.tolist(), strict=True)),
             "data": serialization.encode(self._cursor.state_dict(), self._left_out),
         }
 
     def save_with_scales(self) -> dict[str, Any]:
-        scales = {name: tensor.to("cpu", copy=True) for name, tensor in self._watch.state().items()}
+        scales = {name: tensor.to("cpu", copy=True) for name, tensor in self._fp8.state().items()}
         return {**self.save(self._progress.position), "fp8": scales}
 
     def _left_out(self, what: str) -> None:
@@ -80,13 +80,13 @@ class GuardState:
         return {**older, "data": data, **{key: self._owners[key].state_dict() for key in _LASTING}}
 
     def load(self, state: Mapping[str, Any]) -> None:
-        watch = self._watch
+        fp8 = self._fp8
         self._progress.load(Position(**state["progress"]))
         for key, owner in self._owners.items():
             owner.load_state_dict(state.get(key))
         same_ranks = state["world_size"] == self._world_size
         self._cursor.load_state_dict(serialization.decode(state["data"]), same_ranks=same_ranks)
-        watch.continue_from(state["rotation"], state["sampled"])
-        watch.last_amax[:] = [state["amax"].get("/".join(tensor), math.nan) for tensor in watch.tensors]
+        fp8.continue_from(state["rotation"], state["sampled"])
+        fp8.last_amax[:] = [state["amax"].get("/".join(tensor), math.nan) for tensor in fp8.tensors]
         if "fp8" in state:
-            watch.restore(state["fp8"])
+            fp8.restore(state["fp8"])

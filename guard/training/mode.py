@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fp8guard.rules import Verdict
+from fp8guard.rules.verdict import Verdict
 
 
 @dataclass

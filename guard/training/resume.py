@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from fp8guard.record.incidents import name_layers
+from fp8guard.incidents.incident import name_layers
 from fp8guard.training.actions.learning_rate import LowerRate
 from fp8guard.training.actions.rollback import Rollback
 from fp8guard.training.checkpoint.manager import CheckpointManager
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.events import EventLog
 from fp8guard.training.guard_state import GuardState, check
-from fp8guard.training.metrics.fp8_checks import Fp8Checks
+from fp8guard.training.measure.fp8_signals import Fp8Checks
 from fp8guard.training.optim.optimizers import Optimization
 from fp8guard.training.state.data_loader import DataCursor
 from fp8guard.training.state.snapshots import Snapshots

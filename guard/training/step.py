@@ -5,28 +5,28 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from fp8guard.auditing.live import LiveAudits
 from fp8guard.training.actions.bad_batches import BadBatches
 from fp8guard.training.actions.executor import Executor
 from fp8guard.training.actions.planner import Planner
 from fp8guard.training.actions.precision import Precision
-from fp8guard.training.audit.live import LiveAudits
 from fp8guard.training.checkpoint.restore_points import RestorePoints
 from fp8guard.training.commands import Commands
 from fp8guard.training.consensus.reduce import Consensus
 from fp8guard.training.control import Control
+from fp8guard.training.decide.baseline import Baseline
+from fp8guard.training.decide.judge import Judge
+from fp8guard.training.decide.trials import Trials
 from fp8guard.training.decision import Decision
-from fp8guard.training.judgement.baseline import Baseline
-from fp8guard.training.judgement.judge import Judge
-from fp8guard.training.judgement.rerun import LossClosure, StepRandomness
-from fp8guard.training.judgement.trials import Trials
-from fp8guard.training.metrics.collector import Collector
-from fp8guard.training.metrics.sampling import Sampling
+from fp8guard.training.lifecycle import Shutdown
+from fp8guard.training.measure.collector import Collector
+from fp8guard.training.measure.sampling import Sampling
 from fp8guard.training.mode import Mode
 from fp8guard.training.optim.update import Update
 from fp8guard.training.progress import Progress
 from fp8guard.training.recording.result import StepResult
 from fp8guard.training.recording.steps import StepRecorder
-from fp8guard.training.shutdown import Shutdown
+from fp8guard.training.rerun.runner import LossClosure, StepRandomness
 from fp8guard.training.state.data_loader import DataCursor
 
 

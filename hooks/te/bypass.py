@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from fp8guard.hooks.protocol import Numerics
 from fp8guard.hooks.te.layers import WEIGHT, Layer
 from fp8guard.hooks.te.precision import Switch
-from fp8guard.hooks.te.sampler import Findings
+from fp8guard.hooks.te.sampler import StepObservations
 
 BYPASSED = "its hooks do not run, since they were removed or its forward() is called directly"
 # A single amax without a call may be left from a pass before the layer was hooked.
@@ -24,7 +24,11 @@ class Bypasses:
         self._recomputed: set[Layer] = set()
 
     def follow(
-        self, sampled: Iterable[Layer], findings: Findings, switched: Mapping[str, Switch], into: Numerics
+        self,
+        sampled: Iterable[Layer],
+        findings: StepObservations,
+        switched: Mapping[str, Switch],
+        into: Numerics,
     ) -> None:
         amax = into.signals.get("amax")
         for layer in sampled:

@@ -27,7 +27,7 @@ def _in_backward() -> bool:
 
 
 @dataclass
-class Findings:
+class StepObservations:
     """What the hooks saw on one step."""
 
     queue: SampleQueue
@@ -50,7 +50,7 @@ class Sampler:
     ) -> None:
         """`casts_of` gives the module that holds a layer's quantizers, or the `Casts` in its place."""
         self._casts_of = casts_of
-        self.findings = Findings(SampleQueue(tensors))
+        self.findings = StepObservations(SampleQueue(tensors))
         self.captured: set[Any] = set()
         self._callers = {layer.caller for layer in layers}
         self._tracing, self._warn = tracing, warn

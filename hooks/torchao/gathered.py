@@ -12,7 +12,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8guard.hooks.capture import capturing
-from fp8guard.hooks.torchao.probe import PATCH, WEIGHT, Probe
+from fp8guard.hooks.torchao.sampler import PATCH, WEIGHT, CastSampler
 
 
 def is_only_quantized(weight: Any) -> bool:
@@ -38,8 +38,9 @@ def with_values(weight: torch.Tensor, values: torch.Tensor | None) -> torch.Tens
 class Copies:
     def __init__(self) -> None:
         # Autograd saves a copy in the forward pass, so the gather before the backward pass refills it.
-        self._of_this_step: dict[Probe, torch.Tensor] = {}
-        self._filled: dict[Probe, torch.Tensor] = {}  # each with a tensor that FSDP frees when it reshards
+        self._of_this_step: dict[CastSampler, torch.Tensor] = {}
+        # Each with a tensor that FSDP frees when it reshards.
+        self._filled: dict[CastSampler, torch.Tensor] = {}
         self._probes: Any = WeakIdKeyDictionary()  # by shard
         self._probes_from: object = None
 
@@ -56,7 +57,7 @@ class Copies:
         if probe.look is not None and not probe.switched and not capturing():
             probe.look(WEIGHT, whole, None)
 
-    def _probe_of(self, shard: torch.Tensor) -> Probe | None:
+    def _probe_of(self, shard: torch.Tensor) -> CastSampler | None:
         if self._probes_from is not PATCH.probes:
             self._probes, self._probes_from = WeakIdKeyDictionary(), PATCH.probes
         if shard not in self._probes:  # loading a checkpoint can replace the shards
@@ -64,10 +65,10 @@ class Copies:
             for module, probe in PATCH.probes.items():
                 if (local := getattr(getattr(module, "weight", None), "_local_tensor", None)) is not None:
                     self._probes[local] = probe
-        found: Probe | None = self._probes[shard]
+        found: CastSampler | None = self._probes[shard]
         return found
 
-    def _fill(self, probe: Probe, whole: torch.Tensor) -> None:
+    def _fill(self, probe: CastSampler, whole: torch.Tensor) -> None:
         if probe not in self._of_this_step:
             with torch.inference_mode(False):
                 self._of_this_step[probe] = torch.empty_like(whole, memory_format=torch.contiguous_format)
@@ -83,13 +84,13 @@ class Copies:
                 probe.gathered.untyped_storage().resize_(0)
             probe.gathered = None
 
-    def end_step(self, probes: Iterable[Probe]) -> None:
+    def end_step(self, probes: Iterable[CastSampler]) -> None:
         self._free_resharded()
         for probe in probes if self._of_this_step else ():
             if probe not in self._filled:
                 self._of_this_step.pop(probe, None)
 
-    def forget(self, probes: Iterable[Probe]) -> None:
+    def forget(self, probes: Iterable[CastSampler]) -> None:
         for probe in probes:
             self._filled.pop(probe, None)
             self._of_this_step.pop(probe, None)
@@ -109,7 +110,7 @@ def watch_gathers(build_operands: Any) -> Any:
     return build
 
 
-def gather_afresh(module: Any, probe: Probe, ancestors: Iterable[Any]) -> None:
+def gather_afresh(module: Any, probe: CastSampler, ancestors: Iterable[Any]) -> None:
     """An evaluation leaves some weights gathered, and the next pass would find no copy of them."""
     if probe.gathered is None and is_only_quantized(getattr(module, "weight", None)):
         owner = next((each for each in ancestors if hasattr(each, "_get_fsdp_state")), None)

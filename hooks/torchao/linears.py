@@ -6,7 +6,7 @@ import torch
 
 from fp8guard.hooks.scaling import NVFP4, TENSOR
 from fp8guard.hooks.torchao import private
-from fp8guard.hooks.torchao.probe import Family, Probe, Site, plain_linear, watched
+from fp8guard.hooks.torchao.sampler import CastSampler, Family, Site, plain_linear, watched
 
 
 def family(module: Any) -> Family | None:
@@ -39,7 +39,7 @@ def _cannot_switch(module: Any, kind: Any) -> str | None:
 
 def _forward(quantized: Any) -> Any:
     def forward(self: Any, input: torch.Tensor) -> torch.Tensor:
-        probe: Probe | None = self._fp8guard
+        probe: CastSampler | None = self._fp8guard
         if probe is not None and probe.switched:
             return watched(probe, input, None, plain_linear(input, self.weight, self.bias))
         return watched(probe, input, self.weight, quantized(self, input))
@@ -49,7 +49,7 @@ def _forward(quantized: Any) -> Any:
 
 def _nvfp4_forward(quantized: Any) -> Any:
     def forward(self: Any, x: torch.Tensor) -> torch.Tensor:
-        probe: Probe | None = self._fp8guard
+        probe: CastSampler | None = self._fp8guard
         if probe is not None and probe.switched:  # its product is in BF16 whatever it is given
             output = plain_linear(x.bfloat16(), self.weight, None)
             return watched(probe, x, None, output if self.bias is None else output + self.bias)

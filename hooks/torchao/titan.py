@@ -12,7 +12,7 @@ import torch
 
 from fp8guard.hooks.scaling import MXFP8, NVFP4
 from fp8guard.hooks.torchao import gathered, private
-from fp8guard.hooks.torchao.probe import Family, Probe, Site, plain_linear, watched
+from fp8guard.hooks.torchao.sampler import CastSampler, Family, Site, plain_linear, watched
 
 _PACKAGE = "torchtitan.quantization"
 _DENSE = {"mxfp8": (MXFP8, replace(MXFP8, tile=(32, 32)), MXFP8), "nvfp4": NVFP4}
@@ -41,7 +41,7 @@ def family(module: Any) -> Family | None:
 
 def _linear(quantized: Any) -> Any:
     def linear(self: Any, input: torch.Tensor, weight: Any, bias: torch.Tensor | None) -> torch.Tensor:
-        probe: Probe | None = self._fp8guard
+        probe: CastSampler | None = self._fp8guard
         only_quantized = gathered.is_only_quantized(weight)
         if probe is not None and probe.switched:
             if not only_quantized or probe.gathered is not None:
@@ -57,7 +57,7 @@ def _linear(quantized: Any) -> Any:
 
 def _grouped_mm(kind: Any, quantized: Any) -> Any:
     def grouped_mm(self: Any, **operands: torch.Tensor) -> torch.Tensor:
-        probe: Probe | None = self._fp8guard
+        probe: CastSampler | None = self._fp8guard
         if probe is not None and probe.switched:
             output = super(kind, self)._grouped_mm(**operands)
         else:

@@ -12,7 +12,15 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from fp8guard.hooks.torchao import private
-from fp8guard.hooks.torchao.probe import PATCH, Family, Probe, Site, plain_linear, watch_weights, watched
+from fp8guard.hooks.torchao.sampler import (
+    PATCH,
+    CastSampler,
+    Family,
+    Site,
+    plain_linear,
+    watch_weights,
+    watched,
+)
 
 # `quantize_` wraps their weights too, but they make no GEMM that it takes over.
 _WITHOUT_GEMM = (torch.nn.Embedding, torch.nn.modules.conv._ConvNd)
@@ -41,7 +49,7 @@ def family(module: Any) -> Family | None:
 
 def _linear_forward(real: Any) -> Any:
     def forward(self: Any, input: torch.Tensor) -> Any:
-        probe: Probe | None = self._fp8guard
+        probe: CastSampler | None = self._fp8guard
         if probe is None:
             return real(self, input)
         if not torch.compiler.is_compiling() and not private.is_wrapped(self.weight):
@@ -56,7 +64,7 @@ def _linear_forward(real: Any) -> Any:
 
 def _forward(real: Any) -> Any:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        probe: Probe | None = self._fp8guard
+        probe: CastSampler | None = self._fp8guard
         if probe is None:
             return real(self, *args, **kwargs)
         if torch.compiler.is_compiling():
@@ -69,7 +77,7 @@ def _forward(real: Any) -> Any:
 
 
 class _Gemms(TorchFunctionMode):
-    def __init__(self, probe: Probe) -> None:
+    def __init__(self, probe: CastSampler) -> None:
         super().__init__()
         self._probe = probe
 

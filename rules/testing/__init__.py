@@ -1,6 +1,6 @@
 """Unit tests for rules: compact input series in, expected against actual firings out."""
 
 from fp8guard.rules.testing.cases import Case, Firing, load_cases
-from fp8guard.rules.testing.outcome import Outcome, run_case
+from fp8guard.rules.testing.outcome import CaseResult, run_case
 
-__all__ = ["Case", "Firing", "Outcome", "load_cases", "run_case"]
+__all__ = ["Case", "CaseResult", "Firing", "load_cases", "run_case"]

@@ -11,7 +11,7 @@ from fp8guard.rules.verdict import Frame, TensorName
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CaseResult:
     case: Case
     got: tuple[Firing, ...]
     missing: tuple[Firing, ...]  # expected, but did not happen
@@ -43,7 +43,7 @@ def _fits(expected: Firing, got: Firing) -> bool:
     return same_layers and set(expected.actions) == set(got.actions)
 
 
-def run_case(case: Case) -> Outcome:
+def run_case(case: Case) -> CaseResult:
     """Every firing must be expected, and every expected one must happen."""
     names = list(dict.fromkeys(name for group in case.tensors.values() for name in group))
     engine = Engine(case.rules, names)
@@ -71,4 +71,4 @@ def run_case(case: Case) -> Outcome:
         for signal in sorted(rule.signals - {*case.run, *case.tensors, "step"})
         if rule.name in silent
     ]
-    return Outcome(case, got, missing, tuple(unexpected), (*notes, *(engine.idle() if names else ())))
+    return CaseResult(case, got, missing, tuple(unexpected), (*notes, *(engine.idle() if names else ())))

@@ -9,7 +9,7 @@ import pytest
 
 from fp8guard.daemon.catalogue import LAYER_SIGNALS, METRICS
 from fp8guard.dashboards import bundle
-from fp8guard.record.health import STATUSES
+from fp8guard.incidents.health import STATUSES
 from fp8guard.rules.catalog import CAUSES, RUN_SIGNALS
 from tests.support.monitoring import interpolate, panels, queries, require
 

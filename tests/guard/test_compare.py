@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from fp8guard.cli.main import main
-from fp8guard.comparison import Curves, compare
-from fp8guard.comparison.curves import Curve
 from fp8guard.record import Recorder
+from fp8guard.report.comparison import Curves, compare
+from fp8guard.report.comparison.curves import Curve
 from tests.support.logs import command_json, saved
 
 STEPS = np.arange(1000)

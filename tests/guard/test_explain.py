@@ -3,9 +3,9 @@ import json
 import pytest
 
 from fp8guard.cli.main import main
-from fp8guard.explanation import explain, explain_run
+from fp8guard.incidents.explanation import explain, explain_run
 from fp8guard.record import RunReader
-from fp8guard.report import page_data
+from fp8guard.report.run import page_data
 from tests.support.runs import SyntheticRun, build_run
 
 

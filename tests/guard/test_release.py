@@ -20,8 +20,10 @@ from safetensors.torch import load_file
 import fp8guard
 from fp8guard.cli.main import main
 from fp8guard.daemon.catalogue import METRICS
-from fp8guard.record import PrecisionSpan, RunReader
-from fp8guard.rules import load_rules, pack_names
+from fp8guard.record import RunReader
+from fp8guard.record.precision import PrecisionSpan
+from fp8guard.rules import load_rules
+from fp8guard.rules.sources import pack_names
 
 RELEASE = Path(__file__).parents[1] / "fixtures" / "release-0.1"
 RULES = RELEASE / "rules"

@@ -2,11 +2,12 @@ import json
 
 import pytest
 
-from fp8guard import report
-from fp8guard.charts import ROWS
 from fp8guard.cli.main import main
-from fp8guard.record import Limits, RunReader
-from fp8guard.report import page_data
+from fp8guard.record import RunReader
+from fp8guard.record.store import Limits
+from fp8guard.report import run as report
+from fp8guard.report.charts import ROWS
+from fp8guard.report.run import page_data
 from tests.support.runs import SyntheticRun, build_run
 
 

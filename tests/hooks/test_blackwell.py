@@ -17,7 +17,7 @@ from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_am
 import fp8guard
 from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.storage import plain_parts
-from fp8guard.hooks.torchao.probe import PATCH
+from fp8guard.hooks.torchao.sampler import PATCH
 from tests.support import blackwell
 from tests.support.blackwell import DENSE, DEVICE, GROUPED, WIDTH, layer_of
 from tests.support.processes import run_ranks

@@ -9,7 +9,8 @@ import sys
 import numpy as np
 import pytest
 
-from fp8guard.rules import Engine, Verdict
+from fp8guard.rules.engine import Engine
+from fp8guard.rules.verdict import Verdict
 from tests.support.rule_runs import TENSORS, engine_for, fired, frame, play, ruleset
 
 NAN = math.nan
@@ -197,7 +198,10 @@ def test_the_engine_needs_neither_pydantic_nor_torch():
     script = """
 import sys
 sys.modules["pydantic"] = sys.modules["torch"] = None
-from fp8guard.rules import Engine, Frame, Rule, RuleSet
+from fp8guard.rules.engine import Engine
+from fp8guard.rules.verdict import Frame
+from fp8guard.rules.ruleset import Rule
+from fp8guard.rules.ruleset import RuleSet
 rules = RuleSet((Rule("high", "loss > 3", ("skip",)),))
 print(len(rules.digest), Engine(rules).step(Frame(0, {"loss": 4.0}))[0].reason)
 """

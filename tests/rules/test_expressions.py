@@ -7,7 +7,10 @@ import random
 import numpy as np
 import pytest
 
-from fp8guard.rules import Engine, Frame, Rule, RuleError, RuleSet
+from fp8guard.rules import RuleError
+from fp8guard.rules.engine import Engine
+from fp8guard.rules.ruleset import Rule, RuleSet
+from fp8guard.rules.verdict import Frame
 from tests.support.rule_runs import engine_for, fired, frame, play, ruleset
 
 VALUES = [0.0, -0.0, 1.0, -1.0, 2.0, 0.5, -3.0, 7.25, 1e200, math.inf, -math.inf, math.nan]

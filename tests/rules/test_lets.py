@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import yaml
 
-from fp8guard.rules import Engine, Rule, RuleError, RuleSet, load_rules, parse_rules
+from fp8guard.rules import RuleError, load_rules, parse_rules
+from fp8guard.rules.engine import Engine
+from fp8guard.rules.ruleset import Rule, RuleSet
 from fp8guard.rules.schema import json_schema
 from tests.support.rule_runs import engine_for, fired, frame, play, ruleset
 

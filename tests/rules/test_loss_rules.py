@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from fp8guard.rules import Engine, Frame, load_rules
+from fp8guard.rules import load_rules
+from fp8guard.rules.engine import Engine
+from fp8guard.rules.verdict import Frame
 
 STEPS = np.arange(150)
 CURVES = {

@@ -8,10 +8,11 @@ import jsonschema
 import pytest
 import yaml
 
-from fp8guard.rules import RUN_SIGNALS, SAMPLED_SIGNALS, TENSOR_SIGNALS, load_rules, pack_names, parse_rules
+from fp8guard.rules import load_rules, parse_rules
+from fp8guard.rules.catalog import RUN_SIGNALS, SAMPLED_SIGNALS, TENSOR_SIGNALS
 from fp8guard.rules.ruleset import DEFAULT_BUDGETS
 from fp8guard.rules.schema import RuleSection, json_schema
-from fp8guard.rules.sources import PACKS
+from fp8guard.rules.sources import PACKS, pack_names
 from fp8guard.rules.syntax import FUNCTIONS
 from fp8guard.rules.testing import load_cases, run_case
 

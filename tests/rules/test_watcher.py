@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from fp8guard.rules import RuleError, RuleSet, RuleWatcher, load_rules
+from fp8guard.rules import RuleError, load_rules
+from fp8guard.rules.ruleset import RuleSet
 from fp8guard.rules.syntax import parse_condition
-from fp8guard.rules.watcher import SETTLED, SETTLED_IF_DRASTIC, Edits
+from fp8guard.rules.watcher import SETTLED, SETTLED_IF_DRASTIC, Edits, RuleWatcher
 
 FIRST = "rules:\n  - {name: a, when: loss > 1, action: skip}\n"
 OLD = FIRST + "  - name: b\n    action: alert\n    when: loss > 25\n"

@@ -5,7 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from fp8guard.rules import Engine, run_windows
+from fp8guard.rules import run_windows
+from fp8guard.rules.engine import Engine
 from tests.support.rule_runs import TENSORS, engine_for, fired, frame, play, ruleset
 
 LETS = {"twice": "2 * loss"}

@@ -6,7 +6,9 @@ from functools import partial
 import numpy as np
 import pytest
 
-from fp8guard.rules import Engine, Frame, Rule, RuleSet
+from fp8guard.rules.engine import Engine
+from fp8guard.rules.ruleset import Rule, RuleSet
+from fp8guard.rules.verdict import Frame
 from tests.support.rule_runs import engine_for, fired, play
 
 

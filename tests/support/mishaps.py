@@ -6,7 +6,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import fp8guard
-from fp8guard.record import RunReader, control
+from fp8guard.cli import control
+from fp8guard.record import RunReader
 from tests.support.classifier import Classifier
 from tests.support.daemons import eventually, script
 from tests.support.toys import Toy, interventions

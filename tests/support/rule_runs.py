@@ -3,7 +3,9 @@
 import numpy as np
 import yaml
 
-from fp8guard.rules import Engine, Frame, parse_rules
+from fp8guard.rules import parse_rules
+from fp8guard.rules.engine import Engine
+from fp8guard.rules.verdict import Frame
 
 TENSORS = [("a.up", "input", ""), ("a.up", "weight", ""), ("b.down", "input", "")]
 

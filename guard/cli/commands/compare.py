@@ -24,12 +24,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from fp8guard.comparison import compare, plot_page, read_curves, summary_lines
     from fp8guard.errors import GuardError
     from fp8guard.logs import refuse_to_overwrite
-    from fp8guard.record import jsonable
+    from fp8guard.record.jsonfiles import jsonable
     from fp8guard.record.summary import printable
-    from fp8guard.report import write_page
+    from fp8guard.report.comparison import compare, plot_page, read_curves, summary_lines
+    from fp8guard.report.run import write_page
 
     columns = args.loss_column or [None]
     if len(columns) > 2:

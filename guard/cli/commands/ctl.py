@@ -38,8 +38,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from fp8guard.auditing.recorded import recorded_plan
-    from fp8guard.record import RunReader
-    from fp8guard.record.control import send
+    from fp8guard.cli.control import send
+    from fp8guard.incidents.reader import RunReader
     from fp8guard.record.inbox import AUDIT_BUDGET
     from fp8guard.record.summary import printable
 

@@ -18,7 +18,7 @@ from fp8guard.daemon.settings import DEFAULT_PORT
 from fp8guard.errors import GuardError
 
 if TYPE_CHECKING:
-    from fp8guard.demo.show import Result
+    from fp8guard.demo.show import DemoResult
 
 _STORIES = {
     "activation-poison": "one evaluation batch, a million times too large, poisons the FP8 scales",
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _show(run_dir: Path, as_json: bool) -> None:
     from fp8guard import demo
-    from fp8guard.record import jsonable
+    from fp8guard.record.jsonfiles import jsonable
     from fp8guard.report import write_report
 
     with contextlib.redirect_stdout(sys.stderr):  # stdout carries the result alone
@@ -108,7 +108,7 @@ def _show(run_dir: Path, as_json: bool) -> None:
     print(f"Report: {page}")
 
 
-def _as_json(result: "Result") -> dict[str, object]:
+def _as_json(result: "DemoResult") -> dict[str, object]:
     keys = ("first_step", "rule", "layers", "actions", "summary")
     return {
         "validation_loss": {"guarded": result.guarded_loss, "unguarded": result.unguarded_loss},
@@ -117,9 +117,9 @@ def _as_json(result: "Result") -> dict[str, object]:
     }
 
 
-def _print(what: str, result: "Result") -> None:
+def _print(what: str, result: "DemoResult") -> None:
     from fp8guard.cli.terminal import paragraph
-    from fp8guard.explanation import explain
+    from fp8guard.incidents.explanation import explain
 
     print(f"\nValidation loss {what}")
     print(f"  guarded    {result.guarded_loss:.3f}  (layers left in BF16: {len(result.bf16_layers)})")

@@ -12,9 +12,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from fp8guard.cli.terminal import paragraph
-    from fp8guard.explanation import explain, explain_run
-    from fp8guard.explanation.banner import verdict
-    from fp8guard.record import RunReader
+    from fp8guard.incidents.explanation import explain, explain_run
+    from fp8guard.incidents.explanation.banner import verdict
+    from fp8guard.incidents.reader import RunReader
     from fp8guard.record.summary import printable
 
     reader = RunReader(args.run_dir)

@@ -34,7 +34,8 @@ def run(args: argparse.Namespace) -> int:
     from fp8guard.logs import open_log, refuse_to_overwrite
     from fp8guard.record.summary import printable
     from fp8guard.replay import replay, replay_with_report
-    from fp8guard.rules import TENSOR_SIGNALS, load_rules
+    from fp8guard.rules import load_rules
+    from fp8guard.rules.catalog import TENSOR_SIGNALS
 
     rules = load_rules(args.rules)
     if args.report:
@@ -74,7 +75,7 @@ def _bursts(result: Replay) -> list[list[Event]]:
 
 
 def _lines(log: Log, result: Replay) -> Iterator[str]:
-    from fp8guard.record.incidents import name_layers
+    from fp8guard.incidents.incident import name_layers
 
     runs = f" in {len(result.restarts) + 1} runs" if result.restarts else ""
     yield f"Read {result.points:,} points{runs} ({log.format})."

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from fp8guard.rules.testing import Firing, Outcome
+    from fp8guard.rules.testing import CaseResult, Firing
 
 _MOST_SHOWN = 20
 
@@ -53,11 +53,13 @@ def _count(number: int, noun: str) -> str:
 
 def _check(args: argparse.Namespace) -> int:
     """Report every mistake in rule files."""
-    from fp8guard.rules import Engine, Problem, RuleError, load_rules
+    from fp8guard.rules import RuleError, load_rules
+    from fp8guard.rules.engine import Engine
+    from fp8guard.rules.problems import Problem
 
     tensors = None
     if args.run_dir:
-        from fp8guard.record import RunReader
+        from fp8guard.incidents.reader import RunReader
 
         tensors = RunReader(args.run_dir).tensors()
     reports = []
@@ -104,7 +106,7 @@ def _test(args: argparse.Namespace) -> int:
     return int(bool(failed))
 
 
-def _outcome_data(outcome: Outcome) -> dict[str, Any]:
+def _outcome_data(outcome: CaseResult) -> dict[str, Any]:
     case = outcome.case
     lists = {
         "expected": case.expected,

@@ -20,10 +20,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from fp8guard.explanation import explain
-    from fp8guard.explanation.status import summary_lines
-    from fp8guard.record import RunReader
-    from fp8guard.record.health import troubled_first
+    from fp8guard.incidents.explanation import explain
+    from fp8guard.incidents.explanation.status import summary_lines
+    from fp8guard.incidents.health import troubled_first
+    from fp8guard.incidents.reader import RunReader
     from fp8guard.record.search import Search
     from fp8guard.record.summary import printable
 
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _summaries(runs: dict[str, Path], worst_layers: int) -> list[dict[str, Any]]:
-    from fp8guard.record import RunReader
+    from fp8guard.incidents.reader import RunReader
     from fp8guard.record.names import distinct_names
     from fp8guard.record.search import no_answer
     from fp8guard.record.worker import Worker, run_all

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fp8guard.rules import Verdict
 from fp8guard.rules.catalog import DROPPING
-from fp8guard.training.judgement.rerun import LossClosure
+from fp8guard.rules.verdict import Verdict
+from fp8guard.training.rerun.runner import LossClosure
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import dataclasses
 
 from fp8guard.training.actions.action import Action, Intervention
-from fp8guard.training.judgement.rerun import LossClosure
 from fp8guard.training.progress import Progress
+from fp8guard.training.rerun.runner import LossClosure
 
 
 class Alert(Action):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fp8guard.training.actions.action import Action, Intervention, NotApplicable
 from fp8guard.training.checkpoint.manager import CheckpointManager
-from fp8guard.training.judgement.rerun import LossClosure
+from fp8guard.training.rerun.runner import LossClosure
 
 
 class SaveCheckpoint(Action):

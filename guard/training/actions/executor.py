@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fp8guard.record.incidents import name_layers
+from fp8guard.incidents.incident import name_layers
 from fp8guard.rules.catalog import FINDING_SIGNALS, SIGNALS
 from fp8guard.training.actions.action import Action, Intervention
 from fp8guard.training.distributed.topology import Topology

@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from fp8guard.rules import Engine, Verdict
+from fp8guard.rules.engine import Engine
+from fp8guard.rules.verdict import Verdict
 from fp8guard.training.actions.action import Action, Intervention, NotApplicable
 from fp8guard.training.actions.precision import Precision
 from fp8guard.training.actions.rollback import NoTarget
 from fp8guard.training.actions.rollback_target import RollbackTarget
-from fp8guard.training.judgement.judge import Judgement
-from fp8guard.training.judgement.rerun import LossClosure
+from fp8guard.training.decide.judge import Judgement
 from fp8guard.training.mode import Mode
+from fp8guard.training.rerun.runner import LossClosure
 
 
 class Planner:

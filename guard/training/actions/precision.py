@@ -5,18 +5,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fp8guard.hooks.layers import Fp8Layers
-from fp8guard.record.incidents import name_layers
-from fp8guard.rules import Engine, Verdict
+from fp8guard.incidents.incident import name_layers
+from fp8guard.rules.engine import Engine
+from fp8guard.rules.verdict import Verdict
 from fp8guard.training.actions.action import Action, Intervention, NotApplicable
+from fp8guard.training.actions.precision_fallback import Bf16Fallback, PrecisionFallback, RecipeFallback
 from fp8guard.training.actions.rescale import Rescale
-from fp8guard.training.actions.rung import Bf16Rung, RecipeRung, Rung
+from fp8guard.training.decide.diagnosis import Diagnosis
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.distributed.topology import Topology
 from fp8guard.training.events import EventLog
-from fp8guard.training.judgement.cause import Diagnosis
-from fp8guard.training.judgement.rerun import LossClosure
 from fp8guard.training.progress import Progress
-from fp8guard.training.state.fallbacks import Bf16Fallbacks
+from fp8guard.training.rerun.runner import LossClosure
+from fp8guard.training.state.fallbacks import LayerPrecisions
 
 
 class Precision:
@@ -24,17 +25,17 @@ class Precision:
 
     def __init__(
         self,
-        fallbacks: Bf16Fallbacks,
+        fallbacks: LayerPrecisions,
         progress: Progress,
         topology: Topology,
-        watch: Fp8Layers,
+        fp8: Fp8Layers,
         engine: Engine,
         rescale: Rescale,
         events: EventLog,
     ) -> None:
         self._fallbacks, self._progress = fallbacks, progress
-        self.bf16 = Bf16Rung(fallbacks, progress, topology, watch, engine, rescale, events)
-        self.recipes = RecipeRung(fallbacks.recipes, progress, topology, watch, engine, rescale, events)
+        self.bf16 = Bf16Fallback(fallbacks, progress, topology, fp8, engine, rescale, events)
+        self.recipes = RecipeFallback(fallbacks.recipes, progress, topology, fp8, engine, rescale, events)
 
     def without_repeats(self, verdict: Verdict, *, applied: bool) -> Verdict:
         return self.recipes.without_repeats(
@@ -59,10 +60,10 @@ class Precision:
 
 class ToBf16(Action):
     def __init__(
-        self, precision: Precision, ranks: Ranks, topology: Topology, watch: Fp8Layers, diagnosis: Diagnosis
+        self, precision: Precision, ranks: Ranks, topology: Topology, fp8: Fp8Layers, diagnosis: Diagnosis
     ) -> None:
         self._rung, self._ranks, self._topology = precision.bf16, ranks, topology
-        self._watch, self._diagnosis = watch, diagnosis
+        self._fp8, self._diagnosis = fp8, diagnosis
 
     def plan(self, wish: Intervention, replay: LossClosure | None) -> Intervention | None:
         layers, outside = self._rung.matching(wish.verdict, applied=wish.applied)
@@ -71,7 +72,7 @@ class ToBf16(Action):
         if not layers:
             return None
         kinds = {self._topology.tensors[tensor][1] for tensor in wish.verdict.tensors}
-        own = {layer: why for layer in layers if (why := self._watch.cannot_switch(layer, kinds))}
+        own = {layer: why for layer in layers if (why := self._fp8.cannot_switch(layer, kinds))}
         fixed = {layer: why for each in self._ranks.distinct(own) for layer, why in each.items()}
         if not (layers := [layer for layer in layers if layer not in fixed]):
             raise NotApplicable(next(iter(fixed.values())))
@@ -85,8 +86,8 @@ class ToBf16(Action):
 
 
 class ToRecipe(Action):
-    def __init__(self, precision: Precision, ranks: Ranks, watch: Fp8Layers, diagnosis: Diagnosis) -> None:
-        self._rung, self._ranks, self._watch, self._diagnosis = precision.recipes, ranks, watch, diagnosis
+    def __init__(self, precision: Precision, ranks: Ranks, fp8: Fp8Layers, diagnosis: Diagnosis) -> None:
+        self._rung, self._ranks, self._fp8, self._diagnosis = precision.recipes, ranks, fp8, diagnosis
 
     def plan(self, wish: Intervention, replay: LossClosure | None) -> Intervention | None:
         layers, moved = self._rung.matching(wish.verdict, applied=wish.applied)
@@ -112,8 +113,8 @@ class ToRecipe(Action):
 
     def _choose(self, layers: Sequence[str], wanted: str) -> tuple[dict[str, str], dict[str, str]]:
         """The recipe of each layer that can move on all its ranks, and why each of the others cannot."""
-        held = set(self._watch.layers)
-        offers = self._ranks.distinct({n: self._watch.safer_recipes(n) for n in layers if n in held})
+        held = set(self._fp8.layers)
+        offers = self._ranks.distinct({n: self._fp8.safer_recipes(n) for n in layers if n in held})
         chosen, refusals = {}, {}
         for layer in layers:
             # An expert that has had no tokens on some rank knows of no recipe there, and follows the others.
@@ -135,7 +136,7 @@ class ToRecipe(Action):
 
 class ToFp8(Action):
     def __init__(self, precision: Precision) -> None:
-        self._rung: Rung = precision.bf16
+        self._rung: PrecisionFallback = precision.bf16
 
     def plan(self, wish: Intervention, replay: LossClosure | None) -> Intervention | None:
         layers = self._rung.holding(wish.verdict, applied=wish.applied)

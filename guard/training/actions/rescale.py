@@ -8,13 +8,13 @@ from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.training.actions.action import Action, Intervention, NotApplicable
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.distributed.topology import Topology
-from fp8guard.training.judgement.rerun import LossClosure
-from fp8guard.training.state.fallbacks import Bf16Fallbacks
+from fp8guard.training.rerun.runner import LossClosure
+from fp8guard.training.state.fallbacks import LayerPrecisions
 
 
 class Rescale(Action):
-    def __init__(self, ranks: Ranks, topology: Topology, watch: Fp8Layers, fallbacks: Bf16Fallbacks) -> None:
-        self._ranks, self._topology, self._watch, self._fallbacks = ranks, topology, watch, fallbacks
+    def __init__(self, ranks: Ranks, topology: Topology, fp8: Fp8Layers, fallbacks: LayerPrecisions) -> None:
+        self._ranks, self._topology, self._fp8, self._fallbacks = ranks, topology, fp8, fallbacks
 
     def plan(self, wish: Intervention, replay: LossClosure | None) -> Intervention:
         verdict, topology = wish.verdict, self._topology
@@ -36,9 +36,9 @@ class Rescale(Action):
     def _expected_amax(self, tensors: Sequence[int]) -> dict[int, float]:
         """The greatest recent amax over the ranks, so that scales which they share stay equal."""
         own = {
-            tensor: float(self._watch.last_amax[index])
+            tensor: float(self._fp8.last_amax[index])
             for tensor in tensors
-            if (index := self._topology.own_index.get(tensor)) is not None and self._watch.can_rescale(index)
+            if (index := self._topology.own_index.get(tensor)) is not None and self._fp8.can_rescale(index)
         }
         expected: dict[int, float] = {}
         for each in self._ranks.distinct(own):
@@ -49,4 +49,4 @@ class Rescale(Action):
 
     def _set(self, amax: Mapping[int, float]) -> None:
         own = self._topology.own_index
-        self._watch.rescale({own[tensor]: value for tensor, value in amax.items() if tensor in own})
+        self._fp8.rescale({own[tensor]: value for tensor, value in amax.items() if tensor in own})

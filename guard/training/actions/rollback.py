@@ -4,15 +4,15 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fp8guard.rules import Engine
+from fp8guard.rules.engine import Engine
 from fp8guard.training.actions.action import Action, Intervention, NotApplicable
 from fp8guard.training.actions.bad_batches import BadBatches
 from fp8guard.training.actions.rollback_target import RollbackTarget, RollbackTargets
+from fp8guard.training.decide.baseline import Baseline
 from fp8guard.training.distributed.comm import Ranks
-from fp8guard.training.judgement.baseline import Baseline
-from fp8guard.training.judgement.rerun import LossClosure
 from fp8guard.training.optim.optimizers import Optimization
 from fp8guard.training.progress import Progress
+from fp8guard.training.rerun.runner import LossClosure
 from fp8guard.training.state import serialization
 from fp8guard.training.state.data_loader import DataCursor, Mark, merged
 from fp8guard.training.state.training_state import TrainingState

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from fp8guard.training.checkpoint import folder
 from fp8guard.training.checkpoint.folder import Entry
-from fp8guard.training.checkpoint.job import Job, Stages, Worker
+from fp8guard.training.checkpoint.job import Job, JobQueue, Stages
 from fp8guard.training.checkpoint.store import CheckpointStore
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.events import EventLog
@@ -19,7 +19,7 @@ from fp8guard.training.state.training_state import Snapshot
 from fp8guard.training.state.trust import SETTLED, Trust
 
 if TYPE_CHECKING:
-    from fp8guard.training.checkpoint.planning import Planner
+    from fp8guard.training.checkpoint.planning import WritePlanner
     from fp8guard.training.checkpoint.writer import Contents
 
 # More than a healthy run ever has, even with a checkpoint at every step.
@@ -49,7 +49,7 @@ class AsyncSaver:
 
     def __init__(self, store: CheckpointStore, trust: Trust, ranks: Ranks, events: EventLog) -> None:
         self._store, self._trust, self._ranks, self._events = store, trust, ranks, events
-        self._worker = Worker()
+        self._worker = JobQueue()
         self._running: tuple[Save, Job] | None = None
         self._on_probation: list[Save] = []  # written
         self._count = 0
@@ -57,10 +57,10 @@ class AsyncSaver:
         self._behind = False  # the user has been told that the disk is not keeping up
 
     @functools.cached_property
-    def _planner(self) -> "Planner":
-        from fp8guard.training.checkpoint.planning import Planner
+    def _planner(self) -> "WritePlanner":
+        from fp8guard.training.checkpoint.planning import WritePlanner
 
-        return Planner()
+        return WritePlanner()
 
     @property
     def ready(self) -> bool:

@@ -11,8 +11,8 @@ import torch
 from fp8guard.errors import GuardError
 from fp8guard.hooks.storage import plain_parts
 from fp8guard.training.checkpoint import folder
-from fp8guard.training.checkpoint.job import Job, Stages, Worker, describe_failure
-from fp8guard.training.checkpoint.planning import Planner
+from fp8guard.training.checkpoint.job import Job, JobQueue, Stages, describe_failure
+from fp8guard.training.checkpoint.planning import WritePlanner
 from fp8guard.training.checkpoint.reader import Stored
 from fp8guard.training.checkpoint.sharding import shard_places
 from fp8guard.training.checkpoint.writer import Contents, write
@@ -94,12 +94,12 @@ def export_live(state: TrainingState, ranks: Ranks, scratch: Path, output: Path)
 
     def stages() -> Stages:
         yield from write(
-            draft, Contents(tensors, places, {"weights": names}, {}), Planner(), ranks.rank, ranks.size
+            draft, Contents(tensors, places, {"weights": names}, {}), WritePlanner(), ranks.rank, ranks.size
         )
         if ranks.is_rank0:
             write_weights(read_weights(Stored(draft)), output)
 
-    worker = Worker()
+    worker = JobQueue()
     try:
         job = Job(stages(), ranks, worker)
         job.start()

@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 from fp8guard.errors import GuardError
 from fp8guard.training.distributed.comm import Ranks
 
-Mail = dict[int, bytes]  # by the other party's rank. One of the two is always the first rank.
-Stages = Generator[Mail, Mail, None]
+Messages = dict[int, bytes]  # by the other party's rank. One of the two is always the first rank.
+Stages = Generator[Messages, Messages, None]
 # NCCL's watchdog ends a job whose ranks wait too long in one collective, so a long wait is cut into these.
 _SECONDS_A_VOTE = 5.0
 
 
-class Worker:
+class JobQueue:
     """Does its tasks in order, each on a thread that waits for the last. A hung one does not hold up exit."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ def _work(after: threading.Thread | None, task: Callable[[], Any], future: Futur
 
 
 class _Outcome(NamedTuple):
-    mail: Mail | None  # None after the last stage
+    mail: Messages | None  # None after the last stage
     failure: str | None = None
 
 
@@ -66,7 +66,7 @@ def describe_failure(error: BaseException) -> str:
 
 
 class Job:
-    def __init__(self, stages: Stages, ranks: Ranks, worker: Worker) -> None:
+    def __init__(self, stages: Stages, ranks: Ranks, worker: JobQueue) -> None:
         self._stages, self._ranks, self._worker = stages, ranks, worker
         self.over = False
         self.failure: str | None = None
@@ -77,7 +77,7 @@ class Job:
     def start(self) -> None:
         self._stage = self._worker.submit(lambda: self._run(None))
 
-    def _run(self, received: Mail | None) -> _Outcome:
+    def _run(self, received: Messages | None) -> _Outcome:
         try:
             if received is None:
                 mail = next(self._stages)

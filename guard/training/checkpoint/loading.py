@@ -8,7 +8,7 @@ import torch
 
 from fp8guard.errors import GuardError
 from fp8guard.hooks.storage import flat
-from fp8guard.record.incidents import name_layers
+from fp8guard.incidents.incident import name_layers
 from fp8guard.training.checkpoint.folder import Incompatible
 from fp8guard.training.checkpoint.reader import Stored
 from fp8guard.training.checkpoint.sharding import Place, shard_places

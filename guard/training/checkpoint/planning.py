@@ -25,7 +25,7 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 from fp8guard.training.checkpoint import sharding
-from fp8guard.training.checkpoint.job import Mail
+from fp8guard.training.checkpoint.job import Messages
 from fp8guard.training.checkpoint.sharding import Piece, Place
 
 Layout = dict[str, tuple[Place, torch.dtype]]
@@ -44,14 +44,14 @@ def write_item(key: str, place: Place, dtype: torch.dtype) -> WriteItem:
     return WriteItem(MetadataIndex(key, offsets), WriteItemType.SHARD, tensor_data=data)
 
 
-class Planner:
+class WritePlanner:
     """One on each rank, for all the saves of a job."""
 
     def __init__(self) -> None:
         self._sent: Layout | None = None  # which the first rank is known to have
         self._whole = _WholePlan()
 
-    def plan(self, layout: Layout, digests: list[bytes], rank: int) -> Generator[Mail, Mail, Share]:
+    def plan(self, layout: Layout, digests: list[bytes], rank: int) -> Generator[Messages, Messages, Share]:
         known, self._sent = list(layout.items()) == list((self._sent or {}).items()) and bool(layout), None
         letters = yield {0: pickle.dumps((None if known else pickle.dumps(layout), b"".join(digests)))}
         answers = self._whole.update([pickle.loads(each) for each in letters.values()]) if rank == 0 else []

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from fp8guard.errors import GuardError
 from fp8guard.training.checkpoint import folder, index, sharding
 from fp8guard.training.checkpoint.job import Stages
-from fp8guard.training.checkpoint.planning import Planner, write_item
+from fp8guard.training.checkpoint.planning import WritePlanner, write_item
 from fp8guard.training.checkpoint.sharding import Place
 
 VALUES = "values@rank{}"
@@ -61,7 +61,7 @@ def _files(items: list[Item]) -> Iterator[list[Item]]:
     yield batch
 
 
-def write(draft: Path, contents: Contents, planner: Planner, rank: int, size: int) -> Stages:
+def write(draft: Path, contents: Contents, planner: WritePlanner, rank: int, size: int) -> Stages:
     """Fill `draft`. Each `yield` posts messages to other ranks, and receives those for this one.
 
     So the caller alone communicates, and can do so from another thread than the one that writes.
@@ -95,7 +95,7 @@ def write(draft: Path, contents: Contents, planner: Planner, rank: int, size: in
 
 
 def _complete(
-    draft: Path, storage: _Writer, planner: Planner, reports: list[Any], facts: Mapping[str, Any]
+    draft: Path, storage: _Writer, planner: WritePlanner, reports: list[Any], facts: Mapping[str, Any]
 ) -> None:
     values, results, files_by_rank = map(list, zip(*reports, strict=True))
     files = {name: mark for each in files_by_rank for name, mark in each.items()}

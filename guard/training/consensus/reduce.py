@@ -14,17 +14,17 @@ import torch
 
 from fp8guard.errors import GuardError
 from fp8guard.hooks.protocol import Array
-from fp8guard.rules import Verdict
 from fp8guard.rules.catalog import SIGNALS
+from fp8guard.rules.verdict import Verdict
 from fp8guard.training.consensus.nan_origin import NanLocation, NanTracer, Origin, first_of
 from fp8guard.training.consensus.replica_mismatch import Mismatch, ReplicaMismatch
 from fp8guard.training.consensus.scale_mismatch import ScaleMismatch
-from fp8guard.training.consensus.signal_row import FACT, Column, Columns, SignalRow, Tally
-from fp8guard.training.consensus.verdicts import Witness, by_onset, gather_verdicts, one_a_rule
+from fp8guard.training.consensus.signal_row import FACT, Column, Columns, RankValues, SignalRow
+from fp8guard.training.consensus.verdicts import RankVerdict, by_onset, gather_verdicts, one_a_rule
 from fp8guard.training.control import ControlMessages
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.distributed.topology import Topology
-from fp8guard.training.metrics.collector import LocalMetrics
+from fp8guard.training.measure.collector import LocalMetrics
 from fp8guard.training.optim.grad_norm import Gradients
 from fp8guard.training.optim.optimizers import Optimization
 from fp8guard.training.state.corruption import Corruption
@@ -53,7 +53,7 @@ class SharedMetrics:
     flags: Mapping[str, int]  # how many ranks raised each
     size: int = 1  # of how many
     by_rank: Columns | None = None  # for the record
-    tally: Tally | None = None
+    tally: RankValues | None = None
     verdicts: Sequence[Verdict] = ()
     messages: ControlMessages | None = None
     corruption: Corruption | None = None
@@ -129,7 +129,7 @@ class Consensus:
         any_verdict, any_trouble = map(bool, self._ranks.all_gather([bool(verdicts), troubled]).sum(0))
         return one_a_rule(self._gather(verdicts)) if any_verdict else [], any_trouble
 
-    def _gather(self, verdicts: Sequence[Verdict]) -> list[Witness]:
+    def _gather(self, verdicts: Sequence[Verdict]) -> list[RankVerdict]:
         """Collective. With their tensors numbered as all ranks number them."""
         index = self._topology.shared_index
         numbered = [dataclasses.replace(v, tensors=tuple(index[own] for own in v.tensors)) for v in verdicts]
@@ -203,7 +203,9 @@ class Consensus:
         self._tracer.close()
 
 
-def _unpacked(tally: Tally, names: Sequence[str]) -> tuple[dict[str, npt.NDArray[np.bool_]], dict[str, int]]:
+def _unpacked(
+    tally: RankValues, names: Sequence[str]
+) -> tuple[dict[str, npt.NDArray[np.bool_]], dict[str, int]]:
     """Which ranks have raised each flag, and how many."""
     if (common := tally.common(_BITS)) is not None:
         either = np.zeros(tally.size, np.bool_), np.ones(tally.size, np.bool_)
@@ -214,7 +216,9 @@ def _unpacked(tally: Tally, names: Sequence[str]) -> tuple[dict[str, npt.NDArray
     return raised, {name: int(np.count_nonzero(each)) for name, each in raised.items()}
 
 
-def _merged(shared: SharedMetrics, reports: Sequence[RankReport], found: Sequence[Witness]) -> SharedMetrics:
+def _merged(
+    shared: SharedMetrics, reports: Sequence[RankReport], found: Sequence[RankVerdict]
+) -> SharedMetrics:
     origin = first_of({rank: each.location for rank, each in enumerate(reports) if each.location})
     corrupt = [rank for rank, report in enumerate(reports) if report.corruption]
     witnesses = (

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fp8guard.training.checks.checksums import Checksum
 from fp8guard.training.consensus.peers import Peers
-from fp8guard.training.consensus.signal_row import FACT, Tally
+from fp8guard.training.consensus.signal_row import FACT, RankValues
 from fp8guard.training.distributed.comm import Ranks
+from fp8guard.training.measure.checks.checksums import Checksum
 
 # Replicas that have parted stay apart, and naming the weight costs an exchange.
 _STEPS_BETWEEN = 100
@@ -47,7 +47,7 @@ class ReplicaMismatch:
         values = (math.nan, math.nan) if checksum is None else (self._kind, checksum.value)
         return dict(zip(self.FACTS, values, strict=True))
 
-    def compare(self, tally: Tally, own: Checksum | None) -> tuple[dict[str, float], Mismatch | None]:
+    def compare(self, tally: RankValues, own: Checksum | None) -> tuple[dict[str, float], Mismatch | None]:
         """Collective. The signal, if any ranks could be compared, and what differs."""
         self._wait = max(0, self._wait - 1)
         kinds, sums = map(tally.column, self.FACTS)

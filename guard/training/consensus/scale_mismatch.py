@@ -13,7 +13,7 @@ import numpy.typing as npt
 
 from fp8guard.hooks.protocol import Array, ScaleGroup
 from fp8guard.training.consensus.peers import Peers
-from fp8guard.training.consensus.signal_row import FACT, Tally
+from fp8guard.training.consensus.signal_row import FACT, RankValues
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.distributed.replicas import digest
 from fp8guard.training.distributed.topology import Topology
@@ -65,7 +65,7 @@ class ScaleMismatch:
         checksums = (zlib.crc32(each.tobytes()) for each in self._scales.values())
         return dict((*zip(_KEYS, self._scales, strict=False), *zip(_CHECKSUMS, checksums, strict=False)))
 
-    def compare(self, tally: Tally) -> None:
+    def compare(self, tally: RankValues) -> None:
         """Collective."""
         disputed = None
         if places := [at for at in range(GROUPS) if tally.has(_KEYS[at])]:

@@ -25,7 +25,7 @@ _WAYS = {name: signal.across_ranks for name, signal in SIGNALS.items()}
 _MOST_UNREAD = 32  # columns for logged signals that no rule reads
 
 
-class Tally:
+class RankValues:
     """All ranks' values of one step."""
 
     def __init__(self, names: Iterable[str], table: Column, alike: Mapping[str, float]) -> None:
@@ -90,7 +90,7 @@ class SignalRow:
     def _is_needed(self, name: str) -> bool:
         return name in self._read or name.startswith(FACT)
 
-    def exchange(self, own: Mapping[str, float]) -> Tally:
+    def exchange(self, own: Mapping[str, float]) -> RankValues:
         """Collective. GPU readings that no rule reads stay on rank 0."""
         rest = {
             name: float(own[name])
@@ -99,10 +99,10 @@ class SignalRow:
         }
         summary = digest("\0".join(rest).encode() + struct.pack(f"{len(rest)}d", *rest.values()))
         table = self._ranks.all_gather([*(own.get(name, ABSENT) for name in self._names), summary]).T
-        tally = Tally([*self._names, FACT], table, rest)
+        tally = RankValues([*self._names, FACT], table, rest)
         return tally if tally.common(FACT) is not None else self._widened(table[:-1], rest)
 
-    def _widened(self, table: Column, rest: Mapping[str, float]) -> Tally:
+    def _widened(self, table: Column, rest: Mapping[str, float]) -> RankValues:
         """Collective. Give a column to each value that differs, as far as there is room."""
         names = sorted(set().union(*self._ranks.distinct(list(rest))))
         more = self._ranks.all_gather([rest.get(name, ABSENT) for name in names]).T
@@ -115,4 +115,4 @@ class SignalRow:
                 self._names[name] = None
                 self._room -= not self._is_needed(name)
                 added.append(row)
-        return Tally(self._names, np.concatenate([table, more[added]]), alike)
+        return RankValues(self._names, np.concatenate([table, more[added]]), alike)

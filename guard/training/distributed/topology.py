@@ -13,7 +13,8 @@ import torch
 from fp8guard.errors import GuardError
 from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.protocol import Array, Numerics, TensorId
-from fp8guard.rules import Verdict, matches_layer
+from fp8guard.rules.ruleset import matches_layer
+from fp8guard.rules.verdict import Verdict
 from fp8guard.training.distributed import host_memory
 from fp8guard.training.distributed.comm import Ranks
 
@@ -45,14 +46,14 @@ class Topology:
     def __init__(
         self,
         ranks: Ranks,
-        watch: Fp8Layers,
+        fp8: Fp8Layers,
         settings: Mapping[str, Any],
         run_dir: str,
         snapshot_bytes: int,
         plain: Sequence[TensorId] = (),
     ) -> None:
         """`plain` are the weights of layers that have no FP8. They follow the FP8 layers' tensors."""
-        self.own_fp8_tensors, self.own_tensors = watch.tensors, [*watch.tensors, *plain]
+        self.own_fp8_tensors, self.own_tensors = fp8.tensors, [*fp8.tensors, *plain]
         digest = hashlib.sha256(repr(self.own_tensors).encode()).hexdigest()
         free = host_memory.available()
         own = RankInfo(ranks.host, os.getpid(), _gpu_uuid(), digest, settings, run_dir, snapshot_bytes, free)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from fp8guard.training.recording.result import StepResult
-from fp8guard.training.state.fallbacks import Bf16Fallbacks
+from fp8guard.training.state.fallbacks import LayerPrecisions
 
 _COUNTS = ("flagged_steps", "skipped_steps", "rollbacks", "nonfinite_steps")
 
@@ -11,7 +11,7 @@ _COUNTS = ("flagged_steps", "skipped_steps", "rollbacks", "nonfinite_steps")
 class Figures:
     """The same on every rank. The counts are part of the guard's state, so they go on after a resume."""
 
-    def __init__(self, fallbacks: Bf16Fallbacks) -> None:
+    def __init__(self, fallbacks: LayerPrecisions) -> None:
         self._fallbacks = fallbacks
         self._counts = dict.fromkeys(_COUNTS, 0)
         self._fp8_layers = 0.0

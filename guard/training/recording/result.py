@@ -6,9 +6,9 @@ from typing import Any
 
 from fp8guard.training.actions.action import Intervention
 from fp8guard.training.consensus.reduce import SharedMetrics
+from fp8guard.training.decide.judge import Judgement
 from fp8guard.training.decision import Decision
-from fp8guard.training.judgement.judge import Judgement
-from fp8guard.training.metrics.collector import LocalMetrics
+from fp8guard.training.measure.collector import LocalMetrics
 
 
 @dataclass(frozen=True)

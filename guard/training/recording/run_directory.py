@@ -11,7 +11,8 @@ import torch
 
 import fp8guard
 from fp8guard.errors import GuardError
-from fp8guard.record import Recorder, RunReader
+from fp8guard.incidents.reader import RunReader
+from fp8guard.record import Recorder
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.distributed.topology import Topology
 from fp8guard.training.options import Options

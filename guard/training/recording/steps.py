@@ -5,11 +5,11 @@ from typing import Any
 
 from fp8guard.record import Recorder
 from fp8guard.rules.catalog import ACTION_SPECS
+from fp8guard.trackers.tracking import Tracking
 from fp8guard.training.distributed.topology import Topology
 from fp8guard.training.events import EventLog
 from fp8guard.training.recording.figures import Figures
 from fp8guard.training.recording.result import StepResult
-from fp8guard.training.recording.trackers.tracking import Tracking
 from fp8guard.training.state.snapshots import Snapshots
 from fp8guard.training.state.trust import Trust
 

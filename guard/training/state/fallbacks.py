@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclass
-class Fallback:
+class Stay:
     length: int | None  # None: until a rule or an operator ends it
     until: int | None
     rule: str
@@ -14,10 +14,10 @@ class Fallback:
     precision: str = "bf16"  # or the name of a recipe
 
 
-class Fallbacks:
+class Stays:
     def __init__(self) -> None:
-        self.active: dict[str, Fallback] = {}
-        self._past: dict[str, Fallback] = {}
+        self.active: dict[str, Stay] = {}
+        self._past: dict[str, Stay] = {}
 
     def begin(self, layers: Mapping[str, str], step: int, length: int | None, rule: str) -> None:
         """`layers` gives each one's new precision."""
@@ -28,7 +28,7 @@ class Fallbacks:
                 stay = max(stay, 2 * past.length)
             if layer in self.active and self.active[layer].until is None:  # a further move ends no sooner
                 stay = None
-            self.active[layer] = Fallback(stay, None if stay is None else step + stay, rule, None, precision)
+            self.active[layer] = Stay(stay, None if stay is None else step + stay, rule, None, precision)
 
     def extend(self, layers: Iterable[str], step: int, length: int | None) -> None:
         """A rule still asks for these layers to stay."""
@@ -48,7 +48,7 @@ class Fallbacks:
         return {layer: asdict(each) for layer, each in (self._past | self.active).items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        known = {layer: Fallback(**each) for layer, each in state.items()}
+        known = {layer: Stay(**each) for layer, each in state.items()}
         self.active = {layer: each for layer, each in known.items() if each.ended is None}
         self._past = {layer: each for layer, each in known.items() if each.ended is not None}
 
@@ -57,16 +57,16 @@ class Switches:
     """The switches that were made, and those that observing rules would have made."""
 
     def __init__(self) -> None:
-        self.real, self.dry_run = Fallbacks(), Fallbacks()
+        self.real, self.dry_run = Stays(), Stays()
 
-    def of(self, *, applied: bool) -> Fallbacks:
+    def of(self, *, applied: bool) -> Stays:
         return self.real if applied else self.dry_run
 
     def restart_dry_run(self) -> None:
         self.dry_run.load_state_dict(self.real.state_dict())
 
 
-class Bf16Fallbacks(Switches):
+class LayerPrecisions(Switches):
     """A layer may be in `recipes` as well. It then returns from BF16 to that recipe."""
 
     def __init__(self) -> None:

@@ -70,11 +70,11 @@ class TrainingState:
         self,
         model: torch.nn.Module,
         optimization: Optimization,
-        watch: Fp8Layers,
+        fp8: Fp8Layers,
         extras: Mapping[str, Any],
         gather_weights: Callable[[], Any] | None = None,
     ) -> None:
-        self._optimization, self._watch, self._gather_weights = optimization, watch, gather_weights
+        self._optimization, self._fp8, self._gather_weights = optimization, fp8, gather_weights
         self.optimizer_state = OptimizerState(optimization)
         # A module among the extras, such as an EMA, is copied in place like the model.
         self._roots = {"": unwrapped(model)}
@@ -116,13 +116,13 @@ class TrainingState:
 
     def weights(self) -> dict[str, torch.Tensor]:
         """All that a forward pass depends on, as plain live tensors."""
-        scales = {FP8 + name: tensor for name, tensor in self._watch.state().items()}
+        scales = {FP8 + name: tensor for name, tensor in self._fp8.state().items()}
         return flat(self.parameters() | self.buffers() | scales)
 
     @torch.no_grad()
     def load_weights(self, saved: Mapping[str, torch.Tensor]) -> None:
         self.restore_weights(saved, self.parameters())
-        self._watch.restore({n.removeprefix(FP8): saved[n] for n in saved if n.startswith(FP8)})
+        self._fp8.restore({n.removeprefix(FP8): saved[n] for n in saved if n.startswith(FP8)})
 
     def buffers_kept(self) -> contextlib.AbstractContextManager[None]:
         return buffers_kept(self._modules)
@@ -157,7 +157,7 @@ class TrainingState:
         """The live tensors, not copies and perhaps sharded, and a copy of everything else."""
         tensors = self.parameters()
         prefixes = self._prefixes(tensors)
-        tensors |= self.buffers() | {FP8 + name: tensor for name, tensor in self._watch.state().items()}
+        tensors |= self.buffers() | {FP8 + name: tensor for name, tensor in self._fp8.state().items()}
 
         def lift_tree(prefix: str, tree: Any) -> Any:
             return pytree.tree_map_with_path(lambda at, v: lift(prefix + pytree.keystr(at), v, tensors), tree)

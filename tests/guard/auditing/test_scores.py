@@ -15,8 +15,8 @@ import transformer_engine.pytorch as te
 from torch.utils.checkpoint import checkpoint
 
 import fp8guard
+from fp8guard.auditing import procedure, scores
 from fp8guard.hooks.layers import Fp8Layers
-from fp8guard.training.audit import procedure, scores
 from tests.support.recipes import DYNAMIC, Stack, converted, fp8_weights, te_recipe, toy_of
 from tests.support.toys import WIDTH, Net, Toy, autocast, differing
 

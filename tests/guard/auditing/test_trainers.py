@@ -4,7 +4,7 @@ import importlib
 
 import pytest
 
-from fp8guard.record import Command, Inbox
+from fp8guard.record.inbox import Command, Inbox
 from tests.support.toys import differing, interventions, journal
 from tests.support.trainers import torchtitan  # noqa: F401 (here once, rather than in a forked rank)
 from tests.support.trainers.task import Job

@@ -4,7 +4,8 @@ from contextlib import closing
 
 import pytest
 
-from fp8guard.record import Inbox, Recorder
+from fp8guard.record import Recorder
+from fp8guard.record.inbox import Inbox
 from tests.support.daemons import eventually, serve_process
 from tests.support.nvml import build_fake_nvml
 from tests.support.runs import SyntheticRun

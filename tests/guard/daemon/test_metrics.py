@@ -14,8 +14,7 @@ from prometheus_client import generate_latest
 from fp8guard.daemon import watch
 from fp8guard.daemon.catalogue import METRICS
 from fp8guard.record import Recorder
-from fp8guard.rules import ACTIONS
-from fp8guard.rules.catalog import CHECK_SIGNALS
+from fp8guard.rules.catalog import ACTIONS, CHECK_SIGNALS
 from tests.support.daemons import ROOT, eventually, serve_process, serving, webhook
 from tests.support.nvml import build_fake_nvml
 from tests.support.runs import SyntheticRun, build_run

@@ -10,8 +10,9 @@ import pytest
 from fp8guard.cli.commands import status
 from fp8guard.cli.main import main
 from fp8guard.daemon import companion, gpu_watch, notifier, run_pages, watch
-from fp8guard.daemon.peaks import Window
-from fp8guard.record import Inbox, RunReader, search
+from fp8guard.daemon.peaks import PeakTracker
+from fp8guard.record import RunReader, search
+from fp8guard.record.inbox import Inbox
 from tests.guard.record.stalls import stalled
 from tests.support.daemons import eventually, serve_process, serving, webhook
 from tests.support.nvml import build_fake_nvml
@@ -39,7 +40,7 @@ def test_a_run_that_hangs_shows_as_unreadable_until_it_answers(tmp_path, monkeyp
     caplog.set_level("INFO", "fp8guard.daemon")
     hung, fine = runs
     with serving(tmp_path) as daemon:
-        with stalled(monkeypatch, Window, "poll", lambda w: inside(hung.path)(w._tail._folder)) as stall:
+        with stalled(monkeypatch, PeakTracker, "poll", lambda w: inside(hung.path)(w._tail._folder)) as stall:
             fine.advance(2)
             for _ in range(5):
                 assert readable(daemon) == {"hung": 0, "fine": 1}

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from fp8guard.record import Recorder, RunReader, ages, pace
+from fp8guard.record import Recorder, RunReader, ages
+from fp8guard.record import step_clock as pace
 from fp8guard.record.jsonfiles import write_json
 from tests.support.runs import build_run
 

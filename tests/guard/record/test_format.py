@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fp8guard.record import PrecisionSpan, RunReader
+from fp8guard.record import RunReader
+from fp8guard.record.precision import PrecisionSpan
 from tests.support.runs import build_run
 
 FIXTURE = Path(__file__).with_name("format-1")

@@ -8,9 +8,10 @@ from contextlib import closing
 
 import pytest
 
+from fp8guard.cli.control import send
 from fp8guard.cli.main import main
-from fp8guard.record import Inbox, RunReader
-from fp8guard.record.control import send
+from fp8guard.record import RunReader
+from fp8guard.record.inbox import Inbox
 from fp8guard.record.jsonfiles import write_json
 from tests.support.daemons import eventually
 from tests.support.runs import SyntheticRun, build_run

@@ -5,7 +5,8 @@ import math
 import numpy as np
 import pytest
 
-from fp8guard.record import Limits, Recorder, RunReader
+from fp8guard.record import Recorder, RunReader
+from fp8guard.record.store import Limits
 from tests.support.runs import SyntheticRun, build_run, tensor_names
 
 SMALL = Limits(exact_steps=200, tier_bytes=8000, tier_rows=16, merged_rows=32, margin=4, segment_bytes=2000)

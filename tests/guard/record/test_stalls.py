@@ -5,8 +5,9 @@ import threading
 
 import pytest
 
-from fp8guard.record import Inbox, RunReader, inbox, journal, recorder, writer
+from fp8guard.record import RunReader, inbox, journal, recorder, writer
 from fp8guard.record.backlog import Backlog
+from fp8guard.record.inbox import Inbox
 from fp8guard.record.lock import Lock
 from fp8guard.record.worker import Worker
 from tests.guard.record.stalls import stalled

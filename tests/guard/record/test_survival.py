@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 
 from fp8guard import GuardError
-from fp8guard.record import Limits, RunReader
+from fp8guard.record import RunReader
 from fp8guard.record.backlog import Backlog
 from fp8guard.record.segment import Segment
-from fp8guard.record.store import _Tier
+from fp8guard.record.store import Limits, _Tier
 from tests.support.daemons import eventually, script
 from tests.support.runs import SyntheticRun, build_run
 

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from fp8guard.explanation import explain_run
+from fp8guard.incidents.explanation import explain_run
 from fp8guard.record import Recorder, RunReader
 from tests.support.runs import SyntheticRun, build_run
 

@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from fp8guard.training.checkpoint import planning
 from fp8guard.training.checkpoint.index import Index
-from fp8guard.training.checkpoint.planning import Planner
+from fp8guard.training.checkpoint.planning import WritePlanner
 from fp8guard.training.checkpoint.sharding import Place
 
 LLAMA_70B = 2169  # tensors, with two moments for each weight
@@ -43,7 +43,7 @@ def save(planners, layouts, content):
 
 def test_an_ordinary_rank_of_1024_unpickles_next_to_nothing_and_the_plan_is_made_once():
     size, tensors = 1024, 4
-    planners, layouts = [Planner() for _ in range(size)], [fsdp2(r, size, tensors) for r in range(size)]
+    planners, layouts = [WritePlanner() for _ in range(size)], [fsdp2(r, size, tensors) for r in range(size)]
     with mock.patch.object(planning, "dedup_save_plans", wraps=planning.dedup_save_plans) as planned:
         shares, first, answers = save(planners, layouts, lambda rank, name: rank * name.startswith("model"))
         again, second, _ = save(planners, layouts, lambda rank, name: 7 + rank * name.startswith("model"))
@@ -63,7 +63,7 @@ def test_an_ordinary_rank_of_1024_unpickles_next_to_nothing_and_the_plan_is_made
 
 
 def test_the_plan_is_made_anew_when_copies_part_or_a_shape_changes():
-    planners, layouts = [Planner(), Planner()], [fsdp2(rank, 2, 1) for rank in range(2)]
+    planners, layouts = [WritePlanner(), WritePlanner()], [fsdp2(rank, 2, 1) for rank in range(2)]
     assert [share.renamed for share in save(planners, layouts, lambda *_: 0)[0]] == [{}, {}]
     shares = save(planners, layouts, lambda rank, _: rank)[0]
     assert shares == [({"fp8/scale": f"fp8/scale@rank{rank}"}, b"\1\1") for rank in range(2)]
@@ -75,7 +75,7 @@ def test_the_plan_is_made_anew_when_copies_part_or_a_shape_changes():
 
 def test_a_rank_of_1024_finds_its_chunks_in_a_few_megabytes(tmp_path):
     size, name = 1024, "model/layers.0.attention.wq.weight"
-    planners, layouts = [Planner() for _ in range(size)], [fsdp2(rank, size, 1) for rank in range(size)]
+    planners, layouts = [WritePlanner() for _ in range(size)], [fsdp2(rank, size, 1) for rank in range(size)]
     save(planners, layouts, lambda rank, name: rank * name.startswith("model"))
     tensor = planners[0].index([]).state_dict_metadata[name]
     storage = [

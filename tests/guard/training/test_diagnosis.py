@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fp8guard.training.judgement import rerun_budget
+from fp8guard.training.rerun import budget as rerun_budget
 from tests.support.toys import Toy, autocast, differing, interventions, journal
 
 pytestmark = pytest.mark.te

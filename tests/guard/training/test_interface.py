@@ -15,8 +15,7 @@ from torch.utils import _pytree as pytree
 import fp8guard
 from fp8guard.hooks.protocol import KINDS
 from fp8guard.record import RunReader
-from fp8guard.rules import ACTIONS, TENSOR_KINDS
-from fp8guard.rules.catalog import BLINDNESS_SIGNALS, SIGNALS
+from fp8guard.rules.catalog import ACTIONS, BLINDNESS_SIGNALS, SIGNALS, TENSOR_KINDS
 from fp8guard.training.options import Options
 from tests.support.toys import Toy, autocast, interventions, journal
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import fp8guard
 from benchmarks.healthy import train_guarded
 from fp8guard.rules import load_rules
-from fp8guard.trainers.window import Window
+from fp8guard.trainers.micro_batches import MicroBatches
 from tests.support.classifier import Classifier, lines
 from tests.support.toys import Toy, differing, interventions
 
@@ -239,7 +239,7 @@ def test_a_rate_that_is_a_numpy_number_leaves_the_state_safe_to_load(trained, tm
 
 @pytest.mark.parametrize("summed", [False, True])
 def test_a_trainers_micro_batch_with_no_label_carries_no_weight(summed):
-    window = Window(summed=summed)
+    window = MicroBatches(summed=summed)
     for labels, loss in (([-100, -100], math.nan), ([-100, 3], 2.0), ([1, 3], 4.0)):
         window.begin({"labels": torch.tensor(labels)}, None, lambda loss=loss: torch.tensor(loss))
         window.add(torch.tensor(loss))

@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 import fp8guard
-from fp8guard.record import RunReader, control
+from fp8guard.cli import control
+from fp8guard.record import RunReader
 from tests.support.parallel import Collectives, DataParallel, Trainer, alone, on_host
 from tests.support.processes import Job, run_ranks
 from tests.support.toys import differing, interventions, journal

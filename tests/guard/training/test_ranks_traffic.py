@@ -4,7 +4,7 @@ import math
 import time
 from unittest import mock
 
-from fp8guard.rules import Verdict
+from fp8guard.rules.verdict import Verdict
 from fp8guard.training.checkpoint import job
 from fp8guard.training.consensus.signal_row import SignalRow
 from fp8guard.training.consensus.verdicts import gather_verdicts, one_a_rule
@@ -78,7 +78,7 @@ def test_ranks_wait_for_a_slow_disk_in_short_collectives():
             return Ranks.all_gather(ranks, row)
 
         with mock.patch.object(job, "_SECONDS_A_VOTE", 0.01), mock.patch.object(ranks, "all_gather", vote):
-            save = job.Job(stages(), ranks, job.Worker())
+            save = job.Job(stages(), ranks, job.JobQueue())
             save.start()
             return save.finish(), save.failure, len(votes) > 3
 

@@ -13,9 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fp8guard
 from fp8guard.training.distributed import host_memory
-from fp8guard.training.judgement import rerun
+from fp8guard.training.rerun import runner as rerun
+from fp8guard.training.rerun.gradients import gradients_kept
 from fp8guard.training.state import memory
-from fp8guard.training.state.kept_gradients import gradients_kept
 from tests.guard.training.test_diagnosis import warmed_up
 from tests.support.processes import run_ranks
 from tests.support.toys import differing, journal

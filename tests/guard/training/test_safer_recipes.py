@@ -8,7 +8,8 @@ import transformer_engine.pytorch as te
 
 import fp8guard
 from fp8guard.cli.main import main
-from fp8guard.record import PrecisionSpan, RunReader
+from fp8guard.record import RunReader
+from fp8guard.record.precision import PrecisionSpan
 from fp8guard.rules import RuleError, load_rules, parse_rules
 from tests.support.processes import run_ranks
 from tests.support.recipes import Stack, fp8_weights, plant_outlier, te_recipe, toy_of

@@ -13,9 +13,9 @@ from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.protocol import KINDS
 from fp8guard.hooks.stopwatch import SAMPLING
 from fp8guard.record import Recorder
-from fp8guard.training.checks.matrices import Matrix
-from fp8guard.training.checks.schedule import Schedule
-from fp8guard.training.metrics import pace
+from fp8guard.training.measure import sampling_interval as pace
+from fp8guard.training.measure.checks.matrices import Matrix
+from fp8guard.training.measure.checks.schedule import Schedule
 from fp8guard.training.state import snapshots
 from tests.support.processes import run_ranks
 from tests.support.readings import Seen

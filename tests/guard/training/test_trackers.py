@@ -10,9 +10,9 @@ import pytest
 
 import fp8guard
 from fp8guard.record import Recorder, RunReader
-from fp8guard.training.recording import callback
-from fp8guard.training.recording.trackers import digest, tracking
-from fp8guard.training.recording.trackers.protocol import LAYERS, RUN, Row
+from fp8guard.trackers import digest, tracking
+from fp8guard.trackers.protocol import LAYERS, RUN, Row
+from fp8guard.training.recording import listener
 from tests.support.daemons import eventually, script
 from tests.support.runs import SyntheticRun
 from tests.support.toys import Toy, differing, journal
@@ -140,9 +140,9 @@ def test_the_users_own_runs_get_the_rows_and_lose_none_of_their_own(tmp_path):
 def test_a_wandb_row_keeps_the_step_that_the_guard_acted_on(tmp_path):
     import wandb
 
-    from fp8guard.training.recording.trackers.wandb import Client
+    from fp8guard.trackers.wandb import WandbTracker
 
-    client = Client("run", tmp_path, pytest.fail)
+    client = WandbTracker("run", tmp_path, pytest.fail)
     with wandb.init(dir=tmp_path):
         client.follow()
         for first in (0, 10):
@@ -170,9 +170,9 @@ def test_a_wandb_run_that_the_user_never_logs_to_gets_every_step_at_the_end(tmp_
 def test_mlflow_takes_any_name_and_any_number(tmp_path):
     import mlflow
 
-    from fp8guard.training.recording.trackers.mlflow import Client
+    from fp8guard.trackers.mlflow import MlflowTracker
 
-    client = Client("run", tmp_path, pytest.fail)
+    client = MlflowTracker("run", tmp_path, pytest.fail)
     values = {"experts[3]/amax": math.inf, "/../a=b": math.nan, "x." * 200 + "y/amax": 1.0, "a//": 2.0}
     with mlflow.start_run() as active:
         client.follow()
@@ -192,7 +192,7 @@ def test_trackers_and_a_callback_that_fail_or_hang_leave_training_as_it_was(tmp_
     (tmp_path / "tensorboard").write_text("a file in the folder's place")
     monkeypatch.setattr(wandb, "init", lambda **_: threading.Event().wait())
     monkeypatch.setattr(tracking, "CLOSE_SECONDS", 1.0)
-    monkeypatch.setattr(callback, "_CLOSE_SECONDS", 0.1)
+    monkeypatch.setattr(listener, "_CLOSE_SECONDS", 0.1)
     plain = Toy()
     plain.plain(12)
     expected, toy = plain.state(), Toy()

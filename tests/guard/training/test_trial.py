@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from fp8guard.training.judgement.comparison import Yardstick
-from fp8guard.training.judgement.trial import Result, Trial
+from fp8guard.training.decide.comparison import Yardstick
+from fp8guard.training.decide.trial import Result, Trial
 
 LEVEL, RAISED = 2.0, 4.0
 BORNE_RATE, NEW_RATE = 0.01, 0.015

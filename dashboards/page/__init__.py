@@ -1,6 +1,0 @@
-"""HTML pages that carry their own data and plotting library, and so need no network."""
-
-from fp8guard.dashboards.page.document import Banner, Line, Plot, Tile, plots_page, run_page, text_page
-from fp8guard.dashboards.page.points import plain, thinned
-
-__all__ = ["Banner", "Line", "Plot", "Tile", "plain", "plots_page", "run_page", "text_page", "thinned"]

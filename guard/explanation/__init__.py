@@ -1,5 +1,0 @@
-"""Incidents in plain words, for `fp8guard explain`, the page and annotations."""
-
-from fp8guard.explanation.story import Explanation, explain, explain_run
-
-__all__ = ["Explanation", "explain", "explain_run"]

@@ -1,0 +1,68 @@
+"""A run's health as lines for a terminal."""
+
+from collections.abc import Mapping
+
+from fp8guard.incidents.explanation.story import Explanation
+from fp8guard.incidents.health import RECENT_STEPS, Health, duration
+from fp8guard.incidents.incident import name_layers
+from fp8guard.record.summary import printable
+
+_SIGNALS = {
+    "loss": "loss {:.4g}",
+    "val_loss": "val_loss {:.4g}",
+    "grad_norm": "grad norm {:.3g}",
+    "lr": "lr {:.3g}",
+    "step_seconds": "{:.3g} s/step",
+    "tokens_per_second": "{:,.0f} tokens/s",
+    "mfu": "MFU {:.0%}",
+}
+
+
+def _counts(actions: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} x{count}" for name, count in actions.items())
+
+
+def summary_lines(health: Health, latest: Explanation | None) -> list[str]:
+    rows = []
+    if health.step is not None:
+        ago = "" if health.idle_seconds is None else f", {duration(health.idle_seconds)} ago"
+        readings = [
+            form.format(health.signals[name]) for name, form in _SIGNALS.items() if name in health.signals
+        ]
+        rows += [("step", f"{health.step}{ago}"), ("signals", ", ".join(readings))]
+    bf16 = f", {len(health.bf16_layers)} in BF16: {name_layers(health.bf16_layers, 4)}"
+    in_fp8 = max(0, health.layers - len(health.bf16_layers))
+    if health.signals.get("fp8_inactive"):
+        rows.append(("layers", f"{health.layers} guarded, but FP8 is not active"))
+    else:
+        rows.append(("layers", f"{in_fp8} in FP8{bf16 if health.bf16_layers else ''}"))
+    for recipe in dict.fromkeys(health.recipes.values()):
+        moved = [layer for layer, name in health.recipes.items() if name == recipe]
+        rows.append(("recipe", f"{len(moved)} moved to {recipe}: {name_layers(moved, 4)}"))
+    lost = f"; {health.steps_lost} steps lost" if health.steps_lost else ""
+    rows += [
+        ("mode", health.mode or ""),
+        ("actions", (_counts(health.actions) or "none") + lost),
+        ("observed", _counts(health.observed_actions)),
+        ("incidents", str(health.incidents)),
+        ("latest", latest.summary if latest else ""),
+        *(("problem", problem) for problem in health.problems),
+    ]
+    lines = [f"{health.run}: {health.title.upper()}. {health.message}", ""]
+    lines += [f"  {label:<11}{text}" for label, text in rows if text]
+    return [printable(line) for line in lines + _layer_table(health)]
+
+
+def _layer_table(health: Health) -> list[str]:
+    if not health.worst_layers:
+        return []
+    title = f"worst layers, last {RECENT_STEPS} steps"
+    width = max(len(title), *(len(printable(layer.layer)) for layer in health.worst_layers))
+    lines = ["", f"  {title:<{width}}  precision  overflow ratio  underflow"]
+    for layer in health.worst_layers:
+        overflow = "-" if layer.overflow_ratio is None else f"{layer.overflow_ratio:.3g}"
+        underflow = "-" if layer.underflow_fraction is None else f"{layer.underflow_fraction:.1%}"
+        note = "  where an incident began" if layer.origin else "  in an incident" if layer.blamed else ""
+        name = printable(layer.layer)
+        lines.append(f"  {name:<{width}}  {layer.precision:<9}  {overflow:>14}  {underflow:>9}{note}")
+    return lines

@@ -1,0 +1,90 @@
+"""The micro-batches of one optimizer step, kept so that the guard can run them again."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from fp8guard.training.state import rng
+
+_MASKED = -100
+
+
+def fresh(batch: Any) -> Any:
+    """A container of its own, since training steps pop labels out of theirs."""
+    return copy.copy(batch) if isinstance(batch, Mapping | list) else batch
+
+
+def count_tokens(batch: Any) -> int | torch.Tensor | None:
+    """The tokens in a batch laid out as Hugging Face's are, without its padding."""
+    if not isinstance(batch, Mapping) or not isinstance(ids := batch.get("input_ids"), torch.Tensor):
+        return None
+    mask = batch.get("attention_mask")
+    return mask.count_nonzero() if isinstance(mask, torch.Tensor) and mask.shape == ids.shape else ids.numel()
+
+
+def has_labels(batch: Any) -> torch.Tensor | None:
+    """False for a batch in Hugging Face's layout whose labels are all masked, so that its mean is 0 / 0."""
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    return (labels != _MASKED).any() if isinstance(labels, torch.Tensor) else None
+
+
+class MicroBatches:
+    def __init__(self, *, summed: bool) -> None:
+        """`summed`: the trainer has already divided each loss by its share of the step."""
+        self._summed = summed
+        self.losses: list[torch.Tensor] = []
+        self._tokens: list[Any] = []
+        self._passes: list[tuple[dict[str, Any], Callable[[], Any], torch.Tensor | None]] = []
+        self._labelled: torch.Tensor | None = None
+        self._weights: list[torch.Tensor | None] = []
+
+    def begin(self, batch: Any, tokens: Any, rerun: Callable[[], Any] | None) -> None:
+        """Before a micro-batch's forward pass. `rerun` repeats both its passes and returns its loss."""
+        self._tokens.append(tokens)
+        self._labelled = has_labels(batch)
+        if rerun is not None:
+            self._passes.append((rng.torch_state(), rerun, self._labelled))
+
+    def add(self, loss: torch.Tensor) -> None:
+        self.losses.append(loss.detach().to(torch.float32, copy=True).mean())
+        self._weights.append(self._labelled)
+
+    @property
+    def loss(self) -> torch.Tensor | None:
+        return self._combine(self.losses, self._weights)
+
+    @property
+    def tokens(self) -> Any:
+        known = self._tokens and all(count is not None for count in self._tokens)
+        return sum(self._tokens) if known else None
+
+    @property
+    def replay(self) -> Callable[[], Any] | None:
+        return self._replay if self._passes else None
+
+    def _replay(self) -> torch.Tensor | None:
+        losses, weights = [], []
+        for generators, rerun, labelled in self._passes:
+            rng.restore(generators)
+            if (loss := rerun()) is not None:
+                losses.append(loss.detach().float().mean())
+                weights.append(labelled)
+        return self._combine(losses, weights)
+
+    def _combine(
+        self, losses: list[torch.Tensor], labelled: list[torch.Tensor | None]
+    ) -> torch.Tensor | None:
+        if not losses:
+            return None
+        stacked = torch.stack(losses)
+        if any(each is None for each in labelled):
+            return stacked.sum() if self._summed else stacked.mean()
+        counted = torch.stack([each for each in labelled if each is not None]).to(stacked.device)
+        counted |= stacked.isfinite() & (stacked != 0)  # such a loss is more than a mean over the labels
+        total = stacked.where(counted, 0.0).sum()
+        return total if self._summed else total / counted.sum().clamp(min=1)
+
+    def clear(self) -> None:
+        self.losses, self._tokens, self._passes, self._weights = [], [], [], []

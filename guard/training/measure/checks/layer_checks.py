@@ -1,0 +1,135 @@
+"""Run all checks on the few matrices whose turn it is."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from fp8guard.hooks.compilation import is_compiled
+from fp8guard.hooks.inert import InertInCopies
+from fp8guard.hooks.protocol import Array, TensorId
+from fp8guard.hooks.samples import unnoticed
+from fp8guard.hooks.stopwatch import SAMPLING
+from fp8guard.hooks.transfer import Transfer
+from fp8guard.training.measure.checks import setup
+from fp8guard.training.measure.checks.attention import AttentionCheck
+from fp8guard.training.measure.checks.experts import ExpertCheck
+from fp8guard.training.measure.checks.gradients import GradientCheck
+from fp8guard.training.measure.checks.matrices import Matrix, find_matrices
+from fp8guard.training.measure.checks.moments import check_moments
+from fp8guard.training.measure.checks.outputs import OutputCheck
+from fp8guard.training.measure.checks.passes import StepHooks
+from fp8guard.training.measure.checks.readings import Readings
+from fp8guard.training.measure.checks.schedule import Schedule
+from fp8guard.training.measure.checks.updates import UpdateCheck
+from fp8guard.training.optim.optimizers import Optimization
+from fp8guard.training.optim.slots import Slot
+
+
+class LayerChecks:
+    """Each step: `plan` before its passes, `collect` after them, and `decode` once the copy has run."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimization: Optimization,
+        fp8_tensors: Sequence[TensorId],
+        warn: Callable[[str], None],
+    ) -> None:
+        self._model, self._optimization, self._warn = model, optimization, warn
+        self.matrices, self.plain_tensors = find_matrices(model, fp8_tensors)
+        self._missing = np.full(len(self.plain_tensors), np.nan, np.float32)
+        unoptimized = setup.unoptimized(model, optimization)
+        self.unoptimized = list(unoptimized)
+        known = set(map(id, unoptimized.values()))
+        left_out = {matrix for matrix in self.matrices if id(matrix.parameter) in known}
+
+        tensors = [*fp8_tensors, *self.plain_tensors]
+        hooks = self._hooks = StepHooks(warn)
+        readings = self.readings = Readings(len(tensors))
+        self._schedule = Schedule(self.matrices)
+        self._outputs = OutputCheck(tensors, hooks, readings)
+        self._gradients = GradientCheck(left_out, hooks, readings)
+        self._attention = AttentionCheck(model, self.matrices, hooks, readings, warn)
+        self._experts = ExpertCheck(model, self.matrices, hooks, readings)
+        self._updates = UpdateCheck(optimization, left_out, readings, warn)
+
+        self._chosen: list[Matrix] = []
+        self._slots: dict[int, Slot] = {}
+        self._parameters: Sequence[torch.Tensor] = ()
+        self._first, self._loaded, self._just_loaded = True, True, False
+        self._handles = [
+            model.register_load_state_dict_pre_hook(InertInCopies(self._on_load)),
+            *(
+                optimizer.register_load_state_dict_post_hook(self._on_load)
+                for optimizer in optimization.hookable
+            ),
+        ]
+
+    def _on_load(self, *_: Any) -> None:
+        self.forget()
+        self._loaded = True
+
+    def forget(self) -> None:
+        """The weights have been replaced."""
+        self._updates.forget()
+        self.readings.forget()
+
+    def plan(self, step: int, pending: Iterable[int], turn: int | None, start: float) -> None:
+        # A load checks all layers and reports a step later. No layer takes its turn before that report.
+        chosen = [] if self._just_loaded else self._schedule.choose(step, pending, turn, start)
+        self._chosen = [matrix for matrix in chosen if matrix.parameter is not None]
+        # In a compiled model, a hook that comes and goes would cost a compile each time.
+        if self._chosen and not self._hooks.tracing.happened:
+            with unnoticed(self._model, self._warn):
+                for check in (self._outputs, self._gradients, self._attention, self._experts):
+                    check.watch(self._chosen)
+
+    def collect(self, transfer: Transfer) -> None:
+        self._unhook()
+        if self._first:
+            self._first = False
+            self._hooks.tracing.happened |= is_compiled(self._model)
+            if warning := setup.fp8_attention_warning(self._model):
+                self._warn(warning)
+        if self._parameters is not (parameters := self._optimization.parameters):
+            self._parameters = parameters
+            self._slots = {id(slot.parameter): slot for slot in self._optimization.slots()}
+        # A load is what breaks moments and masters, and the first update after it hides the evidence.
+        chosen = [*self._chosen, *(self._schedule.after_load if self._loaded else ())]
+        chosen = [matrix for matrix in dict.fromkeys(chosen) if matrix.parameter is not None]
+        self._just_loaded, self._loaded = self._loaded, False
+        with SAMPLING, torch.no_grad():
+            self._gradients.measure(self._chosen)
+            self._experts.measure()
+            self._updates.begin(chosen, self._slots)
+            for matrix in chosen:
+                held = getattr(matrix.parameter, "main_param", None)  # Megatron's master
+                if slot := self._slots.get(id(matrix.parameter if held is None else held)):
+                    check_moments(matrix.tensor, slot, self.readings, loaded=self._just_loaded)
+            self.readings.collect(transfer)
+
+    def widen(self, signals: Mapping[str, Array]) -> dict[str, Array]:
+        """The FP8 layers' signals, as arrays over the plain layers' tensors too."""
+        if not self.plain_tensors:
+            return dict(signals)
+        return {name: np.concatenate((values, self._missing)) for name, values in signals.items()}
+
+    def decode(self, transfer: Transfer, run: Mapping[str, float], signals: dict[str, Array]) -> None:
+        """Add the checks' signals to `signals`."""
+        self._updates.follow_rate(run.get("lr", 0.0))
+        with SAMPLING:
+            signals |= self.readings.decode(transfer)
+        self._gradients.excuse(signals, run)
+        self._outputs.excuse(signals)
+
+    def _unhook(self) -> None:
+        self._attention.leave()
+        self._hooks.remove()
+
+    def close(self) -> None:
+        self._unhook()
+        self._updates.close()
+        for handle in self._handles:
+            handle.remove()

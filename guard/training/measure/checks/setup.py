@@ -1,0 +1,52 @@
+"""What is wrong, or cannot be watched, before the first step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fp8guard.hooks.names import clean, named_modules, unwrapped
+from fp8guard.hooks.products import is_plain
+from fp8guard.hooks.storage import local
+from fp8guard.incidents.incident import name_layers
+from fp8guard.training.measure.checks.attention import is_attention_core
+from fp8guard.training.optim.optimizers import Optimization
+
+
+def unoptimized(model: torch.nn.Module, optimization: Optimization) -> dict[str, torch.Tensor]:
+    """The trainable parameters that no optimizer holds, and for which none can hold a master."""
+    named = {clean(name): parameter for name, parameter in unwrapped(model).named_parameters()}
+    own, held = set(map(id, named.values())), optimization.held()
+    others = {(tensor.dtype, tensor.device) for tensor in held if id(tensor) not in own}
+
+    def may_have_master(parameter: Any) -> bool:
+        if hasattr(parameter, "main_grad"):  # Megatron's, whose master may be on another rank
+            return True
+        return bool(others - {(parameter.dtype, parameter.device)} if is_plain(local(parameter)) else others)
+
+    stepped = set(map(id, held))
+    return {
+        name: parameter
+        for name, parameter in named.items()
+        if parameter.requires_grad and id(parameter) not in stepped and not may_have_master(parameter)
+    }
+
+
+def unoptimized_warning(names: Sequence[str]) -> str:
+    return (
+        f"no optimizer holds {name_layers(names, 3)}, which will never learn. Build the optimizer after the "
+        "model is converted, moved and wrapped, or set requires_grad=False on weights that are meant to stay"
+    )
+
+
+def fp8_attention_warning(model: torch.nn.Module) -> str | None:
+    """TE's attention has FP8 casts of its own, if the recipe asks. The first pass shows whether it does."""
+    cores = ((name, module) for name, module in named_modules(model) if is_attention_core(module))
+    recipes = {name: getattr(core, "fp8_meta", {}).get("recipe") for name, core in cores}
+    cast = [n for n, r in recipes.items() if getattr(r, "fp8_dpa", False) or getattr(r, "fp8_mha", False)]
+    if not cast:
+        return None
+    return (
+        f"attention runs in FP8 in {name_layers(cast, 3)}. The guard neither watches those casts nor "
+        "moves them to BF16. Set fp8_dpa=False and fp8_mha=False if they come under suspicion"
+    )
