@@ -1,4 +1,4 @@
-"""What writes Megatron's weights after `optimizer.step()`: an overlapped gather, and QK clipping."""
+"""What writes Megatron's weights besides the inner optimizers: gathers, FSDP's casts, and QK clipping."""
 
 import functools
 from collections.abc import Callable
@@ -6,36 +6,125 @@ from typing import Any
 
 import torch
 
+from fp8guard.trainers.patches import Patches
 from fp8guard.trainers.trainer_guard import TrainerGuard
+from fp8guard.training.state.weight_copies import WeightCopies
+
+_FILL = "_copy_main_params_to_param_buffer"
 
 
-def gatherer(chunks: list[Any], wrappers: list[Any]) -> Callable[[], None] | None:
-    """With `overlap_param_gather`, the other ranks' shards of an update arrive only in the next pass."""
-    overlapped = [c for c in chunks if hasattr(c, "bucket_groups") and c.ddp_config.overlap_param_gather]
-    groups = [group for c in overlapped for group in (*c.bucket_groups, *c.expert_parallel_bucket_groups)]
-    if not groups:
-        return None
+class MegatronCopies(WeightCopies):
+    """This one serves where the passes read the model's own parameters, which a restore writes."""
 
-    def finish(group: Any) -> None:
-        # The forward hook's own path, which also casts and transposes FP8 weights. The next pass gathers
-        # again, as it would have without the guard.
-        group.param_gather_dispatched = group.param_gather_handle is not None
-        group.finish_param_sync(skip_next_bucket_dispatch=True)
-        group.param_gather_dispatched = False
+    def follow(self, patches: Patches, optimizer: Any) -> None:
+        """Wrap the calls that tell what the copies hold."""
+
+
+def weight_copies(chunks: list[Any], wrappers: list[Any], gather: Any) -> MegatronCopies:
+    config = getattr(chunks[0], "ddp_config", None)
+    if hasattr(chunks[0], "param_and_grad_buffer"):
+        return _FsdpBuffers([chunk.module for chunk in chunks])
+    if getattr(config, "megatron_fsdp_version", 1) == 2 and config.use_megatron_fsdp:
+        return _Fsdp2Buffers(wrappers)
+    if hasattr(chunks[0], "bucket_groups") and config.overlap_param_gather:
+        return _OverlappedGather(chunks, wrappers)
+    return MegatronCopies(gather)
+
+
+class _OverlappedGather(MegatronCopies):
+    """With `overlap_param_gather`, the other ranks' shards of an update arrive only in the next pass.
+
+    MXFP8 weights are gathered in the gradients' buffer, which the loop fills from the masters before a pass.
+    """
+
+    def __init__(self, chunks: list[Any], wrappers: list[Any]) -> None:
+        self._chunks = chunks
+        self._groups = [g for c in chunks for g in (*c.bucket_groups, *c.expert_parallel_bucket_groups)]
+        shared = chunks[0].ddp_config.reuse_grad_buf_for_mxfp8_param_ag
+        self._fillers = [each for each in wrappers if shared and hasattr(each, _FILL)]
+        self._filled = False  # the loop has filled the buffer for a pass that has not ended
+
+    def follow(self, patches: Patches, optimizer: Any) -> None:
+        for wrapper in self._fillers:
+            patches.wrap(wrapper, _FILL, functools.partial(self._note, True))
+        for owner, name in [(optimizer, "step"), *((chunk, "zero_grad_buffer") for chunk in self._chunks)]:
+            patches.wrap(owner, name, functools.partial(self._note, False))
+
+    def _note(self, filled: bool, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._filled = filled
+        return original(*args, **kwargs)
 
     @torch.no_grad()
-    def gather() -> None:
-        for group in groups:
-            if group.param_gather_handle is not None:
-                finish(group)
-        if overlapped[0].ddp_config.reuse_grad_buf_for_mxfp8_param_ag:  # then the source holds gradients
-            for wrapper in wrappers:
-                if hasattr(wrapper, "_copy_main_params_to_param_buffer"):
-                    wrapper._copy_main_params_to_param_buffer()
-        for group in groups:
-            finish(group)
+    def __call__(self) -> None:
+        filled = self._filled
+        for group in self._in_flight():
+            _finish_gather(group)
+        self._fill()
+        for group in self._groups:
+            _finish_gather(group)
+        self._filled = filled
+        if filled:  # our gather has zeroed the buffer, from which the pass will gather again
+            self._fill()
 
-    return gather
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """The next pass gathers anyway. A gather now could overwrite gradients that are yet to be judged."""
+        if self._in_flight():
+            self()
+        elif self._filled:
+            self._fill()
+
+    def _in_flight(self) -> list[Any]:
+        return [group for group in self._groups if group.param_gather_handle is not None]
+
+    def _fill(self) -> None:
+        for wrapper in self._fillers:
+            getattr(wrapper, _FILL)()
+
+
+def _finish_gather(group: Any) -> None:
+    """The forward hook's own path, which also casts and transposes FP8 weights. The next pass repeats it."""
+    group.param_gather_dispatched = group.param_gather_handle is not None
+    group.finish_param_sync(skip_next_bucket_dispatch=True)
+    group.param_gather_dispatched = False
+
+
+class _FsdpBuffers(MegatronCopies):
+    """Megatron FSDP's parameters are shards of the masters. Its passes gather from a cast of those."""
+
+    def __init__(self, models: list[Any]) -> None:
+        self._models = models
+
+    def __call__(self) -> None:
+        """An update has written the masters by the time it returns."""
+
+    def reshard(self) -> None:
+        for model in self._models:
+            model._replace_param_with_distributed_if_needed()
+
+    def refresh(self) -> None:
+        for model in self._models:
+            pipeline = model.all_gather_pipeline
+            for bucket, backward in list(pipeline.param_gather_event_map):  # or Megatron warns of them
+                pipeline.wait_bucket_ready(bucket, backward)
+            model.synchronize_param_gather()
+            model.install_optimized_model_weights()
+            if not model.ddp_config.overlap_param_gather:
+                model.start_param_sync()
+
+
+class _Fsdp2Buffers(MegatronCopies):
+    """Version 2 of Megatron FSDP also keeps a cast, but gathers only inside a pass."""
+
+    def __init__(self, wrappers: list[Any]) -> None:
+        self._wrappers = wrappers
+
+    def __call__(self) -> None:
+        """An update has written the masters by the time it returns."""
+
+    def refresh(self) -> None:
+        for wrapper in self._wrappers:
+            wrapper._copy_main_params_to_model_params()
 
 
 class QkClipping:

@@ -16,7 +16,7 @@ from megatron.core.transformer.module import Float16Module
 from fp8guard.errors import GuardError
 from fp8guard.hooks import capture
 from fp8guard.trainers import settings
-from fp8guard.trainers._megatron_weights import QkClipping, gatherer
+from fp8guard.trainers._megatron_weights import QkClipping, weight_copies
 from fp8guard.trainers.trainer_guard import TrainerGuard, attach_guard
 from fp8guard.training.options import OptionError, listed
 
@@ -45,13 +45,13 @@ def attach(model: Any, optimizer: Any, *, scheduler: Any = None, **options: Any)
     scalers = [each.grad_scaler for each in wrappers if getattr(each, "grad_scaler", None)]
     options = settings.clipped_once(options, optimizer.config.clip_grad, "clip_grad")
     options |= {"scheduler": schedule, "scaler": _Scalers(scalers) if scalers else None}
-    if gather := gatherer(chunks, wrappers):
-        options["gather_weights"] = gather
+    copies = options["gather_weights"] = weight_copies(chunks, wrappers, options.get("gather_weights"))
     if any(getattr(getattr(chunk, "config", None), "cuda_graph_impl", "none") != "none" for chunk in chunks):
         options["cuda_graphs"] = True
     # The inner optimizers hold the FP32 masters, so a rollback restores those with the model's weights.
     guard = attach_guard(_named_stages(chunks), [each.optimizer for each in wrappers], options)
     _Steps(guard, chunks, optimizer, schedule, _Losses(guard, chunks))
+    copies.follow(guard.patches, optimizer)
     if any(getattr(getattr(c, "ddp_config", None), "check_for_nan_in_grad", False) for c in chunks):
         guard.warn(
             "check_for_nan_in_grad ends the job before the guard can drop a NaN step. Turn it off "

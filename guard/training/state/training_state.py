@@ -19,6 +19,7 @@ from fp8guard.training.state.host_buffers import HostBuffers
 from fp8guard.training.state.integrity import Integrity
 from fp8guard.training.state.leaves import is_lifted, lift, overwrite, revive
 from fp8guard.training.state.optimizer_state import OptimizerState
+from fp8guard.training.state.weight_copies import WeightCopies
 
 MODEL, BUFFER, OPTIMIZER, FP8, EXTRA = "model/", "buffer/", "optimizer/", "fp8/", "state/"
 
@@ -74,7 +75,10 @@ class TrainingState:
         extras: Mapping[str, Any],
         gather_weights: Callable[[], Any] | None = None,
     ) -> None:
-        self._optimization, self._fp8, self._gather_weights = optimization, fp8, gather_weights
+        self._optimization, self._fp8 = optimization, fp8
+        self._copies = (
+            gather_weights if isinstance(gather_weights, WeightCopies) else WeightCopies(gather_weights)
+        )
         self.optimizer_state = OptimizerState(optimization)
         # A module among the extras, such as an EMA, is copied in place like the model.
         self._roots = {"": unwrapped(model)}
@@ -90,11 +94,21 @@ class TrainingState:
         """After an evaluation FSDP2 keeps gathered weights, which would hide what is restored."""
         for module in self._sharded:
             module.reshard()
+        self._copies.reshard()
 
     def complete_update(self) -> None:
         """Collective, and between steps only. Some trainers send an update's result during the next pass."""
-        if self._gather_weights is not None:
-            self._gather_weights()
+        self._copies()
+
+    @torch.no_grad()
+    def weights_changed(self) -> None:
+        """Collective. Call after writing weights and masters in place, to update what is derived from them.
+
+        Call `complete_update` before writing, or the result of the last update may still arrive afterwards.
+        """
+        for parameter in self.parameters().values():
+            refresh_caches(parameter)
+        self._copies.refresh()
 
     def parameters(self) -> dict[str, torch.Tensor]:
         """The model's by name; those that only an optimizer holds, such as FP32 masters, by position."""
@@ -198,6 +212,7 @@ class TrainingState:
         self.load_weights(saved)
         parameters = self.parameters()
         self.optimizer_state.restore(self._prefixes(parameters), saved, values)
+        self.weights_changed()
         self._restore_objects(saved, values, next(iter(parameters.values())))
         if values["scaler"] and self._optimization.scaler is not None:
             self._optimization.scaler.load_state_dict(values["scaler"])
