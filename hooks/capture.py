@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from fp8guard.hooks.names import ROOT, named_modules
+from fp8guard.hooks.wrapping import own_forward
 
 CAPTURED = "it runs from a CUDA graph, which keeps the precision that it was captured with"
 _LOST = (
@@ -37,7 +38,7 @@ class GraphedModules:
         path = layer.split(".")
         names = (ROOT, *(".".join(path[: depth + 1]) for depth in range(len(path))))
         return any(
-            "make_graphed_forward" in getattr(vars(module).get("forward"), "__qualname__", "")
+            "make_graphed_forward" in getattr(own_forward(module), "__qualname__", "")
             for name in names
             for module in self._by_name.get(name, ())
         )

@@ -224,6 +224,11 @@ class Fp8Layers:
         self.restores += 1
         self.collect(Transfer())  # what was seen so far describes a state that is gone
 
+    def refresh_weights(self) -> None:
+        """After a write to weights or scales. It only casts, so it is safe before a pending backward pass."""
+        for adapter in self._adapters:
+            adapter.refresh_weights()
+
     @contextlib.contextmanager
     def rerun(self, *, as_used: bool, sample: Collection[str] = ()) -> Iterator[None]:
         """Extra passes inside leave no trace; `collect` and `decode` inside report on them alone."""

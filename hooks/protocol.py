@@ -83,7 +83,10 @@ class Adapter(Protocol):
         """The live FP8 state, as plain tensors."""
 
     def restore(self, state: Mapping[str, torch.Tensor]) -> None:
-        """Make the FP8 state equal `state`, and drop what was derived from the weights."""
+        """Make the FP8 state equal `state`, and then `refresh_weights`."""
+
+    def refresh_weights(self) -> None:
+        """Bring what was derived from the weights up to date, and free none of it."""
 
     def rerun(self, *, as_used: bool) -> AbstractContextManager[None]:
         """Let extra passes run that leave the FP8 state untouched.

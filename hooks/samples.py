@@ -46,17 +46,21 @@ def pick(tensor: torch.Tensor) -> torch.Tensor:
     return torch.take(tensor, _elements(tensor))
 
 
-@contextlib.contextmanager
-def unnoticed(layer: torch.nn.Module, warn: Callable[[str], None]) -> Iterator[None]:
-    """Take samples out of the sight of autograd, and without ever raising.
+def modeless() -> contextlib.AbstractContextManager[Any]:
+    """Leave the dispatch modes.
 
-    Dispatch modes are left too: selective checkpointing replays saved results by their order, so an
-    operation of ours in the first pass alone would hand the recompute a wrong tensor.
+    Selective checkpointing replays saved results by their order, so an operation of ours in the first pass
+    alone would hand the recompute a wrong tensor.
     """
     # Leaving the modes costs as much as a sample, even when there are none.
-    modeless = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def unnoticed(layer: torch.nn.Module, warn: Callable[[str], None]) -> Iterator[None]:
+    """Take samples out of the sight of autograd and of dispatch modes, and without ever raising."""
     try:
-        with SAMPLING, torch.no_grad(), modeless:
+        with SAMPLING, torch.no_grad(), modeless():
             yield
     except Exception as error:  # a sample is never worth the run
         warn(f"cannot sample {type(layer).__name__} layers ({type(error).__name__}: {error})")

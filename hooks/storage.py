@@ -45,8 +45,22 @@ def plain_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
 def refresh_caches(tensor: torch.Tensor) -> None:
     """Call after writing to the plain parts. TE keeps a transposed copy of a weight that is stored in FP8."""
     shard: Any = local(tensor)
-    if not getattr(shard, "_transpose_invalid", True):
+    if getattr(shard, "_transpose", None) is not None:
         shard._create_transpose()
+
+
+def assigned(current: Any, value: Any) -> Any:
+    """`value`, written into `current` where that is a tensor which it fits, since a graph may hold that."""
+    if isinstance(current, tuple) and isinstance(value, tuple) and len(current) == len(value):
+        return tuple(map(assigned, current, value)) if any(map(torch.is_tensor, current)) else value
+    if isinstance(current, torch.Tensor) and isinstance(value, torch.Tensor) and current.shape == value.shape:
+        current.detach().copy_(value)
+        return current
+    return value
+
+
+def update_in_place(target: dict[Any, Any], values: Mapping[Any, Any]) -> None:
+    target.update({key: assigned(target.get(key), value) for key, value in values.items()})
 
 
 def flat(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -12,6 +12,7 @@ from fp8guard.hooks.names import named_modules
 from fp8guard.hooks.te import private
 from fp8guard.hooks.te.adapter import TransformerEngine
 from fp8guard.hooks.te.layers import Layer
+from fp8guard.hooks.wrapping import unwrapped_forward
 
 
 class _Module:
@@ -39,7 +40,7 @@ class _Module:
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with private.without_overlap(self._layer):
-            return self._layer.forward(*args, **kwargs)
+            return unwrapped_forward(self._layer)(*args, **kwargs)
 
     @contextlib.contextmanager
     def intercept(self, visit: Visit) -> Iterator[None]:

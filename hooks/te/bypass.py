@@ -10,7 +10,7 @@ from fp8guard.hooks.te.layers import WEIGHT, Layer
 from fp8guard.hooks.te.precision import Switch
 from fp8guard.hooks.te.sampler import StepObservations
 
-BYPASSED = "its hooks do not run, since they were removed or its forward() is called directly"
+BYPASSED = "its hooks do not run, since they were removed or its forward() is replaced or called directly"
 # A single amax without a call may be left from a pass before the layer was hooked.
 _SIGHTINGS = 2
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from fp8guard.hooks.inert import InertInCopies
 from fp8guard.hooks.te import private, stored_weights
 from fp8guard.hooks.te.private import Op
 from fp8guard.hooks.te.recipes import SaferRecipe, name_of
+from fp8guard.hooks.wrapping import wrap_forward
 
 
 def _overlap(module: Any, recipe: Any) -> AbstractContextManager[None]:
@@ -28,18 +28,14 @@ class Switch:
 
     def __init__(self, module: Any, safer: SaferRecipe | None) -> None:
         self._module, self._safer = module, safer
-        self._calls: list[tuple[ExitStack, bool]] = []
         self._undo: list[Callable[[], None]] = []
         if isinstance(module, Op):
             self._undo.append(private.divert(module, self._around_op))
             return
-        self._undo += [
-            module.register_forward_pre_hook(InertInCopies(self._enter), with_kwargs=True).remove,
-            module.register_forward_hook(InertInCopies(self._leave), always_call=True).remove,
-        ]
+        self._undo.append(wrap_forward(module, self._around))
         if safer is None:
             marks = private.fp8_marks(module)
-            private.set_fp8_marks(module, (False, marks[1]))  # if it comes back, the hooks were missed
+            private.set_fp8_marks(module, (False, marks[1]))  # if it comes back, the switch was missed
             self._undo.append(lambda: private.set_fp8_marks(module, marks))
 
     @property
@@ -62,8 +58,8 @@ class Switch:
         ):
             yield
 
-    def _enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        safer = self._safer
+    def _around(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        module, safer = self._module, self._safer
         recipe = None if safer is None else safer.for_call(args, kwargs)
         if private.fp8_enabled():
             private.note_recipe(module)
@@ -83,16 +79,11 @@ class Switch:
         with ExitStack() as stack:
             for context in contexts:
                 stack.enter_context(context)
-            self._calls.append((stack.pop_all(), updates))
-
-    def _leave(self, _module: Any, _args: Any, output: Any) -> None:
-        if not self._calls:  # an earlier pre-hook may have raised before ours ran
-            return
-        stack, updates = self._calls.pop()
-        stack.close()
+            output = forward(*args, **kwargs)
         result = output[0] if isinstance(output, tuple) else output
         if updates and result is not None and result.grad_fn is not None:
             result.grad_fn.register_hook(lambda *_: private.update_backward_scales())
+        return output
 
     def remove(self) -> None:
         for undo in self._undo:

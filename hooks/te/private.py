@@ -5,7 +5,7 @@ import importlib
 import importlib.metadata
 import inspect
 import itertools
-import types
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -15,8 +15,10 @@ import torch
 import transformer_engine.pytorch as te
 
 from fp8guard.hooks.formats import E2M1, E4M3, E5M2, Format
+from fp8guard.hooks.products import is_plain
 from fp8guard.hooks.protocol import AdapterError
 from fp8guard.hooks.scaling import TENSOR, Scaling
+from fp8guard.hooks.wrapping import own_forward, wrap_forward
 
 OLDEST, NEWEST = (2, 5), (2, 21)
 FORWARD, BACKWARD = "scaling_fwd", "scaling_bwd"
@@ -253,14 +255,38 @@ def set_fp8_marks(module: Any, marks: tuple[bool, bool]) -> None:
     module.__dict__["fp8"], module.fp8_meta["fp8_checkpoint"] = marks
 
 
-def drop_cached_weights(module: Any) -> None:
-    getattr(module, "_fp8_workspaces", {}).clear()
+def cached_weights(module: Any) -> dict[str, Any]:
+    """The live cache, by the name of each weight."""
+    cache: dict[str, Any] = getattr(module, "_fp8_workspaces", {})
+    return cache
 
 
-def swap_cached_weights(module: Any, cache: dict[str, Any]) -> dict[str, Any]:
-    before: dict[str, Any] = getattr(module, "_fp8_workspaces", {})
-    module.__dict__["_fp8_workspaces"] = cache
-    return before
+@torch.no_grad()
+def recast(module: Any, key: str, cached: Any) -> bool:
+    """Cast a weight into its cached copy, and record no amax. False if the weight is not here whole."""
+    if hasattr(cached, "logical_shape"):  # all experts of a grouped linear in one tensor
+        source, its = module.weight.rowwise_data, cached.quantizer
+        if not is_plain(source) or source.numel() != math.prod(cached.logical_shape):
+            return False
+        with shadowed(its, {"columnwise_usage": cached.columnwise_data is not None}):
+            _base.tex.group_quantize(
+                source.view(cached.logical_shape), its, gemms(module), None, output=cached
+            )
+        return True
+    pieces = weights(module) if key == "weight" else [getattr(module, key)]
+    if not all(map(is_plain, pieces)) or sum(piece.numel() for piece in pieces) != math.prod(cached.size()):
+        return False
+    its, parts = cached._quantizer, vars(cached)
+    # A cast frees the copy for either direction if its quantizer's last use had no need of it.
+    settings: dict[str, Any] = {
+        "rowwise_usage": any(parts.get(name) is not None for name in ("_data", "_rowwise_data")),
+        "columnwise_usage": any(parts.get(name) is not None for name in ("_transpose", "_columnwise_data")),
+    }
+    if torch.is_tensor(amax := vars(its).get("amax")):
+        settings["amax"] = torch.zeros_like(amax)
+    with shadowed(its, settings):
+        cached.quantize_(pieces[0] if len(pieces) == 1 else torch.cat(pieces))
+    return True
 
 
 def drop_abandoned_recomputes(modules: list[Any]) -> None:
@@ -371,6 +397,7 @@ class Casts:
     fp8_meta: dict[str, Any] = field(default_factory=dict)
     quantizers: dict[str, list[Any]] = field(default_factory=lambda: {FORWARD: [], BACKWARD: []})
     op_state: tuple[Any, Any] = (None, None)
+    _fp8_workspaces: dict[str, Any] = field(default_factory=dict)
 
 
 @contextmanager
@@ -400,7 +427,7 @@ def swapped(module: Any, casts: Casts | None) -> Iterator[None]:
     casts.fp8 = fp8_enabled()
     marks = dict.fromkeys(("fp8_initialized", "fp8_meta_tensors_initialized"), built)
     state_of_ours = {"fp8": built and casts.fp8, "fp8_meta": casts.fp8_meta, "quantizers": casts.quantizers}
-    with shadowed(module, marks | state_of_ours):
+    with shadowed(module, marks | state_of_ours | {"_fp8_workspaces": cached_weights(casts)}):
         yield
 
 
@@ -476,7 +503,6 @@ class Op:
         self.tp_group = getattr(op, "tensor_parallel_group", None)
         self.sequence_parallel = getattr(op, "sequence_parallel", False)
         self.parallel_mode = getattr(op, "tensor_parallel_mode", None)
-        self.register_forward_pre_hook = caller.register_forward_pre_hook
         self._fp8_workspaces: dict[str, Any] = {}
 
     @property
@@ -517,8 +543,7 @@ class Op:
         if len(linears(self.unit)) > 1:
             return "it shares a fused operation with another linear"
         if self.caller is self.unit:
-            replaced = "forward" in vars(self.unit) and _DIVERTED not in vars(self.unit)
-            return "it has a forward of its own in place of TE's" if replaced else None
+            return "it has a forward of its own in place of TE's" if own_forward(self.unit) else None
         others = [op for ops in self.chain() for op in ops if is_fusible(op)]
         wired = any(any(getattr(op, "_extra_input_channels", ())) for op in (self.op, *others))
         # TE 2.5, which has no `reset_recipe_state`, passes extra tensors to a single fuser only.
@@ -537,14 +562,12 @@ class _Diversion:
         self.around = around or (lambda _: nullcontext())
         self.hook: Callable[[Any, Any, Any], Any] = lambda _args, _kwargs, result: result
 
+    def __call__(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self.around(args or (kwargs["input"],)):
+            return self.hook(args, kwargs, forward(*args, **kwargs))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _Diversion, ()
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _diverted_forward(unit: Any, *args: Any, **kwargs: Any) -> Any:
-    with vars(unit)[_DIVERTED].around(args or (kwargs["input"],)):
-        return vars(unit)[_DIVERTED].hook(args, kwargs, type(unit).forward(unit, *args, **kwargs))
 
 
 @functools.cache
@@ -552,8 +575,7 @@ def _diverted_fuser(kind: type) -> type:
     """A subclass, because a Sequential tells its fusers by their class."""
 
     def call(fuser: Any, *args: Any, **kwargs: Any) -> Any:
-        with vars(fuser)[_DIVERTED].around(args):
-            return vars(fuser)[_DIVERTED].hook(args, kwargs, kind.__call__(fuser, *args, **kwargs))
+        return vars(fuser)[_DIVERTED](functools.partial(kind.__call__, fuser), *args, **kwargs)
 
     return type(kind.__name__, (kind,), {"__call__": torch.compiler.disable(call)})
 
@@ -580,17 +602,15 @@ def hook_diverted(op: Op, hook: Callable[[Any, Any, Any], Any]) -> None:
 
 def divert(op: Op, around: Callable[[tuple[Any, ...]], AbstractContextManager[None]]) -> Callable[[], None]:
     """Run each call of one op inside `around(args)`. Returns the undo."""
-    vars(op.unit)[_DIVERTED] = _Diversion(around)
+    diversion = vars(op.unit)[_DIVERTED] = _Diversion(around)
     if op.caller is op.unit:
-        op.unit.forward = types.MethodType(_diverted_forward, op.unit)
+        finish = wrap_forward(op.unit, diversion)
     else:
-        _regroup(op.caller)
+        finish = functools.partial(_regroup, op.caller)
+        finish()
 
     def undo() -> None:
         del vars(op.unit)[_DIVERTED]
-        if op.caller is op.unit:
-            del op.unit.forward
-        else:
-            _regroup(op.caller)
+        finish()
 
     return undo

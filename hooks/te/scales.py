@@ -1,14 +1,13 @@
 """Write delayed-scaling state: a rescale, or the return to a saved state."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
-from fp8guard.hooks.inert import InertInCopies
 from fp8guard.hooks.te import private
 from fp8guard.hooks.te.layers import Layer
+from fp8guard.hooks.wrapping import wrap_forward
 
 # Room above the amax that a rescale expects. One bit of range, against clipping on the next step.
 HEADROOM = 2.0
@@ -28,7 +27,6 @@ def rescale(layer: Layer, tensor: int, amax: float) -> None:
     margin = getattr(private.recipe(layer.module), "margin", 0)
     largest = private.cast_format(layer.module, direction).largest
     state.scale[slot] = min(largest / expected / 2**margin, _FP32_MAX)
-    private.drop_cached_weights(layer.module)
 
 
 class ScaleState:
@@ -36,7 +34,7 @@ class ScaleState:
 
     def __init__(self, modules: dict[str, Any]) -> None:
         self._modules = modules
-        self._waiting: dict[str, tuple[dict[str, torch.Tensor], RemovableHandle]] = {}
+        self._waiting: dict[str, tuple[dict[str, torch.Tensor], Callable[[], None]]] = {}
 
     @staticmethod
     def _live(name: str, module: Any) -> dict[str, torch.Tensor]:
@@ -56,7 +54,6 @@ class ScaleState:
     def restore(self, saved: Mapping[str, torch.Tensor]) -> None:
         self.close()
         for name, module in self._modules.items():
-            private.drop_cached_weights(module)
             if live := self._live(name, module):
                 _write(live, saved)
             elif f"{name}.{private.FORWARD}.scale" in saved:
@@ -67,17 +64,19 @@ class ScaleState:
     def _wait(self, name: str, module: Any, saved: dict[str, torch.Tensor]) -> None:
         """A new process has no state until its first FP8 forward, which alone knows the recipe."""
 
-        def load(*_: Any) -> None:
+        def load(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             if private.fp8_enabled():
                 private.create_state(module, len(saved[f"{name}.{private.FORWARD}.scale"]) // 3)
                 _write(self._live(name, module), saved)
-                self._waiting.pop(name)[1].remove()
+                self._waiting.pop(name)[1]()
+            return forward(*args, **kwargs)
 
-        self._waiting[name] = saved, module.register_forward_pre_hook(InertInCopies(load), prepend=True)
+        caller = module.caller if isinstance(module, private.Op) else module
+        self._waiting[name] = saved, wrap_forward(caller, load, outermost=True)
 
     def close(self) -> None:
-        for _, handle in self._waiting.values():
-            handle.remove()
+        for _, undo in self._waiting.values():
+            undo()
         self._waiting = {}
 
 

@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from fp8guard.hooks.capture import capturing
 from fp8guard.hooks.inert import InertInCopies
 from fp8guard.hooks.names import clean, named_modules, unwrapped
 from fp8guard.hooks.protocol import Array, TensorId
+from fp8guard.hooks.samples import modeless
 from fp8guard.hooks.storage import plain_parts
 from fp8guard.hooks.transfer import Transfer
 
@@ -95,7 +97,7 @@ class NanTracer:
             self._handles[layer] = self._modules[layer].register_forward_hook(hook)
 
     def _see_call(self, layer: str, module: torch.nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        if torch.compiler.is_compiling() or not (module.training or torch.is_grad_enabled()):
+        if torch.compiler.is_compiling() or capturing() or not (module.training or torch.is_grad_enabled()):
             return
         result = output[0] if isinstance(output, tuple) else output
         # A recompute repeats what was seen, and under torchtitan's remat its tensors may hold no data.
@@ -106,9 +108,10 @@ class NanTracer:
             result.register_hook(functools.partial(self._see, layer, "grad_output"))
 
     def _see(self, layer: str, what: str, tensor: Any) -> None:
-        if isinstance(tensor, torch.Tensor) and (total := _sum(tensor)) is not None:
-            before = self._sums.get((layer, what))
-            self._sums[layer, what] = total if before is None else before + total
+        with modeless():
+            if isinstance(tensor, torch.Tensor) and (total := _sum(tensor)) is not None:
+                before = self._sums.get((layer, what))
+                self._sums[layer, what] = total if before is None else before + total
 
     def location(self, loss: float, signals: Mapping[str, Array]) -> NanLocation | None:
         """The earliest non-finite value on this rank. For flagged steps: it copies from the device."""

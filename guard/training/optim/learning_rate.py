@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from fp8guard.hooks.storage import assigned
 from fp8guard.training.mode import Mode
 from fp8guard.training.optim.optimizers import Optimization
 
@@ -108,9 +109,9 @@ class LearningRate:
         self.lasting.follow(rate)
         if (factor := self.factor(step, rate)) == 1:
             return 1.0
-        for group in self._optimization.groups:
-            self._lowered[id(group)] = group, group["lr"]
-            group["lr"] = group["lr"] * factor
+        self._lowered = {id(group): (group, group["lr"] * 1) for group in self._optimization.groups}
+        for group, full in self._lowered.values():
+            group["lr"] = assigned(group["lr"], full * factor)
         # A loop that owns its update steps its scheduler before `finish`.
         self._handles = [
             optimizer.register_step_post_hook(lambda done, *_: self._restore(done.param_groups))
@@ -120,9 +121,12 @@ class LearningRate:
         return factor
 
     def _restore(self, groups: list[dict[str, Any]]) -> None:
-        for group in groups:
-            if id(group) in self._lowered:
-                group["lr"] = self._lowered.pop(id(group))[1]
+        done = [self._lowered.pop(id(group)) for group in groups if id(group) in self._lowered]
+        # Optimizers may share one tensor, which stays low until the last of them has stepped.
+        waiting = {id(group["lr"]) for group, _ in self._lowered.values()}
+        for group, full in done:
+            if id(group["lr"]) not in waiting:
+                group["lr"] = assigned(group["lr"], full)
 
     def restore(self) -> None:
         self._restore([group for group, _ in self._lowered.values()])

@@ -9,6 +9,7 @@ import torch
 
 from fp8guard.hooks.capture import GraphedModules
 from fp8guard.hooks.compilation import Tracing, untraced
+from fp8guard.hooks.storage import update_in_place
 from fp8guard.training.distributed.wrappers import Wrappers
 from fp8guard.training.optim.nesting import every_optimizer, host_copies, innermost
 from fp8guard.training.optim.refusals import refuse_capture, refuse_unguardable
@@ -170,4 +171,4 @@ class Optimization:
         for scheduler, saved in zip(stateful, state["schedulers"], strict=False):
             scheduler.load_state_dict(saved)
         for group, saved in zip(self.groups, state["groups"], strict=False):
-            group.update(saved)  # a scheduler's own state leaves the current rate as it is
+            update_in_place(group, saved)  # a scheduler's own state leaves the current rate as it is

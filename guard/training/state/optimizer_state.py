@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
-from fp8guard.hooks.storage import local, plain_parts
+from fp8guard.hooks.storage import local, plain_parts, update_in_place
 from fp8guard.training.optim.nesting import every_optimizer
 from fp8guard.training.optim.optimizers import SCHEDULED, Optimization
 from fp8guard.training.state.leaves import Leaf, lift, revive
@@ -197,11 +197,11 @@ class OptimizerState:
         _restore_groups(self._inner_groups(), values.get("inner_groups", ()))
         for (optimizer, first), kept in zip(self._since_attach(), values.get("counters", ()), strict=False):
             kept = copy.deepcopy(kept)
-            vars(optimizer).update(first | kept["attributes"])
+            update_in_place(vars(optimizer), first | kept["attributes"])
             state = vars(optimizer).get("state", {})
-            for key in [key for key in state if type(key) is str]:
+            for key in [key for key in state if type(key) is str and key not in kept["state"]]:
                 del state[key]
-            state.update(kept["state"])
+            update_in_place(state, kept["state"])
 
 
 def _restore_row(
@@ -226,4 +226,4 @@ def _restore_groups(groups: list[dict[str, Any]], saved: Any) -> None:
     for group, kept in zip(groups, saved, strict=False):
         if "step" not in kept:  # the optimizer first ran after this was saved
             group.pop("step", None)
-        group.update(copy.deepcopy(kept))
+        update_in_place(group, copy.deepcopy(kept))

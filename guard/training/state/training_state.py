@@ -11,7 +11,8 @@ from torch.utils import _pytree as pytree
 
 from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.names import clean, unwrapped
-from fp8guard.hooks.storage import flat, refresh_caches
+from fp8guard.hooks.products import is_plain
+from fp8guard.hooks.storage import assigned, flat, refresh_caches
 from fp8guard.training.optim.optimizers import Optimization
 from fp8guard.training.progress import Position
 from fp8guard.training.state import rng
@@ -52,6 +53,18 @@ def _buffers(modules: Mapping[str, torch.nn.Module]) -> dict[str, torch.Tensor]:
     }
 
 
+def _leaves(prefix: str, owner: Any) -> dict[str, Any]:
+    leaves = pytree.tree_flatten_with_path(owner.state_dict())[0]
+    return {prefix + pytree.keystr(at): leaf for at, leaf in leaves}
+
+
+def _move_back(loaded: Any, before: Any) -> None:
+    """An object's `load_state_dict` may take a new tensor, while a graph holds the old one's address."""
+    plain = is_plain(loaded) and is_plain(before)
+    if plain and len({(each.shape, each.dtype, each.device) for each in (loaded, before)}) == 1:
+        loaded.data = assigned(before, loaded).data
+
+
 @contextlib.contextmanager
 def buffers_kept(modules: Mapping[str, torch.nn.Module]) -> Iterator[None]:
     """Undo what passes inside do to buffers, such as a running mean."""
@@ -88,6 +101,7 @@ class TrainingState:
         self._sharded = [m for m in modules.values() if callable(getattr(m, "reshard", None))]
         self._with_extra_state = {name: m for name, m in modules.items() if _has_extra_state(m)}
         self._modules = modules
+        self._displaced: dict[tuple[str, torch.Size], torch.Tensor] = {}  # buffers that a graph may hold
         self.integrity = Integrity()
 
     def reshard(self) -> None:
@@ -228,7 +242,11 @@ class TrainingState:
         for name, buffer in self.buffers().items():
             if name in saved and type(buffer) is torch.Tensor and saved[name].shape != buffer.shape:
                 owner, attribute = name.removeprefix(BUFFER).rsplit("/", 1)  # a cache that has grown since
-                self._modules[owner]._buffers[attribute] = saved[name].to(buffer.device, copy=True)
+                self._displaced[name, buffer.shape] = buffer
+                known = self._displaced.get((name, saved[name].shape))
+                self._modules[owner]._buffers[attribute] = assigned(
+                    known, saved[name].to(buffer.device, copy=True)
+                )
             else:
                 overwrite(buffer, name, saved)
 
@@ -236,14 +254,14 @@ class TrainingState:
         for name, owner in self._objects.items():
             if name not in values["objects"]:
                 continue
-            leaves = pytree.tree_flatten_with_path(owner.state_dict())[0]
-            now = {f"{EXTRA}{name}{pytree.keystr(at)}": leaf for at, leaf in leaves}
+            now = _leaves(f"{EXTRA}{name}", owner)
 
             def put_back(leaf: dict[str, Any], now: dict[str, Any] = now) -> Any:
-                current = now.get(leaf.get("tensor", ""))
-                return revive(leaf, saved, current.clone() if torch.is_tensor(current) else None, like)
+                return revive(leaf, saved, now.get(leaf.get("tensor", "")), like)
 
             owner.load_state_dict(pytree.tree_map(put_back, values["objects"][name], is_leaf=is_lifted))
+            for key, loaded in _leaves(f"{EXTRA}{name}", owner).items():
+                _move_back(loaded, now.get(key))
         for name, module in self._with_extra_state.items():
             if name in values["modules"]:
                 module.set_extra_state(copy.deepcopy(values["modules"][name]))

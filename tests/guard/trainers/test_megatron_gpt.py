@@ -1,5 +1,7 @@
 """Megatron Core's real GPTModel on two ranks."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -113,3 +115,22 @@ def test_qk_clipping_is_part_of_a_snapshot_and_is_left_out_of_a_dropped_step(run
     assert qkv[1][:16].abs().mean() < qkv[0][:16].abs().mean() / 2  # the first head's queries
     assert qkv[2].equal(qkv[1]) and restored > 2
     assert differing(run.weights[step + 1], run.weights[restored]) == []
+
+
+@pytest.mark.parametrize("model", [{}, gpt.EXPERTS], ids=["dense", "experts"])
+def test_megatrons_local_graphs_find_no_hook_that_they_refuse(runs, model):
+    def train(_):
+        from megatron.core.transformer.cuda_graphs import CudaGraphManager
+        from megatron.core.transformer.transformer_layer import TransformerLayer
+
+        forward, checked = TransformerLayer.forward, []
+
+        def checking(layer, *args, **kwargs):
+            checked.append([CudaGraphManager.call_ddp_preforward_hook(None, m) for m in layer.modules()])
+            return forward(layer, *args, **kwargs)
+
+        with mock.patch.object(TransformerLayer, "forward", checking):
+            gpt.train(18, runs.job(0, EVERY_ACTION).guard, faults={8: "nan"}, **model)
+        return len(checked)
+
+    assert run_ranks(2, train) == [17, 17]

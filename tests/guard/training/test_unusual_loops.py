@@ -107,11 +107,11 @@ def test_a_layer_called_past_its_hooks_is_reported_and_not_switched(attach, run_
 
 
 @RECIPES
-def test_a_switch_whose_hooks_were_removed_is_reported(attach, run_dir, recipe):
+def test_a_switch_that_was_removed_is_reported(attach, run_dir, recipe):
     toy = wired(recipe=recipe())
     guard = attach(toy, SWITCH.format(1))
     toy.guarded(guard, 3)
-    toy.model.b._forward_pre_hooks.clear()
+    del toy.model.b.forward
     toy.guarded(guard, 4)
     assert actions(run_dir) == [("switch", "bf16"), ("hooks-silent", "alert")]
 

@@ -18,8 +18,8 @@ class StepHooks:
         self.tracing = Tracing()
 
     def before(self, module: torch.nn.Module, hook: Callable[..., None]) -> None:
-        """`hook(args, kwargs)`."""
-        self.keep(module.register_forward_pre_hook(self._careful(hook), with_kwargs=True))
+        """`hook(args, kwargs)`, once the call is over, since Megatron's graphs allow no pre-hook."""
+        self.after(module, lambda args, kwargs, _: hook(args, kwargs))
 
     def after(self, module: torch.nn.Module, hook: Callable[..., None]) -> None:
         """`hook(args, kwargs, output)`, before FSDP frees the weights or another hook replaces the output."""
