@@ -499,6 +499,7 @@ class Op:
     def __init__(self, op: Any, unit: Any, caller: Any) -> None:
         self.op, self.unit, self.caller = op, unit, caller
         self.grouped = isinstance(op, _GROUPED)
+        self.is_old = not hasattr(op, "reset_recipe_state")  # as in TE 2.5
         self.gemms: int = op.num_groups if self.grouped else 1
         self.tp_group = getattr(op, "tensor_parallel_group", None)
         self.sequence_parallel = getattr(op, "sequence_parallel", False)
@@ -527,10 +528,10 @@ class Op:
         return [getattr(self.op, f"weight{expert}", None) for expert in range(self.gemms)]
 
     def init_fp8_metadata(self, num_gemms: int) -> None:
-        if hasattr(self.op, "reset_recipe_state"):
-            self.op.reset_recipe_state(recipe=active_recipe())
-        else:
+        if self.is_old:
             self.op.pre_forward()
+        else:
+            self.op.reset_recipe_state(recipe=active_recipe())
 
     def chain(self) -> tuple[list[Any], list[Any]]:
         """What the caller runs before this op, and after it."""
@@ -546,9 +547,8 @@ class Op:
             return "it has a forward of its own in place of TE's" if own_forward(self.unit) else None
         others = [op for ops in self.chain() for op in ops if is_fusible(op)]
         wired = any(any(getattr(op, "_extra_input_channels", ())) for op in (self.op, *others))
-        # TE 2.5, which has no `reset_recipe_state`, passes extra tensors to a single fuser only.
-        old = not hasattr(self.op, "reset_recipe_state")
-        if wired or (old and any(op.num_extra_inputs or op.num_extra_outputs for op in others)):
+        # TE 2.5 passes extra tensors to a single fuser only.
+        if wired or (self.is_old and any(op.num_extra_inputs or op.num_extra_outputs for op in others)):
             return "its ops.Sequential passes extra tensors between ops, so it cannot be split"
         return None
 

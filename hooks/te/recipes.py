@@ -41,6 +41,8 @@ def cannot_move(layer: Layer, to: str) -> str | None:
         return "with fp8_mha, it exchanges FP8 tensors with the attention"
     if lack := private.unsupported(to):
         return f"{to} cannot run here: {lack}"
+    if to == "block" and isinstance(layer.module, Op) and layer.module.is_old:
+        return "this Transformer Engine's operations lack block scaling"
     sizes = (
         size for weight in private.weights(layer.module) if weight is not None for size in weight.shape[-2:]
     )

@@ -81,8 +81,8 @@ def job_of(kind, name):
 def cache_is_fresh(toy):
     """Whether a pass that reads the cached weights gives what one that casts them again gives."""
     outputs = []
-    for toy.model.first_microbatch in (False, True):
-        with torch.random.fork_rng(), autocast(toy.recipe):
+    with autocast(toy.recipe):  # one for both, or the scales would change in between
+        for toy.model.first_microbatch in (False, True):
             outputs.append(toy.model(toy.batch(0)[0]))
     return torch.equal(*outputs)
 
