@@ -8,8 +8,10 @@ from unittest import mock
 import megatron.core.optimizer as optimizers
 import torch
 from megatron.core import utils
+from megatron.core.distributed.fsdp.src.megatron_fsdp import param_and_grad_buffer
 from megatron.core.optimizer import clip_grads
 from megatron.core.tensor_parallel import layers, random
+from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 from transformer_engine.pytorch.optimizers import fused_adam
 from transformer_engine.pytorch.tensor import utils as te_utils
@@ -24,6 +26,8 @@ class _CudaIsCpu(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if _is_cuda(kwargs.get("device")):
             kwargs["device"] = "cpu"
+        if function is torch.device and _is_cuda(args[0]):
+            return function("cpu")
         if function is torch.Tensor.to:
             args = ["cpu" if _is_cuda(arg) else arg for arg in args]
         if function is torch.Tensor.type and len(args) == 1 and not kwargs:  # Megatron checks these names
@@ -36,13 +40,24 @@ def _to_megatron(answer, real):
     return lambda: answer if sys._getframe(1).f_globals["__name__"].startswith("megatron.") else real()
 
 
+def _cpu_mesh(group, device_type, from_group=DeviceMesh.from_group, **options):
+    return from_group(group, "cpu", **options)
+
+
+def _scaled_for_sum(gradients, factor, _config):
+    """gloo cannot scale as it reduces."""
+    gradients.mul_(factor or 1)
+    return torch.distributed.ReduceOp.SUM
+
+
 def _scaled_copies(_kernel, _flag, lists, scale):
     for source, target in zip(*lists, strict=True):
         target.copy_(source * scale)
 
 
 def _adamw(_kernel, _flag, lists, lr, beta1, beta2, eps, step, _mode, _corrected, weight_decay):
-    for grad, weight, mean, square in zip(*lists, strict=True):
+    for tensors in zip(*lists, strict=True):
+        grad, weight, mean, square = (getattr(each, "_local_tensor", each) for each in tensors)
         mean.lerp_(grad, 1 - beta1)
         square.lerp_(grad * grad, 1 - beta2)
         update = mean / (1 - beta1**step) / ((square / (1 - beta2**step)).sqrt() + eps)
@@ -60,6 +75,9 @@ def on_cpu(*, fused=False):
         _CudaIsCpu(),
         torch.compiler.set_stance("force_eager"),
         mock.patch.object(torch.Tensor, "cuda", lambda tensor, *_, **__: tensor),
+        mock.patch.object(DeviceMesh, "from_group", _cpu_mesh),
+        mock.patch.object(param_and_grad_buffer, "gradient_reduce_preprocessing", _scaled_for_sum),
+        mock.patch.multiple(torch.cuda.nvtx, range_push=lambda _: None, range_pop=lambda: None),
         mock.patch.multiple(
             torch.cuda,
             is_available=_to_megatron(True, torch.cuda.is_available),
@@ -90,6 +108,8 @@ def on_cpu(*, fused=False):
             multi_tensor_applier=utils.local_multi_tensor_applier,
             l2_norm_impl=utils.local_multi_tensor_l2_norm,
             multi_tensor_scale_impl=utils.local_multi_tensor_scale,
+            multi_tensor_scale_tensor_impl=None,
+            create=True,
         ),
         mock.patch.object(optimizers.optimizer, "multi_tensor_applier", utils.local_multi_tensor_applier),
         mock.patch.object(optimizers.optimizer, "multi_tensor_scale_impl", utils.local_multi_tensor_scale),

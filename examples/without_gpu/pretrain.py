@@ -9,16 +9,32 @@ import multiprocessing
 import os
 import runpy
 import sys
+import typing
 from unittest import mock
 
+import typing_extensions
+
 from fp8guard.hooks import reference
+
+_TRITON_KERNELS = (  # Megatron imports these whatever the flags
+    "megatron.core.transformer.custom_layers.batch_invariant_kernels",
+    "megatron.core.transformer.moe.ops.paged_stash",
+    "megatron.core.ssm.ops.common.causal_conv1d_varlen",
+    "megatron.core.ssm.ops.mamba2.batch_invariant_decode",
+)
+
+
+def prepare_imports():
+    reference.install()
+    vars(typing).setdefault("override", typing_extensions.override)  # Megatron 0.20 asks for Python 3.12
+    if not importlib.util.find_spec("triton"):
+        for name in _TRITON_KERNELS:
+            sys.modules.setdefault(name, mock.Mock(is_batch_invariant_mode_enabled=lambda: False))
 
 
 @contextlib.contextmanager
 def pretraining_on_cpu():
-    reference.install()
-    if not importlib.util.find_spec("triton"):  # Megatron imports this whatever the flags
-        sys.modules["megatron.core.transformer.custom_layers.batch_invariant_kernels"] = mock.Mock()
+    prepare_imports()
     from for_megatron import on_cpu
     from megatron.core.dist_checkpointing.strategies import filesystem_async
     from megatron.training import initialize

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 from megatron.core.distributed.data_parallel_base import _BaseDataParallel
+from megatron.core.distributed.fsdp.src.megatron_fsdp import MegatronFSDP
 from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.pipeline_parallel import schedules
 from megatron.core.transformer.module import Float16Module
@@ -16,6 +17,7 @@ from megatron.core.transformer.module import Float16Module
 from fp8guard.errors import GuardError
 from fp8guard.hooks import capture
 from fp8guard.trainers import settings
+from fp8guard.trainers._megatron_norm import WholeNorm
 from fp8guard.trainers._megatron_weights import QkClipping, weight_copies
 from fp8guard.trainers.trainer_guard import TrainerGuard, attach_guard
 from fp8guard.training.options import OptionError, listed
@@ -69,7 +71,8 @@ def _wrappers(optimizer: Any) -> Iterator[Any]:
 
 
 def _bare(module: Any) -> Any:
-    return _bare(module.module) if isinstance(module, _BaseDataParallel | Float16Module) else module
+    wrapped = isinstance(module, _BaseDataParallel | MegatronFSDP | Float16Module)
+    return _bare(module.module) if wrapped else module
 
 
 def _named_stages(chunks: list[Any]) -> Any:
@@ -134,37 +137,34 @@ class _Steps:
         schedule: "_Schedule | None",
         losses: _Losses,
     ) -> None:
-        self._guard, self._optimizer, self._schedule, self._losses = guard, optimizer, schedule, losses
+        self._guard, self._schedule, self._losses = guard, schedule, losses
         self._allowed = True
         self._clipping = QkClipping(guard, chunks, guard.settle)
-        for name in ("get_grad_norm", "clip_grad_norm"):
-            guard.patches.wrap(optimizer, name, self._note_norm)
+        self._wrappers = list(_wrappers(optimizer))
+        self._norm = WholeNorm(guard.patches, optimizer, self._wrappers)
         guard.patches.wrap(optimizer, "step_with_ready_grads", self._update)
         guard.patches.wrap(optimizer, "step", self._step)
         guard.patches.wrap(optimizer, "zero_grad", self._zero_grad)
         if schedule is not None:
             guard.patches.wrap(schedule.scheduler, "step", schedule.note_increment)
 
-    def _note_norm(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._guard.unclipped_norm = original(*args, **kwargs)
-        return self._guard.unclipped_norm
-
     def _update(self, original: Callable[[], bool]) -> bool:
-        if self._guard.unclipped_norm is None:  # clipping is off
-            self._optimizer.get_grad_norm()
+        self._guard.unclipped_norm = self._norm()
         self._allowed = self._guard.judge()
         return self._allowed and original()
 
     def _step(self, original: Callable[[], Any]) -> Any:
         guard = self._guard
         guard.settle()
-        guard.unclipped_norm = None
+        self._norm.forget()
         self._losses.observe_replayed()
         result = original()
         if guard.pending is None:
             # Megatron has left the update out: for a norm above its threshold, or else for an overflow.
-            guard.unclipped_norm = math.inf if result[1] is None else result[1]
+            guard.unclipped_norm = math.inf if result[1] is None else self._norm()
             self._allowed = guard.judge()
+        for wrapper in self._wrappers:
+            _give_back_gradients(wrapper)
         if not self._clipping.follows(dropped=not self._allowed):
             guard.settle()
         if not self._allowed and self._schedule is not None:
@@ -174,6 +174,16 @@ class _Steps:
     def _zero_grad(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._guard.settle()  # the loop did not clip after all
         original(*args, **kwargs)
+
+
+def _give_back_gradients(wrapper: Any) -> None:
+    """FSDP version 2 casts its gradients, and only an update undoes that. A stub's update does no more."""
+    if getattr(wrapper, "_casted_grads", None):
+        wrapper.is_stub_optimizer = True
+        try:
+            type(wrapper).step_with_ready_grads(wrapper)
+        finally:
+            wrapper.is_stub_optimizer = False
 
 
 class _Schedule:

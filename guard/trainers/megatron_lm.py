@@ -15,6 +15,13 @@ if TYPE_CHECKING:
     from fp8guard.trainers.trainer_guard import TrainerGuard
 
 _KEY = "fp8guard"
+# These formats load only what they are asked for, and a tensor only if its size is known.
+_TORCH_DCP_FORMATS = ("fsdp_dtensor", "torch_dcp")
+# With other values, the same name stands for another layer, or for another number of experts.
+_LAYOUT = (
+    *("virtual_pipeline_model_parallel_size", "expert_model_parallel_size", "pipeline_model_parallel_layout"),
+    *("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"),
+)
 
 
 def install(**options: Any) -> "Pretraining":
@@ -107,7 +114,7 @@ class Pretraining:
 
     def _save(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         state = self.guard.state_dict() if self._running else self._last
-        self._saving = None if state is None else _all_stages(state)
+        self._saving = None if state is None else _all_stages(state | {"layout": self._layout()})
         try:
             return original(*args, **kwargs)
         finally:
@@ -117,13 +124,21 @@ class Pretraining:
         """Inside the checkpoint, so that it is complete, moved and deleted together with the weights."""
         state = original(*args, **kwargs)
         if self._saving is not None:
-            state[_KEY] = self._saving
+            plain = getattr(self._training.get_args(), "ckpt_format", None) in _TORCH_DCP_FORMATS
+            state[_KEY] = self._saving if plain else [_as_tensor(each) for each in self._saving]
         return state
 
     def _load(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        self._loaded = (result[0] or {}).get(_KEY)
+        result = state, folder, _, kind = original(*args, **kwargs)
+        if getattr(kind, "name", "").lower() in _TORCH_DCP_FORMATS:
+            self._loaded = _read_stages(folder)
+        else:
+            stages = (state or {}).get(_KEY)
+            self._loaded = stages and [each.cpu().numpy().tobytes() for each in stages]
         return result
+
+    def _layout(self) -> dict[str, str]:
+        return {name: str(getattr(self._training.get_args(), name, None)) for name in _LAYOUT}
 
     def _resume(self, guard: "TrainerGuard") -> None:
         import torch
@@ -138,10 +153,14 @@ class Pretraining:
             )
         else:
             own = stages[parallel_state.get_pipeline_model_parallel_rank()]
-            guard.load_state_dict(torch.load(io.BytesIO(own.cpu().numpy().tobytes()), weights_only=True))
+            state, now = torch.load(io.BytesIO(own), weights_only=True), self._layout()
+            if changed := [name for name, then in state.pop("layout", now).items() if then != now.get(name)]:
+                guard.warn(f"the checkpoint was saved with another {changed[0]}, so the guard starts afresh")
+            else:
+                guard.load_state_dict(state)
 
 
-def _all_stages(state: dict[str, Any]) -> list[Any]:
+def _all_stages(state: dict[str, Any]) -> list[bytes]:
     """Collective. Megatron saves one copy of what is not sharded, and expects every rank to hold the same."""
     import torch
     from megatron.core import parallel_state
@@ -151,7 +170,22 @@ def _all_stages(state: dict[str, Any]) -> list[Any]:
     stages: list[Any] = [None] * group.size()
     torch.distributed.all_gather_object(stages, buffer.getvalue(), group=group)
     torch.distributed.broadcast_object_list(stages, src=0)
-    return [torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in stages]
+    return stages
+
+
+def _as_tensor(data: bytes) -> Any:
+    import torch
+
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def _read_stages(folder: str) -> Any:
+    from torch.distributed import checkpoint
+
+    wanted = {_KEY: None}
+    planner = checkpoint.DefaultLoadPlanner(allow_partial_load=True)
+    checkpoint.load(wanted, checkpoint_id=folder, planner=planner, no_dist=True)
+    return wanted[_KEY]
 
 
 def _take_over_nan_check(guard: "TrainerGuard") -> None:

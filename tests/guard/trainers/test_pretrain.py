@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from fp8guard.record import RunReader
 from tests.support.launches import ROOT, RUN, launch
-from tests.support.toys import differing, interventions, journal
+from tests.support.toys import interventions, journal
 
 CHECKOUT = os.environ.get("MEGATRON_LM")
 pytestmark = pytest.mark.skipif(not CHECKOUT, reason="needs MEGATRON_LM")
@@ -70,4 +70,4 @@ def test_observing_is_bit_identical(tmp_path):
 
     assert interventions(tmp_path / "run")
     for (losses, weights), (same_losses, same_weights) in zip(plain, observed, strict=True):
-        assert losses == same_losses and differing(weights, same_weights) == []
+        assert losses == same_losses and weights == same_weights

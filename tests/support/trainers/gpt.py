@@ -11,6 +11,7 @@ from megatron.core.distributed import (
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
+from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
@@ -25,6 +26,8 @@ from megatron.core.transformer.module import Float16Module
 import fp8guard.rules.loader  # these two here once, rather than in each forked rank
 import fp8guard.trainers.megatron
 from examples.without_gpu.for_megatron import on_cpu
+from fp8guard.hooks.storage import local
+from tests.support.trainers.ruin import ruining
 
 VOCABULARY, LENGTH = 32, 32
 EXPERTS = {
@@ -53,7 +56,7 @@ def build(*, overlap=False, sharding="distributed", ddp=None, **model):
     )
     torch.manual_seed(0)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
-    config = TransformerConfig(
+    settings = dict(
         num_layers=1,
         hidden_size=32,
         ffn_hidden_size=64,
@@ -67,14 +70,20 @@ def build(*, overlap=False, sharding="distributed", ddp=None, **model):
         attention_backend=AttnBackend.unfused,
         finalize_model_grads_func=finalize_model_grads,
         **_BF16,
-        **model,
     )
+    config = TransformerConfig(**settings | model)
     spec = get_gpt_layer_with_transformer_engine_spec(config.num_moe_experts, config.moe_grouped_gemm)
     gpt = GPTModel(config, spec, VOCABULARY, LENGTH)
     gpt.output_layer.gradient_accumulation_fusion = False  # that kernel is Apex's
     for parameter in gpt.parameters():
         tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
-    distributed = sharding == "distributed"
+    distributed, fsdp = sharding in ("distributed", "fsdp"), sharding == "fsdp"
+    if fsdp:
+        ddp = {
+            "use_megatron_fsdp": True,
+            "data_parallel_sharding_strategy": "optim_grads_params",
+            **(ddp or {}),
+        }
     ddp = DistributedDataParallelConfig(
         use_distributed_optimizer=distributed,
         overlap_grad_reduce=overlap,
@@ -83,7 +92,9 @@ def build(*, overlap=False, sharding="distributed", ddp=None, **model):
         bucket_size=4000,
         **ddp or {},
     )
-    chunk = DistributedDataParallel(config, ddp, Float16Module(config, gpt))
+    chunk = (FullyShardedDataParallel if fsdp else DistributedDataParallel)(
+        config, ddp, Float16Module(config, gpt)
+    )
     settings = OptimizerConfig(
         lr=1e-2,
         use_distributed_optimizer=distributed,
@@ -101,23 +112,29 @@ def build(*, overlap=False, sharding="distributed", ddp=None, **model):
     return gpt, chunk, optimizer
 
 
-def weights(gpt):
+def weights(gpt, chunk):
+    if hasattr(chunk, "param_and_grad_buffer"):  # FSDP has freed what it gathered from these
+        groups = chunk.param_and_grad_buffer.parameter_groups
+        return {str(at): group.model_weight_buffer.data.clone() for at, group in enumerate(groups)}
     plain = {n: p.dequantize() if hasattr(p, "_get_quantizer") else p for n, p in gpt.named_parameters()}
     return {name: value.detach().clone() for name, value in plain.items()}
 
 
 def _held(optimizer):
-    inner = [each.optimizer for each in optimizer.chained_optimizers]
+    inner = [each.optimizer for each in getattr(optimizer, "chained_optimizers", [optimizer])]
     parameters = [(o, p) for o in inner for group in o.param_groups for p in group["params"]]
     return {
-        f"{place}/{key}": value.detach().clone()
+        f"{place}/{key}": local(value).detach().clone()
         for place, (o, p) in enumerate(parameters)
         for key, value in {"master": p, **o.state.get(p, {})}.items()
     }
 
 
-def train(steps, guard=None, *, faults=None, after=None, **how):
-    """On each rank. A fault is `nan`, on the last rank only, or `ruin`. `after(guard, step)` ends a step."""
+def train(steps, guard=None, *, faults=None, after=None, ruined="output_layer.weight", **how):
+    """On each rank. A fault is `nan`, on the last rank only, or a ruin that the step is first to meet.
+
+    `after(guard, step)` ends a step.
+    """
     history, rank = History(), torch.distributed.get_rank()
     with on_cpu():
         gpt, chunk, optimizer = build(**how)
@@ -132,17 +149,13 @@ def train(steps, guard=None, *, faults=None, after=None, **how):
             if (faults or {}).get(step) == "nan" and rank == torch.distributed.get_world_size() - 1:
                 losses = losses * math.nan
             history.losses.append(losses.mean().item())
-            history.weights.append(weights(gpt))
+            history.weights.append(weights(gpt, chunk))
             return losses, lambda each: (each.sum(), torch.tensor(each.numel(), dtype=torch.int), {})
 
         guard = guard and fp8guard.trainers.megatron.attach(chunk, optimizer, **guard)
         try:
             with guard or contextlib.nullcontext():
                 for step in range(steps):
-                    if (faults or {}).get(step) == "ruin":
-                        head = gpt.output_layer.weight
-                        for weight in (head, getattr(head, "main_param", None)):
-                            weight is None or weight.data.mul_(-8)
                     history.held.append(_held(optimizer))
                     chunk.zero_grad_buffer()
                     optimizer.zero_grad()
@@ -156,7 +169,8 @@ def train(steps, guard=None, *, faults=None, after=None, **how):
                         seq_length=LENGTH,
                         micro_batch_size=2,
                     )
-                    optimizer.step()
+                    with ruining(gpt, (faults or {}).get(step + 1), ruined):
+                        optimizer.step()
                     if gpt.config.qk_clip:
                         clip_qk([chunk])
                     if after:
