@@ -20,6 +20,17 @@ class MegatronCopies(WeightCopies):
         """Wrap the calls that tell what the copies hold."""
 
 
+def master_shards(wrappers: list[Any]) -> dict[int, tuple[torch.Tensor, int]]:
+    """The distributed optimizer holds runs of the flattened parameters."""
+    found = {}
+    for wrapper in wrappers:
+        for parameter, (group, at) in getattr(wrapper, "model_param_group_index_map", {}).items():
+            held = getattr(parameter, "main_param", None)
+            held = wrapper.optimizer.param_groups[group]["params"][at] if held is None else held
+            found[id(parameter)] = held, wrapper._get_model_param_range_map(parameter)["param"].start
+    return found
+
+
 def weight_copies(chunks: list[Any], wrappers: list[Any], gather: Any) -> MegatronCopies:
     config = getattr(chunks[0], "ddp_config", None)
     if hasattr(chunks[0], "param_and_grad_buffer"):
@@ -92,6 +103,8 @@ def _finish_gather(group: Any) -> None:
 class _FsdpBuffers(MegatronCopies):
     """Megatron FSDP's parameters are shards of the masters. Its passes gather from a cast of those."""
 
+    gathers_in_passes = True
+
     def __init__(self, models: list[Any]) -> None:
         self._models = models
 
@@ -115,6 +128,8 @@ class _FsdpBuffers(MegatronCopies):
 
 class _Fsdp2Buffers(MegatronCopies):
     """Version 2 of Megatron FSDP also keeps a cast, but gathers only inside a pass."""
+
+    gathers_in_passes = True
 
     def __init__(self, wrappers: list[Any]) -> None:
         self._wrappers = wrappers

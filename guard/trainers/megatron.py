@@ -18,7 +18,7 @@ from fp8guard.errors import GuardError
 from fp8guard.hooks import capture
 from fp8guard.trainers import settings
 from fp8guard.trainers._megatron_norm import WholeNorm
-from fp8guard.trainers._megatron_weights import QkClipping, weight_copies
+from fp8guard.trainers._megatron_weights import QkClipping, master_shards, weight_copies
 from fp8guard.trainers.trainer_guard import TrainerGuard, attach_guard
 from fp8guard.training.options import OptionError, listed
 
@@ -48,6 +48,7 @@ def attach(model: Any, optimizer: Any, *, scheduler: Any = None, **options: Any)
     options = settings.clipped_once(options, optimizer.config.clip_grad, "clip_grad")
     options |= {"scheduler": schedule, "scaler": _Scalers(scalers) if scalers else None}
     copies = options["gather_weights"] = weight_copies(chunks, wrappers, options.get("gather_weights"))
+    copies.master_shards = master_shards(wrappers)
     if any(getattr(getattr(chunk, "config", None), "cuda_graph_impl", "none") != "none" for chunk in chunks):
         options["cuda_graphs"] = True
     # The inner optimizers hold the FP32 masters, so a rollback restores those with the model's weights.

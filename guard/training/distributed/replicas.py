@@ -28,7 +28,7 @@ def digest(value: object) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=6).digest(), "big")
 
 
-def _values(parameter: torch.Tensor) -> int | None:
+def sampled_digest(parameter: torch.Tensor) -> int | None:
     """None for a constant, such as a fresh bias, which would be equal on any two ranks."""
     part = next(iter(plain_parts(parameter).values()))
     if part.is_meta or not part.numel():
@@ -80,7 +80,9 @@ def _describe(
     """Also, by id and in the order of the keys, whether a parameter's key rests on its values."""
     keys, links, telling, sharded = [], set(), {}, False
     for module, own in _owners(model, parameters):
-        found = {name: (*_place(module, parameter), _values(parameter)) for name, parameter in own.items()}
+        found = {
+            name: (*_place(module, parameter), sampled_digest(parameter)) for name, parameter in own.items()
+        }
         for name, (shard, holders, values) in found.items():
             # A constant bias belongs to whoever holds the weight beside it.
             beside = [v for s, _, v in found.values() if s == shard and v is not None]

@@ -89,7 +89,7 @@ class TrainingState:
         gather_weights: Callable[[], Any] | None = None,
     ) -> None:
         self._optimization, self._fp8 = optimization, fp8
-        self._copies = (
+        self.copies = (
             gather_weights if isinstance(gather_weights, WeightCopies) else WeightCopies(gather_weights)
         )
         self.optimizer_state = OptimizerState(optimization)
@@ -108,11 +108,11 @@ class TrainingState:
         """After an evaluation FSDP2 keeps gathered weights, which would hide what is restored."""
         for module in self._sharded:
             module.reshard()
-        self._copies.reshard()
+        self.copies.reshard()
 
     def complete_update(self) -> None:
         """Collective, and between steps only. Some trainers send an update's result during the next pass."""
-        self._copies()
+        self.copies()
 
     @torch.no_grad()
     def weights_changed(self) -> None:
@@ -122,7 +122,7 @@ class TrainingState:
         """
         for parameter in self.parameters().values():
             refresh_caches(parameter)
-        self._copies.refresh()
+        self.copies.refresh()
 
     def parameters(self) -> dict[str, torch.Tensor]:
         """The model's by name; those that only an optimizer holds, such as FP32 masters, by position."""

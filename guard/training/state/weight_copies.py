@@ -1,11 +1,19 @@
 """The copies of the weights that a trainer keeps besides the model's parameters and the optimizer's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any
+
+import torch
 
 
 class WeightCopies:
     """Calling it completes an update, so an integration passes its subclass as `gather_weights`."""
+
+    master_shards: Mapping[int, tuple[torch.Tensor, int]] = MappingProxyType({})
+    """By a parameter's id: the run of its elements that this rank's optimizer holds, and its start."""
+    gathers_in_passes = False
+    """Whether no module can be called outside the trainer's own passes."""
 
     def __init__(self, gather: Callable[[], Any] | None = None) -> None:
         self._gather = gather

@@ -59,6 +59,9 @@ class ExpertCheck:
         self._counts: dict[Matrix, Any] = {}  # over the step's micro-batches
         self._tokens: dict[Matrix, int] = {}
 
+    def reports(self, matrix: Matrix) -> bool:
+        return matrix.layer in self._mixtures and self._mixtures[matrix.layer].matrix is matrix
+
     def watch(self, matrices: Sequence[Matrix]) -> None:
         for layer in {matrix.layer for matrix in matrices} & self._mixtures.keys():
             mixture = self._mixtures[layer]

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from fp8guard.hooks.compilation import is_compiled
 from fp8guard.hooks.inert import InertInCopies
 from fp8guard.hooks.protocol import Array, TensorId
 from fp8guard.hooks.samples import unnoticed
@@ -14,13 +13,16 @@ from fp8guard.hooks.stopwatch import SAMPLING
 from fp8guard.hooks.transfer import Transfer
 from fp8guard.training.measure.checks import setup
 from fp8guard.training.measure.checks.attention import AttentionCheck
+from fp8guard.training.measure.checks.entries import Entries
 from fp8guard.training.measure.checks.experts import ExpertCheck
 from fp8guard.training.measure.checks.gradients import GradientCheck
+from fp8guard.training.measure.checks.logits import find_attention
 from fp8guard.training.measure.checks.matrices import Matrix, find_matrices
 from fp8guard.training.measure.checks.moments import check_moments
-from fp8guard.training.measure.checks.outputs import OutputCheck
+from fp8guard.training.measure.checks.outputs import OutputCheck, is_te
 from fp8guard.training.measure.checks.passes import StepHooks
 from fp8guard.training.measure.checks.readings import Readings
+from fp8guard.training.measure.checks.repeats import RepeatedChecks
 from fp8guard.training.measure.checks.schedule import Schedule
 from fp8guard.training.measure.checks.updates import UpdateCheck
 from fp8guard.training.optim.optimizers import Optimization
@@ -51,14 +53,23 @@ class LayerChecks:
         self._schedule = Schedule(self.matrices)
         self._outputs = OutputCheck(tensors, hooks, readings)
         self._gradients = GradientCheck(left_out, hooks, readings)
-        self._attention = AttentionCheck(model, self.matrices, hooks, readings, warn)
+        self.attentions = find_attention(model, self.matrices)
+        self.attention = AttentionCheck(hooks, readings, warn)
         self._experts = ExpertCheck(model, self.matrices, hooks, readings)
         self._updates = UpdateCheck(optimization, left_out, readings, warn)
+        self.entries = Entries(model, warn)
+        self._repeats = RepeatedChecks(
+            model, self.entries, self.matrices, tensors, self.attention, readings, warn
+        )
+        # TE's modules run in Python between a compiled model's graphs, where they take hooks that stay.
+        self._lasting_hooks = StepHooks(warn)
+        self._te_outputs = OutputCheck(tensors, self._lasting_hooks, readings)
 
+        self._steps = 0
         self._chosen: list[Matrix] = []
         self._slots: dict[int, Slot] = {}
         self._parameters: Sequence[torch.Tensor] = ()
-        self._first, self._loaded, self._just_loaded = True, True, False
+        self._loaded, self._just_loaded = True, False
         self._handles = [
             model.register_load_state_dict_pre_hook(InertInCopies(self._on_load)),
             *(
@@ -76,23 +87,47 @@ class LayerChecks:
         self._updates.forget()
         self.readings.forget()
 
+    def forget_updates(self) -> None:
+        """The guard has changed weights itself, which must not count as the optimizer's doing."""
+        self._updates.forget()
+
     def plan(self, step: int, pending: Iterable[int], turn: int | None, start: float) -> None:
+        pending = set(pending)
         # A load checks all layers and reports a step later. No layer takes its turn before that report.
         chosen = [] if self._just_loaded else self._schedule.choose(step, pending, turn, start)
         self._chosen = [matrix for matrix in chosen if matrix.parameter is not None]
+        first, hidden = self._steps == 1, self.entries.of  # the first look is at all attention
+        if hidden:
+            self._te_outputs.expect(self._chosen)
+            suspects = (matrix for matrix in self._chosen if pending)
+            self._repeats.plan(step, self._chosen, suspects, first=first)
         # In a compiled model, a hook that comes and goes would cost a compile each time.
-        if self._chosen and not self._hooks.tracing.happened:
+        if (self._chosen or first) and not self._hooks.tracing.happened:
+            seen = dict.fromkeys(matrix for matrix in self._chosen if matrix.module not in hidden)
             with unnoticed(self._model, self._warn):
-                for check in (self._outputs, self._gradients, self._attention, self._experts):
-                    check.watch(self._chosen)
+                for check in (self._outputs, self._gradients, self._experts):
+                    check.watch(list(seen))
+                chosen_attention = (each for each in self.attentions if first or each.matrix in seen)
+                self.attention.watch(each for each in chosen_attention if each.module not in hidden)
+
+    def _find_entries(self) -> None:
+        before = self.entries.of
+        self.entries.find()
+        if self.entries.of != before:
+            self._hooks.tracing.happened = False
+            self._repeats.assign(self.attentions, self.matrices)
+            self._lasting_hooks.remove()
+            compiled = (each for each in self.matrices if self.entries.compiled(each.module) is not None)
+            self._te_outputs.listen(each for each in compiled if is_te(type(each.module)))
 
     def collect(self, transfer: Transfer) -> None:
         self._unhook()
-        if self._first:
-            self._first = False
-            self._hooks.tracing.happened |= is_compiled(self._model)
-            if warning := setup.fp8_attention_warning(self._model):
-                self._warn(warning)
+        self._repeats.measure()
+        self._steps += 1
+        if self._steps.bit_count() == 1:  # on the same steps on every rank
+            self._find_entries()
+        if self._steps == 1 and (warning := setup.fp8_attention_warning(self._model)):
+            self._warn(warning)
         if self._parameters is not (parameters := self._optimization.parameters):
             self._parameters = parameters
             self._slots = {id(slot.parameter): slot for slot in self._optimization.slots()}
@@ -125,11 +160,13 @@ class LayerChecks:
         self._outputs.excuse(signals)
 
     def _unhook(self) -> None:
-        self._attention.leave()
+        self.attention.leave()
         self._hooks.remove()
+        self.entries.end_step()
 
     def close(self) -> None:
         self._unhook()
+        self._lasting_hooks.remove()
         self._updates.close()
         for handle in self._handles:
             handle.remove()

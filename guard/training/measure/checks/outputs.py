@@ -3,7 +3,7 @@
 import functools
 import importlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ def _plain_product(module: Any, x: Any, output: Any) -> Product | None:
     return product(some_rows(x), weight, module._parameters.get("bias"), some_rows(output))
 
 
-def _is_te(kind: type) -> bool:
+def is_te(kind: type) -> bool:
     return any(base.__module__.startswith("transformer_engine.") for base in kind.__mro__)
 
 
@@ -46,8 +46,14 @@ class OutputCheck:
         self._waiting: set[Matrix] = set()
 
     def watch(self, matrices: Sequence[Matrix]) -> None:
+        self.expect(matrices)
+        self.listen(self._waiting)
+
+    def expect(self, matrices: Iterable[Matrix]) -> None:
         self._waiting = set(filter(self._is_a_bare_product, matrices))
-        for matrix in self._waiting:
+
+    def listen(self, matrices: Iterable[Matrix]) -> None:
+        for matrix in matrices:
             self._hooks.after(matrix.module, functools.partial(self._see, matrix))
 
     def _is_a_bare_product(self, matrix: Matrix) -> bool:
@@ -67,7 +73,7 @@ class OutputCheck:
         if not torch.is_tensor(x) or not torch.is_tensor(output):
             return
         with torch.autocast(x.device.type, enabled=False):
-            if _is_te(type(module)):
+            if is_te(type(module)):
                 te = importlib.import_module("fp8guard.hooks.te.outputs")
                 found = te.product_of(module, matrix.key, x, (*args[1:], kwargs.get("m_splits"))[0], output)
             else:

@@ -9,7 +9,7 @@ from fp8guard.hooks.names import clean, named_modules, unwrapped
 from fp8guard.hooks.products import is_plain
 from fp8guard.hooks.storage import local
 from fp8guard.incidents.incident import name_layers
-from fp8guard.training.measure.checks.attention import is_attention_core
+from fp8guard.training.measure.checks.logits import is_attention_core
 from fp8guard.training.optim.optimizers import Optimization
 
 

@@ -1,0 +1,1 @@
+"""Scale the projections of attention heads whose logits have run away."""

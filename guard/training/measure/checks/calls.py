@@ -1,0 +1,127 @@
+"""Keep a few sequences of one call of a module, and repeat that call eagerly once the passes are over."""
+
+import contextlib
+import importlib
+import math
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from fp8guard.hooks.names import unwrapped
+from fp8guard.training.state import rng
+from fp8guard.training.state.training_state import buffers_kept
+
+_TOKENS = 1024
+_TITAN_MESH = "torchtitan.distributed.spmd_types"
+
+
+class EndOfRepeat(Exception):
+    """A hook raises it once it has seen all that the repeated call was for."""
+
+
+def _cut(main: torch.Tensor | None) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    """The shorter of the first two axes is taken for the batch. A wrong guess only shortens the sequences."""
+    if main is None or (main.is_floating_point() and main.dim() < 3):
+        return None
+    axis = int(main.is_floating_point() and main.shape[1] < main.shape[0])
+    batch, length = main.shape[axis], main.shape[1 - axis]
+    if (kept := math.ceil(_TOKENS / max(length, 1))) >= batch:
+        return None
+
+    def cut(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.shape[:2] == main.shape[:2]:
+            return tensor.narrow(axis, 0, kept)
+        return tensor[:kept] if tensor.shape[:1] == (batch,) and batch != length else tensor
+
+    return cut
+
+
+@dataclass(frozen=True)
+class Call:
+    module: torch.nn.Module
+    function: Callable[..., Any]
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    is_cut: bool
+    autocast: tuple[str, torch.dtype, bool]
+    mesh: Any  # torchtitan's layers take their collectives from the mesh that is current
+
+    @classmethod
+    def of(
+        cls,
+        module: torch.nn.Module,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *,
+        whole: bool,
+    ) -> "Call":
+        tensors = (each for each in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(each))
+        main = next((each for each in tensors if each.dim() > 1), None)
+        cut = None if whole else _cut(main)
+
+        def keep(value: Any) -> Any:
+            if torch.is_tensor(value):  # a copy, since a CUDA graph reuses the memory of its outputs
+                return (cut(value) if cut else value).detach().clone()
+            return None if hasattr(value, "get_seq_length") else value  # Hugging Face's cache of keys
+
+        device = "cpu" if main is None else main.device.type
+        autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        titan = sys.modules.get(_TITAN_MESH)
+        mesh = titan.current_spmd_mesh() if titan is not None else None
+        return cls(module, function, pytree.tree_map(keep, (args, kwargs)), cut is not None, autocast, mesh)
+
+    def repeat(self) -> None:
+        """As an evaluation that leaves no trace. It is collective if the module communicates."""
+        args, kwargs = self.arguments
+        with contextlib.ExitStack() as stack:
+            stack.callback(rng.restore, rng.full_state())
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(buffers_kept(dict(self.module.named_modules())))
+            stack.enter_context(_evaluating(self.module))
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            stack.enter_context(torch.autocast(*self.autocast, cache_enabled=False))
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if self.mesh is not None:
+                stack.enter_context(sys.modules[_TITAN_MESH].set_current_spmd_mesh(self.mesh))
+            if "transformer_engine.pytorch" in sys.modules:
+                te = importlib.import_module("fp8guard.hooks.te.suspension")
+                stack.enter_context(te.fp8_suspended(self.module))
+            with contextlib.suppress(EndOfRepeat):
+                self.function(*args, **kwargs)
+
+
+def eager_forward(module: torch.nn.Module) -> Callable[..., Any]:
+    """For arguments that have passed the module's own hooks. It goes around a CUDA graph."""
+    module = unwrapped(module)
+    return type(module).forward.__get__(module) if is_graphed(module) else module.forward  # type: ignore[no-any-return]
+
+
+def is_graphed(module: torch.nn.Module) -> bool:
+    return "make_graphed_forward" in getattr(vars(module).get("forward"), "__qualname__", "")
+
+
+def _same(now: Any, before: Any) -> bool:
+    values = (now.values(), before.values()) if isinstance(now, dict) else (now, before)
+    return len(now) == len(before) and all(a is b for a, b in zip(*values, strict=True))
+
+
+@contextlib.contextmanager
+def _evaluating(root: torch.nn.Module) -> Iterator[None]:
+    """Afterwards the modules' attributes are as before, such as TE's notes on its last pass."""
+    tables: list[Any] = [vars(module) for module in root.modules()]
+    tables += [value for table in tables for value in table.values() if type(value) in (dict, list)]
+    saved = [table.copy() for table in tables]
+    for module in root.modules():
+        vars(module)["training"] = False
+    try:
+        yield
+    finally:
+        for table, before in zip(tables, saved, strict=True):
+            if not _same(table, before):
+                table.clear()
+                (table.update if isinstance(table, dict) else table.extend)(before)
