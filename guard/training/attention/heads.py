@@ -139,7 +139,7 @@ class Heads:
         idle = [
             each.matrix.layer for entry in held if entry not in self._entries.calls for each in held[entry]
         ]
-        transfer, tickets, problems = Transfer(), {}, dict[str, str]()
+        transfer, tickets, problems = Transfer(), dict[str, int](), dict[str, str]()
         # FSDP gathers a layer on all ranks or none, so one that a rank did not run is left out on all.
         for entry, attentions in self._by_entry(itertools.chain(*self._ranks.distinct(idle))).items():
             with self._entries.gathered(entry):

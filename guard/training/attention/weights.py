@@ -37,7 +37,9 @@ class ScaledRows:
             raise CannotClip("its projections are frozen, or adapt frozen weights")
         if unquantized(parameter) is None and not hasattr(local(parameter), "quantize_"):
             raise CannotClip(f"its weights are stored as {type(local(parameter)).__name__}")
-        self._master, self._start = copies.master_shards.get(id(parameter)) or (self._whole_master(), None)
+        shard = copies.master_shards.get(id(parameter))
+        self._master = self._whole_master() if shard is None else shard[0]
+        self._start = None if shard is None else shard[1]
 
     def _whole_master(self) -> torch.Tensor | None:
         parameter, optimization = self._rows.parameter, self._optimization

@@ -98,7 +98,7 @@ class Call:
 def eager_forward(module: torch.nn.Module) -> Callable[..., Any]:
     """For arguments that have passed the module's own hooks. It goes around a CUDA graph."""
     module = unwrapped(module)
-    return type(module).forward.__get__(module) if is_graphed(module) else module.forward  # type: ignore[no-any-return]
+    return type(module).forward.__get__(module) if is_graphed(module) else module.forward
 
 
 def is_graphed(module: torch.nn.Module) -> bool:
