@@ -8,18 +8,18 @@ from tests.support.simulated_device import LAUNCH, TO_DEVICE, TO_HOST, WAIT, Sim
 
 # The most kernels that the guard launches in a step of 1 and of 8 micro-batches, with the gradient norm.
 LAUNCHES = {
-    "delayed": (59, 175),
-    "current": (62, 190),
-    "block": (92, 368),
+    "delayed": (59, 174),
+    "current": (62, 189),
+    "block": (92, 367),
     "2 experts": (49, 179),
     "8 experts": (103, 581),
     "16 experts": (103, 581),
-    "torchao": (62, 190),
-    "bf16": (58, 72),
+    "torchao": (62, 189),
+    "bf16": (58, 71),
     "router": (45, 45),
 }
 ATTENTION = "layer_attention_logit"
-STEPS = {1: 6, 8: 2}  # by micro-batches. Six steps give each matrix its turn.
+STEPS = {1: 5, 8: 2}  # by micro-batches. Six steps give each matrix its turn.
 
 
 @pytest.mark.parametrize("kind", LAUNCHES)
@@ -29,6 +29,8 @@ def test_a_healthy_step_waits_once_copies_once_and_launches_few_kernels(attach, 
         guard = attach(job, snapshot_every=0, expect_fp8=job.expect_fp8)
         job.guarded(guard)  # the first step also looks at the state that it was given
         device.take()
+        job.guarded(guard)  # and the second at every attention head
+        assert device.take().count(WAIT) == 1
         launches = dict.fromkeys(STEPS, 0)
         for micro_batches, steps in STEPS.items():
             for _ in range(steps):
