@@ -14,7 +14,9 @@ import pytest
 
 from fp8guard.cli.main import main
 from fp8guard.daemon import companion
+from fp8guard.daemon.listener import listen
 from fp8guard.daemon.process import start
+from fp8guard.daemon.server import Server
 from tests.support.daemons import Client, eventually, script, serve_process, serving, webhook
 from tests.support.runs import SyntheticRun, build_run
 
@@ -42,6 +44,26 @@ def test_one_run_is_served_at_the_root_and_only_read(tmp_path):
         assert {daemon.request(path)[0] for path in ("events.jsonl", "runs/absent/", "runs/../run.json")} == {
             404
         }
+
+
+def test_on_loopback_only_a_request_for_a_loopback_host_is_answered(tmp_path):
+    own = ("localhost", "LOCALHOST:8000", "127.0.0.1:1", "[::1]:9488", "[::1]")
+    foreign = (
+        "example.test",
+        "localhost.example.test:9488",
+        "127.0.0.1.example.test",
+        "a@localhost",
+        "[",
+        "",
+    )
+    with serving(build_run(tmp_path, steps=5)) as daemon:
+        assert {daemon.request("metrics", headers={"Host": host})[0] for host in own} == {200}
+        for host in foreign:
+            status, text = daemon.request("status.json", headers={"Host": host})
+            assert status == 403 and "localhost, 127.0.0.1 and [::1]" in text, host
+    with Server(listen("127.0.0.1", 0), None) as public:
+        public.server_address = ("0.0.0.0", 9488)
+        assert public.is_own("node7.example.test:9488")
 
 
 def test_a_folder_lists_its_runs(tmp_path):
