@@ -1,14 +1,16 @@
 """Judge each step of the optimizers that an Accelerator has prepared. Hugging Face's Trainer uses one too."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from fp8guard.errors import GuardError
-from fp8guard.trainers.patches import silenced
+from fp8guard.trainers.patches import Patches, silenced
 from fp8guard.trainers.trainer_guard import TrainerGuard, attach_guard
 
+Clipped = tuple[TrainerGuard, Sequence[Any], Mapping[str, Any]]  # with its optimizers and its options
 _UPDATING_ELSEWHERE = {
     "DEEPSPEED": "DeepSpeed",
     "MEGATRON_LM": "Accelerate's Megatron-LM plugin",
@@ -30,36 +32,46 @@ def _plain(optimizer: Any) -> Any:
     return _plain(optimizer.optimizer) if hasattr(optimizer, "gradient_state") else optimizer
 
 
+def parameters(optimizers: Iterable[Any]) -> list[torch.Tensor]:
+    return [each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
+
+
+def weights(optimizers: Iterable[Any]) -> set[int]:
+    return set(map(id, parameters(optimizers)))
+
+
 def start(
     accelerator: Any, model: Any, optimizers: Sequence[Any], options: Mapping[str, Any]
 ) -> TrainerGuard:
     require_supported(accelerator)
     plain = [_plain(optimizer) for optimizer in optimizers]
-    guard = attach_guard(model, plain, {**options, "scaler": accelerator.scaler})
+    return attach_guard(model, plain, {**options, "scaler": accelerator.scaler})
 
-    def unreported(clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        guard.measure()
-        with silenced(accelerator, "unscale_gradients"):
-            return clip(*args, **kwargs)
 
-    def by_norm(clip: Callable[..., Any], parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
-        if not accelerator.sync_gradients:
-            return clip(parameters, max_norm, norm_type)
-        if "clip_grad_norm" in options and max_norm != float("inf"):
+def follow_clipping(
+    patches: Patches, accelerator: Any, guards_of: Callable[[list[torch.Tensor]], Sequence[Clipped]]
+) -> None:
+    """Let the guards of the clipped parameters know the norm from before."""
+
+    def clip(by_norm: bool, original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        clipped = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        if not accelerator.sync_gradients or not (guards := guards_of(clipped)):
+            return original(clipped, *args, **kwargs)
+        given = dict(zip(("max_norm", "norm_type"), args, strict=False)) | kwargs
+        (guard, optimizers, options), *others = guards
+        if by_norm and options.get("clip_grad_norm") and given.get("max_norm") != float("inf"):
             raise GuardError("Both the loop and the guard clip the gradients. Leave out clip_grad_norm=.")
-        parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-        trained = sum(len(group["params"]) for optimizer in plain for group in optimizer.param_groups)
-        if guard.unclipped_norm is not None or norm_type != 2 or len(parameters) < trained:
-            return unreported(clip, parameters, max_norm, norm_type)
-        guard.unclipped_norm = clip(parameters, max_norm, norm_type)
-        return guard.unclipped_norm
+        whole = not others and guard.unclipped_norm is None and len(clipped) >= len(weights(optimizers))
+        if by_norm and whole and given.get("norm_type", 2) == 2:
+            guard.unclipped_norm = original(clipped, *args, **kwargs)
+            return guard.unclipped_norm
+        for each, _, _ in guards:
+            each.measure()
+        with silenced(accelerator, "unscale_gradients"):
+            return original(clipped, *args, **kwargs)
 
-    def by_value(clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return unreported(clip, *args, **kwargs) if accelerator.sync_gradients else clip(*args, **kwargs)
-
-    guard.patches.wrap(accelerator, "clip_grad_norm_", by_norm)
-    guard.patches.wrap(accelerator, "clip_grad_value_", by_value)
-    return guard
+    patches.wrap(accelerator, "clip_grad_norm_", functools.partial(clip, True))
+    patches.wrap(accelerator, "clip_grad_value_", functools.partial(clip, False))
 
 
 def drop_update(optimizer: Any) -> None:

@@ -1,5 +1,6 @@
 """Guard Hugging Face's Trainer."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,10 @@ from transformers import Trainer, TrainerCallback
 from fp8guard.errors import GuardError, TrainingStopped
 from fp8guard.trainers import _accelerate_shared as shared
 from fp8guard.trainers import _hub, settings
-from fp8guard.trainers.micro_batches import MicroBatches, count_tokens, fresh
-from fp8guard.trainers.patches import Patches
+from fp8guard.trainers.averages import Averages, in_callbacks, with_averages
+from fp8guard.trainers.micro_batches import MicroBatches, count_tokens
+from fp8guard.trainers.patches import Patches, silenced
+from fp8guard.trainers.side_effects import Generation, fresh, undone
 from fp8guard.trainers.trainer_guard import STATE_FILE, TrainerGuard
 from fp8guard.training.options import OptionError
 
@@ -42,6 +45,17 @@ def attach(trainer: Any, *, replay: bool = True, **options: Any) -> "Attachment"
 
 def is_attached(trainer: Any) -> bool:
     return any(isinstance(callback, Attachment) for callback in trainer.callback_handler.callbacks)
+
+
+def _averages(trainer: Any) -> dict[str, Any]:
+    """A synced reference model is part of the loss, so a snapshot is tried together with its own."""
+
+    def find() -> dict[str, Any]:
+        return in_callbacks(trainer.callback_handler.callbacks)
+
+    synced = set(map(id, find().values())) - {id(trainer.model), id(trainer.model_wrapped)}
+    teachers = {n: m for n, m in vars(trainer).items() if isinstance(m, torch.nn.Module) and id(m) in synced}
+    return {"averages": Averages([trainer.model], find, teachers.values()), **teachers}
 
 
 class Attachment(TrainerCallback):  # type: ignore[misc]
@@ -97,9 +111,17 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
             args.run_name if args.run_name != args.output_dir else None,  # its default, before transformers 5
         )
         options["scheduler"] = trainer.lr_scheduler
+        options = with_averages(options, **_averages(trainer))
         guard = shared.start(trainer.accelerator, trainer.model_wrapped, [trainer.optimizer], options)
         self._guard, self._running = guard, True
-        guard.patches.wrap(trainer, "training_step", self._training_step)
+        own, clipped = shared.weights([trainer.optimizer]), [(guard, [trainer.optimizer], options)]
+        shared.follow_clipping(  # a callback may train another model
+            guard.patches, trainer.accelerator, lambda some: [] if own.isdisjoint(map(id, some)) else clipped
+        )
+        generation = Generation(
+            trainer, (m for m in vars(trainer).values() if isinstance(m, torch.nn.Module))
+        )
+        guard.patches.wrap(trainer, "training_step", functools.partial(self._training_step, generation))
         guard.patches.wrap(trainer.optimizer, "step", self._optimizer_step)
         guard.patches.wrap(trainer, "log", self._log)
         guard.patches.wrap(trainer, "_save_checkpoint", self._save_checkpoint)
@@ -116,17 +138,30 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
             guard.load_from(checkpoint)
 
     def _training_step(
-        self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kw: Any
+        self,
+        generation: Generation,
+        original: Callable[..., Any],
+        model: Any,
+        inputs: Any,
+        *args: Any,
+        **kw: Any,
     ) -> Any:
-        kept, tokens = fresh(inputs), count_tokens(inputs)
+        self._replay &= not generation.seen
+        kept, tokens = fresh(inputs) if self._replay else None, count_tokens(inputs)
         if tokens is not None and (
             parallel := getattr(self._trainer.accelerator, "parallelism_config", None)
         ):
             tokens = tokens / parallel.non_data_parallel_size  # those ranks are given the same batch
-        self._window.begin(
-            inputs, tokens, (lambda: original(model, fresh(kept), *args, **kw)) if self._replay else None
-        )
-        loss = original(model, inputs, *args, **kw)
+
+        def rerun() -> Any:
+            trainer = self._trainer
+            with generation.watched(rerun=True), undone(trainer, model), silenced(trainer, "log"):
+                return original(model, fresh(kept), *args, **kw)
+
+        self._window.begin(inputs, tokens, rerun if self._replay else None)
+        with generation.watched():
+            loss = original(model, inputs, *args, **kw)
+        self._replay &= not generation.seen
         self._window.add(loss)  # before the trainer's logging filter hides a NaN
         return loss
 
@@ -136,7 +171,7 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
 
     def _optimizer_step(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         window = self._window
-        allowed = self.guard.judge(window.loss, window.tokens, window.replay)
+        allowed = self.guard.judge(window.loss, window.tokens, window.replay if self._replay else None)
         window.clear()
         original(*args, **kwargs) if allowed else shared.drop_update(self._trainer.optimizer)
 

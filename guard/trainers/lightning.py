@@ -1,7 +1,6 @@
 """Guard a Lightning Trainer."""
 
 import contextlib
-import copy
 import importlib
 import importlib.util
 import os
@@ -13,12 +12,18 @@ import torch
 
 from fp8guard.errors import GuardError
 from fp8guard.trainers import settings
-from fp8guard.trainers.micro_batches import MicroBatches, count_tokens, fresh
+from fp8guard.trainers.averages import Averages, in_callbacks, with_averages
+from fp8guard.trainers.micro_batches import MicroBatches, count_tokens
 from fp8guard.trainers.patches import silenced
+from fp8guard.trainers.side_effects import Generation, fresh, undone
 from fp8guard.trainers.trainer_guard import TrainerGuard, UpdateDropped, attach_guard
 from fp8guard.training.options import OptionError
 
 _VALIDATION_LOSSES = ("val_loss", "val/loss", "valid_loss", "validation_loss")
+_OWN_BACKWARD = (
+    "The guard cannot follow a strategy that runs the backward pass outside Lightning, as NeMo's "
+    "MegatronStrategy does. Train with Megatron-LM or Megatron Core, or without the guard."
+)
 
 
 def _bases() -> list[type]:
@@ -45,21 +50,6 @@ def _run_name(trainer: Any, folder: str) -> str | None:
     named = logger.name not in (None, "", "lightning_logs")
     experiment = logger.name if named else type(trainer.lightning_module).__name__
     return f"{experiment}-{os.path.basename(folder)}".rstrip("-")
-
-
-@contextlib.contextmanager
-def _unlogged(module: Any) -> Iterator[None]:
-    """Keep a rerun out of the module's logs and running metrics."""
-    from torchmetrics import Metric
-
-    metrics = [(m, copy.deepcopy(m.metric_state)) for m in module.modules() if isinstance(m, Metric)]
-    try:
-        with silenced(module, "log"):
-            yield
-    finally:
-        for metric, state in metrics:
-            for name, value in state.items():
-                setattr(metric, name, value)
 
 
 class GuardCallback(*_bases()):  # type: ignore[misc]
@@ -96,6 +86,8 @@ class GuardCallback(*_bases()):  # type: ignore[misc]
                 "The guard does not support FSDP1, which strategy='fsdp' uses. "
                 "Use ModelParallelStrategy, which runs FSDP2."
             )
+        if any(kind.__name__ == "MegatronStrategy" for kind in type(trainer.strategy).__mro__):
+            raise GuardError(_OWN_BACKWARD)
         self._state = {}
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -106,7 +98,10 @@ class GuardCallback(*_bases()):  # type: ignore[misc]
             "scheduler": [config.scheduler for config in trainer.lr_scheduler_configs],
             "scaler": getattr(trainer.precision_plugin, "scaler", None),
         }
+        averages = Averages([pl_module], lambda: in_callbacks(trainer.callbacks))
+        options = with_averages(options, averages=averages)
         self._guard = attach_guard(pl_module, list(trainer.optimizers), options)
+        self._guard.patches.wrap(trainer.fit_loop, "on_run_end", self._on_run_end)
         self._fit = _Fit(self._guard, trainer, options["scaler"], replay=self._replay)
         if self._state:
             self._guard.load_state_dict(self._state)
@@ -132,7 +127,13 @@ class GuardCallback(*_bases()):  # type: ignore[misc]
                 self.guard.log(val_loss=sum(losses) / len(losses))
                 return
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+    def _on_run_end(self, original: Callable[[], None]) -> None:
+        """Ahead of the callbacks that put an average into the model, which the guard must not save."""
+        self.stop()
+        original()
+
+    def stop(self) -> None:
+        """Leave the rest of this `fit` unguarded."""
         if self._fit is not None:
             self._state, self._fit = self.state_dict(), None
             self.guard.close()
@@ -165,7 +166,8 @@ class _Fit:
         self._automatic = trainer.lightning_module.automatic_optimization
         self._replay = replay and self._automatic  # a manual step would update the weights again
         self._window = MicroBatches(summed=False)
-        self._ran_backward = False
+        self._generation = Generation(trainer.lightning_module, [trainer.lightning_module])
+        self._ran_backward = self._returned_loss = False
         guard.patches.wrap(trainer.strategy, "training_step", self._training_step)
         guard.patches.wrap(trainer.strategy, "backward", self._backward)
         guard.patches.wrap(trainer.strategy, "optimizer_step", self._optimizer_step)
@@ -175,19 +177,29 @@ class _Fit:
     def to_judge(self) -> bool:
         """With a loss scaler, Lightning leaves out the update if the last `training_step` returned None."""
         left_out = self._scaler is not None and self._automatic and not self._ran_backward
-        return self._guard.pending is None and bool(self._window.losses) and not left_out
+        return self._guard.pending is None and not left_out and (bool(self._window.losses) or self._by_hand)
+
+    @property
+    def _by_hand(self) -> bool:
+        """A manual step may call `loss.backward()` itself. Its gradients can still be judged."""
+        return not self._automatic and any(p.grad is not None for p in self._trainer.model.parameters())
 
     def _training_step(self, original: Callable[..., Any], batch: Any, *args: Any) -> Any:
-        if self._guard.pending is None:  # or it is a line search, as in L-BFGS
-            kept, self._ran_backward = fresh(batch), False
-            repeatable = self._replay and not isinstance(batch, Iterator)
-            rerun = (lambda: self._rerun(original, fresh(kept), *args)) if repeatable else None
-            self._window.begin(batch, count_tokens(batch), rerun)
-        return original(batch, *args)
+        self._returned_loss = False
+        if self._guard.pending is not None or self._trainer.fit_loop._skip_backward:
+            return original(batch, *args)  # a line search, as in L-BFGS, or SWA's pass for batch norm
+        repeatable = self._replay and not self._generation.seen and not isinstance(batch, Iterator)
+        kept, self._ran_backward = fresh(batch) if repeatable else None, False
+        rerun = (lambda: self._rerun(original, fresh(kept), *args)) if repeatable else None
+        self._window.begin(batch, count_tokens(batch), rerun)
+        with self._generation.watched():
+            output = original(batch, *args)
+        self._returned_loss = self._automatic and output is not None
+        return output
 
     def _rerun(self, training_step: Callable[..., Any], *args: Any) -> torch.Tensor | None:
         module = self._trainer.lightning_module
-        with _unlogged(module):
+        with self._generation.watched(rerun=True), undone(module, module), silenced(module, "log"):
             output = training_step(*args)
         loss: torch.Tensor | None = output["loss"] if isinstance(output, Mapping) else output
         if loss is not None:
@@ -204,10 +216,13 @@ class _Fit:
         return original(loss, *args, **kwargs)
 
     def _after_clipping(self, original: Callable[..., None], *args: Any) -> None:
+        if self._returned_loss and not self._ran_backward:
+            raise GuardError(_OWN_BACKWARD)
         original(*args)
         window = self._window
+        replay = None if self._generation.seen else window.replay
         judged = self.to_judge or self._guard.pending is not None
-        allowed = not judged or self._guard.judge(window.loss, window.tokens, window.replay)
+        allowed = not judged or self._guard.judge(window.loss, window.tokens, replay)
         window.clear()
         # This runs inside optimizer.step(closure). Fused optimizers count a step even without gradients.
         if not allowed:

@@ -1,6 +1,5 @@
 """The micro-batches of one optimizer step, kept so that the guard can run them again."""
 
-import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,11 +8,6 @@ import torch
 from fp8guard.training.state import rng
 
 _MASKED = -100
-
-
-def fresh(batch: Any) -> Any:
-    """A container of its own, since training steps pop labels out of theirs."""
-    return copy.copy(batch) if isinstance(batch, Mapping | list) else batch
 
 
 def count_tokens(batch: Any) -> int | torch.Tensor | None:

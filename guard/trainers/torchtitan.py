@@ -11,6 +11,8 @@ from torchtitan.components.optim import Optim
 
 from fp8guard.errors import GuardError
 from fp8guard.trainers import settings
+from fp8guard.trainers.averages import InPlace, with_averages
+from fp8guard.trainers.side_effects import fresh, undone
 from fp8guard.trainers.trainer_guard import TrainerGuard, UpdateDropped, attach_guard
 from fp8guard.training.options import OptionError
 from fp8guard.training.rerun.runner import LossClosure
@@ -42,7 +44,7 @@ def attach(trainer: Any, *, replay: bool = True, **options: Any) -> TrainerGuard
             options["cuda_graphs"], replay = True, False
     options["scheduler"] = optim.lr_schedulers
     if optim.ema is not None:
-        options["state"] = {"ema": optim.ema, **options.get("state", {})}
+        options = with_averages(options, ema=InPlace(optim.ema))
     guard = attach_guard(list(optim.optimizers.model_parts), optim.optimizers, options)
     steps = _Steps(guard, optim)
     if engine is not None:
@@ -88,7 +90,13 @@ class _Steps:
             return result
 
         def keep(original: Callable[..., Any], *args: Any) -> Any:
-            self._replay = lambda: self._own(original(*args).loss)
+            kept = fresh(args)
+
+            def rerun() -> torch.Tensor | None:
+                with undone(engine):
+                    return self._own(original(*fresh(kept)).loss)
+
+            self._replay = rerun
             return original(*args)
 
         self._guard.patches.wrap(engine, "forward_backward", count)

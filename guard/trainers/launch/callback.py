@@ -14,5 +14,5 @@ class GuardCallback(lightning.GuardCallback):
         assert session is not None, "only a launched process makes this callback"
         own = (each for each in trainer.callbacks if isinstance(each, lightning.GuardCallback))
         if not session.guarded and all(each is self for each in own):
-            with session.starting(lambda: self.on_train_end(trainer, pl_module)):
+            with session.starting(self.stop):
                 super().on_train_start(trainer, pl_module)

@@ -91,68 +91,28 @@ def _megatron_lm(session: Session, _module: Any) -> None:
 
 
 class _Accelerators:
-    """The loop is the script's, and may prepare its parts one by one. So the guard waits for training."""
+    """The loop is the script's, and may prepare its parts one by one. So each guard waits for training."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._waiting: dict[Any, Patches] = {}
         self._left: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._trained: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers
+
+    @functools.cached_property
+    def _family(self) -> Any:
+        from fp8guard.trainers.launch.accelerators import LaunchedFamily
+
+        return LaunchedFamily(self._session)
 
     def leave(self, accelerator: Any) -> None:
         """Hugging Face's Trainer runs this one."""
-        self._waiting.pop(accelerator, Patches()).undo()
+        self._family.leave(accelerator)
         self._left.add(accelerator)
 
     def prepare(self, prepare: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-        self._waiting.pop(accelerator, Patches()).undo()
         prepared = prepare(accelerator, *args, **kwargs)
-        if accelerator._models and self._untrained(accelerator) and accelerator not in self._left:
-            self._wait(accelerator)
+        if accelerator._models and accelerator._optimizers and accelerator not in self._left:
+            self._family.follow(accelerator)
         return prepared
-
-    def _untrained(self, accelerator: Any) -> list[Any]:
-        """An accelerator still lists the optimizers of a script's earlier phases, or folds."""
-        return [optimizer for optimizer in accelerator._optimizers if optimizer not in self._trained]
-
-    def _wait(self, accelerator: Any) -> None:
-        import torch
-
-        from fp8guard.hooks.compilation import Tracing, untraced
-
-        def on_forward(model: Any, _inputs: Any) -> None:
-            if model.training and torch.is_grad_enabled():
-                self._start(accelerator)
-
-        patches = self._waiting[accelerator] = Patches()
-        for model in accelerator._models:
-            patches.on_undo(model.register_forward_pre_hook(untraced(on_forward, Tracing())).remove)
-        for name in ("load_state", "accumulate", "backward"):
-            self._start_before(accelerator, name, patches)
-
-    def _start_before(self, accelerator: Any, name: str, patches: Patches) -> None:
-        """`accelerator.backward(model(x))` looks the method up before the guard has wrapped it."""
-        original, removed = getattr(accelerator, name), False
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            self._start(accelerator)
-            return (getattr(accelerator, name) if removed else original)(*args, **kwargs)
-
-        def remove() -> None:
-            nonlocal removed
-            if removed := getattr(accelerator, name) is call:  # or the script has wrapped it in turn
-                setattr(accelerator, name, original)
-
-        setattr(accelerator, name, call)
-        patches.on_undo(remove)
-
-    def _start(self, accelerator: Any) -> None:
-        if (patches := self._waiting.pop(accelerator, None)) is not None:
-            patches.undo()
-            self._trained.update(optimizers := self._untrained(accelerator))
-            if optimizers and not self._session.guarded:
-                with self._session.starting(open_ended=True):
-                    trainers.accelerate.attach_to(accelerator, optimizers, None, self._session.options)
 
 
 class _MegatronLoops:

@@ -8,9 +8,10 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING:
+    from fp8guard.trainers.trainer_guard import TrainerGuard
     from fp8guard.training.guard import Guard
 
 _REMEDY = (
@@ -27,7 +28,10 @@ class Session:
         self.options, self.replay = options, replay
         self._script_pid, self._marker = script_pid, Path(marker)
         self._guards: weakref.WeakSet[Guard] = weakref.WeakSet()
-        self._starting = self._explained = False
+        self._scripts_own: weakref.WeakSet[Guard] = weakref.WeakSet()
+        self._starting = self._beside = self._explained = self._yielded = False
+        self.make_way: Callable[[], None] = lambda: None
+        """Closes the guards that were built `beside` others, until their models train again."""
         self._stop_ours: Callable[[], None] | None = None
         self._open_ended = False
         self._steps: collections.Counter[int] = collections.Counter()
@@ -36,7 +40,8 @@ class Session:
         os.register_at_fork(after_in_child=self._forget_guards)
 
     def _forget_guards(self) -> None:
-        self._guards, self._stop_ours = weakref.WeakSet(), None
+        self._guards, self._scripts_own, self._stop_ours = weakref.WeakSet(), weakref.WeakSet(), None
+        self.make_way = lambda: None
 
     @property
     def guarded(self) -> bool:
@@ -51,25 +56,52 @@ class Session:
         """
         if self._open_ended:
             self._stop()
+        self.make_way()
         self._starting, self._stop_ours, self._open_ended = True, stop, open_ended
         try:
             yield
         finally:
             self._starting = False
 
+    @contextlib.contextmanager
+    def beside(self) -> Iterator[bool]:
+        """For one more guard of the launcher's. Says whether to build it: not beside the script's own."""
+        if self._open_ended:
+            self._stop()
+        was, self._beside = self._beside, True
+        try:
+            yield all(guard._shutdown.closed for guard in self._scripts_own)
+        finally:
+            self._beside = was
+
     def build(self, original: Callable[..., "Guard"], *args: Any, **kwargs: Any) -> "Guard":
         """Every guard is built through here. The script's own takes the place of the launcher's."""
         self.found_trainer()
+        if self._beside:
+            return original(*args, **kwargs)
         if not self._starting:
-            self._stop()
-            unused = f", and its options apply in place of {_flags(self.options)}" if self.options else ""
-            _warn(f"the script attaches a guard itself, so `fp8guard run` adds none{unused}")
+            self._give_way()
         guard = original(*args, **kwargs)
+        if not self._starting:
+            self._scripts_own.add(guard)
         if not (self._starting and self._open_ended):
             self._guards.add(guard)
-        if self._starting and self._stop_ours is None:
-            self._stop_ours = guard.close
+        if self._starting:
+            self._stop_ours = self._stop_ours or guard.close
+            cast("TrainerGuard", guard).patches.on_undo(self._forget_ours)
         return guard
+
+    def _give_way(self) -> None:
+        self._stop()
+        self.make_way()
+        if not self._yielded:
+            self._yielded = True
+            unused = f", and its options apply in place of {_flags(self.options)}" if self.options else ""
+            _warn(f"the script attaches a guard itself, so `fp8guard run` adds none{unused}")
+
+    def _forget_ours(self) -> None:
+        """What would stop a guard holds its trainer, model and optimizer."""
+        self._stop_ours = None
 
     def _stop(self) -> None:
         stop, self._stop_ours = self._stop_ours, None

@@ -71,7 +71,8 @@ class LoadedCheckpoint:
         self.guard_state: dict[str, Any] = saved["guard"]
         self.position = Position(**{**self.guard_state["progress"], "step": self._stored.manifest["origin"]})
         self._check_optimizer(live_values)
-        self.unsaved = [f"state[{name!r}]" for name in live_values["objects"].keys() - self.values["objects"]]
+        objects = {name for name, state in live_values["objects"].items() if state != {}}
+        self.unsaved = [f"state[{name!r}]" for name in objects.difference(self.values["objects"])]
         if len(live_values["schedule"]["schedulers"]) > len(self.values["schedule"]["schedulers"]):
             self.unsaved.append("the scheduler")
         moments = (keys[0] for name, keys in self._stored.variants.items() if name.startswith(OPTIMIZER))

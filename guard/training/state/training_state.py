@@ -256,6 +256,9 @@ class TrainingState:
                 continue
             now = _leaves(f"{EXTRA}{name}", owner)
 
+            if not getattr(owner, "restored_in_place", False):  # its tensors may be someone else's too
+                now = {key: leaf.clone() for key, leaf in now.items() if torch.is_tensor(leaf)}
+
             def put_back(leaf: dict[str, Any], now: dict[str, Any] = now) -> Any:
                 return revive(leaf, saved, now.get(leaf.get("tensor", "")), like)
 

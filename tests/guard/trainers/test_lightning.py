@@ -118,3 +118,23 @@ def test_val_loss_is_the_mean_of_several_loaders_and_the_run_is_named_after_the_
 def test_fsdp1_is_refused_before_it_starts():
     with pytest.raises(fp8guard.GuardError, match="FSDP1"):
         GuardCallback().setup(types.SimpleNamespace(strategy=FSDPStrategy()), None, "fit")
+
+
+def test_a_strategy_that_runs_the_backward_pass_itself_is_refused(runs):
+    class MegatronStrategy(FSDPStrategy):
+        pass
+
+    with pytest.raises(fp8guard.GuardError, match="NeMo"):
+        GuardCallback().setup(types.SimpleNamespace(strategy=MegatronStrategy()), None, "fit")
+    built = build(job := runs.job(2))
+    built.fit_loop.epoch_loop.automatic_optimization._make_backward_fn = lambda _: None  # as NeMo does
+    with pytest.raises(fp8guard.GuardError, match="outside Lightning"):
+        fit(built, Module(), job.batches())
+
+
+def test_a_manual_step_that_calls_backward_itself_is_judged_by_its_gradients(runs):
+    job, module = runs.job(3, clip=None), Manual({1: "nan"})
+    module.manual_backward = torch.Tensor.backward
+    fit(build(job), module, job.batches())
+
+    assert interventions(runs.run_dir) == [(0, "no-loss", "alert"), (1, "nonfinite", "skip")]

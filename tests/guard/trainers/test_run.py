@@ -131,8 +131,9 @@ def test_under_torchrun_both_ranks_drop_one_ranks_nan_in_each_phase_of_a_script(
     done = launch("--run-dir", "here", "--no-expect-fp8", "train.py", cwd=tmp_path, command=torchrun)
 
     assert done.returncode == 0, done.stderr[-4000:]
-    assert interventions(tmp_path / "here") == [(1, "nonfinite", "skip"), (2, "nonfinite", "skip")]
-    assert RunReader(tmp_path / "here").state()["status"] == "finished"
+    for fold, run_dir in enumerate((tmp_path / "here", tmp_path / "here-2")):
+        assert interventions(run_dir) == [(1 + fold, "nonfinite", "skip")]
+        assert RunReader(run_dir).state()["status"] == "finished"
     # The first loop has no trainer, and one rank says so while it runs.
     assert done.stderr.count("NOT guarded") == 1 and done.stderr.index("NOT guarded") < done.stderr.index(
         "guarding"

@@ -1,0 +1,386 @@
+"""Follow an Accelerator, and give each model that it trains a guard.
+
+Optimizers that were prepared together begin under one guard, since one loss may train several models. Those
+that turn out to step apart, and those that are prepared for a later model, get a guard of their own.
+"""
+
+import collections
+import contextlib
+import functools
+import math
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fp8guard.trainers import _accelerate_shared as shared
+from fp8guard.trainers import settings
+from fp8guard.trainers._accelerate_run import Loss, Run
+from fp8guard.trainers.averages import distance
+from fp8guard.trainers.patches import Patches
+from fp8guard.trainers.trainer_guard import STATE_FILE, TrainerGuard
+from fp8guard.training.options import OptionError
+from fp8guard.training.rerun.runner import LossClosure
+
+_OTHERS_FILE = "fp8guard-models.pt"
+# These describe one model, or take something that a process has only once.
+_FOR_THE_FIRST = (
+    *("state", "scheduler", "gather_weights", "cuda_graphs", "flops_per_token", "peak_flops"),
+    *("probe_every", "port", "trackers"),
+)
+
+
+class Family:
+    """The accelerators whose guards know of each other: one after `attach`, and all under `fp8guard run`."""
+
+    def __init__(self) -> None:
+        self.members: weakref.WeakKeyDictionary[Runs, None] = weakref.WeakKeyDictionary()  # it keeps order
+        self._uses: collections.Counter[Path | None] = collections.Counter()  # of each run directory
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[bool]:
+        """Encloses the building of a guard, and says whether there is to be one."""
+        yield True
+
+    @property
+    def occupied(self) -> bool:
+        return any(run.guard is not None for member in self.members for run in member._runs)
+
+    def place(self, options: dict[str, Any]) -> dict[str, Any]:
+        """The options of one more guard. A later model's run directory is beside the first one's."""
+        first = Path(options["run_dir"]).expanduser().absolute() if options["run_dir"] else None
+        number = self._uses[first] = max(self._uses[first], self.occupied) + 1
+        if number > 1:
+            name = options.get("name")
+            options = {
+                **options,
+                "run_dir": first and f"{first}-{number}",
+                "name": name and f"{name}-{number}",
+            }
+        if not self.occupied:
+            return options
+        shared = {name: value for name, value in options.items() if name not in _FOR_THE_FIRST}
+        return shared | {"sigterm_grace": 0, "expect_fp8": False}
+
+
+class Runs:
+    def __init__(self, accelerator: Any, options: dict[str, Any], family: Family) -> None:
+        self._accelerator, self._options, self._family = accelerator, options, family
+        family.members[self] = None
+        # Only its optimizers keep a run alive, so a model that the script drops is freed.
+        self._all: weakref.WeakKeyDictionary[Run, None] = weakref.WeakKeyDictionary()
+        self._step_patches: weakref.WeakSet[Patches] = weakref.WeakSet()
+        self._seen: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers, and models that have none
+        self._patches, self._judging = Patches(), False
+        for name in ("prepare", "accumulate", "backward", "log", "save_state", "load_state", "free_memory"):
+            self._patches.wrap(accelerator, name, getattr(self, f"_{name}"))
+        self._patches.wrap(accelerator, "end_training", self._end_training)
+        shared.follow_clipping(self._patches, accelerator, self._clipping)
+        accelerator._fp8guard = self
+        self._patches.on_undo(lambda: vars(accelerator).pop("_fp8guard"))
+        self._discover()
+
+    @staticmethod
+    def of(accelerator: Any) -> "Runs | None":
+        found: Runs | None = vars(accelerator).get("_fp8guard")
+        return found
+
+    @property
+    def attached(self) -> bool:
+        return any(run.handle is not None for run in self._runs)
+
+    def attach(self, replay: LossClosure | None) -> TrainerGuard:
+        """Open the first guard now. Closing that one closes them all."""
+        (run,) = self._runs
+        try:
+            self._open(run)
+        except BaseException:
+            self.close()
+            raise
+        assert run.guard is not None
+        self._options = {**self._options, "clip_grad_norm": None}  # it was not meant for a later model
+        run.handle, run.replay, run.on_end = run.guard, replay, self.close
+        return run.handle
+
+    def close(self) -> None:
+        self._patches.undo()
+        self._family.members.pop(self, None)
+        for patches in list(self._step_patches):
+            patches.undo()
+        for run in self._runs:
+            run.end()
+
+    def rest(self) -> None:
+        """Close the guards until their models train again, but not one that the script holds."""
+        for run in self._runs:
+            if run.guard is not None and run.handle is None:
+                self._rest(run)
+
+    def _rest(self, run: Run) -> None:
+        run.close()
+        run.wait(self._open)
+
+    @property
+    def _runs(self) -> list[Run]:
+        return [run for run in self._all if not run.ended]
+
+    def _add(self, optimizers: list[Any], given: dict[str, Any]) -> Run:
+        self._all[run := Run(self._accelerator, optimizers, given, self._averages)] = None
+        return run
+
+    def _run_of(self, weights: set[int]) -> Run | None:
+        return next((run for run in self._runs if run.covers(weights)), None)
+
+    def _discover(self) -> None:
+        for optimizer in self._accelerator._optimizers:
+            if optimizer in self._seen:
+                continue
+            self._seen.add(optimizer)
+            unopened = next((run for run in self._runs if run.options is None and not run.state), None)
+            run = self._run_of(shared.weights([optimizer])) or unopened or self._add([], self._options)
+            if run.options is None:
+                run.keep([*run.optimizers, optimizer])
+                run.wait(self._open)
+            self._follow(optimizer, run)
+
+    def _follow(self, optimizer: Any, run: Run) -> None:
+        if "_fp8guard_run" not in vars(optimizer):
+            self._step_patches.add(patches := Patches())
+            patches.wrap(optimizer, "step", functools.partial(self._step, optimizer))
+            patches.on_undo(lambda: vars(optimizer).pop("_fp8guard_run"))
+        optimizer._fp8guard_run = run
+
+    def _open(self, run: Run) -> TrainerGuard | None:
+        if run.guard is not None or run.ended:
+            return run.guard
+        with self._family.starting() as wanted:
+            if not wanted:
+                return None
+            if run.options is None:
+                run.find_models()
+                self._adopt(run)
+                run_dir = settings.run_dir_under(self._accelerator.project_dir)
+                run.options = self._family.place({"run_dir": run_dir, **run.given})
+            run.open()
+        for other in self._runs:  # it may have taken this one's model for a teacher
+            if not set(other.others).isdisjoint(run.trained):
+                other.others = [model for model in other.others if model not in run.trained]
+                self._reopen(other)
+        return run.guard
+
+    def _reopen(self, run: Run, *, keep_state: bool = True) -> None:
+        was_open = run.guard is not None
+        run.close(keep_state=keep_state)
+        if not was_open or self._open(run) is None:
+            run.wait(self._open)
+
+    def _split(self, run: Run, part: list[Any]) -> None:
+        """The larger of the two keeps the run directory and the options."""
+        if not (rest := [each for each in run.optimizers if each not in part]):
+            return
+        sizes = [sum(map(torch.numel, shared.parameters(each))) for each in (part, rest)]
+        stays = sizes[0] >= sizes[1]
+        new = self._add(rest if stays else part, run.given)
+        new.losses, new.trained = run.losses, run.trained
+        new.keep(new.optimizers)
+        run.keep(part if stays else rest)
+        new.others = [m for m in run.others if distance(m, new.trained) < distance(m, run.trained)]
+        run.others = [model for model in run.others if model not in new.others]
+        run.stepped, run.averages = set(), {}
+        for optimizer in new.optimizers:
+            self._follow(optimizer, new)
+        new.wait(self._open)
+        self._reopen(run, keep_state=stays)
+
+    def _join(self, run: Run, optimizer: Any) -> None:
+        """A later optimizer of the same model begins a new run if it takes over all the weights."""
+        replaces = self._accelerator.scaler or shared.weights(run.optimizers) <= shared.weights([optimizer])
+        if not run.has_verdict(optimizer) and replaces:
+            run.keep([optimizer])
+            self._reopen(run, keep_state=False)
+        else:
+            run.keep([*run.optimizers, optimizer])
+            run.in_step = False
+            self._reopen(run)
+            if run.guard is not None:
+                run.guard.expect_change(reason="another optimizer has begun to train the model")
+
+    def _adopt(self, opening: Run | None = None) -> None:
+        """Give each model that has no optimizer to the run whose weights it is nearest to."""
+        for index, model in enumerate(self._accelerator._models):
+            if model in self._seen or any(model in run.trained for run in self._runs):
+                continue
+            gap, run = self._nearest(model, opening)
+            if run is not None and run is opening:
+                run.others.append(model)
+            elif run is not None and gap < math.inf:
+                run.averages[f"{'teacher' if gap else 'copy'}{index}"] = model
+            self._seen.add(model)
+
+    def _nearest(self, average: Any, preferred: Run | None) -> tuple[float, Run | None]:
+        runs = sorted(self._runs, key=lambda run: run is not preferred)
+        gaps = ((distance(average, run.trained), run) for run in runs)
+        return min(gaps, key=lambda pair: pair[0], default=(math.inf, None))
+
+    def _averages(self, run: Run) -> dict[str, Any]:
+        """Other registered objects, such as schedules and counters, follow the data and never go back."""
+        self._adopt()
+        owned = {id(each) for other in self._runs for each in (*other.averages.values(), *other.others)}
+        for index, each in enumerate(self._accelerator._custom_objects):
+            if id(each) not in owned:
+                gap, owner = self._nearest(each, run)
+                if owner is not None and gap < math.inf:
+                    owner.averages[f"registered{index}"] = each
+        trained = {id(model) for other in self._runs for model in other.trained}
+        return {name: each for name, each in run.averages.items() if id(each) not in trained}
+
+    def _end_steps(self) -> None:
+        """Some optimizers have not stepped with the others, and the loop has moved on."""
+        for run in self._runs:
+            if run.guard is not None and run.guard.pending is not None:
+                run.guard.settle()
+                part = run.sharing_models(run.stepped)
+                run.in_step = run.stepped.issuperset(part)
+                self._split(run, part)
+
+    def _prepare(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        prepared = original(*args, **kwargs)
+        self._discover()
+        for run in self._runs:
+            if run.options is None:  # the model may come after its optimizer
+                run.find_models()
+                run.wait(self._open)
+        return prepared
+
+    def _accumulate(self, original: Callable[..., Any], *models: Any) -> Any:
+        for run in self._runs:
+            if any(model is own for model in models for own in run.trained):
+                self._open(run)
+        return original(*models)
+
+    def _backward(self, original: Callable[..., None], loss: Any, **kwargs: Any) -> None:
+        if self._judging:  # it is the replay's
+            return original(loss, **kwargs)
+        self._discover()
+        self._end_steps()
+        self._adopt()
+        runs = self._runs
+        several = sum(max(len(run.trained), len(run.optimizers)) for run in runs) > 1
+        before = {each: _gradients(each) for run in runs for each in run.optimizers} if several else {}
+        value = loss.detach().clone()
+        original(loss, **kwargs)
+        reached = {each for each, gradients in before.items() if _gradients(each) != gradients}
+        new = Loss(value, reached)
+        for run in runs:
+            run.losses = [each for each in run.losses if not each.used]  # it trained another model
+            if not reached or not reached.isdisjoint(run.optimizers):
+                run.losses.append(new)
+        return None
+
+    def _clipping(self, parameters: list[torch.Tensor]) -> list[shared.Clipped]:
+        weights, runs = set(map(id, parameters)), self._runs
+        clipped = [run for run in runs if len(runs) == 1 or run.covers(weights)]
+        clipped = [run for run in clipped if not any(map(run.has_verdict, run.optimizers))]
+        return [(guard, run.optimizers, run.options or {}) for run in clipped if (guard := self._open(run))]
+
+    def _step(self, optimizer: Any, original: Callable[..., None], closure: Any = None) -> None:
+        if not self._accelerator.sync_gradients or optimizer._fp8guard_run.ended:
+            return original(closure)
+        if optimizer not in (run := optimizer._fp8guard_run).optimizers:
+            self._join(run, optimizer)
+        elif not run.has_verdict(optimizer) and run.apart_from(optimizer):
+            self._split(run, run.joined_to(optimizer))
+        if self._open(run := optimizer._fp8guard_run) is None:
+            run.losses = []
+            return original(closure)
+        if closure is not None:
+            raise OptionError(
+                "The guard needs the gradients before optimizer.step(), so it takes no closure."
+            )
+        if not run.has_verdict(optimizer):
+            self._count_step(run)
+        self._judging = True
+        try:
+            allowed = run.judge(optimizer)
+        finally:
+            self._judging = False
+        original() if allowed else shared.drop_update(optimizer)
+        run.after_update()
+        return None
+
+    def _count_step(self, stepping: Run) -> None:
+        # Closing may save, which takes all ranks, and each frees a dropped accelerator at its own time.
+        alone = self._accelerator.num_processes > 1 and "checkpoint_every" in self._options
+        for each in [self] if alone else list(self._family.members):
+            for run in each._runs:
+                if run is not stepping and run.count_idle_step():
+                    each._rest(run)
+
+    def _log(self, original: Callable[..., None], values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        figures = next((run.guard.figures() for run in self._runs if run.guard is not None), {})
+        original({**values, **figures}, *args, **kwargs)
+
+    def _free_memory(self, original: Callable[..., Any], *objects: Any) -> Any:
+        self.rest()
+        return original(*objects)
+
+    def _end_training(self, original: Callable[[], None]) -> None:
+        self.close()  # first: the process group goes with the original
+        original()
+
+    def _listed(self) -> list[Run]:
+        """Those that the accelerator's checkpoints are about."""
+        self._discover()
+        return [
+            run for run in self._runs if not set(run.optimizers).isdisjoint(self._accelerator._optimizers)
+        ]
+
+    def _save_state(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Files of our own: `register_for_checkpointing` would make every earlier checkpoint fail to load."""
+        accelerator = self._accelerator
+
+        def save(_models: Any, _weights: Any, folder: str) -> None:
+            states = [run.state if run.guard is None else run.guard.state_dict() for run in runs]
+            places = [[i for i, o in enumerate(accelerator._optimizers) if o in r.optimizers] for r in runs]
+            if states and states[0] is not None:
+                accelerator.save(states[0], os.path.join(folder, STATE_FILE))
+            if len(runs) > 1:
+                accelerator.save({"places": places, "states": states[1:]}, os.path.join(folder, _OTHERS_FILE))
+
+        self._end_steps()
+        runs = self._listed()
+        with accelerator.register_save_state_pre_hook(save):
+            return original(*args, **kwargs)
+
+    def _load_state(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        folders: list[str] = []
+        self._end_steps()
+        with self._accelerator.register_load_state_pre_hook(lambda _models, folder: folders.append(folder)):
+            original(*args, **kwargs)
+        if not (runs := self._listed()):
+            return
+        saved: dict[str, Any] = {"places": [], "states": []}
+        with contextlib.suppress(Exception):  # with no such file, or a damaged one, the others start afresh
+            saved = torch.load(Path(folders[0], _OTHERS_FILE), map_location="cpu", weights_only=True)
+        prepared = self._accelerator._optimizers
+        parts = [[prepared[index] for index in place if index < len(prepared)] for place in saved["places"]]
+        for part in filter(None, parts):
+            self._split(run := part[0]._fp8guard_run, run.sharing_models(part) or run.optimizers)
+        first = parts[0][0]._fp8guard_run if parts and parts[0] else runs[0]
+        if (guard := self._open(first)) is not None:
+            guard.load_from(folders[0])
+        for part, state in zip(parts[1:], saved["states"], strict=True):
+            if part and state is not None and (run := part[0]._fp8guard_run) is not first:
+                self._reopen(run, keep_state=False)
+                if run.guard is None:
+                    run.state = state
+                else:
+                    run.guard.load_state_dict(state)
+
+
+def _gradients(optimizer: Any) -> list[Any]:
+    """This changes with each backward pass that reaches them, and reads no value."""
+    return [(id(p.grad), p.grad._version) for p in shared.parameters([optimizer]) if p.grad is not None]
