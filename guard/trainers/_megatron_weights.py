@@ -103,8 +103,6 @@ def _finish_gather(group: Any) -> None:
 class _FsdpBuffers(MegatronCopies):
     """Megatron FSDP's parameters are shards of the masters. Its passes gather from a cast of those."""
 
-    gathers_in_passes = True
-
     def __init__(self, models: list[Any]) -> None:
         self._models = models
 
@@ -128,8 +126,6 @@ class _FsdpBuffers(MegatronCopies):
 
 class _Fsdp2Buffers(MegatronCopies):
     """Version 2 of Megatron FSDP also keeps a cast, but gathers only inside a pass."""
-
-    gathers_in_passes = True
 
     def __init__(self, wrappers: list[Any]) -> None:
         self._wrappers = wrappers

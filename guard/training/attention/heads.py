@@ -71,7 +71,7 @@ class Heads:
         modules = [each.module for each in self._attentions.values()]
         if any(getattr(getattr(each, "config", None), "qk_clip", False) for each in modules):
             return "Megatron's own QK clip is on"
-        if self._state.copies.gathers_in_passes:
+        if self._entries.never_gathered:
             return "Megatron's FSDP gathers the weights only inside its own passes"
         return None
 

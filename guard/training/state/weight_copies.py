@@ -12,8 +12,6 @@ class WeightCopies:
 
     master_shards: Mapping[int, tuple[torch.Tensor, int]] = MappingProxyType({})
     """By a parameter's id: the run of its elements that this rank's optimizer holds, and its start."""
-    gathers_in_passes = False
-    """Whether no module can be called outside the trainer's own passes."""
 
     def __init__(self, gather: Callable[[], Any] | None = None) -> None:
         self._gather = gather

@@ -5,6 +5,7 @@ import importlib
 import math
 import sys
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -105,6 +106,11 @@ def is_graphed(module: torch.nn.Module) -> bool:
     return "make_graphed_forward" in getattr(vars(module).get("forward"), "__qualname__", "")
 
 
+def pre_hooks_from(module: torch.nn.Module, package: str) -> list[int]:
+    hooks = ((key, getattr(hook, "func", hook)) for key, hook in module._forward_pre_hooks.items())
+    return [key for key, hook in hooks if (getattr(hook, "__module__", None) or "").startswith(package)]
+
+
 def _same(now: Any, before: Any) -> bool:
     values = (now.values(), before.values()) if isinstance(now, dict) else (now, before)
     return len(now) == len(before) and all(a is b for a, b in zip(*values, strict=True))
@@ -118,6 +124,10 @@ def _evaluating(root: torch.nn.Module) -> Iterator[None]:
     saved = [table.copy() for table in tables]
     for module in root.modules():
         vars(module)["training"] = False
+        # These would gather the weights, and the next pass would then go without the update.
+        if gathers := pre_hooks_from(module, "megatron.core.distributed."):
+            hooks = module._forward_pre_hooks
+            module._forward_pre_hooks = OrderedDict((key, hooks[key]) for key in hooks if key not in gathers)
     try:
         yield
     finally:

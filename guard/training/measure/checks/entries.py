@@ -13,15 +13,19 @@ from fp8guard.hooks.capture import capturing
 from fp8guard.hooks.compilation import Tracing, untraced
 from fp8guard.hooks.names import unwrapped
 from fp8guard.hooks.samples import unnoticed
-from fp8guard.training.measure.checks.calls import Call, eager_forward, is_graphed
+from fp8guard.training.measure.checks.calls import Call, eager_forward, is_graphed, pre_hooks_from
 
 # Megatron's layers pass their arguments to this method on every call, before a graph can skip their hooks.
 _MEGATRON_SWITCH = "_should_call_local_cudagraph"
+_MEGATRON_FSDP = "megatron.core.distributed.fsdp."
 
 
 def _is_megatron_graph(module: Any) -> bool:
     kind = getattr(getattr(module, "config", None), "cuda_graph_impl", None)
-    return hasattr(type(module), _MEGATRON_SWITCH) and kind in ("local", "transformer_engine")
+    if kind not in ("local", "transformer_engine"):
+        return False
+    # The block around the layers has the method too, but its graph is only for inference.
+    return [each for each in module.modules() if hasattr(type(each), _MEGATRON_SWITCH)] == [module]
 
 
 def _is_compiled(module: torch.nn.Module) -> bool:
@@ -50,6 +54,8 @@ class Entries:
         self.of: dict[torch.nn.Module, torch.nn.Module] = {}
         """The entry of each module in which a hook would not run, or would cost a compile."""
         self.graphed: set[torch.nn.Module] = set()
+        self.never_gathered = any(pre_hooks_from(each, _MEGATRON_FSDP) for each in model.modules())
+        """Whether weights are whole only inside the trainer's passes, so that no call can be repeated."""
         self.calls: dict[torch.nn.Module, Call] = {}
         """Those that were caught on the last step."""
         self._caught: dict[torch.nn.Module, Call] = {}
@@ -88,7 +94,7 @@ class Entries:
     def catch(self, module: Any) -> None:
         """Keep the module's first call in the coming step's training passes."""
         # If a compiled function calls the model, each new hook would cost a compile.
-        if module in self._wanted or self._tracing.happened:
+        if module in self._wanted or self._tracing.happened or self.never_gathered:
             return
         self._wanted.add(module)
         name = _MEGATRON_SWITCH if _is_megatron_graph(module) else None
