@@ -17,6 +17,7 @@ from fp8guard.rules.catalog import (
     is_built_in,
 )
 from fp8guard.rules.evaluator import THE_RUN, Evaluator
+from fp8guard.rules.packing import Packer
 from fp8guard.rules.ruleset import RuleSet, matches_layer
 from fp8guard.rules.run_windows import RunWindow
 from fp8guard.rules.spelling import did_you_mean
@@ -296,9 +297,10 @@ class Engine:
         ]
 
     def state_dict(self) -> dict[str, Any]:
+        pack = Packer()
         return {
             "tensors": [list(name) for name in self.tensors],
-            "rules": {evaluator.rule.name: evaluator.state() for evaluator in self._evaluators},
+            "rules": {evaluator.rule.name: evaluator.state(pack) for evaluator in self._evaluators},
             "budgets": self._ledger.state(),
             **self._windows.state(),
         }

@@ -1,7 +1,7 @@
 """One rule at work: its compiled condition, its windows and its trigger."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fp8guard.rules import scalars, tree
-from fp8guard.rules.catalog import DROPPING, TENSOR_SIGNALS
+from fp8guard.rules.catalog import CHECK_SIGNALS, DROPPING, TENSOR_SIGNALS
+from fp8guard.rules.packing import COUNT, FLOAT, STEP, Packer, packed_bytes
 from fp8guard.rules.reasons import Explainer
 from fp8guard.rules.ruleset import Rule, matches_layer
-from fp8guard.rules.run_windows import RunWindow
 from fp8guard.rules.tensor_windows import EVERY, TensorWindow, Where
 from fp8guard.rules.trigger import Trigger
 from fp8guard.rules.vectors import NOTHING, VectorCompiler
@@ -29,6 +29,21 @@ def _select(rule: Rule, tensors: Sequence[TensorName]) -> Where:
     return np.flatnonzero(
         [layer in layers and kind in (rule.tensors or (kind,)) for layer, kind, _ in tensors]
     )
+
+
+def state_bytes(rules: Iterable[Rule], in_fp8: int, plain: int = 0) -> int:
+    """What the saved state of these rules can grow to, for so many tensors. Run rules keep little."""
+    per_tensor, tensors = [rule for rule in rules if rule.scope == "tensor"], in_fp8 + plain
+    # Windows that leave out no value are equal, and stored once. Only the checks measure a plain tensor.
+    values = {
+        (plan.key, None if plan.takes_all and not rule.observes else rule.name): plan.length
+        * (tensors if plan.signal in CHECK_SIGNALS else in_fp8)
+        for rule in per_tensor
+        for plan in plan_rule(rule)
+        if plan.signal in TENSOR_SIGNALS
+    }
+    windows = (packed_bytes(count, FLOAT) + packed_bytes(tensors, COUNT, COUNT) for count in values.values())
+    return sum(windows) + len(per_tensor) * packed_bytes(tensors, COUNT, STEP)
 
 
 class Evaluator:
@@ -125,13 +140,10 @@ class Evaluator:
     def forget_actions(self) -> None:
         self.trigger = Trigger(self.rule, len(self.trigger.streaks))
 
-    def state(self) -> dict[str, Any]:
-        windows: list[RunWindow | TensorWindow] = [*self.run_windows.values(), *self.tensor_windows.values()]
-        return {
-            "per_tensor": self.per_tensor,
-            "trigger": self.trigger.state(),
-            "windows": {window.plan.key: window.state() for window in windows},
-        }
+    def state(self, pack: Packer) -> dict[str, Any]:
+        windows = {window.plan.key: window.state() for window in self.run_windows.values()}
+        windows |= {window.plan.key: window.state(pack) for window in self.tensor_windows.values()}
+        return {"per_tensor": self.per_tensor, "trigger": self.trigger.state(pack), "windows": windows}
 
     def load_trigger(self, state: Mapping[str, Any], saved: Indices, tensors: Indices) -> None:
         """`tensors` of this engine were at `saved` in the engine that wrote `state`."""

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from fp8guard.rules.packing import COUNT, FLOAT, Packer, unpack
 from fp8guard.rules.run_windows import NOISE_SCALE
 from fp8guard.rules.tree import Measure
 from fp8guard.rules.verdict import Floats, Indices
@@ -11,6 +12,7 @@ from fp8guard.rules.window_plans import WindowPlan
 
 EVERY = slice(None)
 Where = Indices | slice  # some tensors, or EVERY
+_BLOCK = 128  # tensors that are put in order at a time, which takes several times their memory
 
 
 def _median(rows: Floats) -> Floats:
@@ -159,7 +161,7 @@ class TensorWindow:
     def _assign(self, tensors: Indices, rows: Floats, debt: Any) -> None:
         self._rings[:, tensors] = rows.T
         self._slot[tensors] = tensors
-        self._count[tensors] = np.isfinite(rows).sum(axis=1)
+        self._count[tensors] = (~np.isnan(rows)).sum(axis=1)
         self._debt[tensors] = debt
         self._indebted = bool(self._debt.any())
         self._stale[tensors] = self._filling = True
@@ -167,11 +169,24 @@ class TensorWindow:
         if self._moments:
             self._moments.restart(tensors, self._rings[:, tensors])
 
-    def state(self) -> dict[str, Any]:
-        return {"values": self._in_order(self._tensors).tolist(), "debt": self._debt.tolist()}
+    def state(self, pack: Packer) -> dict[str, Any]:
+        """Only the values that it holds, tensor by tensor and oldest first."""
+        (filled,) = self._count.nonzero()
+        blocks = (self._in_order(each) for each in np.array_split(filled, len(filled) // _BLOCK + 1))
+        values = np.concatenate([rows[~np.isnan(rows)] for rows in blocks])
+        return {
+            "values": pack(values, FLOAT),
+            "counts": pack(self._count, COUNT),
+            "debt": pack(self._debt, COUNT),
+        }
 
     def load(self, state: dict[str, Any], saved: Indices, tensors: Indices) -> None:
         """Give `tensors` the history that the tensors at `saved` have in `state`."""
-        if tensors.size:
-            rows = np.array(state["values"], np.float32)[saved]
-            self._assign(tensors, rows, np.array(state["debt"])[saved])
+        if not tensors.size:
+            return
+        rows = values = unpack(state["values"], FLOAT)
+        if "counts" in state:  # earlier releases stored whole rows
+            counts, length = unpack(state["counts"], COUNT), self.plan.length
+            rows = np.full((len(counts), length), np.nan, np.float32)
+            rows[np.arange(length) >= length - counts[:, None]] = values
+        self._assign(tensors, rows[saved], unpack(state["debt"], COUNT)[saved])

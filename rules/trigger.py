@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fp8guard.rules.packing import COUNT, STEP, Packer, unpack
 from fp8guard.rules.ruleset import Rule
 from fp8guard.rules.verdict import Indices
 
@@ -64,22 +65,22 @@ class Trigger:
             del self._firings[tensor]
         return level
 
-    def state(self) -> dict[str, Any]:
+    def state(self, pack: Packer) -> dict[str, Any]:
         return {
             "when": self._rule.when,
             "lets": dict(self._rule.lets),
             "ladder": [list(actions) for actions in self._rule.ladder],
-            "streaks": self.streaks.tolist(),
-            "last_fired": self._last_fired.tolist(),
+            "streaks": pack(self.streaks, COUNT),
+            "last_fired": pack(self._last_fired, STEP),
             "firings": {str(tensor): [list(s) for s in steps] for tensor, steps in self._firings.items()},
         }
 
     def load(self, state: dict[str, Any], saved: Indices, tensors: Indices) -> None:
         """Give `tensors` the state of those at `saved`, as far as it means the same under this rule."""
-        self._last_fired[tensors] = np.array(state["last_fired"], np.int64)[saved]
+        self._last_fired[tensors] = unpack(state["last_fired"], STEP)[saved]
         same_condition = state["when"] == self._rule.when and state.get("lets", {}) == dict(self._rule.lets)
         if same_condition and self._rule.streak > 1:
-            self.streaks[tensors] = np.array(state["streaks"], np.int64)[saved]
+            self.streaks[tensors] = unpack(state["streaks"], COUNT)[saved]
             self.running = bool(self.streaks.any())
         if tuple(map(tuple, state["ladder"])) == self._rule.ladder:
             for old, tensor in zip(saved.tolist(), tensors.tolist(), strict=True):

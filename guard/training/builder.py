@@ -19,6 +19,7 @@ from fp8guard.hooks.protocol import AdapterError
 from fp8guard.rules import load_rules
 from fp8guard.rules.catalog import ACTIONS
 from fp8guard.rules.engine import Engine
+from fp8guard.rules.evaluator import state_bytes
 from fp8guard.rules.ruleset import RuleSet
 from fp8guard.trackers.tracking import Tracking
 from fp8guard.training.actions.action import Action
@@ -122,6 +123,7 @@ def _construct(kind: type[G], model: Any, optimizer: Any, options: Options, undo
         layer_checks = LayerChecks(model, optimization, fp8.tensors, warn)
         undo.callback(layer_checks.close)
         rules = load_rules(options.rules)
+        state.rule_bytes = state_bytes(rules.rules, len(fp8.tensors), len(layer_checks.plain_tensors))
 
     # The other ranks, and the run directory.
     settings = {"rules": rules.digest, **{name: getattr(options, name) for name in _SHARED_OPTIONS}}

@@ -12,7 +12,7 @@ from fp8guard.training.progress import Position, Progress
 from fp8guard.training.state import serialization
 from fp8guard.training.state.data_loader import DataCursor
 
-VERSION = 1
+VERSION = 2
 _KEYS = frozenset(
     {"world_size", "lineage", "progress", "rotation", "sampled", "amax", "data"}
     | {"engine", "probation", "lr", "baseline"}

@@ -1,12 +1,14 @@
 """What the step loop does to an engine's windows between steps."""
 
 import json
+import pickle
 
 import numpy as np
 import pytest
 
 from fp8guard.rules import run_windows
 from fp8guard.rules.engine import Engine
+from fp8guard.rules.evaluator import state_bytes
 from tests.support.rule_runs import TENSORS, engine_for, fired, frame, play, ruleset
 
 LETS = {"twice": "2 * loss"}
@@ -133,3 +135,32 @@ def test_sharing_a_series_changes_no_rules_verdicts():
             == fired(engine_for(rule), loss=losses)
             != []
         )
+
+
+def test_a_state_holds_each_value_of_equal_windows_once_and_stays_within_its_announced_size():
+    tensors = [(f"layer{index}", "input", "E4M3") for index in range(300)]
+    rules = ruleset(*(f"amax > {50 + index} * median(amax, 64)" for index in range(5)))
+    engine, values, sizes = Engine(rules, tensors), np.random.default_rng(0).uniform(1, 2, (70, 300)), []
+    values[:, 7] = values[::2, 8] = np.nan
+    for step, amax in enumerate(values):
+        sizes.append(len(pickle.dumps(engine.state_dict())))
+        engine.step(frame(step, amax=list(amax)))
+    other = Engine(rules, tensors[::-1])
+    other.load_state_dict(json.loads(json.dumps(engine.state_dict())))
+    engine.load_state_dict(other.state_dict())
+    spike = frame(70, amax=[50 * 1.5] * 300)
+    medians = np.nanmedian(np.delete(values[-64:], [7, 8], axis=1), axis=0)
+
+    assert sizes[0] < 20_000 and 300 * 64 * 4 < sizes[-1] - sizes[0] < 300 * 64 * 5.4
+    assert sizes[-1] < state_bytes(rules.rules, 300) < 6 * 300 * 64 * 5.4
+    assert len(set(engine.step(spike)[0].tensors) - {8}) == (medians < 1.5).sum()
+
+
+def test_tensor_windows_that_an_earlier_release_stored_as_lists_still_load():
+    engine = engine_for(*showing("max(amax, 3, 1)"))
+    state, size = engine.state_dict(), len(TENSORS)
+    state["rules"]["r0"]["trigger"] |= {"streaks": [0] * size, "last_fired": [-(2**62)] * size}
+    state["rules"]["r0"]["windows"]["amax/3"] = {"values": [[np.nan, 4.0, 2.0]] * size, "debt": [0] * size}
+    engine.load_state_dict(state)
+
+    assert shown(engine) == [4]

@@ -103,6 +103,8 @@ class TrainingState:
         self._modules = modules
         self._displaced: dict[tuple[str, torch.Size], torch.Tensor] = {}  # buffers that a graph may hold
         self.integrity = Integrity()
+        self.rule_bytes = 0
+        """What the rules' windows can add to a snapshot."""
 
     def reshard(self) -> None:
         """After an evaluation FSDP2 keeps gathered weights, which would hide what is restored."""
@@ -204,7 +206,8 @@ class TrainingState:
     def size(self) -> int:
         """Bytes in a snapshot, with an estimate for an optimizer that has not run yet."""
         held = sum(part.nbytes for part in flat(self.live()[0]).values())
-        return held + self.optimizer_state.bytes_to_come()
+        rules = self.rule_bytes if self.rule_bytes > 1e6 else 0  # less is lost among Python's own objects
+        return held + self.optimizer_state.bytes_to_come() + rules
 
     def capture(
         self, into: Snapshot, position: Position, guard_state: dict[str, Any], *, in_place: bool = False

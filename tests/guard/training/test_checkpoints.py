@@ -419,7 +419,7 @@ def test_the_guards_state_can_ride_in_another_checkpoint(tmp_path):
         torch.set_rng_state(rng)
         script.train(guard, until=16)
         assert differing(expected, script.state()) == []
-        for wrong, complaint in (({}, "not a guard's"), ({"version": 2}, "newer"), ({"version": 1}, "lacks")):
+        for wrong, complaint in (({}, "not a guard's"), ({"version": 9}, "newer"), ({"version": 1}, "lacks")):
             with pytest.raises(fp8guard.GuardError, match=complaint):
                 guard.load_state_dict(wrong)
 

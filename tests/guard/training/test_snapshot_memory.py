@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformer_engine.pytorch as te
 
 import fp8guard
 from fp8guard.training.distributed import host_memory
@@ -109,6 +110,18 @@ def test_the_estimate_knows_fused_adams_masters(run_dir):
     with optimizers.without_a_gpu():
         fp8guard.attach(model, optimizers.fused("fp32")(model.parameters()), run_dir=run_dir).close()
     assert journal(run_dir)[0]["snapshot_bytes"] == pytest.approx(14 * 128 * 128, rel=0.01)
+
+
+def test_the_estimate_knows_what_the_rules_windows_grow_to(run_dir, tmp_path):
+    model = torch.nn.ModuleList(te.Linear(16, 16) for _ in range(100))
+    rules = "".join(
+        f"- {{name: r{i}, when: 'amax > {i} * max(amax, 1024)', action: alert}}\n" for i in (2, 3)
+    )
+    (tmp_path / "rules.yaml").write_text(f"rules:\n{rules}")
+    fp8guard.attach(
+        model, torch.optim.SGD(model.parameters()), run_dir=run_dir, rules=tmp_path / "rules.yaml"
+    ).close()
+    assert journal(run_dir)[0]["snapshot_bytes"] == pytest.approx(2 * 300 * 1024 * 16 / 3, rel=0.1)
 
 
 class LateGather(torch.optim.SGD):
