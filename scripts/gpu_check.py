@@ -1,7 +1,8 @@
 """Check fp8guard on a GPU, in stages. The first four end within five minutes, and the longer ones follow.
 
 The machine needs torch, numpy and PyYAML, and no installation of fp8guard. If it has no network or lacks
-other packages, run `--prepare` elsewhere first and copy the bundle along. This has never run on a GPU.
+other packages, run `--prepare` elsewhere first and copy the bundle along. The `megatron-` stages need
+a checkout of Megatron-LM in MEGATRON_LM, and have never run on a GPU.
 
 Exit code: 0 if something passed and nothing failed, 1 if not, 2 if the check cannot start.
 """
@@ -18,6 +19,7 @@ from gpu.stages import ROOT, Stage, run_all, tests
 
 MOST_RANKS = 4
 QUICK = ("training", "step-time", "nccl", "nccl-alone")
+MEGATRON_GRAPHS = ("transformer_engine", "full_iteration", "local")
 TINY_MODEL = ("--width=128", "--depth=1", "--batch=2", "--length=32", "--steps=3")
 
 
@@ -37,6 +39,10 @@ def plan(gpus: int) -> list[Stage]:
         Stage("step-time", 90, [*step_time, "--guard-only"]),
         Stage("nccl", 60, on_ranks, ranks=min(max(gpus, 2), MOST_RANKS)),
         Stage("nccl-alone", 40, on_ranks, ranks=1),
+        *(
+            Stage(f"megatron-{mode}", 240, tests("tests/gpu/megatron_graphs.py", "-k", mode))
+            for mode in MEGATRON_GRAPHS
+        ),
         *(Stage(path.stem.removeprefix("test_"), 300, tests(str(path), "-m", "gpu")) for path in marked),
         Stage("comparison", 400, [*step_time, "--rounds=6"]),
         Stage("faults", 540, faults if gpus else [*faults, "--faults", "weight-flip"]),

@@ -84,6 +84,7 @@ def on_cpu(*, fused=False):
             device_count=_to_megatron(1, torch.cuda.device_count),
             current_device=lambda: "cpu",
             set_device=lambda _: None,
+            set_stream=lambda _: None,
             synchronize=lambda *_: None,
             get_device_properties=lambda *_: gpu,
             is_current_stream_capturing=lambda: False,

@@ -125,6 +125,7 @@ class TrainingState:
         for parameter in self.parameters().values():
             refresh_caches(parameter)
         self.copies.refresh()
+        self._fp8.refresh_weights()
 
     def parameters(self) -> dict[str, torch.Tensor]:
         """The model's by name; those that only an optimizer holds, such as FP32 masters, by position."""

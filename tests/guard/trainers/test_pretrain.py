@@ -6,6 +6,7 @@ No wheel for this Python holds it. Set MEGATRON_LM to a checkout whose dataset h
 import os
 import pickle
 import sys
+from types import SimpleNamespace
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -26,7 +27,8 @@ def pretrain(folder, jobs, *options, command=RUN):
         *options, *script, cwd=folder, command=command, path=[CHECKOUT, ROOT / "examples/without_gpu"]
     )
     assert done.returncode == 0, done.stderr[-6000:]
-    return pickle.loads((folder / "jobs.out").read_bytes())
+    outcomes = pickle.loads((folder / "jobs.out").read_bytes())
+    return {name: [SimpleNamespace(**rank) for rank in ranks] for name, ranks in outcomes.items()}
 
 
 def saving(folder, iterations, *more):

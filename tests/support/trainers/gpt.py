@@ -27,7 +27,7 @@ import fp8guard.rules.loader  # these two here once, rather than in each forked 
 import fp8guard.trainers.megatron
 from examples.without_gpu.for_megatron import on_cpu
 from fp8guard.hooks.storage import local
-from tests.support.trainers.ruin import ruining
+from tests.support.trainers.ruin import ruining, spoiling
 
 VOCABULARY, LENGTH = 32, 32
 EXPERTS = {
@@ -36,6 +36,16 @@ EXPERTS = {
     "moe_grouped_gemm": True,
     "moe_token_dispatcher_type": "allgather",
     "add_bias_linear": False,
+}
+FSDP = {"sharding": "fsdp", "overlap": True, "gradient_accumulation_fusion": False}
+MXFP8_WEIGHTS = {
+    "fp8": "e4m3",
+    "fp8_recipe": "mxfp8",
+    "fp8_param": True,
+    "hidden_size": 64,
+    "overlap": True,
+    "ddp": {"fp8_param_gather": True, "reuse_grad_buf_for_mxfp8_param_ag": True},
+    "ruined": "linear_fc2.weight",
 }
 _BF16 = {"bf16": True, "params_dtype": torch.bfloat16}
 
@@ -52,7 +62,8 @@ class History:
 
 def build(*, overlap=False, sharding="distributed", ddp=None, **model):
     parallel_state.initialize_model_parallel(
-        expert_model_parallel_size=model.get("expert_model_parallel_size", 1)
+        expert_model_parallel_size=model.get("expert_model_parallel_size", 1),
+        tensor_model_parallel_size=model.get("tensor_model_parallel_size", 1),
     )
     torch.manual_seed(0)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
@@ -135,18 +146,20 @@ def train(steps, guard=None, *, faults=None, after=None, ruined="output_layer.we
 
     `after(guard, step)` ends a step.
     """
-    history, rank = History(), torch.distributed.get_rank()
+    history, rank, faults = History(), torch.distributed.get_rank(), faults or {}
     with on_cpu():
         gpt, chunk, optimizer = build(**how)
+
+        replica = parallel_state.get_data_parallel_rank()
 
         def forward_step(_, model):
             step = len(history.losses)
             first = torch.randint(
-                VOCABULARY, (2, 1), generator=torch.Generator().manual_seed(2 * step + rank)
+                VOCABULARY, (2, 1), generator=torch.Generator().manual_seed(2 * step + replica)
             )
             tokens = (first + torch.arange(LENGTH + 1)) % VOCABULARY
             losses = model(tokens[:, :-1], torch.arange(LENGTH).expand(2, -1), None, labels=tokens[:, 1:])
-            if (faults or {}).get(step) == "nan" and rank == torch.distributed.get_world_size() - 1:
+            if faults.get(step) == "nan" and rank == torch.distributed.get_world_size() - 1:
                 losses = losses * math.nan
             history.losses.append(losses.mean().item())
             history.weights.append(weights(gpt, chunk))
@@ -169,7 +182,10 @@ def train(steps, guard=None, *, faults=None, after=None, ruined="output_layer.we
                         seq_length=LENGTH,
                         micro_batch_size=2,
                     )
-                    with ruining(gpt, (faults or {}).get(step + 1), ruined):
+                    with (
+                        ruining(gpt, faults.get(step + 1), ruined),
+                        spoiling(gpt, optimizer, faults.get(step)),
+                    ):
                         optimizer.step()
                     if gpt.config.qk_clip:
                         clip_qk([chunk])
