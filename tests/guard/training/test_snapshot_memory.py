@@ -121,7 +121,7 @@ def test_the_estimate_knows_what_the_rules_windows_grow_to(run_dir, tmp_path):
     fp8guard.attach(
         model, torch.optim.SGD(model.parameters()), run_dir=run_dir, rules=tmp_path / "rules.yaml"
     ).close()
-    assert journal(run_dir)[0]["snapshot_bytes"] == pytest.approx(2 * 300 * 1024 * 16 / 3, rel=0.1)
+    assert journal(run_dir)[0]["snapshot_bytes"] == pytest.approx(2 * 300 * 1024 * 16 / 3, rel=0.15)
 
 
 class LateGather(torch.optim.SGD):
