@@ -92,6 +92,7 @@ class _Losses:
         self._guard, self._models = guard, [_bare(chunk) for chunk in chunks]
         self._copies = parallel_state.get_tensor_model_parallel_world_size()
         self._captured: list[tuple[Any, ...]] = []
+        self._replayed = False
         if hasattr(schedules, "forward_step_calc_loss"):
             self._signature = inspect.signature(schedules.forward_step_calc_loss)
             guard.patches.wrap(schedules, "forward_step_calc_loss", self._calc_loss)
@@ -117,12 +118,15 @@ class _Losses:
 
     def _note(self, *values: Any) -> None:
         if capture.capturing():
+            if self._replayed:  # a new capture replaces the graph
+                self._captured, self._replayed = [], False
             self._captured.append(values)
         else:
             self._guard.observe(*values)
 
     def observe_replayed(self) -> None:
         """A full-iteration graph calls no loss function, but a replay refills its capture's tensors."""
+        self._replayed = True
         for values in self._captured:
             self._guard.observe(*values)
 

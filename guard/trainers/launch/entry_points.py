@@ -120,8 +120,9 @@ class _MegatronLoops:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._waiting: dict[int, Patches] = {}
-        self._schedulers: dict[int, Any] = {}
+        # Weak, since a job may be interrupted before its first step and build another model.
+        self._waiting: weakref.WeakValueDictionary[int, Patches] = weakref.WeakValueDictionary()
+        self._schedulers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def scheduler(self, init: Callable[..., None], scheduler: Any, *args: Any, **kwargs: Any) -> None:
         init(scheduler, *args, **kwargs)

@@ -134,3 +134,38 @@ def test_megatrons_local_graphs_find_no_hook_that_they_refuse(runs, model):
         return len(checked)
 
     assert run_ranks(2, train) == [17, 17]
+
+
+@pytest.mark.parametrize(
+    "how",
+    [gpt.FSDP, gpt.FSDP | {"overlap": False, "ddp": {"data_parallel_sharding_strategy": "optim"}}],
+    ids=["fsdp", "fsdp-with-whole-weights"],
+)
+def test_a_rollback_reaches_the_buffers_that_fsdp_gathers_from(runs, how):
+    options = runs.job(0).guard
+    ranks = run_ranks(2, lambda _: gpt.train(16, options, faults={13: "nan-weights"}, **how))
+    step, restored = rollback(runs)
+
+    assert "decoder.layers.0.mlp.linear_fc1" in runs.reader().layers() and step == 13 and restored > 0
+    for run in ranks:
+        assert differing(run.weights[14], run.weights[restored]) == []
+        assert differing(run.held[14], run.held[restored]) == []
+        assert (
+            run.losses[14] == pytest.approx(run.losses[restored], rel=0.1) and run.losses[15] < run.losses[14]
+        )
+
+
+@pytest.mark.parametrize(
+    ("how", "fault"),
+    [
+        ({"tensor_model_parallel_size": 2, "sharding": None}, ("final_layernorm", (1,))),
+        (gpt.EXPERTS | {"sharding": None}, ("experts", (1,))),
+    ],
+    ids=["a-replica-that-another-rank-counts", "one-ranks-experts"],
+)
+def test_a_nan_gradient_is_dropped_wherever_it_is(runs, how, fault):
+    options = runs.job(0).guard
+    ranks = run_ranks(2, lambda _: gpt.train(3, options, faults={1: fault}, **how))
+
+    assert interventions(runs.run_dir) == [(1, "nonfinite", "skip")]
+    assert all(differing(run.held[1], run.held[2]) == [] for run in ranks)

@@ -19,10 +19,11 @@ def trainer():
     return "megatron"
 
 
-def pretrain(job, checkpoint=None):
+def pretrain(job, checkpoint=None, **settings):
     """Returns the checkpoint that it ends with, and what it gave to TensorBoard and to Weights & Biases."""
     training, checkpointing = types.ModuleType("training"), types.ModuleType("checkpointing")
     args = types.SimpleNamespace(save=job.folder, wandb_exp_name="trial", tensorboard_log_interval=2)
+    vars(args).update(settings)
     args.check_for_nan_in_loss_and_grad, args.iteration = True, checkpoint["iteration"] if checkpoint else 0
     writer, wandb = mock.Mock(), mock.Mock()
 
@@ -81,6 +82,10 @@ def test_the_state_goes_through_its_checkpoints_and_the_figures_to_its_loggers(r
     other = runs.job(4)
     run_ranks(1, lambda _: pretrain(other, checkpoint | {"fp8guard": 2 * checkpoint["fp8guard"]}))
     assert any("saved by 2 pipeline stages" in event["message"] for event in journal(runs.run_dir))
+
+    other = runs.job(4)
+    run_ranks(1, lambda _: pretrain(other, checkpoint, expert_model_parallel_size=2))
+    assert any("another expert_model_parallel_size" in event["message"] for event in journal(runs.run_dir))
 
 
 def test_a_nan_that_no_rule_drops_still_ends_the_job(runs):

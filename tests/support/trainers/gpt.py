@@ -124,7 +124,10 @@ def build(*, overlap=False, sharding="distributed", ddp=None, **model):
 
 
 def weights(gpt, chunk):
-    if hasattr(chunk, "param_and_grad_buffer") and "no_shard" not in chunk.module.data_parallel_sharding_strategy:
+    if (
+        hasattr(chunk, "param_and_grad_buffer")
+        and "no_shard" not in chunk.module.data_parallel_sharding_strategy
+    ):
         groups = chunk.param_and_grad_buffer.parameter_groups  # FSDP has freed what it gathered from these
         return {str(at): group.model_weight_buffer.data.clone() for at, group in enumerate(groups)}
     plain = {n: p.dequantize() if hasattr(p, "_get_quantizer") else p for n, p in gpt.named_parameters()}

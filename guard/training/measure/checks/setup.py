@@ -24,7 +24,8 @@ def unoptimized(model: torch.nn.Module, optimization: Optimization) -> dict[str,
             return True
         return bool(others - {(parameter.dtype, parameter.device)} if is_plain(local(parameter)) else others)
 
-    stepped = set(map(id, held))
+    # An optimizer may leave out a parameter of which this rank has no element.
+    stepped = {*map(id, held), *(id(each) for each in named.values() if not local(each).numel())}
     return {
         name: parameter
         for name, parameter in named.items()
