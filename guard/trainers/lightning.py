@@ -172,6 +172,8 @@ class _Fit:
         guard.patches.wrap(trainer.strategy, "backward", self._backward)
         guard.patches.wrap(trainer.strategy, "optimizer_step", self._optimizer_step)
         guard.patches.wrap(trainer.precision_plugin, "_after_closure", self._after_clipping)
+        if not self._automatic and scaler is None:  # measuring would unscale the gradients too early
+            guard.patches.wrap(trainer.precision_plugin, "clip_gradients", self._clip_by_hand)
 
     @property
     def to_judge(self) -> bool:
@@ -214,6 +216,11 @@ class _Fit:
             self._window.add(loss.detach() * self._trainer.accumulate_grad_batches)
             self._ran_backward = True
         return original(loss, *args, **kwargs)
+
+    def _clip_by_hand(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self.to_judge:
+            self._guard.measure()
+        original(*args, **kwargs)
 
     def _after_clipping(self, original: Callable[..., None], *args: Any) -> None:
         if self._returned_loss and not self._ran_backward:

@@ -20,7 +20,8 @@ _CONTAINERS = (dict, list, set, collections.deque)
 _PLAIN = (numbers.Number, str, bool, type(None), torch.Tensor, np.ndarray, tuple, *_CONTAINERS)
 # Metrics are small. What is larger is data or weights, and copying it would cost more than the rerun.
 _MOST_ITEMS, _MOST_ELEMENTS, _DEEPEST = 1024, 1 << 20, 5
-_GENERATES = re.compile(r"(^|_)(generat(e|ion)|rollout)")
+_STEPS = ("training_step", "compute_loss")
+_GENERATES = re.compile(r"(^|_)(generat(e|ion)|rollout)(?!.*(mask|noise))")
 
 
 def fresh(batch: Any, copies: dict[int, Any] | None = None) -> Any:
@@ -112,7 +113,7 @@ class Generation:
     """Notices a training step that generates text. A rerun of it would train on other data."""
 
     def __init__(self, trainer: Any, models: Iterable[torch.nn.Module]) -> None:
-        steps = (vars(kind).get("training_step") for kind in type(trainer).__mro__)
+        steps = (vars(kind).get(name) for kind in type(trainer).__mro__ for name in _STEPS)
         codes = (getattr(getattr(step, "__wrapped__", step), "__code__", None) for step in steps)
         self.seen = any(_GENERATES.search(name) for code in codes if code for name in code.co_names)
         modules = {module: None for model in models for module in model.modules()}

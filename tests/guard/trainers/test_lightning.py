@@ -35,6 +35,7 @@ class Manual(Module):
     def training_step(self, batch, index):
         self.manual_backward(self.task(**batch)["loss"])
         for optimizer in self.optimizers():
+            self.clip_gradients(optimizer, 1e-3, "norm")
             optimizer.step()
             optimizer.zero_grad()
             if self.backward_between:
@@ -46,6 +47,7 @@ def test_one_verdict_holds_back_every_optimizer_of_a_manual_step(runs):
     fit(build(job), module, job.batches())
 
     assert interventions(runs.run_dir) == [(1, "nonfinite", "skip")]
+    assert runs.series("grad_norm")[0] > 0.1  # from before its own clipping
     assert module.task.weights[1].equal(module.task.weights[2])
     assert all(parameter.isfinite().all() for parameter in module.parameters())
 

@@ -73,8 +73,11 @@ def test_a_step_that_generates_is_not_rerun(runs, through):
             calls.append(1)
 
     class OnPolicy(InOrder):
-        def compute_loss(self, model, inputs, **options):
+        def sample(self, model):
             model.generate()
+
+        def compute_loss(self, model, inputs, **options):
+            self.sample(model)
             return super().compute_loss(model, inputs, **options)
 
     class Served(InOrder):
