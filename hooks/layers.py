@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from fp8guard.hooks.capture import CAPTURED, GraphedModules
-from fp8guard.hooks.protocol import Adapter, Array, Numerics, TensorId
+from fp8guard.hooks.protocol import Adapter, Array, Numerics, TensorId, attention_among
 from fp8guard.hooks.rotation import IN_TURN, IN_TURN_WITH_AMAX, SUSPECTS, Rotation
 from fp8guard.hooks.transfer import Transfer
 
@@ -42,12 +42,13 @@ class Fp8Layers:
         self, model: torch.nn.Module, warn: Callable[[str], None], graphs: GraphedModules | None = None
     ) -> None:
         self._adapters = _adapters(model, warn)
-        self._owner = {layer: adapter for adapter in self._adapters for layer in adapter.layers}
+        self._owner = {layer: adapter for adapter in self._adapters for layer, _, _ in adapter.tensors}
         self._starts = [0, *itertools.accumulate(len(adapter.tensors) for adapter in self._adapters)]
-        self.layers = list(self._owner)
         self.tensors: list[TensorId] = [tensor for adapter in self._adapters for tensor in adapter.tensors]
         self.last_amax: Array = np.full(len(self.tensors), np.nan, np.float32)
         self.rotation = Rotation(self.tensors)
+        self._list_layers()
+        self.attention = attention_among(self.tensors)
         self._tensors_of: dict[str, list[int]] = {}
         for index, (layer, _, _) in enumerate(self.tensors):
             self._tensors_of.setdefault(layer, []).append(index)
@@ -64,6 +65,11 @@ class Fp8Layers:
         for why, count in collections.Counter(map(self.cannot_switch, self.layers)).items():
             if why is not None:
                 warn(f"`bf16` cannot switch {count} of {len(self.layers)} layers, and will escalate: {why}")
+
+    def _list_layers(self) -> None:
+        self.unused = {layer for adapter in self._adapters for layer in adapter.unused}
+        self.layers = [layer for layer in self._owner if layer not in self.unused]
+        self.rotation.leave_out(self.unused)
 
     @property
     def adapters(self) -> tuple[Adapter, ...]:
@@ -123,6 +129,8 @@ class Fp8Layers:
 
     def decode(self, transfer: Transfer) -> Numerics:
         found = [adapter.decode(transfer) for adapter in self._adapters]
+        if sum(len(adapter.unused) for adapter in self._adapters) != len(self.unused):
+            self._list_layers()
         if len(found) == 1:
             return found[0]
         joined = Numerics(
@@ -198,13 +206,12 @@ class Fp8Layers:
 
     @property
     def all_switched(self) -> bool:
-        return len(self._switched) == len(self.layers)
+        return self._switched.issuperset(self.layers)
 
     @contextlib.contextmanager
     def outside_fp8(self, layers: Iterable[str]) -> Iterator[None]:
-        borrowed = [
-            layer for layer in layers if layer not in self._switched and not self.cannot_switch(layer)
-        ]
+        left_alone = self._switched | self.unused
+        borrowed = [layer for layer in layers if layer not in left_alone and not self.cannot_switch(layer)]
         for layer in borrowed:
             self.set_precision(layer, fp8=False)
         try:

@@ -1,6 +1,6 @@
 """What the guard needs from an FP8 library. Each library has one adapter that provides it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -16,6 +16,11 @@ TensorId = tuple[str, str, str]
 """Module name, `input`, `weight` or `grad_output`, and the part of a fused module (or "")."""
 
 KINDS = ("input", "weight", "grad_output")
+ATTENTION_PARTS = ("qkv", "out", "softmax")
+
+
+def attention_among(tensors: Iterable[TensorId]) -> set[str]:
+    return {layer for layer, kind, part in tensors if (kind, part) == ("input", ATTENTION_PARTS[-1])}
 
 
 class AdapterError(RuntimeError):
@@ -49,8 +54,9 @@ class Numerics:
 class Adapter(Protocol):
     """Every method but the hooks themselves is called between steps, and none waits for the device."""
 
-    layers: list[str]
     tensors: list[TensorId]
+    unused: set[str]
+    """Attention that has not run in FP8 so far. It has tensors, since it may yet, but is no FP8 layer."""
 
     def sample(self, layers: Collection[str], tensors: Collection[int]) -> None:
         """From now on, note how these layers run, and look at the elements of these of their tensors."""

@@ -1,7 +1,7 @@
 """Choose the tensors whose elements are looked at on the next step."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from fp8guard.hooks.protocol import KINDS, TensorId
 
@@ -26,12 +26,18 @@ class Rotation:
     """A few groups in turn, and a bounded number that something points at."""
 
     def __init__(self, tensors: Sequence[TensorId]) -> None:
+        self._tensors = tensors
         self._groups = _groups(tensors)
         self._group_of = [group for group in self._groups for _ in group]
         self.position, self.in_turn = 0, IN_TURN
         self.start = 0.0
         """Where this rank begins, as a share of the way round."""
         self._unswept: list[range] = []
+
+    def leave_out(self, layers: Collection[str]) -> None:
+        """These layers get no turns, and all others do."""
+        groups = _groups(self._tensors)
+        self._groups = [group for group in groups if self._tensors[group.start][0] not in layers]
 
     def _ahead(self, distance: int) -> range:
         first = int(self.start * len(self._groups))

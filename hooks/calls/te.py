@@ -70,12 +70,13 @@ class _Operation(_Module):
 
 
 def repeatable_layers(watch: Fp8Layers) -> dict[str, Repeatable | None]:
-    """None for a layer whose last pass was in high precision."""
+    """None for attention, which has no weights, and for a layer whose last pass was in high precision."""
     found: dict[str, Repeatable | None] = {}
     for adapter in watch.adapters:
         for layer, casts in adapter.casts() if isinstance(adapter, TransformerEngine) else ():
+            scored = private.ran_in_fp8(casts) and not layer.is_attention
             kind = _Operation if isinstance(layer.module, private.Op) else _Module
-            found[layer.name] = kind(layer, casts, watch) if private.ran_in_fp8(casts) else None
+            found[layer.name] = kind(layer, casts, watch) if scored else None
     return found
 
 

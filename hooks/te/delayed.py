@@ -54,6 +54,7 @@ class DelayedScaling:
         self._layers, self._size = layers, tensors
         self._firsts = np.array([layer.first for layer in layers], np.intp)
         self._numbers = {layer.name: number for number, layer in enumerate(layers)}
+        self._linear = np.array([not layer.is_attention for layer in layers])
         self.listener = Listener(warn)
         self.used: dict[str, Updates] = {}  # the updates of the step last collected
         self._shape: Any = None
@@ -196,7 +197,7 @@ class DelayedScaling:
         cast = np.logical_or.reduceat(~unused, self._firsts)
         # An optimizer that casts the weights itself leaves an amax for a layer outside FP8 too.
         cast[[self._numbers[name] for name in switched]] = False
-        into.fp8_layers = int(np.count_nonzero(cast))
+        into.fp8_layers = int(np.count_nonzero(cast & self._linear))
         blank = np.where(unused, np.float32(np.nan), np.float32(1))
         amax *= blank
         peak, highest, lowest, last = (row % rows for row in (PEAK, HIGHEST, LOWEST, LAST))

@@ -1,5 +1,6 @@
 """Which TE modules are FP8 layers, and where each of their tensors keeps its scale."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +9,8 @@ import torch
 import transformer_engine.pytorch as te
 
 from fp8guard.hooks.names import named_modules
-from fp8guard.hooks.protocol import KINDS, TensorId
-from fp8guard.hooks.te import private
+from fp8guard.hooks.protocol import ATTENTION_PARTS, KINDS, TensorId
+from fp8guard.hooks.te import attention, private
 from fp8guard.hooks.te.private import BACKWARD, FORWARD, Op
 
 INPUT, WEIGHT, GRAD_OUTPUT = range(3)
@@ -21,6 +22,11 @@ class Layer:
     module: Any  # a TE module, or an `Op`
     parts: tuple[str, ...]  # one a GEMM
     first: int  # the index of its first tensor in the adapter's list
+    neighbours: tuple[Any, ...] = ()  # the modules, itself included, that may hand each other FP8 tensors
+
+    @functools.cached_property
+    def is_attention(self) -> bool:
+        return private.is_attention(self.module)
 
     @property
     def tensors(self) -> list[TensorId]:
@@ -37,6 +43,8 @@ class Layer:
     def slot(self, index: int) -> tuple[str, int]:
         """The direction and the column of a tensor's quantizer and delayed-scaling state."""
         gemm, kind = divmod(index - self.first, 3)
+        if self.is_attention:
+            return BACKWARD if kind == GRAD_OUTPUT else FORWARD, attention.SLOTS[gemm][kind]
         forward, backward = (2, 1) if isinstance(self.module, Op) else (3, 2)
         return (BACKWARD, backward * gemm) if kind == GRAD_OUTPUT else (FORWARD, forward * gemm + kind)
 
@@ -50,7 +58,7 @@ def _parts(module: Any) -> tuple[str, ...]:
         return ("fc1", "fc2")
     if isinstance(module, te.GroupedLinear):
         return tuple(str(expert) for expert in range(module.num_gemms))
-    return ()
+    return ATTENTION_PARTS if private.is_attention(module) else ()
 
 
 def _candidates(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
@@ -70,8 +78,11 @@ def _candidates(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
 def find_layers(model: torch.nn.Module) -> list[Layer]:
     layers: list[Layer] = []
     first = 0
+    blocks = (each for each in model.modules() if isinstance(each, te.MultiheadAttention))
+    groups = (tuple(filter(_parts, block.children())) for block in blocks)
+    neighbours = {module: group for group in groups for module in group}
     for name, module in _candidates(model):
         if parts := _parts(module):
-            layers.append(Layer(name, module, parts, first))
+            layers.append(Layer(name, module, parts, first, neighbours.get(module, ())))
             first += 3 * len(parts)
     return layers

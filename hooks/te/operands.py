@@ -12,7 +12,7 @@ import torch
 import transformer_engine.pytorch as te
 
 from fp8guard.hooks.products import is_plain
-from fp8guard.hooks.te import private, recompute
+from fp8guard.hooks.te import attention, private, recompute
 from fp8guard.hooks.te.layers import GRAD_OUTPUT, INPUT, WEIGHT, Layer
 from fp8guard.hooks.te.recompute import rows
 
@@ -82,3 +82,18 @@ class Pass:
             tokens, hidden = self._hidden
             upstream = recompute.times(rows(grad)[tokens], weight)
             yield Operand(layer.index(0, GRAD_OUTPUT), recompute.through(act, hidden, upstream))
+
+
+class AttentionPass:
+    """One call of attention. Its other casts are inside the kernel, where no sample reaches."""
+
+    def __init__(self, layer: Layer) -> None:
+        self._layer = layer
+
+    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> Iterator[Operand]:
+        if (joined := attention.joined_inputs(args, kwargs)) is not None:
+            yield Operand(self._layer.index(attention.QKV, INPUT), joined)
+
+    def backward(self, grad: torch.Tensor) -> Iterator[Operand]:
+        if is_plain(grad):
+            yield Operand(self._layer.index(attention.OUT, GRAD_OUTPUT), grad)

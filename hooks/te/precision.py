@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from fp8guard.hooks.te import private, stored_weights
+from fp8guard.hooks.te import attention, private, stored_weights
+from fp8guard.hooks.te.layers import Layer
 from fp8guard.hooks.te.private import Op
 from fp8guard.hooks.te.recipes import SaferRecipe, name_of
 from fp8guard.hooks.wrapping import wrap_forward
@@ -20,19 +21,26 @@ def _overlap(module: Any, recipe: Any) -> AbstractContextManager[None]:
     return private.without_overlap(module)
 
 
+def _plain(value: Any) -> Any:
+    """A module outside FP8 cannot read the FP8 output of another."""
+    return value.dequantize() if private.is_quantized(value) else value
+
+
 class Switch:
     """Until `remove`, a layer runs in the `safer` recipe, or outside FP8 if that is None.
 
     Its own scales wait unchanged meanwhile.
     """
 
-    def __init__(self, module: Any, safer: SaferRecipe | None) -> None:
-        self._module, self._safer = module, safer
+    def __init__(self, layer: Layer, safer: SaferRecipe | None) -> None:
+        module = layer.module
+        self._module, self._safer, self._is_attention = module, safer, layer.is_attention
         self._undo: list[Callable[[], None]] = []
         if isinstance(module, Op):
             self._undo.append(private.divert(module, self._around_op))
             return
         self._undo.append(wrap_forward(module, self._around))
+        self._undo += [wrap_forward(each, attention.without_handovers) for each in layer.neighbours]
         if safer is None:
             marks = private.fp8_marks(module)
             private.set_fp8_marks(module, (False, marks[1]))  # if it comes back, the switch was missed
@@ -61,20 +69,21 @@ class Switch:
     def _around(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         module, safer = self._module, self._safer
         recipe = None if safer is None else safer.for_call(args, kwargs)
-        if private.fp8_enabled():
+        if private.fp8_enabled() and not self._is_attention:  # which may derive a recipe of its own
             private.note_recipe(module)
         # Where ranks reduce their amaxes together, the module still plays its part in that: the other ranks
         # may hold other layers, which keep their recipe and would wait for it for ever.
         reduces, updates = private.autocast_reduces(), False
         if (reduces or recipe is not None) and private.position(module, private.FORWARD) is None:
             private.create_state(module, private.gemms(module))  # or the ranks' buffers differ in length
-        if reduces and recipe is None and torch.is_grad_enabled():
+        if reduces and recipe is None and torch.is_grad_enabled() and not self._is_attention:
             trains = any(operand.requires_grad for operand in (*args[:1], *module.parameters()))
             updates = trains and private.claim_backward_update(module)
         contexts: list[AbstractContextManager[Any]] = [private.autocast(recipe), _overlap(module, recipe)]
         if safer is not None:
             contexts.append(private.swapped(module, safer.casts))
         if recipe is None:
+            args, kwargs = tuple(map(_plain, args)), {name: _plain(each) for name, each in kwargs.items()}
             contexts.append(private.shadowed(module, stored_weights.dequantized(module)))
         with ExitStack() as stack:
             for context in contexts:

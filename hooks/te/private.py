@@ -140,10 +140,22 @@ class Delayed:
     history: torch.Tensor  # row 0 gathers the current amax, row -1 is the newest finished one
 
 
-def delayed(module: Any, direction: str) -> Delayed | None:
+def stored_scales(module: Any, direction: str) -> Delayed | None:
     state = module.fp8_meta.get(direction)
     history = getattr(state, "amax_history", None)
     return None if history is None else Delayed(state.scale, history)
+
+
+def delayed(module: Any, direction: str) -> Delayed | None:
+    """Only if every cast has a stored scale. Under current scaling, attention stores those of its softmax."""
+    state = stored_scales(module, direction)
+    if state is not None and is_attention(module) and len(state.scale) < len(module.quantizers[direction]):
+        return None
+    return state
+
+
+def is_attention(module: Any) -> bool:
+    return isinstance(module, te.DotProductAttention)
 
 
 def position(module: Any, direction: str) -> tuple[str, int] | None:
@@ -214,12 +226,14 @@ def create_state(module: Any, gemms: int) -> None:
 
 
 def gemms(module: Any) -> int:
+    if is_attention(module):
+        return 3
     return 2 if hasattr(module, "fc2_weight") else getattr(module, "num_gemms", 1)
 
 
 def weights(module: Any) -> list[torch.Tensor]:
     """One weight a GEMM. A Linear that splits its parameter gives several for its one GEMM."""
-    return list(module._get_weight_tensors())
+    return [] if is_attention(module) else list(module._get_weight_tensors())
 
 
 def splits(module: Any) -> bool:
@@ -243,7 +257,7 @@ def lends_main_grad(weight: torch.Tensor) -> bool:
 
 
 def ran_in_fp8(module: Any) -> bool:
-    return bool(module.fp8)
+    return bool(module.fp8 and (not is_attention(module) or getattr(recipe(module), "fp8_dpa", False)))
 
 
 def fp8_marks(module: Any) -> tuple[bool, bool]:

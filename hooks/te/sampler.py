@@ -14,7 +14,7 @@ from fp8guard.hooks.samples import DynamicSample, Sample, SampleQueue, pick, unn
 from fp8guard.hooks.te import private
 from fp8guard.hooks.te.layers import WEIGHT, Layer
 from fp8guard.hooks.te.op_operands import OpPass
-from fp8guard.hooks.te.operands import Operand, Pass, weights
+from fp8guard.hooks.te.operands import AttentionPass, Operand, Pass, weights
 from fp8guard.hooks.te.private import Op
 
 
@@ -111,7 +111,7 @@ class Sampler:
         stored = private.delayed(casts, private.FORWARD) is not None
         if not self._tensors or not (fp8 or stored):
             return
-        call = OpPass(layer) if is_op else Pass(layer)
+        call = OpPass(layer) if is_op else AttentionPass(layer) if layer.is_attention else Pass(layer)
         forward = itertools.chain(weights(layer), call.forward(args, kwargs, None if stored else output))
         # A recompute repeats a forward that was counted, but its output is the one that gets a gradient.
         self._take(layer, forward, fp8=fp8, keep=not private.recomputing())

@@ -40,7 +40,7 @@ class ScaleState:
     def _live(name: str, module: Any) -> dict[str, torch.Tensor]:
         found = {}
         for direction in _DIRECTIONS:
-            if state := private.delayed(module, direction):
+            if state := private.stored_scales(module, direction):
                 found[f"{name}.{direction}.scale"] = state.scale
                 found[f"{name}.{direction}.amax_history"] = state.history
         return found

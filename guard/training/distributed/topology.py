@@ -12,7 +12,7 @@ import torch
 
 from fp8guard.errors import GuardError
 from fp8guard.hooks.layers import Fp8Layers
-from fp8guard.hooks.protocol import Array, Numerics, TensorId
+from fp8guard.hooks.protocol import Array, Numerics, TensorId, attention_among
 from fp8guard.rules.ruleset import matches_layer
 from fp8guard.rules.verdict import Verdict
 from fp8guard.training.distributed import host_memory
@@ -65,7 +65,10 @@ class Topology:
         lists = ranks.all_gather_object(self.own_tensors if sends else [])
         self._kinds = {m.layers_digest: held for m, held in zip(self.ranks, lists, strict=True) if held}
         self.tensors = list(dict.fromkeys(tensor for tensors in lists for tensor in tensors))
-        self.layers = list(dict.fromkeys(layer for layer, kind, _ in self.tensors if kind == "input"))
+        self.possible_layers = list(dict.fromkeys(name for name, kind, _ in self.tensors if kind == "input"))
+        attention = attention_among(self.tensors)
+        self.layers = [layer for layer in self.possible_layers if layer not in attention]
+        """The FP8 layers. Attention joins them once any rank has run it in FP8."""
         places = {tensor: index for index, tensor in enumerate(self.tensors)}
         self.shared_index = [places[tensor] for tensor in self.own_tensors]
         self.own_index = {shared: own for own, shared in enumerate(self.shared_index)}

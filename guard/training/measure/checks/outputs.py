@@ -11,6 +11,7 @@ import torch
 
 from fp8guard.hooks.products import Product, is_plain, product, some_rows
 from fp8guard.hooks.protocol import Array, TensorId
+from fp8guard.hooks.wrapping import own_forward
 from fp8guard.training.measure.checks.matrices import Matrix, unquantized
 from fp8guard.training.measure.checks.passes import StepHooks
 from fp8guard.training.measure.checks.readings import Readings
@@ -59,7 +60,7 @@ class OutputCheck:
     def _is_a_bare_product(self, matrix: Matrix) -> bool:
         """An adapter such as LoRA adds to the product. It has weights of its own, or freezes this one."""
         module = matrix.module
-        if type(module).forward.__module__.startswith(_KNOWN) and "forward" not in vars(module):
+        if type(module).forward.__module__.startswith(_KNOWN) and own_forward(module) is None:
             return True
         extra = any(p.dim() > 1 and p is not matrix.parameter for p in module.parameters())
         adapted = not matrix.parameter.requires_grad or (extra and not matrix.part)
