@@ -22,6 +22,8 @@ _ADAPTERS = {
 }
 # An amax this many times its last value earns a look at the elements.
 _JUMP = 8
+# By the format's bits: a share of zeroed values that healthy inputs seldom reach.
+_UNDERFLOW = {8: 0.05, 4: 0.75}
 # After one silent step all layers are listened to, so a second means that none of them runs in Python.
 _SILENT_STEPS = 2
 
@@ -55,6 +57,7 @@ class Fp8Layers:
         self._chosen: set[int] = set()
         self.listened: set[str] = set()
         self._jumped: list[int] = []
+        self._underflowing: set[int] = set()  # inputs, at their last sample
         self._switched: set[str] = set()
         self._returned: list[str] = []
         self._silent_steps = 0
@@ -121,7 +124,8 @@ class Fp8Layers:
     def _sample(self, layers: Collection[str], tensors: Collection[int]) -> None:
         for adapter, (start, end) in zip(self._adapters, itertools.pairwise(self._starts), strict=True):
             own = [layer for layer in layers if self._owner.get(layer) is adapter]
-            adapter.sample(own, {index - start for index in tensors if start <= index < end})
+            chosen = {index - start for index in tensors if start <= index < end}
+            adapter.sample(own, chosen, {index for index in chosen if index + start in self._underflowing})
 
     def collect(self, transfer: Transfer) -> None:
         for adapter in self._adapters:
@@ -162,9 +166,22 @@ class Fp8Layers:
             jumped = np.flatnonzero(rise > _JUMP)
             self._jumped = jumped[np.argsort(-rise[jumped])][: 3 * SUSPECTS].tolist()
             np.copyto(self.last_amax, amax, where=(amax > 0) & (amax < np.inf))
+        self._note_underflow(numerics.signals)
         for index, value in numerics.idle_amax.items():
             if 0 < value < np.inf:
                 self.last_amax[index] = value
+
+    def _note_underflow(self, signals: Mapping[str, Array]) -> None:
+        """What it does to the output takes more kernels, so that is measured from the next sample on."""
+        if (lost := signals.get("underflow_fraction")) is None:
+            return
+        for index in np.flatnonzero(lost >= 0).tolist():
+            much = lost[index] > _UNDERFLOW[int(signals["format_bits"][index])]
+            if not much or self.tensors[index][1] != "input":
+                self._underflowing.discard(index)
+            elif index not in self._underflowing:
+                self._underflowing.add(index)
+                self._jumped.append(index)
 
     def can_rescale(self, tensor: int) -> bool:
         adapter = self._owner[self.tensors[tensor][0]]

@@ -58,8 +58,11 @@ class Adapter(Protocol):
     unused: set[str]
     """Attention that has not run in FP8 so far. It has tensors, since it may yet, but is no FP8 layer."""
 
-    def sample(self, layers: Collection[str], tensors: Collection[int]) -> None:
-        """From now on, note how these layers run, and look at the elements of these of their tensors."""
+    def sample(self, layers: Collection[str], tensors: Collection[int], weighed: Collection[int]) -> None:
+        """From now on, note how these layers run, and look at the elements of these of their tensors.
+
+        The inputs among `weighed` also get their `weighted_quantization_error`.
+        """
 
     def collect(self, transfer: Transfer) -> None:
         """Queue what was seen since the last call."""

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fp8guard.hooks.formats import Format
-from fp8guard.hooks.protocol import Numerics
+from fp8guard.hooks.protocol import Array, Numerics
 from fp8guard.hooks.scaling import TENSOR, Scaling, fitted, tile_peaks, tiles_of
 from fp8guard.hooks.signals import dynamic_statistics, statistics
 from fp8guard.hooks.stopwatch import SAMPLING
@@ -44,6 +44,19 @@ def _elements(tensor: torch.Tensor) -> torch.Tensor:
 
 def pick(tensor: torch.Tensor) -> torch.Tensor:
     return torch.take(tensor, _elements(tensor))
+
+
+def channel_gains(weight: torch.Tensor) -> torch.Tensor:
+    """The norm of the weights that each channel of the input meets. A shard of the rows will do."""
+    norms: torch.Tensor = torch.linalg.vector_norm(weight.flatten(0, -2), dim=0, dtype=torch.float32)
+    return norms
+
+
+def pick_gains(tensor: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor | None:
+    """The gain of each element that `pick` gives."""
+    if weight is None or weight.shape[-1] != tensor.shape[-1]:
+        return None
+    return torch.take(channel_gains(weight), _elements(tensor) % tensor.shape[-1])
 
 
 def modeless() -> contextlib.AbstractContextManager[Any]:
@@ -82,6 +95,16 @@ def _row(rows: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
     return rows.index_select(0, at)[0]  # indexing by a single number would wait for the device
 
 
+def _row_if_any(rows: Sequence[torch.Tensor | None], at: torch.Tensor) -> torch.Tensor | None:
+    given = [row for row in rows if row is not None]
+    return _row(table(given), at) if len(given) == len(rows) else None
+
+
+def _send_if_any(tensor: torch.Tensor | None, transfer: Transfer) -> Callable[[], Array | None]:
+    ticket = None if tensor is None else transfer.add(tensor)
+    return lambda: None if ticket is None else transfer[ticket]
+
+
 @dataclass(frozen=True)
 class Sample:
     """Elements of one tensor before its cast with a stored scale."""
@@ -90,6 +113,7 @@ class Sample:
     values: torch.Tensor
     scale: torch.Tensor
     format: Format
+    gains: torch.Tensor | None = None
 
     @property
     def key(self) -> Hashable:
@@ -100,11 +124,16 @@ class Sample:
         """The one that its scale makes greatest."""
         values, scales = table([s.values for s in samples]), torch.stack([s.scale for s in samples])
         at = (_sizes(values).amax(1) * scales).argmax(0, keepdim=True)
-        return replace(samples[0], values=_row(values, at), scale=_row(scales, at))
+        gains = _row_if_any([s.gains for s in samples], at)
+        return replace(samples[0], values=_row(values, at), scale=_row(scales, at), gains=gains)
 
     def send(self, transfer: Transfer) -> _Reader:
         values, scale = transfer.add(self.values), transfer.add(self.scale)
-        return lambda: {**statistics(transfer[values], transfer[scale], self.format), "block_size": math.inf}
+        format, gains = self.format, _send_if_any(self.gains, transfer)
+        return lambda: {
+            **statistics(transfer[values], transfer[scale], format, gains()),
+            "block_size": math.inf,
+        }
 
 
 @dataclass(frozen=True)
@@ -117,15 +146,20 @@ class DynamicSample:
     ends: torch.Tensor  # the least and greatest of all blocks' peaks, or else of all values
     scaling: Scaling
     block_size: float = math.inf
+    gains: torch.Tensor | None = None
 
     @classmethod
-    def of(cls, tensor: int, whole: torch.Tensor, scaling: Scaling) -> "DynamicSample":
+    def of(
+        cls, tensor: int, whole: torch.Tensor, scaling: Scaling, weight: torch.Tensor | None = None
+    ) -> "DynamicSample":
+        """For an input, the `weight` that it meets gives the gains."""
+        values, gains = pick(whole), pick_gains(whole, weight)
         if scaling.tile == TENSOR:
-            return cls(tensor, pick(whole), None, torch.stack(torch.aminmax(whole)), scaling)
+            return cls(tensor, values, None, torch.stack(torch.aminmax(whole)), scaling, gains=gains)
         tile = fitted(scaling.tile, whole.shape)
         peaks = tile_peaks(whole, tile)
         own = torch.take(peaks, tiles_of(_elements(whole), whole.shape[-1], tile))
-        return cls(tensor, pick(whole), own, torch.stack(torch.aminmax(peaks)), scaling, math.prod(tile))
+        return cls(tensor, values, own, torch.stack(torch.aminmax(peaks)), scaling, math.prod(tile), gains)
 
     @property
     def key(self) -> Hashable:
@@ -134,25 +168,22 @@ class DynamicSample:
     @staticmethod
     def worst(samples: Sequence["DynamicSample"]) -> "DynamicSample":
         """The one with the greatest amax."""
-        ends, peaks = (
-            torch.stack([s.ends for s in samples]),
-            [s.peaks for s in samples if s.peaks is not None],
-        )
+        ends = torch.stack([s.ends for s in samples])
         at = _sizes(ends).amax(1).argmax(0, keepdim=True)
         return replace(
             samples[0],
             values=_row(table([s.values for s in samples]), at),
-            peaks=_row(table(peaks), at) if peaks else None,
+            peaks=_row_if_any([s.peaks for s in samples], at),
+            gains=_row_if_any([s.gains for s in samples], at),
             ends=_row(ends, at),
             block_size=max(s.block_size for s in samples),
         )
 
     def send(self, transfer: Transfer) -> _Reader:
         values, ends, scaling = transfer.add(self.values), transfer.add(self.ends), self.scaling
-        blocks, size = None if self.peaks is None else transfer.add(self.peaks), self.block_size
-        return lambda: dynamic_statistics(
-            transfer[values], None if blocks is None else transfer[blocks], transfer[ends], scaling, size
-        )
+        peaks, gains = _send_if_any(self.peaks, transfer), _send_if_any(self.gains, transfer)
+        size = self.block_size
+        return lambda: dynamic_statistics(transfer[values], peaks(), transfer[ends], scaling, size, gains())
 
 
 @dataclass(frozen=True)

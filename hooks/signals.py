@@ -9,10 +9,13 @@ from fp8guard.hooks.protocol import Array
 from fp8guard.hooks.scaling import Scaling
 
 
-def statistics(values: Array, scale: Array, format: Format, *, stochastic: bool = False) -> dict[str, float]:
+def statistics(
+    values: Array, scale: Array, format: Format, gains: Array | None = None, *, stochastic: bool = False
+) -> dict[str, float]:
     """An all-zero sample, such as padding, says nothing and gives no signals.
 
     `scale` is one number, or one for each value. Stochastic rounding is judged by its expected outcome.
+    `gains` tell how strongly each value enters the layer's output.
     """
     magnitudes = np.abs(values)
     scaled = magnitudes * scale
@@ -20,6 +23,7 @@ def statistics(values: Array, scale: Array, format: Format, *, stochastic: bool 
         known = ~np.isnan(scaled)
         magnitudes, scaled = magnitudes[known], scaled[known]
         scale = scale[known] if scale.size > 1 else scale
+        gains = None if gains is None else gains[known]
     nonzero = np.count_nonzero(magnitudes)
     if not nonzero:
         return {}
@@ -36,6 +40,7 @@ def statistics(values: Array, scale: Array, format: Format, *, stochastic: bool 
         lost = float(np.maximum(1 - scaled[magnitudes > 0] / format.smallest, 0).sum())
     energy = float(squares.sum())
     return {
+        **({} if gains is None else {"weighted_quantization_error": _weighted(error, unit, gains)}),
         # The slack spares an amax that its own scale rounded a hair over the top.
         "overflow_fraction": np.count_nonzero(scaled > format.largest * 1.000001) / scaled.size,
         "underflow_fraction": lost / nonzero,
@@ -45,15 +50,26 @@ def statistics(values: Array, scale: Array, format: Format, *, stochastic: bool 
     }
 
 
+def _weighted(error: Array, values: Array, gains: Array) -> float:
+    """An outlier hides the loss of all other values from a plain error, even if the weight ignores it."""
+    noise, size = (float(np.linalg.norm(each.astype(np.float64) * gains)) for each in (error, values))
+    return noise / size if size else 0.0
+
+
 def dynamic_statistics(
-    values: Array, peaks: Array | None, ends: Array, scaling: Scaling, block_size: float
+    values: Array,
+    peaks: Array | None,
+    ends: Array,
+    scaling: Scaling,
+    block_size: float,
+    gains: Array | None = None,
 ) -> dict[str, float]:
     """The same for a cast that derives its scales. The arguments are those of a `DynamicSample`."""
     top = np.abs(ends).max(keepdims=True)
     amax = float(top[0])
     with np.errstate(all="ignore"):
         scales = scaling.scales(top if peaks is None else peaks, amax)
-        found = statistics(values, scales, scaling.format, stochastic=scaling.stochastic)
+        found = statistics(values, scales, scaling.format, gains, stochastic=scaling.stochastic)
         broken = scaling.breaks(amax if peaks is None else float(ends[0]), amax)
     # A NaN amax reads as missing. Beside the next micro-batch's finite one, its scale would blame the layer.
     broken = broken and not math.isnan(amax)

@@ -221,6 +221,10 @@ _SIGNALS = (
     Signal("quantization_error", "tensor", "Relative error that the cast adds.",
            sampled=True, advice=OUTLIER,
            symptom="The cast lost too much precision"),
+    Signal("weighted_quantization_error", "tensor",
+           "Relative error that an input's cast adds to the output. Given only after much underflow.",
+           sampled=True, advice=OUTLIER,
+           symptom="Values rounded to zero, which spoilt the output"),
     Signal("kurtosis", "tensor", "Kurtosis of the elements. Outliers raise it.", sampled=True,
            advice="Outliers are growing in this layer. Consider block scales or BF16 for it before they "
            "crowd out its other values.",

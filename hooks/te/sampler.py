@@ -10,12 +10,13 @@ from torch.utils.hooks import RemovableHandle
 
 from fp8guard.hooks.capture import capturing
 from fp8guard.hooks.compilation import Tracing, untraced
-from fp8guard.hooks.samples import DynamicSample, Sample, SampleQueue, pick, unnoticed
+from fp8guard.hooks.samples import DynamicSample, Sample, SampleQueue, pick, pick_gains, unnoticed
 from fp8guard.hooks.te import private
 from fp8guard.hooks.te.layers import WEIGHT, Layer
 from fp8guard.hooks.te.op_operands import OpPass
 from fp8guard.hooks.te.operands import AttentionPass, Operand, Pass, weights
 from fp8guard.hooks.te.private import Op
+from fp8guard.hooks.te.recompute import values_of
 
 
 def is_training_pass(module: torch.nn.Module) -> bool:
@@ -56,12 +57,13 @@ class Sampler:
         self._tracing, self._warn = tracing, warn
         self._wanted: dict[Any, list[Layer]] = {}
         self._tensors: Collection[int] = ()
+        self._weighed: Collection[int] = ()
         self._handles: dict[Any, RemovableHandle] = {}
         self._heard: set[Any] | None = None  # in a compiled model, the modules that still run in Python
         self._hook = untraced(self._on_forward, tracing)
 
-    def choose(self, layers: Iterable[Layer], tensors: Collection[int]) -> None:
-        self._wanted, self._tensors = {}, tensors
+    def choose(self, layers: Iterable[Layer], tensors: Collection[int], weighed: Collection[int]) -> None:
+        self._wanted, self._tensors, self._weighed = {}, tensors, weighed
         for layer in layers:
             self._wanted.setdefault(layer.caller, []).append(layer)
         if self._heard is not None:
@@ -135,6 +137,14 @@ class Sampler:
         again = (tensor - layer.first) % 3 == WEIGHT and tensor in self.findings.queue.seen
         return tensor in self._tensors and (not again or private.splits(layer.module))
 
+    def _weight_for(self, layer: Layer, tensor: int) -> torch.Tensor | None:
+        """The weight that an input meets, if the input is to be weighed."""
+        if tensor not in self._weighed:
+            return None
+        pieces = (values_of(each.values) for each in weights(layer) if each.tensor == tensor + WEIGHT)
+        whole = [piece for piece in pieces if piece is not None]
+        return torch.cat(whole) if len(whole) > 1 else next(iter(whole), None)
+
     def _queue_stored(self, layer: Layer, operand: Operand, state: private.Delayed, *, fp8: bool) -> None:
         queue, (direction, slot) = self.findings.queue, layer.slot(operand.tensor)
         if private.is_quantized(operand.values):
@@ -145,14 +155,15 @@ class Sampler:
         format = private.cast_format(layer.module, direction)
         if len(state.history) > 1 and operand.tensor not in queue.seen:
             queue.add_value("history_max", operand.tensor, state.history[1:, slot].amax())
-        queue.add(Sample(operand.tensor, pick(operand.values), state.scale[slot].clone(), format))
+        gains = pick_gains(operand.values, self._weight_for(layer, operand.tensor))
+        queue.add(Sample(operand.tensor, pick(operand.values), state.scale[slot].clone(), format, gains))
 
     def _queue_dynamic(self, layer: Layer, operand: Operand, quantizer: Any) -> None:
         queue, tensor = self.findings.queue, operand.tensor
         if private.is_quantized(operand.values):
             queue.add_amax(tensor, operand.values.dequantize())
         elif scaling := private.scaling(quantizer):
-            queue.add(DynamicSample.of(tensor, operand.values, scaling))
+            queue.add(DynamicSample.of(tensor, operand.values, scaling, self._weight_for(layer, tensor)))
         elif quantizer is not None:
             queue.add_amax(tensor, operand.values)
             self._warn(f"only amax is measured for casts by this {type(quantizer).__name__}")

@@ -6,6 +6,7 @@ Every layer writes its own fixed tensors on every pass. The guard reads those of
 import math
 from typing import Any
 
+import numpy as np
 import torch
 import torch._dynamo
 
@@ -38,13 +39,17 @@ def passed(slot: Array) -> bool:
     return bool(slot[_PASSED])
 
 
-def signals(slot: Array, scaling: Scaling) -> dict[str, float]:
+def signals(slot: Array, scaling: Scaling, by_channel: Array | None = None) -> dict[str, float]:
+    """`by_channel` are the gains of an input's channels."""
     if not slot[_WRITTEN]:
         return {}
+    gains = None if by_channel is None else by_channel[np.arange(ELEMENTS) * _PRIME % len(by_channel)]
     values, ends = slot[_HEAD : _HEAD + ELEMENTS], slot[_LEAST : _AMAX + 1]
     if scaling.tile == TENSOR:
-        return dynamic_statistics(values, None, ends, scaling, math.inf)
-    return dynamic_statistics(values, slot[_HEAD + ELEMENTS :], ends, scaling, float(slot[_BLOCK_SIZE]))
+        return dynamic_statistics(values, None, ends, scaling, math.inf, gains)
+    return dynamic_statistics(
+        values, slot[_HEAD + ELEMENTS :], ends, scaling, float(slot[_BLOCK_SIZE]), gains
+    )
 
 
 def write(

@@ -73,16 +73,28 @@ tests:
     input:
       amax: {heavy/input: 1x13, leapt/input: 1x10 1e4x3, mild/input: 1x13}
       underflow_fraction: {heavy/input: 0.7 _ 0.7, leapt/input: _x10 0.1 _ 0.1, mild/input: 0.1x13}
+      weighted_quantization_error: {heavy/input: 0.5 _ 0.5, leapt/input: _x10 0.2 _ 0.2, mild/input: 0.2x13}
       format_bits: {heavy/input: 8 _ 8, leapt/input: _x10 8 _ 8, mild/input: 8x13}
       block_size: {heavy/input: inf _ inf, leapt/input: _x10 inf _ inf, mild/input: infx13}
     expect:
       - {step: 2, rule: underflow, action: bf16, layers: heavy}
       - {step: 12, rule: underflow, action: bf16, layers: leapt}
 
+  - name: underflow that leaves the output sound is left alone
+    input:
+      amax: {gradual/input: 2000x12, leapt/input: 1x10 1e4x2}
+      underflow_fraction: {gradual/input: 0.9x12, leapt/input: 0x10 0.97x2}
+      quantization_error: {gradual/input: 0.04x12, leapt/input: 0.03x10 0.3x2}
+      weighted_quantization_error: {leapt/input: _x11 0.04}
+      format_bits: {gradual/input: 8x12, leapt/input: 8x12}
+      block_size: {gradual/input: infx12, leapt/input: infx12}
+    expect: []
+
   - name: block scales and NVFP4 are switched only when they no longer contain an outlier
     input:
       amax: {mx/input: 1x10 1e6x2, fp4/input: 1x10 1e6x2, erased/input: 1x10 1e9x2}
       underflow_fraction: {mx/input: 0x10 0.25x2, fp4/input: 0.7x12, erased/input: 0.1x10 0.99x2}
+      quantization_error: {mx/input: 0.2x12, fp4/input: 0.2x12, erased/input: 0.1x10 0.9x2}
       format_bits: {mx/input: 8x12, fp4/input: 4x12, erased/input: 4x12}
       block_size: {mx/input: 32x12, fp4/input: 16x12, erased/input: 16x12}
     expect: {step: 11, rule: underflow, action: bf16, layers: erased}

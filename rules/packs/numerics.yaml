@@ -12,6 +12,10 @@ let:
   mostly_zeroed: underflow_fraction > 0.95 or (underflow_fraction > 0.6 and format_bits == 8)
   # A smaller share counts after the amax has leapt, under one scale for all, which blurs the rest too.
   blurred_by_outlier: underflow_fraction > 0.08 and isinf(block_size) and amax > 100 * median(amax, 64)
+  # Rounding alone adds about 0.03 in FP8 and 0.1 in NVFP4. The plain error stands in where no weight is at hand.
+  most_cast_error: 0.15
+  cast_error: fallback(weighted_quantization_error, quantization_error)
+  output_is_spoilt: cast_error > most_cast_error and (format_bits == 8 or cast_error > 3 * most_cast_error)
 
 rules:
   # A bad batch is cured by dropping its update.
@@ -73,8 +77,9 @@ rules:
     escalate: {after: 4, within: 50, to: bf16}
 
   # The scale fits the amax, yet the rest is lost: an outlier that no scale can hold together with it.
+  # That alone does no harm, as long as the values that survive are the ones that make the output.
   - name: underflow
-    when: mostly_zeroed or blurred_by_outlier
+    when: (mostly_zeroed or blurred_by_outlier) and output_is_spoilt
     tensors: [input, weight]
     for: 2
     action: bf16

@@ -217,8 +217,33 @@ def test_every_kind_of_te_module_is_read(watching, name):
     missing = [
         tensor for tensor, x in zip(watch.tensors, seen.signals["kurtosis"], strict=True) if np.isnan(x)
     ]
-    assert missing == [("1", "input", "1"), ("1", "grad_output", "1")]
+    assert watch.unused == {"0.self_attention.core_attention"}
+    assert [tensor for tensor in missing if tensor[0] not in watch.unused] == [
+        ("1", "input", "1"),
+        ("1", "grad_output", "1"),
+    ]
     assert (seen.numerics.fp8_layers, seen.numerics.recipe) == (4, TE_RECIPES[name])
+
+
+@pytest.mark.parametrize("name", ["delayed", "current", "tensorwise", "compiled"])
+@pytest.mark.parametrize("ignored", [True, False])
+def test_the_weighted_error_is_that_of_the_output_and_follows_much_underflow(watching, name, ignored):
+    layer, context = layer_of("tensorwise" if name == "compiled" else name, 64)
+    watch, x = watching(layer), torch.randn(512, 64)
+    x[:, 3] = 3e5
+    layer.weight.data[:, 3] = 0 if ignored else 0.1
+    call, errors = torch.compile(layer, backend="aot_eager") if name == "compiled" else layer, []
+    for _ in range(3):
+        train(call, context, x)
+        watch.remember((seen := Seen(watch)).numerics)
+        watch.plan()
+        errors.append(seen("weighted_quantization_error", "input"))
+    with torch.no_grad(), context():
+        exact = x @ layer.weight.T
+        real = float((layer(x) - exact).norm() / exact.norm())
+    assert np.isnan(errors[0]) and seen("underflow_fraction", "input") > 0.4
+    assert seen("quantization_error", "input") < 0.01
+    assert errors[-1] == pytest.approx(real, abs=0.05) and (errors[-1] > 0.3) == ignored
 
 
 def test_an_outlier_hidden_in_one_token_of_a_fused_mlp_is_found(watching):

@@ -60,7 +60,8 @@ def test_every_tensor_of_a_transformer_layer_is_read_on_every_step(watching):
     for _ in range(3):
         train(model, data().view(8, 2, 32))
         seen = Seen(watch)
-        assert all((seen.numerics.signals[name] > 0).all() for name in ("amax", "scale", "overflow_ratio"))
+        cast = [layer in watch.layers for layer, _, _ in watch.tensors]
+        assert all(list(seen.signals[name] > 0) == cast for name in ("amax", "scale", "overflow_ratio"))
         watch.plan()
     assert seen("amax", "weight", "layernorm_mlp", "fc2") == model.layernorm_mlp.fc2_weight.abs().max()
 

@@ -29,7 +29,9 @@ def test_every_metric_in_the_catalogue_is_exported_and_passes_promtool(tmp_path)
         run.recorder.update(checkpoint_step=0, recipes={run.layers[0]: "mxfp8"})
         run.advance(10)
         run.fault("overflow")
-        checks = {name: np.zeros(len(run.tensors)) for name in CHECK_SIGNALS}
+        checks = {
+            name: np.zeros(len(run.tensors)) for name in (*CHECK_SIGNALS, "weighted_quantization_error")
+        }
         run.recorder.record(run.step, {}, checks, incident=False)
         run.recorder.flush()
         with serve_process(run.path, "--webhook-url", hook.url, env=fake.env) as daemon:

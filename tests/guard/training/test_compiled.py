@@ -59,7 +59,7 @@ def test_ten_compiled_blocks_share_one_graph_and_a_switch_adds_one(attach, run_d
     toy.optimizer.state.pop(toy.model.blocks[6].up.weight)
     scale[0] = 1e7
     toy.guarded(guard, 11)
-    assert interventions(run_dir)[:2] == [(7, "underflow", "bf16"), (11, "later", "fp8")]
+    assert interventions(run_dir)[:2] == [(8, "underflow", "bf16"), (11, "later", "fp8")]
     assert guard.bf16_layers == [] and counter.frame_count == 2
 
 

@@ -128,17 +128,17 @@ def test_replicas_look_at_different_layers_and_all_act_on_what_one_finds(tmp_pat
         toy = Toy(recipe=te_recipe("current"), model=lambda: Stack(te.Linear, 8), lr=1e-5)
         plant_outlier(toy.model.blocks[4].up, 1e6)
         with fp8guard.attach(toy.model, toy.optimizer, run_dir=tmp_path) as guard:
-            return [decision.actions for decision in toy.guarded(guard, 2)], guard.bf16_layers
+            return [decision.actions for decision in toy.guarded(guard, 3)], guard.bf16_layers
 
     # Alone, the first rank would reach that layer on the fifth step.
     for actions, layers in run_ranks(2, train):
-        assert actions == [(), ("bf16",)] and list(layers) == ["blocks.4.up"]
+        assert actions == [(), (), ("bf16",)] and list(layers) == ["blocks.4.up"]
 
 
 def turns_of(monkeypatch, steps, step_seconds, sampling_seconds, every=None):
     clock = types.SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
     monkeypatch.setattr(pace, "time", clock)
-    paced, turns = pace.Pace(every), []
+    paced, turns = pace.SamplingInterval(every), []
     for step in range(1, steps):
         clock.now += step_seconds + 60 * (step % 100 == 0)  # an evaluation
         if paced.is_turn(step):
@@ -175,7 +175,7 @@ def test_a_suspect_and_lost_fp8_do_not_wait_for_a_turn(attach, run_dir):
     guard = attach(toy, sample_every=1000)
     plant_outlier(toy.model.blocks[0].up, 1e6)
     toy.guarded(guard, 3)
-    assert interventions(run_dir) == [(1, "underflow", "bf16")]
+    assert interventions(run_dir) == [(2, "underflow", "bf16")]
     for _ in range(5):
         loss = toy.model(toy.batch(0)[0]).square().mean()
         loss.backward()
