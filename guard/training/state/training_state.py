@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
 from fp8guard.hooks.layers import Fp8Layers
@@ -102,6 +103,7 @@ class TrainingState:
         self._with_extra_state = {name: m for name, m in modules.items() if _has_extra_state(m)}
         self._modules = modules
         self._displaced: dict[tuple[str, torch.Size], torch.Tensor] = {}  # buffers that a graph may hold
+        self._first_storages: dict[str, StorageWeakRef] = {}
         self.integrity = Integrity()
         self.rule_bytes = 0
         """What the rules' windows can add to a snapshot."""
@@ -202,6 +204,8 @@ class TrainingState:
             "schedule": self._optimization.schedule_state(),
             "rng": rng.full_state(),
         }
+        for key in filter(lambda key: key.startswith(EXTRA), tensors):
+            self._has_stayed(key, tensors[key])
         return tensors, values
 
     def size(self) -> int:
@@ -254,14 +258,22 @@ class TrainingState:
             else:
                 overwrite(buffer, name, saved)
 
+    def _has_stayed(self, key: str, tensor: torch.Tensor) -> bool:
+        """Whether an object still has its first tensor, as a graph needs. A later one may be borrowed."""
+        if not is_plain(tensor):
+            return False
+        storage = StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
+        return bool(self._first_storages.setdefault(key, storage) == storage)
+
     def _restore_objects(self, saved: Mapping[str, Any], values: dict[str, Any], like: torch.Tensor) -> None:
         for name, owner in self._objects.items():
             if name not in values["objects"]:
                 continue
             now = _leaves(f"{EXTRA}{name}", owner)
 
-            if not getattr(owner, "restored_in_place", False):  # its tensors may be someone else's too
-                now = {key: leaf.clone() for key, leaf in now.items() if torch.is_tensor(leaf)}
+            if not getattr(owner, "restored_in_place", False):
+                tensors = {key: leaf for key, leaf in now.items() if torch.is_tensor(leaf)}
+                now = {key: t if self._has_stayed(key, t) else t.clone() for key, t in tensors.items()}
 
             def put_back(leaf: dict[str, Any], now: dict[str, Any] = now) -> Any:
                 return revive(leaf, saved, now.get(leaf.get("tensor", "")), like)

@@ -222,3 +222,13 @@ def test_selective_checkpointing_never_replays_a_sum_of_the_nan_tracer():
     plain = gradient()
     with contextlib.closing(NanTracer(model, [("0", "input", "")], 0, always=True)):
         assert torch.equal(gradient(), plain)
+
+
+def test_a_tensor_that_an_object_has_borrowed_is_not_overwritten(attach):
+    toy, average = job_of("torchao", "tensorwise"), Average()
+    rules = "rules:\n- {name: back, when: step == 2, action: rollback}\n"
+    guard = attach(toy, rules, snapshot_every=100, state={"average": average})
+    toy.guarded(guard, 2)
+    average.value = borrowed = torch.ones(4)
+    toy.guarded(guard, 1)
+    assert borrowed.all() and not average.value.any()
