@@ -1,8 +1,8 @@
 """Does the guard leave healthy training alone?
 
 Every kind in workloads.py runs in enforce mode, with and without `replay`. A run must not be stopped, have
-its learning rate changed or fail a check of its layers. It may lose 1% of its updates and alert in 3
-stretches of 20 steps, with 8 more updates and one more stretch for each change of data.
+its learning rate changed or its attention clipped, or fail a check of its layers. It may lose 1% of its
+updates and alert in 3 stretches of 20 steps, with 8 more updates and one more stretch for each change.
 The exit code is 1 if a run misses a bound.
 """
 
@@ -113,7 +113,9 @@ def train_guarded(kind, seed, replay, run_dir, **options):
         lost=STEPS - workload.updates(),
         alerts=len({step // STRETCH for step in alerted}),
         rate_changed=any(line["action"] == "lr" for line in journal),
-        findings={line["rule"] for line in journal if "finding" in line},
+        findings={
+            line["rule"] for line in journal if "finding" in line or line["action"] == "clip-attention"
+        },
         stopped_at=stopped_at,
     )
 

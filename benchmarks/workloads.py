@@ -336,6 +336,35 @@ def sgd_momentum():
     return Workload(task.model, optimizer, lambda _: task.batch(24), goal=0.5, scheduler=scheduler)
 
 
+class Lookup(nn.Module):
+    """One layer of attention over pairs of a key and a value. The last token asks for the value of its key."""
+
+    def __init__(self, width=32):
+        super().__init__()
+        self.keys, self.values = nn.Embedding(WORDS, width), nn.Embedding(WORDS + 1, width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, WORDS)
+        self.qkv.weight.data[: 2 * width].view(2, 2, -1, width)[:, 0] *= 12  # for logits above 100
+
+    def forward(self, keys, values):
+        x = F.layer_norm(self.keys(keys) + self.values(values), [self.out.in_features])
+        heads = self.qkv(x).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        return self.out(F.scaled_dot_product_attention(*heads, is_causal=True)[:, :, -1].flatten(1))
+
+
+@kind
+def sharp_attention():
+    """One head has large logits from the start. The other's grow tenfold as it learns to pick one token."""
+    model = Lookup()
+
+    def draw(_):
+        keys, values = torch.rand(32, WORDS).argsort(1)[:, :9], torch.randint(WORDS, (32, 9))
+        asked = torch.arange(32), torch.randint(8, (32,))
+        keys[:, 8], values[:, 8] = keys[asked], WORDS
+        return lambda: F.cross_entropy(model(keys, values), values[asked])
+
+    return Workload(model, adam(model, 5e-3), draw, goal=0.3)
+
+
 # Other objectives.
 
 
