@@ -1,9 +1,10 @@
 """Does the guard leave real fine-tuning alone, and still save it when its weights are ruined?
 
 Each job trains distilgpt2 with Transformer Engine layers in FP8, under the default rules and snapshot
-interval. Its healthy run must learn, and be neither stopped nor rolled back. In its ruined run the trained
-matrices are shuffled part-way; that run must be rolled back, and end near the healthy one on held-out data.
-The exit code is 1 on a miss. Needs requirements/benchmarks.txt, and downloads 350 MB once.
+interval. Its healthy run must learn, and not be stopped, rolled back or have its attention clipped. In its
+ruined run the trained matrices are shuffled part-way; that run must be rolled back, and end near the healthy
+one on held-out data. Two jobs train all layers, of distilgpt2 and of SmolLM2-135M, and have no ruined run.
+The exit code is 1 on a miss. Needs requirements/benchmarks.txt, and downloads 620 MB once.
 """
 
 import argparse
@@ -76,6 +77,7 @@ def train(name, ruined, args, scratch):
         misses += ruin_misses(job, run, rollbacks)
     else:
         misses += ["rolled back"] if rollbacks else []
+        misses += ["attention clipped"] if any(line["action"] == "clip-attention" for line in events) else []
         misses += [] if figures[job.learns] < before[job.learns] else ["did not learn"]
     alerts = sum(line.get("count", 1) for line in events if line["action"] == "alert")
     return Outcome(job.steps - job.updates(), alerts, rollbacks, figures, job.margins, misses, before)
@@ -98,6 +100,8 @@ def run_twins(name, args, scratch):
     """The ruined run starts afresh: the guard's threads would not survive a fork of the healthy one."""
     healthy = quietly(args.verbose, train, name, False, args, scratch)
     print_row(name, "healthy", healthy, "at first", healthy.before)
+    if not healthy.margins:
+        return (healthy,)
     ruined = quietly(args.verbose, train, name, True, args, scratch)
     for key, margin in ruined.margins.items():
         if not ruined.figures[key] <= healthy.figures[key] + margin:

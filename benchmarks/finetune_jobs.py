@@ -1,9 +1,12 @@
 """The jobs of finetune.py. Each trains under a guard, and measures its model on data that it never saw."""
 
 import functools
+import json
+import os
 
 import torch
 from pretrained import (
+    LLAMA,
     code,
     held_out_loss,
     load_fp8_model,
@@ -26,16 +29,16 @@ import trl
 
 class Job:
     steps: int
-    ruin_step: int
+    ruin_step: int | None  # None if it has no ruined run
     # How much worse than the healthy run a ruined one may end, for each figure. Lower figures are better.
     margins: dict[str, float]
     # The figure that a healthy run must lower.
     learns: str
 
-    def __init__(self, seed, folder):
+    def __init__(self, seed, folder, **how):
         transformers.set_seed(seed)
         self.seed, self.folder = seed, folder
-        self.tokenizer, self.model = load_tokenizer(folder), load_fp8_model(folder)
+        self.tokenizer, self.model = load_tokenizer(folder), load_fp8_model(folder, **how)
 
     def updates(self):
         """The optimizer's own count, which a skip holds and a rollback turns back."""
@@ -67,6 +70,36 @@ class CodeToProse(Job):
                 loss = compute()
                 loss.backward()
                 guard.step(loss, replay=compute if self.replay else None)
+
+    def measure(self):
+        return {"prose loss": held_out_loss(self.model, self.held_out)}
+
+
+class AllLayers(Job):
+    """Every layer trains. Pretrained attention has large logits from the start, and must not be clipped."""
+
+    steps, ruin_step = 30, None
+    margins, learns = {}, "prose loss"
+
+    def __init__(self, seed, folder, source=None):
+        super().__init__(seed, source or folder, all_train=True)
+        tokens = rows(self.tokenizer, prose(), 32, seed)
+        self.held_out, self.batches = tokens[:8], tokens[8:].split(2)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-4, fused=True)
+
+    def train(self, ruined, run_dir, rules, **options):
+        self.model.train()
+        # A rule that is always pending has every layer's logits sampled on every step. So the rule that
+        # starts the clip gets as many looks as in a run of thousands of steps.
+        look = {"name": "look", "when": "layer_attention_logit > 0", "for": 1000, "action": "alert"}
+        run_dir.mkdir(parents=True)
+        extends = os.path.abspath(rules) if rules and os.path.exists(rules) else rules or "default"
+        (path := run_dir / "rules.yaml").write_text(json.dumps({"extends": extends, "rules": [look]}))
+        options |= {"run_dir": run_dir, "rules": path, "snapshot_every": 0}  # they would take gigabytes
+        with fp8guard.attach(self.model, self.optimizer, clip_grad_norm=1.0, **options) as guard:
+            for batch in self.batches[: self.steps]:
+                (loss := next_token_loss(self.model, batch)).backward()
+                guard.step(loss)
 
     def measure(self):
         return {"prose loss": held_out_loss(self.model, self.held_out)}
@@ -207,6 +240,8 @@ JOBS = {
     "prose-replay": functools.partial(CodeToProse, replay=True),
     "dpo": functools.partial(Dpo, replay=True),
     "grpo": functools.partial(Grpo, beta=0.04),
+    "all-gpt2": AllLayers,
+    "all-llama": functools.partial(AllLayers, source=LLAMA),
 }
 # These run only when named.
 EXTRA_JOBS = {

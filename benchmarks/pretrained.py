@@ -21,6 +21,8 @@ from transformer_engine.common.recipe import DelayedScaling  # noqa: E402
 
 NAME = "distilbert/distilgpt2"
 FP8_LAYERS = ("attn.c_attn", "attn.c_proj", "mlp.c_proj")
+LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LLAMA_FP8_LAYERS = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.o_proj")
 
 
 def save_model(folder):
@@ -61,18 +63,21 @@ def load_model(source):
     return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
 
 
-def load_fp8_model(folder):
-    """Only the last block trains, and only it has FP8 layers, so that one core can take a step quickly."""
-    model = load_model(folder).requires_grad_(False)
-    block = model.transformer.h[-1].requires_grad_(True)
-    for name in FP8_LAYERS:
+def load_fp8_model(source, *, all_train=False):
+    """Only the last block has FP8 layers, and by default only it trains, so that one core is quick enough."""
+    model = load_model(source).requires_grad_(all_train)
+    is_gpt2 = hasattr(model.base_model, "h")
+    block = (model.base_model.h if is_gpt2 else model.base_model.layers)[-1].requires_grad_(True)
+    for name in FP8_LAYERS if is_gpt2 else LLAMA_FP8_LAYERS:
         old = block.get_submodule(name)
-        new = te.Linear(*old.weight.shape, params_dtype=torch.float32)
+        weight = old.weight.T if is_gpt2 else old.weight  # GPT-2 stores its matrices transposed
+        new = te.Linear(*weight.T.shape, bias=old.bias is not None, params_dtype=torch.float32)
         with torch.no_grad():
-            new.weight.copy_(old.weight.T)  # GPT-2 stores its matrices transposed
-            new.bias.copy_(old.bias)
+            new.weight.copy_(weight)
+            if old.bias is not None:
+                new.bias.copy_(old.bias)
         block.set_submodule(name, new)
-    forward, recipe = model.transformer.forward, DelayedScaling()
+    forward, recipe = model.base_model.forward, DelayedScaling()
 
     def fp8_forward(*args, **kwargs):
         # Generation feeds one token a row, which FP8's shape rules do not allow.
@@ -80,7 +85,7 @@ def load_fp8_model(folder):
         with te.autocast(enabled=model.training and not generating, recipe=recipe):
             return forward(*args, **kwargs)
 
-    model.transformer.forward = fp8_forward
+    model.base_model.forward = fp8_forward
     return model
 
 
