@@ -44,6 +44,7 @@ def plan(gpus: int) -> list[Stage]:
             for mode in MEGATRON_GRAPHS
         ),
         *(Stage(path.stem.removeprefix("test_"), 300, tests(str(path), "-m", "gpu")) for path in marked),
+        Stage("failures", 600, ["benchmarks/failures.py", *(() if gpus else ("--tiny",))]),
         Stage("comparison", 400, [*step_time, "--rounds=6"]),
         Stage("faults", 540, faults if gpus else [*faults, "--faults", "weight-flip"]),
     ]
