@@ -337,7 +337,7 @@ def sgd_momentum():
 
 
 class Lookup(nn.Module):
-    """One layer of attention over pairs of a key and a value. The last token asks for the value of its key."""
+    """One layer of attention over pairs of a key and a value. The last token asks for one key's value."""
 
     def __init__(self, width=32):
         super().__init__()
