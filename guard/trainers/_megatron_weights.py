@@ -32,7 +32,7 @@ def master_shards(wrappers: list[Any]) -> dict[int, tuple[torch.Tensor, int]]:
 
 
 def weight_copies(chunks: list[Any], wrappers: list[Any], gather: Any) -> MegatronCopies:
-    config = getattr(chunks[0], "ddp_config", None)
+    config: Any = getattr(chunks[0], "ddp_config", None)
     if hasattr(chunks[0], "param_and_grad_buffer"):
         return _FsdpBuffers([chunk.module for chunk in chunks])
     if getattr(config, "megatron_fsdp_version", 1) == 2 and config.use_megatron_fsdp:

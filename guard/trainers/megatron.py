@@ -1,6 +1,7 @@
 """Guard a Megatron Core training loop."""
 
 import copy
+import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator
@@ -29,6 +30,13 @@ def attach(model: Any, optimizer: Any, *, scheduler: Any = None, **options: Any)
     `model` is the chunk or the list of chunks that the optimizer was made for, and `scheduler` the
     `OptimizerParamScheduler`. The options are those of `fp8guard.attach`.
     """
+    return attach_to(model, optimizer, scheduler, options, [])
+
+
+def attach_to(
+    model: Any, optimizer: Any, scheduler: Any, options: dict[str, Any], switches: list[tuple[Any, str]]
+) -> TrainerGuard:
+    """`switches` are the attributes, each with its owner, that turn on the loop's own checks for NaN."""
     if not isinstance(optimizer, MegatronOptimizer):
         raise OptionError(
             f"attach takes what get_megatron_optimizer returns, not a {type(optimizer).__name__}. "
@@ -55,12 +63,32 @@ def attach(model: Any, optimizer: Any, *, scheduler: Any = None, **options: Any)
     guard = attach_guard(_named_stages(chunks), [each.optimizer for each in wrappers], options)
     _Steps(guard, chunks, optimizer, schedule, _Losses(guard, chunks))
     copies.follow(guard.patches, optimizer)
-    if any(getattr(getattr(c, "ddp_config", None), "check_for_nan_in_grad", False) for c in chunks):
-        guard.warn(
-            "check_for_nan_in_grad ends the job before the guard can drop a NaN step. Turn it off "
-            "(in Megatron-LM: --no-check-for-nan-in-loss-and-grad)"
-        )
+    switches = [*switches, *((getattr(c, "ddp_config", None), "check_for_nan_in_grad") for c in chunks)]
+    if options.get("mode") != "observe":
+        _take_over_nan_checks(guard, [each for each in switches if getattr(*each, False)])
     return guard
+
+
+def _take_over_nan_checks(guard: TrainerGuard, switches: list[tuple[Any, str]]) -> None:
+    """Megatron's own checks end the job before the verdict. This one comes after it."""
+    if not switches:
+        return
+    names = " and ".join(dict.fromkeys(name for _, name in switches))
+
+    def judge(original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+        allowed = original(*args, **kwargs)
+        if allowed and guard.pending is not None and guard.pending.signals.get("nonfinite"):
+            raise GuardError(
+                f"Step {guard.steps} has a NaN or Inf loss or gradient, and no rule dropped it. Enforce a "
+                f"rule on `nonfinite`, or turn off {names} to let it land."
+            )
+        return allowed
+
+    for owner, name in switches:
+        setattr(owner, name, False)
+        guard.patches.on_undo(functools.partial(setattr, owner, name, True))
+    guard.patches.wrap(guard, "judge", judge)
+    guard.warn(f"the guard takes over {names}, so that a step with a NaN is dropped and the job goes on")
 
 
 def _wrappers(optimizer: Any) -> Iterator[Any]:

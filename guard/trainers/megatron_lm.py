@@ -68,14 +68,8 @@ class Pretraining:
         args = self._training.get_args()
         run_dir = settings.run_dir_under(args.save or args.tensorboard_dir)
         options = settings.placed(self._options, run_dir, getattr(args, "wandb_exp_name", None))
-        checked = args.check_for_nan_in_loss_and_grad and options.get("mode") != "observe"
-        if checked:
-            args.check_for_nan_in_loss_and_grad = False
-            for chunk in model:
-                chunk.ddp_config.check_for_nan_in_grad = False
-        guard = trainers.megatron.attach(model, optimizer, scheduler=scheduler, **options)
-        if checked:
-            _take_over_nan_check(guard)
+        switches = [(args, "check_for_nan_in_loss_and_grad")]
+        guard = trainers.megatron.attach_to(model, optimizer, scheduler, options, switches)
         if args.iteration:
             self._resume(guard)
         return guard
@@ -180,28 +174,9 @@ def _as_tensor(data: bytes) -> Any:
 
 
 def _read_stages(folder: str) -> Any:
-    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+    from torch.distributed.checkpoint.state_dict_loader import load
 
     wanted = {_KEY: None}
-    planner = checkpoint.DefaultLoadPlanner(allow_partial_load=True)
-    checkpoint.load(wanted, checkpoint_id=folder, planner=planner, no_dist=True)
+    load(wanted, checkpoint_id=folder, planner=DefaultLoadPlanner(allow_partial_load=True), no_dist=True)
     return wanted[_KEY]
-
-
-def _take_over_nan_check(guard: "TrainerGuard") -> None:
-    """Megatron's own check ends the job before the verdict. This one comes after it."""
-
-    def judge(original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
-        allowed = original(*args, **kwargs)
-        signals = guard.pending.signals if guard.pending else {}
-        if allowed and signals.get("nonfinite"):
-            raise GuardError(
-                f"Step {guard.steps} has a NaN or Inf loss or gradient, and no rule dropped it. Enforce a "
-                "rule on `nonfinite`, or pass --no-check-for-nan-in-loss-and-grad to let it land."
-            )
-        return allowed
-
-    guard.patches.wrap(guard, "judge", judge)
-    guard.warn(
-        "the guard takes over Megatron's check for NaN, so that such a step is dropped and the job goes on"
-    )

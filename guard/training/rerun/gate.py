@@ -161,5 +161,5 @@ def _reset_schedules(error: Exception) -> None:
 
 def _group(argument: Any) -> Any:
     if isinstance(argument, str):
-        return dist.distributed_c10d._resolve_process_group(argument)
+        return next(group for group in dist.distributed_c10d._world.pg_map if group.group_name == argument)
     return dist.ProcessGroup.unbox(argument)

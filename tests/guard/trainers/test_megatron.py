@@ -42,7 +42,8 @@ def test_a_loss_on_the_last_stage_alone_moves_every_stage(runs):
     assert {"stage0.task.first", "stage1.task.first"} <= set(runs.reader().layers())
 
 
-def test_megatrons_own_fatal_check_is_pointed_out(runs):
-    runs.train(0, how={"check_for_nan_in_grad": True})
+def test_megatrons_own_fatal_check_is_taken_over(runs):
+    runs.train(3, faults={1: "nan"}, how={"check_for_nan_in_grad": True})
 
+    assert interventions(runs.run_dir) == [(1, "nonfinite", "skip")] and runs.status() == "finished"
     assert any("check_for_nan_in_grad" in event["message"] for event in journal(runs.run_dir))
