@@ -79,6 +79,10 @@ class Fp8Layers:
         return tuple(self._adapters)
 
     @property
+    def attention_in_fp8(self) -> set[str]:
+        return self.attention - self.unused - self._switched
+
+    @property
     def sampled(self) -> set[str]:
         return {self.tensors[index][0] for index in self._chosen}
 

@@ -14,6 +14,12 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return shard
 
 
+def dequantized(value: Any) -> Any:
+    """The values of a quantized tensor, such as TE's, and anything else itself."""
+    own = getattr(type(value), "dequantize", torch.Tensor.dequantize) is not torch.Tensor.dequantize
+    return value.dequantize() if own else value
+
+
 def plain_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     """Map a suffix to each plain tensor inside: a DTensor's local shard, an FP8 weight's bytes and scale."""
     if type(tensor) in (torch.Tensor, torch.nn.Parameter):

@@ -129,6 +129,8 @@ _SIGNALS = (
     Signal("overflow", "run", "1 if any tensor's `overflow_ratio` is above 1, else 0.",
            per_rank=True, spreads=True, user_may_log=True),
     Signal("fp8_layers", "run", "Layers that ran in FP8 this step.", per_rank=True),
+    Signal("fp8_attention", "run", "1 once attention has run in FP8, which makes it a layer. Else missing.",
+           per_rank=True),
     Signal("bf16_layers", "run", "Layers that the guard keeps out of FP8."),
     Signal("bf16_age", "run", "Steps since the last switch to BF16, if the loss was healthy before it.",
            advice="The model has come to rely on FP8's clipping. Leave these layers out of the bf16 rules.",
@@ -225,6 +227,9 @@ _SIGNALS = (
            "Relative error that an input's cast adds to the output. Given only after much underflow.",
            sampled=True, advice=OUTLIER,
            symptom="Values rounded to zero, which spoilt the output"),
+    Signal("fp8_attention_logit", "tensor", "Largest logit of attention that runs in FP8, under that layer.",
+           sampled=True, symptom="The logits grew too large for FP8",
+           advice="Normalise the queries and keys, lower the learning rate, or set fp8_dpa=False."),
     Signal("kurtosis", "tensor", "Kurtosis of the elements. Outliers raise it.", sampled=True,
            advice="Outliers are growing in this layer. Consider block scales or BF16 for it before they "
            "crowd out its other values.",

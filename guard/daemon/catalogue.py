@@ -15,7 +15,7 @@ THROTTLE_REASONS = ("power_cap", "hardware_slowdown", "thermal", "power_brake")
 # These describe the format, or are worked out from the others for the rules' sake.
 _NOT_CHARTED = {
     *("next_overflow_ratio", "range_bits", "next_range_bits", "history_max"),
-    *("format_bits", "block_size", "scale_mismatch", "nonfinite_scale"),
+    *("format_bits", "block_size", "scale_mismatch", "nonfinite_scale", "fp8_attention_logit"),
 }
 LAYER_SIGNALS = tuple(
     name for name, signal in SIGNALS.items() if signal.scope == "tensor" and name not in _NOT_CHARTED

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fp8guard.hooks.storage import dequantized
 from fp8guard.hooks.te import attention, private, stored_weights
 from fp8guard.hooks.te.layers import Layer
 from fp8guard.hooks.te.private import Op
@@ -19,11 +20,6 @@ def _overlap(module: Any, recipe: Any) -> AbstractContextManager[None]:
     if recipe is None and private.has_plain_userbuffers():
         return contextlib.nullcontext()
     return private.without_overlap(module)
-
-
-def _plain(value: Any) -> Any:
-    """A module outside FP8 cannot read the FP8 output of another."""
-    return value.dequantize() if private.is_quantized(value) else value
 
 
 class Switch:
@@ -82,8 +78,11 @@ class Switch:
         contexts: list[AbstractContextManager[Any]] = [private.autocast(recipe), _overlap(module, recipe)]
         if safer is not None:
             contexts.append(private.swapped(module, safer.casts))
-        if recipe is None:
-            args, kwargs = tuple(map(_plain, args)), {name: _plain(each) for name, each in kwargs.items()}
+        if recipe is None:  # it could not read the FP8 output of another module
+            args, kwargs = (
+                tuple(map(dequantized, args)),
+                {name: dequantized(each) for name, each in kwargs.items()},
+            )
             contexts.append(private.shadowed(module, stored_weights.dequantized(module)))
         with ExitStack() as stack:
             for context in contexts:

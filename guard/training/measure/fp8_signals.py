@@ -41,6 +41,8 @@ class Fp8Checks:
         found = {"fp8_layers": float(numerics.fp8_layers), "scales_frozen": float(numerics.scales_frozen)}
         if not self._fp8.layers:
             return found
+        if not self._fp8.attention <= self._fp8.unused:
+            found["fp8_attention"] = 1.0
         self._look_for_graphs(numerics)
         silent = not numerics.hooks_fired and not self._graphed
         inactive = numerics.hooks_fired and not numerics.fp8_layers

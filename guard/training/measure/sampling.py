@@ -46,5 +46,6 @@ class Sampling:
             sweep=search,
             listen_to_all=self._checks.doubts_samples,
         )
+        self._layer_checks.follow_fp8_attention(self._fp8.attention_in_fp8, self._fp8.sampled)
         pending = self._engine.pending(_IN_TURN)
         self._layer_checks.plan(step, pending, self._pace.turns if turn else None, self._start)

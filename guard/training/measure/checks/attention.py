@@ -57,6 +57,8 @@ class AttentionCheck:
         self._hooks, self._readings, self._warn = hooks, readings, warn
         self.first_logits: dict[str, list[float]] = {}
         """By layer, each head's largest logit when the layer was first seen."""
+        self.in_fp8: dict[torch.nn.Module | None, int] = {}
+        """The cores that run in FP8, each with the tensor under which its logits are reported as well."""
         self._misses: dict[Attention, int] = {}
         self._waiting: set[Attention] = set()
         self._entered: dict[int, contextlib.ExitStack] = {}  # by thread, as torch keeps its modes
@@ -100,6 +102,8 @@ class AttentionCheck:
         tensor, layer = attention.matrix.tensor, attention.matrix.layer
         logit = scores.largest(_QUERY_TOKENS, _KEY_TOKENS).amax()
         self._readings.add_value(tensor, "layer_attention_logit", logit)
+        if attention.core in self.in_fp8:
+            self._readings.add_value(self.in_fp8[attention.core], "fp8_attention_logit", logit)
         if layer not in self.first_logits:
             self._readings.add(tensor, functools.partial(self._note_first, layer), heads=head_logits(scores))
 

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import gc
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from fp8guard.hooks.compilation import Tracing, untraced
 from fp8guard.hooks.names import unwrapped
 from fp8guard.hooks.samples import unnoticed
 from fp8guard.training.measure.checks.calls import Call, eager_forward, is_graphed, pre_hooks_from
+from fp8guard.training.measure.checks.logits import Attention, named_by_forward
 
 # Megatron's layers pass their arguments to this method on every call, before a graph can skip their hooks.
 _MEGATRON_SWITCH = "_should_call_local_cudagraph"
@@ -28,11 +30,23 @@ def _is_megatron_graph(module: Any) -> bool:
     return [each for each in module.modules() if hasattr(type(each), _MEGATRON_SWITCH)] == [module]
 
 
+def _is_traced(function: Any) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable") and not hasattr(function, "_torchdynamo_disable")
+
+
 def _is_compiled(module: torch.nn.Module) -> bool:
-    forward = vars(module).get("forward") or vars(type(module)).get("forward")
-    traced = hasattr(forward, "_torchdynamo_orig_callable") and not hasattr(forward, "_torchdynamo_disable")
+    traced = _is_traced(vars(module).get("forward") or vars(type(module)).get("forward"))
     is_te = type(module).__module__.startswith("transformer_engine.")
     return (traced and not is_te) or isinstance(module, OptimizedModule) or bool(module._compiled_call_impl)
+
+
+def _calls_compiled(module: torch.nn.Module) -> bool:
+    for each in module.modules():
+        if not type(each).__module__.startswith(("transformer_engine.", "torch.nn.")):
+            values = (*vars(each).values(), *(value for _, value in named_by_forward(type(each))))
+            if any(map(_is_traced, filter(inspect.isfunction, values))):
+                return True
+    return any(map(_is_compiled, module.modules()))
 
 
 def _is_sharded(module: Any) -> bool:
@@ -64,18 +78,22 @@ class Entries:
         self._outer: set[torch.nn.Module] = set()  # entries that hold other entries
         self._shards: dict[torch.nn.Module, Any] = {}
         self._whole: set[torch.nn.Module] = set()
+        self._partly_compiled: set[torch.nn.Module] = set()
 
-    def find(self) -> None:
+    def find(self, attentions: Iterable[Attention]) -> None:
         """After a pass, since a model is often compiled or captured after attach."""
         self._root = _as_called(self._model) if self._root is None else self._root
         self.of, self.graphed = {}, set()
+        # Attention without a known core is seen through a function mode, which would cost a compile too.
+        coreless = (each.module for each in attentions if each.core is None)
+        self._partly_compiled = set(filter(_calls_compiled, coreless))
         self._visit(self._root, None, None)
 
     def _visit(self, module: torch.nn.Module, entry: torch.nn.Module | None, shard: Any) -> None:
         if entry is None:
             if is_graphed(module) or _is_megatron_graph(module):
                 self.graphed.add(entry := module)
-            elif _is_compiled(module):
+            elif _is_compiled(module) or module in self._partly_compiled:
                 entry = module
         elif entry not in self.graphed and _is_sharded(module):
             self._outer.add(entry)

@@ -1,13 +1,14 @@
 """Run all checks on the few matrices whose turn it is."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from fp8guard.hooks.inert import InertInCopies
-from fp8guard.hooks.protocol import Array, TensorId
+from fp8guard.hooks.names import named_modules
+from fp8guard.hooks.protocol import ATTENTION_PARTS, Array, TensorId, attention_among
 from fp8guard.hooks.samples import unnoticed
 from fp8guard.hooks.stopwatch import SAMPLING
 from fp8guard.hooks.transfer import Transfer
@@ -65,6 +66,13 @@ class LayerChecks:
         self._lasting_hooks = StepHooks(warn)
         self._te_outputs = OutputCheck(tensors, self._lasting_hooks, readings)
 
+        modules = dict(named_modules(model))
+        self._cores = {
+            name: (modules[name], fp8_tensors.index((name, "input", ATTENTION_PARTS[0])))
+            for name in attention_among(fp8_tensors)
+        }
+        self._sampled_cores: set[torch.nn.Module] = set()
+
         self._steps = 0
         self._chosen: list[Matrix] = []
         self._slots: dict[int, Slot] = {}
@@ -91,6 +99,11 @@ class LayerChecks:
         """The guard has changed weights itself, which must not count as the optimizer's doing."""
         self._updates.forget()
 
+    def follow_fp8_attention(self, in_fp8: Collection[str], sampled: Collection[str]) -> None:
+        """Before `plan`. The logits of such attention are also measured whenever its casts are sampled."""
+        self.attention.in_fp8 = dict(self._cores[name] for name in in_fp8)
+        self._sampled_cores = {self._cores[name][0] for name in in_fp8 if name in sampled}
+
     def plan(self, step: int, pending: Iterable[int], turn: int | None, start: float) -> None:
         pending = set(pending)
         # A load checks all layers and reports a step later. No layer takes its turn before that report.
@@ -102,17 +115,21 @@ class LayerChecks:
             suspects = (matrix for matrix in self._chosen if pending)
             self._repeats.plan(step, self._chosen, suspects, first=first)
         # In a compiled model, a hook that comes and goes would cost a compile each time.
-        if (self._chosen or first) and not self._hooks.tracing.happened:
+        if (self._chosen or first or self._sampled_cores) and not self._hooks.tracing.happened:
             seen = dict.fromkeys(matrix for matrix in self._chosen if matrix.module not in hidden)
             with unnoticed(self._model, self._warn):
                 for check in (self._outputs, self._gradients, self._experts):
                     check.watch(list(seen))
-                chosen_attention = (each for each in self.attentions if first or each.matrix in seen)
+                chosen_attention = (
+                    each
+                    for each in self.attentions
+                    if first or each.matrix in seen or each.core in self._sampled_cores
+                )
                 self.attention.watch(each for each in chosen_attention if each.module not in hidden)
 
     def _find_entries(self) -> None:
         before = self.entries.of
-        self.entries.find()
+        self.entries.find(self.attentions)
         if self.entries.of != before:
             self._hooks.tracing.happened = False
             self._repeats.assign(self.attentions, self.matrices)
@@ -126,8 +143,6 @@ class LayerChecks:
         self._steps += 1
         if self._steps.bit_count() == 1:  # on the same steps on every rank
             self._find_entries()
-        if self._steps == 1 and (warning := setup.fp8_attention_warning(self._model)):
-            self._warn(warning)
         if self._parameters is not (parameters := self._optimization.parameters):
             self._parameters = parameters
             self._slots = {id(slot.parameter): slot for slot in self._optimization.slots()}

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from fp8guard.hooks.names import named_modules
 from fp8guard.hooks.products import is_plain
 from fp8guard.hooks.samples import spread
+from fp8guard.hooks.storage import dequantized
 from fp8guard.training.measure.checks.matrices import Matrix
 
 _QUERIES = re.compile(r"(^|_)(w?q|w?qkv|query|c_attn|in_proj)(_|$)", re.IGNORECASE)
@@ -41,16 +42,22 @@ class Attention:
     core: torch.nn.Module | None  # the module that is given the queries and keys, if a known one is
 
 
-def _calls_sdpa(function: Any, kind: type, depth: int = 2) -> bool:
-    """Whether its code names that function, under any alias, or a function or method that does."""
-    if not inspect.isfunction(function := inspect.unwrap(function)):
-        return function is _SDPA
-    names = function.__code__.co_names
-    named = (inspect.getattr_static(kind, name, function.__globals__.get(name)) for name in names)
-    return _SDPA.__name__ in names or any(
-        each is _SDPA or (depth > 0 and inspect.isfunction(each) and _calls_sdpa(each, kind, depth - 1))
-        for each in named
-    )
+def _named(function: Any, kind: type, depth: int = 2) -> Iterator[tuple[str, Any]]:
+    """The names in its code, and in that of the functions and methods that it names, with their values."""
+    if inspect.isfunction(function := inspect.unwrap(function)):
+        for name in function.__code__.co_names:
+            value = inspect.getattr_static(kind, name, function.__globals__.get(name))
+            yield name, value
+            if depth > 0 and inspect.isfunction(value):
+                yield from _named(value, kind, depth - 1)
+
+
+def named_by_forward(kind: type) -> Iterator[tuple[str, Any]]:
+    return _named(inspect.getattr_static(kind, "forward"), kind)
+
+
+def _calls_sdpa(kind: type) -> bool:
+    return any(name == _SDPA.__name__ or value is _SDPA for name, value in named_by_forward(kind))
 
 
 def find_attention(model: torch.nn.Module, matrices: Sequence[Matrix]) -> list[Attention]:
@@ -58,7 +65,7 @@ def find_attention(model: torch.nn.Module, matrices: Sequence[Matrix]) -> list[A
     first = {matrix.module: matrix for matrix in reversed(matrices)}
     modules = [module for _, module in named_modules(model)]
     kinds = {kind for kind in set(map(type, modules)) if kind.__module__ != "torch.nn.modules.module"}
-    kinds = {kind for kind in kinds if _calls_sdpa(inspect.getattr_static(kind, "forward"), kind)}
+    kinds = {kind for kind in kinds if _calls_sdpa(kind)}
 
     def is_core(module: torch.nn.Module) -> bool:
         return is_attention_core(module) or _is_titan_core(module)
@@ -125,15 +132,15 @@ def _scores(query: Any, key: Any, **rest: Any) -> Scores | None:
 
 
 def core_scores(core: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Scores | None:
-    query: Any = args[0] if args else kwargs.get("query_layer")
-    key: Any = args[1] if len(args) > 1 else kwargs.get("key_layer")
+    query = dequantized(args[0] if args else kwargs.get("query_layer"))  # they arrive in FP8 under `fp8_mha`
+    key = dequantized(args[1] if len(args) > 1 else kwargs.get("key_layer"))
     if _is_titan_core(core):
         return _scores(query.transpose(0, 1), key.transpose(0, 1), scale=kwargs.get("scale"), causal=True)
     axis = kwargs.get("qkv_interleave_dim", -3)
     if (packed := kwargs.get("qkv_layer")) is not None:
-        query, key, _ = packed.unbind(axis)
+        query, key, _ = dequantized(packed).unbind(axis)
     elif (packed := kwargs.get("kv_layer")) is not None:
-        key = packed.select(axis, 0)
+        key = dequantized(packed).select(axis, 0)
     packing = kwargs.get("packed_seq_params")  # Megatron's
     layout = kwargs.get("qkv_format") or getattr(packing or core, "qkv_format", None) or "sbhd"
     order = {"sbhd": (1, 2, 0, 3), "bshd": (0, 2, 1, 3), "thd": (1, 0, 2)}.get(layout)

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
-from fp8guard.hooks.names import clean, named_modules, unwrapped
+from fp8guard.hooks.names import clean, unwrapped
 from fp8guard.hooks.products import is_plain
 from fp8guard.hooks.storage import local
 from fp8guard.incidents.incident import name_layers
-from fp8guard.training.measure.checks.logits import is_attention_core
 from fp8guard.training.optim.optimizers import Optimization
 
 
@@ -37,17 +36,4 @@ def unoptimized_warning(names: Sequence[str]) -> str:
     return (
         f"no optimizer holds {name_layers(names, 3)}, which will never learn. Build the optimizer after the "
         "model is converted, moved and wrapped, or set requires_grad=False on weights that are meant to stay"
-    )
-
-
-def fp8_attention_warning(model: torch.nn.Module) -> str | None:
-    """TE's attention has FP8 casts of its own, if the recipe asks. The first pass shows whether it does."""
-    cores = ((name, module) for name, module in named_modules(model) if is_attention_core(module))
-    recipes = {name: getattr(core, "fp8_meta", {}).get("recipe") for name, core in cores}
-    cast = [n for n, r in recipes.items() if getattr(r, "fp8_dpa", False) or getattr(r, "fp8_mha", False)]
-    if not cast:
-        return None
-    return (
-        f"attention runs in FP8 in {name_layers(cast, 3)}. The guard neither watches those casts nor "
-        "moves them to BF16. Set fp8_dpa=False and fp8_mha=False if they come under suspicion"
     )

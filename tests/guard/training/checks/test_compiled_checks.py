@@ -142,3 +142,12 @@ def test_a_collapsed_router_in_a_compiled_model_is_named(attach):
     assert [(line["rule"], line["layers"]) for line in said(guard)] == [
         ("router-collapse", ["block.experts.0"])
     ]
+
+
+def test_a_compiled_function_inside_eager_attention_is_compiled_once(attach, monkeypatch):
+    counter = CompileCounter()
+    monkeypatch.setattr(attention, "rotated", torch.compile(attention.rotated, backend=counter))
+    job = Job(lambda model, **_: (model, model))
+    guard = attach(job, expect_fp8=False)
+    job.train(guard, 4)
+    assert counter.frame_count == 1 and list(measured(guard, "layer_attention_logit")) == QUERIES

@@ -318,15 +318,6 @@ def test_hugging_faces_experts_and_attention_are_measured(attach):
     assert 1 / 8 < measured(guard, "layer_expert_share")["model.layers.0.mlp.experts"] <= 1 / 2
 
 
-def test_fp8_attention_is_said_to_be_unwatched(watch, capsys):
-    job = Learner(block=te_attention("bshd"))
-    guard = watch(job)
-    loss = job.backward()
-    job.model.block.core.fp8_meta["recipe"] = te_recipe("delayed", fp8_dpa=True)  # no CPU kernel runs it
-    guard.step(loss)
-    assert "attention runs in FP8 in block.core" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize("fault", [None, "unsynchronised", "flipped bit"])
 def test_replicas_that_part_are_named(watch, fault):
     def train(rank):
