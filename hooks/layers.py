@@ -126,10 +126,12 @@ class Fp8Layers:
         self._sample(self.listened, tensors)
 
     def _sample(self, layers: Collection[str], tensors: Collection[int]) -> None:
+        # After a leap the first sample is weighed too, or one more spoilt update would land.
+        weighed = self._underflowing.union(at for at in self._jumped if self.tensors[at][1] == "input")
         for adapter, (start, end) in zip(self._adapters, itertools.pairwise(self._starts), strict=True):
             own = [layer for layer in layers if self._owner.get(layer) is adapter]
             chosen = {index - start for index in tensors if start <= index < end}
-            adapter.sample(own, chosen, {index for index in chosen if index + start in self._underflowing})
+            adapter.sample(own, chosen, {index for index in chosen if index + start in weighed})
 
     def collect(self, transfer: Transfer) -> None:
         for adapter in self._adapters:

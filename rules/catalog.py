@@ -224,7 +224,7 @@ _SIGNALS = (
            sampled=True, advice=OUTLIER,
            symptom="The cast lost too much precision"),
     Signal("weighted_quantization_error", "tensor",
-           "Relative error that an input's cast adds to the output. Given only after much underflow.",
+           "Relative error that an input's cast adds to the output. Only after a leap or much underflow.",
            sampled=True, advice=OUTLIER,
            symptom="Values rounded to zero, which spoilt the output"),
     Signal("fp8_attention_logit", "tensor", "Largest logit of attention that runs in FP8, under that layer.",
