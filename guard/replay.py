@@ -41,7 +41,7 @@ class Event(NamedTuple):
 
 
 def _event(position: int, step: int, verdict: Verdict, action: str) -> Event:
-    trial = action == "rollback" and verdict.needs_trial
+    trial = action == "rollback" and bool(verdict.rollback.trial)
     return Event(position, step, verdict.rule, action, verdict.layers, verdict.reason, trial)
 
 
@@ -84,7 +84,7 @@ class _Judging:
                 result.events += (_event(position, step, verdict, action) for action in verdict.actions)
             result.points += "loss" in run
             yield point, verdicts
-        idle_patterns = Engine(self._rules, self._log.tensors).idle() if self._log.tensors else []
+        idle_patterns = self._rules.idle_patterns(self._log.tensors) if self._log.tensors else []
         result.idle_rules = [rule.name for rule in self._rules.rules if rule not in engine.rules.rules]
         result.notes += [*self._log.notes, *map(str, self._rules.warnings), *idle_patterns]
         result.notes += [

@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from fp8guard.errors import GuardError
 from fp8guard.hooks.transfer import Transfer
 
 Array = npt.NDArray[np.float32]
@@ -23,7 +24,7 @@ def attention_among(tensors: Iterable[TensorId]) -> set[str]:
     return {layer for layer, kind, part in tensors if (kind, part) == ("input", ATTENTION_PARTS[-1])}
 
 
-class AdapterError(RuntimeError):
+class AdapterError(GuardError, RuntimeError):
     """The installed library no longer fits its adapter."""
 
 

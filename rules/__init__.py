@@ -2,7 +2,8 @@
 
 Reading: `document` (YAML) > `loader` (`extends`) > `namespace` (`let`), `schema`, `rule_builder` > `ruleset`.
 Compiling: `lets`, `syntax` > `tree` > `scalars` for run signals, `vectors` for tensor signals.
-Running: `engine` > `window_pool`, and one `evaluator` a rule, with its `trigger` > `budgets` > `verdict`.
+Running: `engine` > `window_pool`, and one `evaluator` a rule, with its `trigger` > `verdict`.
+Resolving: `resolver` > `budgets` > `intervention`.
 """
 
 from fp8guard.rules.problems import RuleError

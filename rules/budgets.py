@@ -1,50 +1,33 @@
 """Keep every action within its budget, so that no loop of remedies is endless."""
 
-from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 
 from fp8guard.rules.ruleset import Budget
-from fp8guard.rules.verdict import Verdict
 
 
 class Budgets:
     def __init__(self, budgets: Iterable[Budget]) -> None:
         self._budgets = {budget.action: budget for budget in budgets}
-        self._taken: dict[str, deque[int]] = {action: deque() for action in self._budgets}
+        self._taken: dict[str, list[int]] = {action: [] for action in self._budgets}
 
-    def charge(self, step: int, verdict: Verdict) -> Verdict:
-        """The verdict with each spent action replaced by its next step."""
-        actions, notes = [], []
-        for action in verdict.actions:
-            while (budget := self._budgets.get(action)) and not self._spend(budget, step):
-                notes.append(f"{action} budget spent ({budget.limit} within {budget.within} steps)")
-                action = budget.then
-            actions.append(action)
-        if not notes:
-            return verdict
-        reason = "; ".join(filter(None, (verdict.reason, *dict.fromkeys(notes))))
-        return replace(verdict, actions=tuple(dict.fromkeys(actions)), escalated=True, reason=reason)
+    def spent(self, step: int, action: str) -> Budget | None:
+        """The action's budget, if it allows no more at this step."""
+        if (budget := self._budgets.get(action)) is None:
+            return None
+        earlier = sum(0 < step - taken < budget.within for taken in self._taken[action])
+        return budget if earlier >= budget.limit else None
 
-    def _spend(self, budget: Budget, step: int) -> bool:
-        taken = self._taken[budget.action]
-        while taken and taken[-1] > step:  # the run resumed from an earlier step
-            taken.pop()
-        while taken and step - taken[0] >= budget.within:
-            taken.popleft()
-        if taken and taken[-1] == step:
-            return True
-        if len(taken) >= budget.limit:
-            return False
-        taken.append(step)
-        return True
+    def charge(self, step: int, action: str) -> None:
+        """A step counts once, however many rules take the action on it."""
+        if (budget := self._budgets.get(action)) is not None:
+            # Later steps are there if the run has resumed from an earlier one.
+            self._taken[action] = [*(s for s in self._taken[action] if 0 < step - s < budget.within), step]
 
-    def refund(self, step: int, action: str) -> None:
-        if (taken := self._taken.get(action)) and taken[-1] == step:
-            taken.pop()
+    def of(self, action: str) -> Budget:
+        return self._budgets[action]
 
     def state(self) -> dict[str, list[int]]:
         return {action: list(steps) for action, steps in self._taken.items()}
 
     def load(self, state: Mapping[str, Sequence[int]]) -> None:
-        self._taken = {action: deque(state.get(action, ())) for action in self._budgets}
+        self._taken = {action: list(state.get(action, ())) for action in self._budgets}

@@ -22,6 +22,8 @@ class Signal:
     across_ranks: Literal["max", "mean", "sum"] = "max"
     spreads: bool = False
     """Other ranks share the damage that it shows, so the rank with the worst value need not be its source."""
+    is_cause: bool = False
+    """While it is up, whatever else is wrong follows from it."""
     worst: Literal["high", "low"] = "high"
     user_may_log: bool = False
     """A value given to `guard.log` takes the place of the guard's own. Otherwise the name is refused."""
@@ -48,6 +50,9 @@ class ActionSpec:
     """It leaves training as it is."""
     guess: bool = False
     """It is costly enough that a rule which knows the cause overrules it."""
+    lasts: bool = False
+    """Its effect stays, so a rule may go on asking for it."""
+    mends_scales: bool = False
     opens_incident: bool = True
     folds: bool = False
     """It may repeat without end, so the journal folds its lines."""
@@ -109,8 +114,12 @@ _SIGNALS = (
            per_rank=True, spreads=True,
            advice="Look for an empty or fully masked batch, and for a log, root or division near zero.",
            symptom="The loss or a gradient was NaN or Inf"),
+    Signal("empty_batch", "run",
+           "1 if the step is non-finite only because its batch, or a rank's, has no label, else 0.",
+           advice="See why the data has so many fully masked batches, and leave them out.",
+           symptom="The batches had no labels"),
     Signal("corrupt_state", "run", "1 if weights or optimizer state hold impossible values, else 0.",
-           per_rank=True, spreads=True, advice=DAMAGED,
+           per_rank=True, spreads=True, is_cause=True, advice=DAMAGED,
            symptom="The weights or the optimizer held an impossible value"),
     Signal("replica_mismatch", "run",
            "1 if ranks that began with equal weights differ in the parameter whose turn it is, else 0.",
@@ -303,10 +312,11 @@ _ACTIONS = (
     ActionSpec("alert", "raised an alert", passive=True, folds=True),
     ActionSpec("skip", "skipped", drops_update=True, diagnosed=True, folds=True, strength=1,
                budget=(50, 100, "rollback")),
-    ActionSpec("rescale", "reset the scales of {layers}", diagnosed=True, folds=True, strength=2,
+    ActionSpec("rescale", "reset the scales of {layers}", diagnosed=True, mends_scales=True, folds=True,
+               strength=2,
                budget=(50, 200, "bf16"), command="reset the scales of these layers, or of all",
                takes_layers=True),
-    ActionSpec("bf16", "moved {layers} to BF16", diagnosed=True, guess=True, strength=4,
+    ActionSpec("bf16", "moved {layers} to BF16", diagnosed=True, guess=True, lasts=True, strength=4,
                budget=(100, 200, "alert"),
                command="run these layers, or all, outside FP8", takes_layers=True),
     ActionSpec("fp8", "returned {layers} to FP8", opens_incident=False,

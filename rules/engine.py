@@ -1,24 +1,22 @@
 """Run a rule set over frames of signals."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fp8guard.rules.budgets import Budgets
 from fp8guard.rules.catalog import (
-    ACTION_SPECS,
     CHECK_SIGNALS,
-    DROPPING,
-    PASSIVE,
     SAMPLED_SIGNALS,
     SIGNALS,
     is_built_in,
 )
 from fp8guard.rules.evaluator import THE_RUN, Evaluator
+from fp8guard.rules.intervention import Intervention
 from fp8guard.rules.packing import Packer
-from fp8guard.rules.ruleset import RuleSet, matches_layer
+from fp8guard.rules.resolver import Job, Resolver, by_verdict
+from fp8guard.rules.ruleset import RuleSet
 from fp8guard.rules.run_windows import RunWindow
 from fp8guard.rules.spelling import did_you_mean
 from fp8guard.rules.vectors import NOTHING
@@ -29,7 +27,7 @@ _SCOPES = ("tensor", "run", "cause")
 
 
 class Engine:
-    """Each step: `begin_step`, `match_tensors`, `match_run`, `match_cause` if diagnosed, `charge`, `commit`.
+    """Each step: `begin_step`, `match_tensors`, `match_run`, perhaps `match_cause`, `resolve`, `end_step`.
 
     Run rules and budgets depend only on their inputs, so ranks that feed the same ones agree.
     """
@@ -43,7 +41,7 @@ class Engine:
     def restart(self) -> None:
         """Forget everything, as for a fresh run."""
         rules = self.rules.rules
-        self._ledger = Budgets(self.rules.budgets)
+        self.budgets = Budgets(self.rules.budgets)
         usable = [rule for rule in rules if self.tensors or rule.scope != "tensor"]
         self._windows = WindowPool(usable)
         self._evaluators = [Evaluator(rule, self.tensors, self._windows.of_rules[rule]) for rule in usable]
@@ -59,7 +57,6 @@ class Engine:
     def begin_step(self) -> None:
         """Discard a step that was matched but never committed."""
         self.troubled = False  # a rule that would drop the update held on this step, fired or not
-        self._position = -1
         self._frames: list[Frame] = []
         self._tensor_frame: Frame | None = None
         self._held: dict[Evaluator, Indices] = {}
@@ -91,14 +88,6 @@ class Engine:
         """Those of the rules that read `cause`."""
         return self._match_scalars(frame, self._scoped["cause"])
 
-    def match(self, frame: Frame, scope: str) -> list[Verdict]:
-        """One of the three above, by the scope's name. A scope out of their order begins a new step."""
-        position = _SCOPES.index(scope)
-        if position <= self._position or not self._frames:
-            self.begin_step()
-        self._position = position
-        return {"tensor": self.match_tensors, "run": self.match_run, "cause": self.match_cause}[scope](frame)
-
     def _match_scalars(self, frame: Frame, evaluators: Sequence[Evaluator]) -> list[Verdict]:
         self._frames.append(frame)
         verdicts: list[Verdict] = []
@@ -115,21 +104,9 @@ class Engine:
             self.troubled |= evaluator.means_trouble
         return evaluator.judge(frame, held)
 
-    def charge(self, step: int, verdicts: Iterable[Verdict]) -> list[Verdict]:
-        """Let a diagnosed remedy overrule the other rules' guesses, then apply the budgets.
-
-        A verdict that only observes, or that needs a trial, passes unchanged and affects no other.
-        """
-        verdicts = list(verdicts)
-        if any(
-            _acts(v) and v.rule in self._diagnoses and not PASSIVE.issuperset(v.actions) for v in verdicts
-        ):
-            verdicts = [_overruled(v) if _acts(v) and v.rule not in self._diagnoses else v for v in verdicts]
-        return [self._ledger.charge(step, verdict) if _acts(verdict) else verdict for verdict in verdicts]
-
-    def refund(self, step: int, action: str) -> None:
-        """An action that was charged at this step is not taken after all."""
-        self._ledger.refund(step, action)
+    def resolve(self, step: int, verdicts: Iterable[Verdict], job: Job) -> list[Intervention]:
+        """The actions that these verdicts lead to. Their budgets are charged."""
+        return Resolver(step, self.budgets, self._diagnoses, job).resolve(verdicts)
 
     def commit(self, dropped: bool) -> None:
         """End the step: offer its values to the windows. `dropped` says that its update did not land."""
@@ -173,21 +150,22 @@ class Engine:
         verdicts = (self.match_tensors(frame) if self.tensors else []) + self.match_run(frame)
         if frame.cause is not None:
             verdicts += self.match_cause(frame)
-        if not verdicts:
-            self.commit(False)
-            return verdicts
-        verdicts = self.charge(frame.step, verdicts)
-        actions = {action for verdict in verdicts if _acts(verdict) for action in verdict.actions}
-        self.commit(not actions.isdisjoint(DROPPING))
-        if "rollback" in actions:
-            self.rolled_back()
-        for verdict in verdicts:
-            if verdict.needs_trial:
-                self.assume_trial_lost(verdict.rule)
-        return verdicts
+        plan = self.resolve(frame.step, verdicts, Job()) if verdicts else []
+        self.end_step(plan)
+        return by_verdict(plan)
 
-    def assume_trial_lost(self, name: str) -> None:
-        """After `commit`, for a trial that is not run: accept the level, or the rule would hold for ever."""
+    def end_step(self, plan: Sequence[Intervention]) -> None:
+        """Offer the step's values to the windows. A trial that is in the plan is only recorded."""
+        dropping = {each.action for each in plan if each.would_drop}
+        self.commit(bool(dropping))
+        if "rollback" in dropping:
+            self.rolled_back()
+        for each in plan:
+            if each.needs_trial:
+                self._assume_trial_lost(each.verdict.rule)
+
+    def _assume_trial_lost(self, name: str) -> None:
+        """For a trial that is not run: accept the level, or the rule would hold for ever."""
         evaluator = next(e for e in self._evaluators if e.rule.name == name)
         rule = evaluator.rule
         if rule.baseline == "all":  # its windows follow the new level by themselves
@@ -238,7 +216,7 @@ class Engine:
 
     def forget_actions(self) -> None:
         """Reset streaks, cooldowns, escalation and budgets. Every window stays."""
-        self._ledger = Budgets(self.rules.budgets)
+        self.budgets = Budgets(self.rules.budgets)
         for evaluator in self._evaluators:
             evaluator.forget_actions()
 
@@ -272,20 +250,6 @@ class Engine:
         self.rules = rules
         self.load_state_dict(state)
 
-    def idle(self) -> list[str]:
-        """One message for each layer pattern that matches no tensor of this engine."""
-        layers = list(dict.fromkeys(layer for layer, _, _ in self.tensors))
-        examples = ", ".join(f"`{layer}`" for layer in layers[:3])
-        hint = (
-            f"A pattern must match a whole module name, such as {examples}." if layers else "There are none."
-        )
-        return [
-            f"rule `{rule.name}`: the pattern `{pattern}` matches no FP8 layer. {hint}"
-            for rule in self.rules.rules
-            for pattern in rule.layers
-            if not any(matches_layer((pattern,), layer) for layer in layers)
-        ]
-
     def unseen(self) -> list[str]:
         """One message for each user signal that a rule reads but no frame has carried yet."""
         known = sorted({*self._seen, *SIGNALS})
@@ -301,7 +265,7 @@ class Engine:
         return {
             "tensors": [list(name) for name in self.tensors],
             "rules": {evaluator.rule.name: evaluator.state(pack) for evaluator in self._evaluators},
-            "budgets": self._ledger.state(),
+            "budgets": self.budgets.state(),
             **self._windows.state(),
         }
 
@@ -313,7 +277,7 @@ class Engine:
         for evaluator in self._evaluators:
             if evaluator.rule.name in state["rules"]:
                 evaluator.load_trigger(state["rules"][evaluator.rule.name], saved, tensors)
-        self._ledger.load(state["budgets"])
+        self.budgets.load(state["budgets"])
 
     def _positions(self, state: Mapping[str, Any]) -> tuple[Indices, Indices]:
         """Of the tensors that both have: their indices in `state`, and in this engine."""
@@ -326,12 +290,3 @@ def _clear_run_streaks(evaluators: Iterable[Evaluator], signals: Collection[str]
     for evaluator in evaluators:
         if not evaluator.per_tensor and not evaluator.rule.signals.isdisjoint(signals):
             evaluator.trigger.clear_streaks()
-
-
-def _acts(verdict: Verdict) -> bool:
-    return not (verdict.observes or verdict.needs_trial)
-
-
-def _overruled(verdict: Verdict) -> Verdict:
-    actions = tuple(action for action in verdict.actions if not ACTION_SPECS[action].guess)
-    return replace(verdict, actions=actions or ("skip",))

@@ -17,7 +17,14 @@ from fp8guard.rules.catalog import ACTION_SPECS, TENSOR_SIGNALS
 from fp8guard.rules.lets import LetTexts, definitions, resolve
 from fp8guard.rules.problems import Problem, RuleError
 from fp8guard.rules.syntax import Parsed, parse_condition, parse_quantity
-from fp8guard.rules.verdict import AlertOptions, Bf16Options, LrOptions, RecipeOptions, RollbackOptions
+from fp8guard.rules.verdict import (
+    AlertOptions,
+    Bf16Options,
+    LrOptions,
+    RecipeOptions,
+    RollbackOptions,
+    TensorName,
+)
 
 T = TypeVar("T")
 
@@ -179,6 +186,26 @@ class RuleSet:
     def digest(self) -> str:
         """Changes with the rules in effect, and not with comments or layout."""
         return hashlib.sha256(json.dumps(self.to_data()).encode()).hexdigest()[:12]
+
+    def idle_patterns(self, tensors: Iterable[TensorName]) -> list[str]:
+        """One message for each rule's layer pattern that matches none of these tensors' layers."""
+        layers = list(dict.fromkeys(layer for layer, _, _ in tensors))
+        examples = ", ".join(f"`{layer}`" for layer in layers[:3])
+        hint = (
+            f"A pattern must match a whole module name, such as {examples}." if layers else "There are none."
+        )
+        return [
+            f"rule `{rule.name}`: the pattern `{pattern}` matches no FP8 layer. {hint}"
+            for rule in self.rules
+            for pattern in rule.layers
+            if not any(matches_layer((pattern,), layer) for layer in layers)
+        ]
+
+    @cached_property
+    def numbers(self) -> dict[str, float]:
+        """The lets that are plain numbers."""
+        values = {name: let.quantity for name, let in definitions(self.lets).items()}
+        return {name: value.value for name, value in values.items() if isinstance(value, tree.Number)}
 
     def to_data(self) -> dict[str, Any]:
         # Journals hold digests, which the default budget of an action added since must not change.

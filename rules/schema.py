@@ -1,7 +1,7 @@
 """The shape of a rule file. The JSON Schema for editors comes from these models."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
@@ -100,7 +100,9 @@ class RollbackSection(Section):
 
     min_steps_back: Count = Field(0, description="Restore a snapshot that is at least this old.")
     drop_batches: Count = Field(0, description="Batches to leave out after the rollback.")
-    trial: bool = Field(False, description="Roll back only if the snapshot beats the present weights.")
+    trial: bool | Literal["if-possible"] = Field(
+        False, description="Roll back only if the snapshot beats the present weights."
+    )
 
 
 class RuleSection(Section):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,7 +55,9 @@ class RecipeOptions:
 class RollbackOptions:
     min_steps_back: int = 0
     drop_batches: int = 0
-    trial: bool = False  # roll back only if the snapshot does better than the present weights
+    # Roll back only if the snapshot does better than the present weights. With "if-possible", a job that can
+    # hold no trial rolls back without one.
+    trial: bool | Literal["if-possible"] = False
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,3 @@ class Verdict:
     subject: str | None = None  # what `value` is the value of: a signal, a let or a formula
     cooldown: int = 0  # for this many steps the rule's silence proves nothing
     recipe: RecipeOptions = field(default_factory=RecipeOptions)
-
-    @property
-    def needs_trial(self) -> bool:
-        return self.rollback.trial and "rollback" in self.actions

@@ -1,5 +1,6 @@
 """Audit a model that a guard watches, with that guard's hooks and on its ranks."""
 
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -9,16 +10,16 @@ from fp8guard.auditing.procedure import Auditor
 from fp8guard.errors import GuardError
 from fp8guard.hooks.names import unwrapped
 from fp8guard.record.inbox import Command
-from fp8guard.training.actions.action import NotApplicable
+from fp8guard.rules.intervention import NotApplicable
+from fp8guard.training.callbacks import LossClosure
 from fp8guard.training.console import logger
-from fp8guard.training.control import ControlMessages
 from fp8guard.training.distributed.comm import RankLost
 from fp8guard.training.events import EventLog
-from fp8guard.training.optim.optimizers import Optimization
-from fp8guard.training.rerun.runner import LossClosure, RerunFailed, Reruns, StepRandomness
+from fp8guard.training.rerun import generators
+from fp8guard.training.rerun.generators import StepRandomness
 
-# A second set of hooks on the same layers would disturb the first.
-_OPEN: list["LiveAudits"] = []
+# A second set of hooks on the same layers would disturb the first. A dropped guard leaves this by itself.
+_OPEN: weakref.WeakSet["LiveAudits"] = weakref.WeakSet()
 
 
 def audits_of(model: torch.nn.Module) -> "LiveAudits | None":
@@ -40,14 +41,12 @@ class LiveAudits:
         model: torch.nn.Module,
         auditor: Auditor,
         randomness: StepRandomness,
-        reruns: Reruns,
-        optimization: Optimization,
         events: EventLog,
     ) -> None:
         self._model, self._auditor, self._randomness = model, auditor, randomness
-        self._reruns, self._optimization, self._events = reruns, optimization, events
+        self._events = events
         self._results: dict[str, Plan | str] = {}
-        _OPEN.append(self)
+        _OPEN.add(self)
 
     def watches(self, model: torch.nn.Module) -> bool:
         ours, theirs = unwrapped(self._model), unwrapped(model)
@@ -57,23 +56,18 @@ class LiveAudits:
         return not modules.isdisjoint(self._model.modules())
 
     def audit(self, closures: Sequence[LossClosure], budget: float) -> Plan:
-        try:
-            return self._recorded(self._run(closures, budget))
-        except RerunFailed as why:
-            raise GuardError(f"Cannot audit, since {why}.") from why
+        return self._recorded(self._run(closures, budget))
 
     def _run(self, closures: Sequence[LossClosure], budget: float) -> Plan:
-        scaler = self._optimization.scaler
-        with self._reruns.scratch_gradients(), self._randomness.again():
-            return self._auditor.audit(closures, budget, 1.0 if scaler is None else scaler.get_scale())
+        with generators.kept(), self._randomness.replayed():
+            return self._auditor.audit(closures, budget)
 
     def _recorded(self, plan: Plan) -> Plan:
         self._events.note("audit", f"audit: {plan.summary}", plan=plan.to_dict())
         return plan
 
-    def run_commands(self, messages: ControlMessages | None, replay: LossClosure | None) -> None:
-        """Before the update, while `replay` still repeats the step. The answers wait for `answer`."""
-        for command in messages.commands if messages else ():
+    def run_commands(self, commands: Sequence[Command], replay: LossClosure | None) -> None:
+        for command in commands:
             if command.name == "audit":
                 self._results[command.id] = self._attempt(command, replay)
 
@@ -86,11 +80,7 @@ class LiveAudits:
             raise
         except Exception as error:  # such as running out of memory, which must not end the run
             logger.debug("the audit failed", exc_info=True)
-            return (
-                str(error)
-                if isinstance(error, GuardError | RerunFailed)
-                else f"{type(error).__name__}: {error}"
-            )
+            return str(error) if isinstance(error, GuardError) else f"{type(error).__name__}: {error}"
 
     def answer(self, command: Command) -> str:
         result = self._results.pop(command.id)

@@ -1,28 +1,21 @@
-"""Run a batch several times over, in different precisions, and leave no trace of it."""
+"""An audit's passes: a batch's loss and gradient, with some layers in high precision."""
 
 import contextlib
 import math
-import traceback
-import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from fp8guard.auditing.batch import Batch, generators_kept
+from fp8guard.auditing.batch import Batch
 from fp8guard.auditing.sketch import Sketch, sketch
 from fp8guard.errors import GuardError
-from fp8guard.hooks.calls import marks_kept
 from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.protocol import Numerics
 from fp8guard.hooks.storage import local
-from fp8guard.hooks.transfer import Transfer
 from fp8guard.training.distributed.comm import Ranks
-from fp8guard.training.distributed.wrappers import Wrappers
-from fp8guard.training.rerun.gate import Gate
-from fp8guard.training.rerun.gradients import gradients_kept
-from fp8guard.training.state.training_state import buffers_kept
+from fp8guard.training.rerun.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -34,29 +27,19 @@ class Reading:
 
 
 class Passes:
-    def __init__(self, model: torch.nn.Module, fp8: Fp8Layers, ranks: Ranks, scale: float) -> None:
-        self._model, self._fp8, self._ranks, self.scale = model, fp8, ranks, scale
-        self._modules = dict(model.named_modules())
-        self._wrappers = Wrappers(model)
-        self._reshard()
-        self._parameters = list(model.parameters())
+    def __init__(self, model: torch.nn.Module, fp8: Fp8Layers, ranks: Ranks, runner: Runner) -> None:
+        self._model, self._fp8, self._ranks, self._runner = model, fp8, ranks, runner
+        self.scale = runner.loss_scale
         self._rescaled = False
-
-    def _reshard(self) -> None:
-        """After an evaluation, FSDP2 shows gathered stand-ins for its parameters."""
-        for module in self._modules.values():
-            if callable(reshard := getattr(module, "reshard", None)):
-                reshard()
 
     @contextlib.contextmanager
     def without_trace(self) -> Iterator[None]:
         """Must enclose the other methods."""
         scales = {name: tensor.clone() for name, tensor in self._fp8.state().items()}
-        with generators_kept(), marks_kept(self._model), gradients_kept(self._parameters):
+        with self._runner.without_trace():
             try:
                 yield
             finally:
-                self._reshard()
                 self._restore(scales)
 
     def _restore(self, scales: dict[str, torch.Tensor]) -> None:
@@ -69,77 +52,24 @@ class Passes:
 
     def run(self, batch: Batch, *, high: Sequence[str] = (), sample: Sequence[str] = ()) -> Reading:
         """Forward and backward on all ranks, with the `high` layers in high precision."""
-        with self._together():
-            loss, numerics = self._run_here(batch, high, sample)
-            self._reshard()
-            gradient = sketch(None if grad is None else local(grad) for grad in self._gradients())
-        everyone = self._ranks.all_gather_object((loss, batch.changed))
-        losses = [each for each, _ in everyone if each is not None]
-        if all(changed for _, changed in everyone):  # on some, they may be an earlier stage's outputs
+        # A compiled graph would run no hook.
+        with batch.watched(self._model), torch.compiler.set_stance("force_eager"):
+            rerun = self._runner.run(
+                batch.compute_loss,
+                batch.randomness,
+                outside=high,
+                sample=sample,
+                as_used=False,
+                inspect=lambda _: batch.changed,
+            )
+        if all(rerun.findings):  # on some ranks, the inputs may be an earlier stage's outputs
             raise GuardError(
                 "compute_loss gave the model another batch when it was called again. Draw the batch outside "
                 "it. For several batches, pass a list of functions."
             )
-        if not losses:
-            raise GuardError("compute_loss returned nothing. It must return the batch's loss.")
-        return Reading(sum(losses) / len(losses), len(set(losses)), gradient, numerics)
-
-    @contextlib.contextmanager
-    def _together(self) -> Iterator[None]:
-        """If the block raises on one rank, the others leave the model's collectives and raise too."""
-        ranks, failure = self._ranks, None
-        gate = Gate(ranks, ranks.all_gather_object(uuid.uuid4().hex)[0]) if ranks.size > 1 else None
-        with self._wrappers.recovering():
-            try:
-                with contextlib.nullcontext() if gate is None else gate.up():
-                    yield
-            except Exception as error:
-                failure = error
-                traceback.clear_frames(error.__traceback__)  # the gradients need their memory back
-            at_fault = failure is not None and not (gate and gate.turned_back)
-            own = f"The audit failed on rank {ranks.rank}: {type(failure).__name__}: {failure}"
-            if problem := ranks.first_problem(own if at_fault else None):
-                if gate is not None:
-                    gate.drain()
-                raise failure if failure and at_fault else GuardError(problem)
-
-    def _gradients(self) -> list[torch.Tensor | None]:
-        return [getattr(parameter, "main_grad", parameter.grad) for parameter in self._parameters]
-
-    def _run_here(
-        self, batch: Batch, high: Sequence[str], sample: Sequence[str]
-    ) -> tuple[float | None, Numerics]:
-        for parameter in self._parameters:
-            parameter.grad = None
-            if (main := getattr(parameter, "main_grad", None)) is not None:
-                main.zero_()
-        with (
-            buffers_kept(self._modules),
-            batch.repeated(self._model),
-            self._fp8.rerun(as_used=False, sample=sample),
-            self._fp8.outside_fp8(high),
-            torch.compiler.set_stance("force_eager"),  # a graph would run no hook
-            torch.enable_grad(),
-        ):
-            loss = batch.compute_loss()
-            if not (loss is None or isinstance(loss, float) or (torch.is_tensor(loss) and loss.numel() == 1)):
-                what = f"shape {tuple(loss.shape)}" if torch.is_tensor(loss) else f"a {type(loss).__name__}"
-                raise GuardError(f"compute_loss must return the loss as one number, but returned {what}.")
-            if torch.is_tensor(loss):
-                if loss.requires_grad and not self._has_gradients():
-                    (loss * self.scale).backward()
-                loss = float(loss.detach())
-            transfer = Transfer()
-            self._fp8.collect(transfer)
-            transfer.run()
-            return loss, self._fp8.decode(transfer)
-
-    def _has_gradients(self) -> bool:
-        """A closure that accumulates over micro-batches has run its own backward passes."""
-        mains = (getattr(parameter, "main_grad", None) for parameter in self._parameters)
-        return any(parameter.grad is not None for parameter in self._parameters) or any(
-            main is not None and main.any() for main in mains
-        )
+        grads = (getattr(parameter, "main_grad", parameter.grad) for parameter in self._runner.parameters())
+        gradient = sketch(None if grad is None else local(grad) for grad in grads)
+        return Reading(rerun.loss, len(set(rerun.losses)), gradient, rerun.numerics)
 
     def set_first_scales(self, batch: Batch, first: Numerics) -> bool:
         """Delayed scales start at 1, which no later step uses. Set any such from this batch."""

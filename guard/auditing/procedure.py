@@ -17,8 +17,9 @@ from fp8guard.auditing.selection import choose
 from fp8guard.errors import GuardError
 from fp8guard.hooks.calls import repeatable_layers
 from fp8guard.hooks.layers import Fp8Layers
+from fp8guard.training.callbacks import LossClosure
 from fp8guard.training.distributed.comm import Ranks
-from fp8guard.training.rerun.runner import LossClosure
+from fp8guard.training.rerun.runner import Runner
 
 _QUIET_SECONDS = 5.0
 _IDLE = "it made no training pass in low precision"
@@ -68,21 +69,19 @@ class Auditor:
     """Every rank must make the same calls, and gets the same plan."""
 
     def __init__(
-        self, model: torch.nn.Module, fp8: Fp8Layers, ranks: Ranks, say: Callable[[str], None]
+        self, model: torch.nn.Module, fp8: Fp8Layers, ranks: Ranks, runner: Runner, say: Callable[[str], None]
     ) -> None:
         self._model, self._fp8, self._ranks, self._say = model, fp8, ranks, say
+        self._runner = runner
 
-    def audit(
-        self, closures: Sequence[LossClosure], budget: float, scale: float = 1.0, notes: Sequence[str] = ()
-    ) -> Plan:
-        """`scale` is that of a loss scaler."""
+    def audit(self, closures: Sequence[LossClosure], budget: float, notes: Sequence[str] = ()) -> Plan:
         if len(set(self._ranks.all_gather_object((len(closures), budget)))) > 1:
             raise GuardError(
                 "The ranks differ in the audit's budget or number of batches. Give all the same."
             )
         self._obstacles()
         passes, progress = (
-            Passes(self._model, self._fp8, self._ranks, scale),
+            Passes(self._model, self._fp8, self._ranks, self._runner),
             _Progress(len(closures), self._say),
         )
         with passes.without_trace():

@@ -12,19 +12,15 @@ from fp8guard.auditing.live import audits_of
 from fp8guard.auditing.procedure import Auditor
 from fp8guard.errors import GuardError
 from fp8guard.hooks.layers import Fp8Layers
-from fp8guard.hooks.protocol import AdapterError
 from fp8guard.training.console import Console
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.optim.refusals import refuse_unguardable
-from fp8guard.training.options import OptionError, Options, listed
+from fp8guard.training.options import OptionError, Options, as_module
+from fp8guard.training.rerun.runner import RerunFailed, Runner
 
 
 def audit_model(model: Any, compute_loss: Any, budget: Any, process_group: Any) -> Plan:
-    chunks = listed(model)
-    if not chunks or not all(isinstance(chunk, torch.nn.Module) for chunk in chunks):
-        raise OptionError(
-            f"The model must be a torch.nn.Module or a list of them, not a {type(model).__name__}."
-        )
+    whole = as_module(model)
     several = isinstance(compute_loss, Iterable) and not (
         callable(compute_loss) or torch.is_tensor(compute_loss)
     )
@@ -36,9 +32,18 @@ def audit_model(model: Any, compute_loss: Any, budget: Any, process_group: Any) 
         )
     if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not 0 <= float(budget) <= 1:
         raise OptionError(f"budget must be a share of the FLOPs from 0 to 1, such as 0.15, not {budget!r}.")
-    whole = chunks[0] if len(chunks) == 1 else torch.nn.ModuleList(chunks)
-    if attached := audits_of(whole):
-        return attached.audit(closures, float(budget))
+    try:
+        attached = audits_of(whole)
+        return (
+            attached.audit(closures, float(budget))
+            if attached
+            else _alone(whole, closures, float(budget), process_group)
+        )
+    except RerunFailed as why:
+        raise why.__cause__ or GuardError(f"Cannot audit, since {why}.") from None
+
+
+def _alone(whole: torch.nn.Module, closures: list[Any], budget: float, process_group: Any) -> Plan:
     try:
         refuse_unguardable(list(whole.parameters()), [], Options.parse({}))
     except GuardError as error:
@@ -50,9 +55,6 @@ def audit_model(model: Any, compute_loss: Any, budget: Any, process_group: Any) 
     with contextlib.ExitStack() as undo:
         ranks = undo.enter_context(contextlib.closing(Ranks(process_group, [whole])))
         with ranks.together("audit"):
-            try:
-                fp8 = undo.enter_context(contextlib.closing(Fp8Layers(whole, notes.append)))
-            except AdapterError as error:
-                raise GuardError(str(error)) from error
-        auditor = Auditor(whole, fp8, ranks, Console(is_rank0=ranks.is_rank0).say)
-        return auditor.audit(closures, float(budget), notes=notes)
+            fp8 = undo.enter_context(contextlib.closing(Fp8Layers(whole, notes.append)))
+        auditor = Auditor(whole, fp8, ranks, Runner(whole, fp8, ranks), Console(is_rank0=ranks.is_rank0).say)
+        return auditor.audit(closures, budget, notes=notes)

@@ -39,6 +39,10 @@ def _blindness(signals: dict[str, float], events: Sequence[Json]) -> Iterator[Co
     alerted = {event["rule"] for event in events if event.get("source") == "guard"}
     if "no-fp8-layers" in alerted:
         yield Concern("blind", "The model has no FP8 layer.", ("no-fp8-layers",))
+    if "unjudged-update" in alerted:
+        yield Concern(
+            "blind", "The optimizer has made updates that the guard did not judge.", ("unjudged-update",)
+        )
     if "no-loss" in alerted and "loss" not in signals:
         yield Concern("blind", "The guard is given no loss to watch.", ("no-loss",))
     for name in BLINDNESS_SIGNALS:

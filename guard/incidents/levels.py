@@ -11,10 +11,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from fp8guard.incidents.incident import QUIET_STEPS, Incident, LossLevels
 from fp8guard.record.jsonfiles import Json
 from fp8guard.record.series import RunSeries
-from fp8guard.record.totals import LEVEL_STEPS
+from fp8guard.record.state import loss_threshold
+from fp8guard.rules.loss_threshold import LEVEL_STEPS, LossThreshold, noise_of
 
-# A level is raised beyond all three: a share of itself, an amount, and some of its batch-to-batch noise.
-_SHARE, _LEAST, _SIGMAS = 0.1, 0.05, 1.5
 _WINDOW = 8
 _FEWEST = 3
 
@@ -33,10 +32,10 @@ class LossHistory:
         self._known: dict[tuple[str, int], tuple[LossLevels | None, bool, int | None]] = {}
 
     def judged(
-        self, incidents: Sequence[Incident], events: Sequence[Json], step: int | None, *, running: bool
+        self, incidents: Sequence[Incident], events: Sequence[Json], state: Json, *, running: bool
     ) -> list[Incident]:
         """With their `loss`, and with the outcome "raised" where it stayed high."""
-        read, found = functools.cache(self._read), []
+        read, found, step = functools.cache(self._read), [], state.get("step")
         # What follows a restart or an announced change says nothing about an earlier incident.
         breaks = [event["time"] for event in events if event.get("kind") in ("start", "expect-change")]
         for one in incidents:
@@ -46,7 +45,7 @@ class LossHistory:
             levels, final, at = self._known.get((one.id, one.last_step), (None, False, -1))
             if not final and at != step:
                 until = min((time for time in breaks if time > one.end_time), default=math.inf)
-                levels, final = _measure(one, read(), until)
+                levels, final = _measure(one, read(), until, loss_threshold(state))
                 self._known[one.id, one.last_step] = levels, final, step
             found.append(_with_levels(one, levels, waiting=running and not final))
         return found
@@ -72,7 +71,9 @@ def _with_levels(incident: Incident, levels: LossLevels | None, *, waiting: bool
     return dataclasses.replace(incident, loss=levels, outcome=outcome, recovered_step=step)
 
 
-def _measure(incident: Incident, loss: RunSeries, until: float) -> tuple[LossLevels | None, bool]:
+def _measure(
+    incident: Incident, loss: RunSeries, until: float, threshold: LossThreshold
+) -> tuple[LossLevels | None, bool]:
     """The levels, and whether later steps can no longer change them."""
     first = int(np.searchsorted(loss.last_steps, incident.first_step))
     last = int(np.searchsorted(loss.steps, incident.last_step, "right"))
@@ -90,8 +91,9 @@ def _measure(incident: Incident, loss: RunSeries, until: float) -> tuple[LossLev
     )
     if len(before) < _FEWEST or not len(peaks) + len(after):
         return None, final
-    level, noise = float(np.median(before)), float(np.median(np.abs(np.diff(before))))
-    bar = level + max(_SHARE * abs(level), _LEAST, _SIGMAS * noise)
+    level = float(np.median(before))
+    # The level afterwards is a median of several steps, which has about half their noise.
+    bar = level + threshold.margin(level, noise_of(before.tolist()) / 2)
     peak = float(peaks.max()) if len(peaks) else math.nan
     if len(after) < _FEWEST:  # too few to contradict the guard
         latest = float(np.median(values[np.isfinite(values)][-_FEWEST:]))

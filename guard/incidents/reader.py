@@ -54,7 +54,7 @@ class RunReader(RecordReader):
         with self._mutex:
             if key != self._grouped[0]:
                 self._grouped = (key, grouping.group(events, step, running=alive))
-            found = self._losses.judged(self._grouped[1], events, state.get("step"), running=alive)
+            found = self._losses.judged(self._grouped[1], events, state, running=alive)
         return [one for one in found if by_hand or one.outcome != "commanded"]
 
     def health(self, worst_layers: int = 5) -> Health:

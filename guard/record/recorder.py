@@ -15,6 +15,8 @@ import numpy as np
 from fp8guard.errors import GuardError
 from fp8guard.record import precision
 from fp8guard.record.backlog import MAX_RUN_SIGNALS
+from fp8guard.record.ending import status_after, uncaught_error
+from fp8guard.record.state import loss_threshold
 from fp8guard.record.store import Limits
 from fp8guard.record.table import Array, TensorName
 from fp8guard.record.totals import Totals
@@ -78,6 +80,7 @@ class Recorder:
         self._recorded: dict[str, str] | None = None
         self._deferred: dict[str, str] | None = None
         self._latest: dict[str, float] = {}
+        self._threshold = loss_threshold({})
         self._finalizer = weakref.finalize(self, _close_unclosed, self._writer)
 
     def event(
@@ -142,7 +145,7 @@ class Recorder:
             writer.warn_once("names", f"only the first {MAX_RUN_SIGNALS} run signals are recorded")
         if step == 0 and "first_step" not in state:  # a new run, whatever the directory held
             writer.totals = Totals(None)
-        writer.totals.add(values)
+        writer.totals.add(values, self._threshold)
         self._record_precision(step)
         if len(self._latest) < MAX_RUN_SIGNALS:
             self._latest = {**self._latest, **values}
@@ -172,6 +175,8 @@ class Recorder:
         try:
             now = self._writer.state
             now.update({name: copy.copy(value) for name, value in state.items()})
+            if "loss_threshold" in state:
+                self._threshold = loss_threshold(state)
             if "bf16_layers" in state or "recipes" in state:
                 self._switched = now.get("recipes", {}) | dict.fromkeys(now.get("bf16_layers", ()), "bf16")
         except Exception as error:
@@ -200,13 +205,12 @@ class Recorder:
 
 
 def _keep_error(writer: Writer) -> None:
-    if not writer.closed and (error := sys.exc_info()[1] or getattr(sys, "last_value", None)):
+    if not writer.closed and (error := sys.exc_info()[1] or uncaught_error()):
         line = " ".join("".join(traceback.format_exception_only(error)).split())
         writer.state["error"] = line if len(line) <= _LONGEST_ERROR else f"{line[:_LONGEST_ERROR]}..."
 
 
 def _close_unclosed(writer: Writer) -> None:
-    # The interpreter sets `last_value` when it reports an uncaught exception.
-    if failed := hasattr(sys, "last_value"):
+    if (status := status_after(uncaught_error())) == "failed":
         _keep_error(writer)
-    writer.close("failed" if failed else "finished")
+    writer.close(status)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fp8guard.record.jsonfiles import Json, number, read_json
+from fp8guard.rules.loss_threshold import LossThreshold
 
 _NUMBERS = (
     *("started", "run_started", "heartbeat", "step_time", "slowest_step_seconds", "idle_seconds"),
@@ -15,7 +16,7 @@ _NUMBERS = (
 def read_state(path: Path) -> Json:
     """The state with its numbers restored and without fields of the wrong type; empty if it is unreadable."""
     state = read_json(path) or {}
-    for name in ("run", "totals", "unrecorded"):
+    for name in ("run", "totals", "unrecorded", "loss_threshold"):
         if name in state:
             state[name] = {key: number(value) for key, value in _of(dict, state[name]).items()}
     for name in ("layers", "bf16_layers"):
@@ -39,6 +40,14 @@ def run_started(state: Json) -> float | None:
     """When the process that took step 0 started, if that is known. Release 0.1 knew it only of itself."""
     started = state.get("started") if state.get("first_step") == 0 else state.get("run_started")
     return started if isinstance(started, int | float) else None
+
+
+def loss_threshold(state: Json) -> LossThreshold:
+    """That of the run's rules. A run that has not recorded one had the default."""
+    given = state.get("loss_threshold", {})
+    return LossThreshold(
+        **{name: given[name] for name in LossThreshold.__dataclass_fields__ if name in given}
+    )
 
 
 def _of(kind: type, value: Any) -> Any:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from fp8guard.record import Recorder
+from fp8guard.record.ending import status_after, uncaught_error
 from fp8guard.record.names import run_name
 from fp8guard.record.worker import Worker
 from fp8guard.trackers.digest import STRETCH, Digest
@@ -60,7 +61,7 @@ class Tracking:
         while not self._closed.wait(0.2):
             if not any(t.is_alive() and not t.daemon and t.name != _THREAD for t in threading.enumerate()):
                 self._recorder.flush()
-                self.close("finished")
+                self.close(status_after(uncaught_error()))
 
     def _read(self) -> None:
         with self._mutex:

@@ -14,7 +14,7 @@ from fp8guard.trainers import _accelerate_shared as shared
 from fp8guard.trainers.averages import Averages, with_averages
 from fp8guard.trainers.patches import Patches
 from fp8guard.trainers.trainer_guard import TrainerGuard
-from fp8guard.training.rerun.runner import LossClosure
+from fp8guard.training.callbacks import LossClosure
 
 # Its training counts as over once other models have taken as many steps as it has, within these limits.
 _LEAST_IDLE, _MOST_IDLE = 16, 1000

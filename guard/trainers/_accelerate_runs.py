@@ -22,8 +22,8 @@ from fp8guard.trainers._accelerate_run import Loss, Run
 from fp8guard.trainers.averages import distance
 from fp8guard.trainers.patches import Patches
 from fp8guard.trainers.trainer_guard import STATE_FILE, TrainerGuard
+from fp8guard.training.callbacks import LossClosure
 from fp8guard.training.options import OptionError
-from fp8guard.training.rerun.runner import LossClosure
 
 _OTHERS_FILE = "fp8guard-models.pt"
 # These describe one model, or take something that a process has only once.

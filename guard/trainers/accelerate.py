@@ -6,8 +6,8 @@ from fp8guard.errors import GuardError
 from fp8guard.trainers import settings
 from fp8guard.trainers._accelerate_runs import Family, Runs
 from fp8guard.trainers.trainer_guard import TrainerGuard
+from fp8guard.training.callbacks import LossClosure
 from fp8guard.training.options import OptionError
-from fp8guard.training.rerun.runner import LossClosure
 
 
 def attach(accelerator: Any, *, replay: LossClosure | None = None, **options: Any) -> TrainerGuard:

@@ -14,8 +14,8 @@ from fp8guard.trainers import settings
 from fp8guard.trainers.averages import InPlace, with_averages
 from fp8guard.trainers.side_effects import fresh, undone
 from fp8guard.trainers.trainer_guard import TrainerGuard, UpdateDropped, attach_guard
+from fp8guard.training.callbacks import LossClosure
 from fp8guard.training.options import OptionError
-from fp8guard.training.rerun.runner import LossClosure
 
 
 def attach(trainer: Any, *, replay: bool = True, **options: Any) -> TrainerGuard:

@@ -1,22 +1,24 @@
 """A guard whose `decide` and `finish` are called from inside a trainer."""
 
 import atexit
-import sys
+import contextlib
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from types import TracebackType
 from typing import Any
 
 import torch
 
 from fp8guard.errors import GuardError
+from fp8guard.record.ending import uncaught_error
 from fp8guard.rules.catalog import DROPPING
 from fp8guard.trainers.patches import Patches
 from fp8guard.training.builder import build
+from fp8guard.training.callbacks import LossClosure
 from fp8guard.training.decision import Decision
 from fp8guard.training.guard import Guard
 from fp8guard.training.options import Options, listed
-from fp8guard.training.rerun.runner import LossClosure
+from fp8guard.training.parts import Parts
 
 STATE_FILE = "fp8guard.pt"
 
@@ -37,15 +39,22 @@ def attach_guard(model: Any, optimizer: Any, options: Mapping[str, Any]) -> "Tra
 
 
 class TrainerGuard(Guard):
-    def __init__(self, **collaborators: Any) -> None:
-        super().__init__(**collaborators)
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
         self.patches = Patches()
         self.pending: Decision | None = None
         """The decision on the step under way, from `judge` until `settle`."""
         self.unclipped_norm: Any = None
         """The trainer's own figure, or `measure`'s. Without one, nothing has clipped the gradients."""
         self._validation: list[float] = []
-        atexit.register(self._at_exit)
+        _OPEN.add(self)
+        # Handlers run newest first, and this one needs the record and the process group still open.
+        atexit.unregister(_close_at_exit)
+        atexit.register(_close_at_exit)
+
+    def training_pass(self) -> contextlib.AbstractContextManager[None]:
+        """Enclose each forward and backward pass. During a trial it runs on the snapshot's weights."""
+        return self._parts.swap.training_pass()
 
     def warn(self, message: str) -> None:
         self._events.note("warning", f"warning: {message}")
@@ -60,7 +69,7 @@ class TrainerGuard(Guard):
         """Take the norm now, before clipping that will not report it."""
         if self.unclipped_norm is not None:
             return
-        optimization = self._optimization
+        optimization = self._parts.optimization
         optimization.unscale()
         by_mesh: dict[Any, list[torch.Tensor]] = {}
         for parameter in optimization.parameters:
@@ -83,7 +92,7 @@ class TrainerGuard(Guard):
             self.pending = self.decide(loss, norm, replay=replay)
         if DROPPING.isdisjoint(self.pending.actions):
             return True
-        for optimizer in self._optimization.optimizers:
+        for optimizer in self._parts.optimization.optimizers:
             optimizer._opt_called = True  # or the scheduler warns of a wrong order after a first skip
         return False
 
@@ -118,27 +127,18 @@ class TrainerGuard(Guard):
             self.load_state_dict(state)
 
     def fail(self, error: BaseException) -> None:
-        self.__exit__(type(error), error, error.__traceback__)
+        self._close(error)
 
-    def close(self) -> None:
-        self._release()
-        super().close()
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self._release()
-        super().__exit__(kind, error, trace)
-
-    def _release(self) -> None:
-        atexit.unregister(self._at_exit)
+    def _close(self, error: BaseException | None, *, may_save: bool = True) -> None:
+        _OPEN.discard(self)
         self.patches.undo()
+        super()._close(error, may_save=may_save)
 
-    def _at_exit(self) -> None:
-        """The loop is the user's, and ended without closing. Other ranks may be gone by now."""
-        if (error := getattr(sys, "last_value", None)) is not None:
-            self.fail(error)
-        elif self._ranks.size == 1:
-            self.close()
-        else:
-            self._shutdown.close(failed=False, may_save=False)
+
+_OPEN: weakref.WeakSet[TrainerGuard] = weakref.WeakSet()
+
+
+def _close_at_exit() -> None:
+    """The loop is the user's, and ended without closing. Other ranks may be gone by now."""
+    for guard in list(_OPEN):
+        guard._close(uncaught_error(), may_save=not guard.closed and guard._parts.ranks.size == 1)

@@ -1,24 +1,33 @@
 """Obey operator commands and rule edits, at the step boundary that all ranks have agreed on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Protocol
 
 from fp8guard.record.inbox import Command
 from fp8guard.rules.engine import Engine
-from fp8guard.rules.ruleset import RuleSet, matches_layer
+from fp8guard.rules.intervention import Intervention, NotApplicable
+from fp8guard.rules.loss_threshold import LossThreshold
+from fp8guard.rules.ruleset import RuleSet
 from fp8guard.rules.verdict import Bf16Options, RecipeOptions, Verdict
-from fp8guard.training.actions.action import Intervention, NotApplicable
 from fp8guard.training.actions.executor import Executor
 from fp8guard.training.actions.learning_rate import LowerRate
-from fp8guard.training.actions.planner import Planner
+from fp8guard.training.callbacks import LossClosure
 from fp8guard.training.consensus.reduce import Consensus
 from fp8guard.training.control import Control, ControlMessages
-from fp8guard.training.decide.baseline import Baseline
+from fp8guard.training.decide.loss_level import LossLevel
 from fp8guard.training.distributed.topology import Topology
 from fp8guard.training.events import EventLog
 from fp8guard.training.mode import Mode
 from fp8guard.training.progress import Progress
 from fp8guard.training.state.fallbacks import LayerPrecisions
 from fp8guard.training.state.memory import MemoryPlan
+
+
+class Audits(Protocol):
+    def run_commands(self, commands: Sequence[Command], replay: LossClosure | None) -> None: ...
+
+    def answer(self, command: Command) -> str: ...
 
 
 class Commands:
@@ -29,28 +38,35 @@ class Commands:
         mode: Mode,
         engine: Engine,
         consensus: Consensus,
-        planner: Planner,
         executor: Executor,
         fallbacks: LayerPrecisions,
         memory: MemoryPlan,
-        baseline: Baseline,
+        level: LossLevel,
         rate: LowerRate,
         topology: Topology,
         events: EventLog,
-        **others: Callable[[Command], str],
+        audits: Audits,
     ) -> None:
         self._control, self._progress, self._mode, self._engine = control, progress, mode, engine
-        self._consensus, self._planner, self._executor = consensus, planner, executor
+        self._consensus, self._executor, self._audits = consensus, executor, audits
         self._fallbacks, self._memory, self._topology, self._events = fallbacks, memory, topology, events
-        self._baseline = baseline
+        self._level = level
         # The commands that are no action. Each returns its answer.
         self._settings: dict[str, Callable[[Command], str]] = {
             "arm": self._set_mode,
             "disarm": self._set_mode,
             "expect-change": lambda command: self.expect_change(command.steps, command.reason, "operator"),
             "restore-lr": lambda _: rate.undo(),
-            **others,
+            "audit": audits.answer,
         }
+
+    def messages(self) -> ControlMessages | None:
+        return self._control.messages()
+
+    def before_update(self, messages: ControlMessages | None, replay: LossClosure | None) -> None:
+        """An audit needs `replay` to repeat the step. Its answer waits for `apply`."""
+        if messages is not None:
+            self._audits.run_commands(messages.commands, replay)
 
     def apply(self, messages: ControlMessages) -> list[Intervention]:
         """Returns the interventions that were carried out."""
@@ -71,7 +87,7 @@ class Commands:
         self._consensus.carry(rules.signals)
         message = f"step {self._progress.step}: reloaded the rules ({len(rules.rules)} in effect)"
         self._events.note("rules", message, rules_digest=rules.digest, rules_text=rules.dump())
-        warn_of_idle_rules(rules, self._topology, self._events)
+        introduce_rules(rules, self._topology, self._events)
 
     def _obey(self, command: Command) -> Intervention | None:
         step, done = self._progress.step, None
@@ -88,7 +104,7 @@ class Commands:
                     bf16=Bf16Options(None),
                     recipe=RecipeOptions(command.to, None),
                 )
-                done = self.carry_out(Intervention(verdict, command.name, "operator", applied=True))
+                done = self._executor.by_hand(Intervention(verdict, command.name, "operator", applied=True))
                 answer = self._executor.describe(done)
         except NotApplicable as why:
             answer = f"cannot {command.name}: {why}"
@@ -98,14 +114,8 @@ class Commands:
         self._control.acknowledge(command, step, ok=True, message=answer)
         return done
 
-    def carry_out(self, wish: Intervention) -> Intervention:
-        """What a person has asked for. It spends no budget. Raises NotApplicable."""
-        done = self._executor.announce(self._planner.by_hand(wish))
-        self._executor.after_update([done])
-        return done
-
     def expect_change(self, steps: int, reason: str, source: str) -> str:
-        self._baseline.expect_change(steps)
+        self._level.expect_change(steps)
         when = f"within the next {steps} steps" if steps else "at the next step"
         message = f"step {self._progress.step}: expecting the loss to change {when}"
         message += f" ({reason})" if reason else ""
@@ -128,14 +138,12 @@ class Commands:
         return message
 
 
-def warn_of_idle_rules(rules: RuleSet, topology: Topology, events: EventLog) -> None:
-    for warning in rules.warnings:
+def introduce_rules(rules: RuleSet, topology: Topology, events: EventLog) -> None:
+    events.publish(loss_threshold=asdict(LossThreshold.of(rules)))
+    idle = (
+        rules.idle_patterns(t for t in topology.tensors if t[0] in known)
+        if (known := set(topology.layers))
+        else []
+    )
+    for warning in (*rules.warnings, *idle):
         events.note("warning", f"warning: {warning}")
-    for rule in rules.rules:
-        for pattern in rule.layers:
-            if topology.layers and not any(matches_layer((pattern,), name) for name in topology.layers):
-                events.note(
-                    "warning",
-                    f"warning: rule {rule.name}: the pattern {pattern!r} matches no FP8 layer. It must "
-                    f"match a whole module name, such as {topology.layers[0]!r}",
-                )

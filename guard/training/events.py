@@ -31,6 +31,9 @@ class EventLog:
 
     def act(self, rule: str, action: str, layers: Sequence[str], message: str, **fields: Any) -> None:
         """An intervention, announced before it is carried out."""
+        fields.setdefault(
+            "signals", []
+        )  # or a reader takes it for a line of release 0.1, and searches its text
         line = f"step {self._progress.step} [{rule}] {message}"
         self._journal(rule, action, layers, message=line, **fields)
         self._console.say(line, logging.WARNING)

@@ -10,32 +10,15 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 from fp8guard.errors import GuardError
-from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.rules.catalog import SIGNALS
+from fp8guard.rules.intervention import Intervention, NotApplicable
 from fp8guard.rules.verdict import Verdict
-from fp8guard.training.actions.action import Intervention, NotApplicable
-from fp8guard.training.actions.rollback_target import RollbackTarget
-from fp8guard.training.checkpoint.manager import CheckpointManager
-from fp8guard.training.commands import Commands
-from fp8guard.training.decide.trials import Trials
+from fp8guard.training.callbacks import LossClosure
 from fp8guard.training.decision import Decision
-from fp8guard.training.distributed.comm import Ranks
-from fp8guard.training.events import EventLog
-from fp8guard.training.guard_state import GuardState
-from fp8guard.training.lifecycle import Shutdown
-from fp8guard.training.measure.collector import Collector
-from fp8guard.training.optim.optimizers import Optimization
-from fp8guard.training.optim.update import Update
 from fp8guard.training.options import OptionError
-from fp8guard.training.progress import Progress
-from fp8guard.training.recording.figures import Figures
-from fp8guard.training.rerun.runner import LossClosure
-from fp8guard.training.resume import Resumer
-from fp8guard.training.state.data_loader import Batches, DataCursor
-from fp8guard.training.state.fallbacks import LayerPrecisions
-from fp8guard.training.state.integrity import Integrity
-from fp8guard.training.state.snapshots import Snapshots
-from fp8guard.training.step import OpenStep, StepRunner
+from fp8guard.training.parts import Parts
+from fp8guard.training.state.data_loader import Batches
+from fp8guard.training.step import OpenStep
 
 T = TypeVar("T")
 _RESERVED = frozenset({"cause", *(name for name, signal in SIGNALS.items() if not signal.user_may_log)})
@@ -47,37 +30,26 @@ class Guard:
     `fp8guard.attach` makes one.
     """
 
-    def __init__(
-        self,
-        *,
-        run_dir: Path,
-        progress: Progress,
-        cursor: DataCursor,
-        fallbacks: LayerPrecisions,
-        fp8: Fp8Layers,
-        collector: Collector,
-        runner: StepRunner,
-        update: Update,
-        optimization: Optimization,
-        commands: Commands,
-        trials: Trials,
-        integrity: Integrity,
-        snapshots: Snapshots,
-        checkpoints: CheckpointManager,
-        guard_state: GuardState,
-        resumer: Resumer,
-        figures: Figures,
-        shutdown: Shutdown,
-        ranks: Ranks,
-        events: EventLog,
-    ) -> None:
-        self._run_dir, self._progress, self._cursor, self._fallbacks = run_dir, progress, cursor, fallbacks
-        self._fp8, self._collector, self._runner, self._update = fp8, collector, runner, update
-        self._optimization, self._commands, self._snapshots = optimization, commands, snapshots
-        self._checkpoints, self._guard_state, self._resumer = checkpoints, guard_state, resumer
-        self._trials, self._shutdown, self._ranks, self._events = trials, shutdown, ranks, events
-        self._integrity, self._figures = integrity, figures
+    def __init__(self, parts: Parts) -> None:
+        self._attached: Parts | None = parts
         self._open: OpenStep | None = None
+        # A closed guard keeps only these, which hold neither the model nor the optimizer.
+        self._run_dir, self._progress, self._events = parts.run_dir, parts.progress, parts.events
+        self._fallbacks, self._figures, self._last_epoch = parts.fallbacks, parts.figures, 0
+
+    @property
+    def _parts(self) -> Parts:
+        self._require_attached()
+        assert self._attached is not None
+        return self._attached
+
+    def _require_attached(self) -> None:
+        if self.closed:
+            raise GuardError("This guard is closed. Call fp8guard.attach again for a new one.")
+
+    @property
+    def closed(self) -> bool:
+        return self._attached is None or self._attached.lifecycle.closed
 
     @property
     def run_dir(self) -> Path:
@@ -91,7 +63,7 @@ class Guard:
     @property
     def epoch(self) -> int:
         """The pass over the loader that `batches` is in or begins next. `resume` restores it."""
-        return self._cursor.epoch
+        return self._last_epoch if self._attached is None else self._attached.cursor.epoch
 
     @property
     def bf16_layers(self) -> list[str]:
@@ -109,26 +81,23 @@ class Guard:
 
     def observe(self, loss: Any, tokens: Any = None) -> None:
         """Count one micro-batch. The step's loss is their mean, weighted by `tokens` if all give it."""
-        self._require_attached()
-        self._collector.observe(loss, tokens)
+        self._parts.collector.observe(loss, tokens)
 
     def log(self, **values: Any) -> None:
         """Give the next step signals of your own, such as `val_loss`."""
-        self._require_attached()
         if taken := sorted(_RESERVED & values.keys()):
             raise OptionError(f"The guard measures {taken[0]!r} itself. Log yours under another name.")
         for name, value in values.items():
-            self._collector.log(name, value)
+            self._parts.collector.log(name, value)
 
     def expect_change(self, steps: int = 0, reason: str = "") -> None:
         """The data or the objective changes within the next `steps` steps, or with 0 at the next one.
 
         The loss that follows is accepted, with no trial and no alert.
         """
-        self._require_attached()
         if not isinstance(steps, numbers.Integral) or steps < 0:
             raise OptionError(f"steps must be a whole number from 0, not {steps!r}.")
-        self._commands.expect_change(int(steps), str(reason), "user")
+        self._parts.commands.expect_change(int(steps), str(reason), "user")
 
     def step(self, loss: Any = None, replay: LossClosure | None = None) -> Decision:
         """After the backward pass: judge the step, then clip, update, schedule and zero the gradients.
@@ -137,8 +106,8 @@ class Guard:
         to try a snapshot on the same batch.
         """
         current = self._decide(loss, None, replay)
-        self._update.run(dropped=current.result.dropped)
-        return self._runner.finish(current)
+        self._parts.update.run(dropped=current.step.dropped)
+        return self._finish(current)
 
     def decide(
         self, loss: Any = None, grad_norm: Any = None, *, replay: LossClosure | None = None
@@ -148,15 +117,14 @@ class Guard:
         return self._open.decision
 
     def _decide(self, loss: Any, grad_norm: Any, replay: LossClosure | None) -> OpenStep:
-        self._require_attached()
-        self._integrity.require_whole()
+        self._parts.state.integrity.require_whole()
         if self._open is not None:
             raise GuardError(f"Step {self.steps} was decided but not finished. Call guard.finish(decision).")
         if replay is not None and not callable(replay):
             raise OptionError(
                 f"replay must be a function that returns the loss, not a {type(replay).__name__}."
             )
-        return self._runner.decide(loss, grad_norm, replay)
+        return self._parts.runner.decide(loss, grad_norm, replay)
 
     def finish(self, decision: Decision) -> Decision:
         """The second half of `step`, after your own update and schedule. May raise `TrainingStopped`.
@@ -164,11 +132,15 @@ class Guard:
         Returns the decision with any operator command added.
         """
         self._require_attached()
-        current = self._open
-        if current is None or decision is not current.decision:
+        if (current := self._open) is None or decision is not current.decision:
             raise GuardError("guard.finish takes the decision that the last guard.decide returned, once.")
         self._open = None
-        return self._runner.finish(current)
+        return self._finish(current)
+
+    def _finish(self, current: OpenStep) -> Decision:
+        step, decision = self._parts.runner.finish(current)
+        self._parts.lifecycle.after_step(step)
+        return decision
 
     def batches(self, loader: Iterable[T], epochs: int | None = None) -> Iterator[T]:
         """One pass over `loader`, or passes until the run has made `epochs` of them.
@@ -176,66 +148,61 @@ class Guard:
         If it has `state_dict` and `load_state_dict`, a rollback rewinds it and leaves out the offending
         batches, and `resume` continues it.
         """
-        self._require_attached()
         if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
             raise OptionError(f"guard.batches takes a data loader, not a {type(loader).__name__}.")
         if epochs is not None and (not isinstance(epochs, numbers.Integral) or epochs < 0):
             raise OptionError(f"epochs must be a whole number, not {epochs!r}.")
-        return Batches(self._cursor, loader, epochs, self._require_attached)
+        return Batches(self._parts.cursor, loader, epochs, self._require_attached)
 
     def snapshot(self) -> None:
         """Keep the present state for `rollback()`, in a buffer of its own."""
         self._require_whole_state()
-        self._snapshots.take_by_hand(self._progress.position)
+        self._parts.snapshots.take_by_hand(self._progress.position)
 
     def rollback(self) -> None:
         """Restore the last `snapshot()`, or else the newest trusted state. It spends no budget."""
         self._require_between_steps()
-        kept = self._snapshots.by_hand
-        target = None if kept is None else RollbackTarget(kept, trusted=False)
+        kept = self._parts.snapshots.by_hand
         verdict = Verdict("manual", ("rollback",), reason="called by hand")
         try:
-            self._commands.carry_out(Intervention(verdict, "rollback", "user", applied=True, target=target))
+            self._parts.executor.by_hand(Intervention(verdict, "rollback", "user", applied=True, target=kept))
         except NotApplicable:
             raise GuardError(
                 "There is nothing to roll back to: call guard.snapshot() first, or train for longer."
             ) from None
-        self._checkpoints.end_step(self._progress.position)
+        self._parts.checkpoints.end_step(self._progress.position)
 
     def resume(self) -> int:
         """Load the newest trusted checkpoint. Returns the steps of data it had consumed, or 0 if none."""
         self._require_between_steps()
-        return self._resumer.resume()
+        return self._parts.resumer.resume()
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the model's present weights alone, whole, to a `.safetensors` or `.pt` file."""
         self._require_whole_state()
-        self._checkpoints.export(Path(path).expanduser())
+        self._parts.checkpoints.export(Path(path).expanduser())
 
     @contextlib.contextmanager
     def bf16(self) -> Iterator[None]:
         """Run the whole model outside FP8, for an evaluation. The FP8 state is left as it was."""
-        self._require_attached()
-        with self._fp8.outside_fp8(self._fp8.layers):
+        with self._parts.fp8.outside_fp8(self._parts.fp8.layers):
             yield
 
     def state_dict(self) -> dict[str, Any]:
         """The guard's own state and the FP8 scales, for a checkpoint that you write yourself."""
         self._require_whole_state()
-        return self._guard_state.save_with_scales()
+        return self._parts.guard_state.save_with_scales()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._require_between_steps()
-        self._resumer.load(state)
+        self._parts.resumer.load(state)
 
     def close(self) -> None:
         """Remove every hook and patch, which also returns BF16 layers to FP8. Safe to repeat.
 
         With `checkpoint_every`, a healthy run is saved first.
         """
-        # In a `finally` or `except` block, the other ranks may be anywhere and the state half changed.
-        error = sys.exc_info()[1]
-        self._shutdown.close(failed=_is_failure(error), may_save=error is None and self._is_intact)
+        self._close(sys.exc_info()[1])
 
     def __enter__(self) -> "Guard":
         return self
@@ -243,29 +210,24 @@ class Guard:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._shutdown.close(failed=kind is not None, may_save=kind is None and self._is_intact)
+        self._close(error)
 
-    @property
-    def _is_intact(self) -> bool:
-        return self._runner.intact and self._integrity.whole
-
-    def _require_attached(self) -> None:
-        if self._shutdown.closed:
-            raise GuardError("This guard is closed. Call fp8guard.attach again for a new one.")
+    def _close(self, error: BaseException | None, *, may_save: bool = True) -> None:
+        if (parts := self._attached) is None:
+            return
+        try:
+            parts.trials.cancel()
+            parts.lifecycle.close(
+                error, may_save=may_save and parts.runner.intact and parts.state.integrity.whole
+            )
+        finally:
+            self._attached, self._open, self._last_epoch = None, None, parts.cursor.epoch
 
     def _require_whole_state(self) -> None:
         self._require_between_steps()
-        self._integrity.require_whole()
+        self._parts.state.integrity.require_whole()
 
     def _require_between_steps(self) -> None:
-        self._require_attached()
+        self._parts.swap.put_back()
         if self._open is not None:
             raise GuardError("This cannot be done between guard.decide and guard.finish.")
-        self._trials.show_present_weights()
-
-
-def _is_failure(error: BaseException | None) -> bool:
-    """Loops also end by Ctrl-C, by running out of data and by `sys.exit(0)`."""
-    if isinstance(error, SystemExit):
-        return bool(error.code)
-    return isinstance(error, Exception) and not isinstance(error, StopIteration)

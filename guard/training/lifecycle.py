@@ -1,4 +1,4 @@
-"""The ways in which a run ends: a `stop`, SIGTERM, and `close`."""
+"""The one owner of how a run ends: by a `stop`, by SIGTERM, or by `close`."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,19 +6,19 @@ from pathlib import Path
 import torch
 
 from fp8guard.errors import TrainingStopped
+from fp8guard.record.ending import status_after
+from fp8guard.training.callbacks import Callback, Step
 from fp8guard.training.checkpoint.manager import CheckpointManager
 from fp8guard.training.checkpoint.preemption import Preemption
-from fp8guard.training.decide.blindness import BlindnessAlerts
-from fp8guard.training.decide.trials import Trials
 from fp8guard.training.distributed.comm import RankLost, Ranks
 from fp8guard.training.events import EventLog
+from fp8guard.training.flags import Flag, Flags
 from fp8guard.training.progress import Progress
-from fp8guard.training.recording.result import StepResult
 from fp8guard.training.recording.steps import StepRecorder
 from fp8guard.training.state.data_loader import DataCursor
 
 
-class Shutdown:
+class Lifecycle(Callback):
     def __init__(
         self,
         run_dir: Path,
@@ -27,51 +27,47 @@ class Shutdown:
         preemption: Preemption,
         cursor: DataCursor,
         recorder: StepRecorder,
-        trials: Trials,
-        blindness: BlindnessAlerts,
         ranks: Ranks,
         events: EventLog,
         release: Callable[[str], None],
     ) -> None:
-        """`release` removes every hook, and closes the record with the status that it is given."""
+        """`release` removes every hook, and closes the record and the trackers with its status."""
         self._run_dir, self._progress, self._checkpoints = run_dir, progress, checkpoints
         self._preemption, self._cursor, self._recorder = preemption, cursor, recorder
-        self._blindness, self._ranks, self._events, self._release = blindness, ranks, events, release
-        self._trials = trials
+        self._ranks, self._events, self._release = ranks, events, release
         self.closed = False
         self._stopped = False
 
-    def flags(self) -> dict[str, bool]:
-        return {"sigterm": self._preemption.received}
+    def flags(self) -> Flags:
+        return {Flag.SIGTERM: self._preemption.received}
 
-    def after_step(self, result: StepResult) -> None:
+    def after_step(self, step: Step) -> None:
         """May end the process, or raise TrainingStopped."""
-        if result.shared.flags["sigterm"]:  # every rank, whichever was sent the signal
+        if step.votes.any(Flag.SIGTERM):
             self._preemption.hold()
             self._checkpoints.save_last(self._progress.position, "SIGTERM")
             if self._preemption.fatal:
                 self._shut("stopped")
             self._preemption.pass_on()
-        if stop := next((each for each in result.plan if each.action == "stop" and each.applied), None):
+        if stop := next((e for e in (*step.plan, *step.commanded) if e.action == "stop" and e.applied), None):
             self._stopped = True
-            self._recorder.save_evidence(result.step)
+            self._recorder.save_evidence(step.number)
             self._checkpoints.save_last(self._progress.position, "stopped")
             why = "; ".join(filter(None, (stop.verdict.reason, stop.instead_of)))
             raise TrainingStopped(
-                f"Stopped at step {result.step} by {stop.verdict.rule}: {why}. "
+                f"Stopped at step {step.number} by {stop.verdict.rule}: {why}. "
                 f"`fp8guard explain {self._run_dir}` shows the evidence."
             )
 
-    def close(self, *, failed: bool, may_save: bool) -> None:
-        """`may_save` only if the state is whole and all ranks are known to be closing."""
+    def close(self, error: BaseException | None, *, may_save: bool) -> None:
+        """`error` is what has ended the loop. The other ranks may then be anywhere, so nothing is saved."""
         if self.closed:
             return
         try:
-            self._trials.cancel()
-            if may_save:
+            if may_save and error is None:
                 self._save()
         finally:
-            self._shut("stopped" if self._stopped else "failed" if failed else "finished")
+            self._shut("stopped" if self._stopped else status_after(error))
         if self._preemption.received:
             self._preemption.pass_on()
 
@@ -90,7 +86,8 @@ class Shutdown:
 
     def _shut(self, status: str) -> None:
         self.closed = True
-        self._blindness.report_unseen()
-        self._checkpoints.close()
-        self._events.note("close", f"{status} after {self._progress.position.step} steps", quiet=True)
-        self._release(status)
+        try:
+            self._checkpoints.close()
+            self._events.note("close", f"{status} after {self._progress.position.step} steps", quiet=True)
+        finally:
+            self._release(status)

@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from fp8guard.errors import GuardError
 
 MODES = ("enforce", "observe")
@@ -135,3 +137,13 @@ def listed(value: Any) -> list[Any]:
     if value is None:
         return []
     return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def as_module(model: Any) -> torch.nn.Module:
+    chunks = listed(model)
+    if not chunks or not all(isinstance(chunk, torch.nn.Module) for chunk in chunks):
+        raise OptionError(
+            f"The model must be a torch.nn.Module or a list of them, not a {type(model).__name__}."
+        )
+    whole: torch.nn.Module = chunks[0] if len(chunks) == 1 else torch.nn.ModuleList(chunks)
+    return whole

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from fp8guard.incidents.incident import name_layers
 from fp8guard.training.actions.learning_rate import LowerRate
-from fp8guard.training.actions.rollback import Rollback
+from fp8guard.training.callbacks import Callback
 from fp8guard.training.checkpoint.manager import CheckpointManager
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.events import EventLog
@@ -29,7 +29,7 @@ class Resumer:
         cursor: DataCursor,
         snapshots: Snapshots,
         checkpoints: CheckpointManager,
-        rollback: Rollback,
+        callbacks: Callback,
         rate: LowerRate,
         checks: Fp8Checks,
         ranks: Ranks,
@@ -39,7 +39,7 @@ class Resumer:
     ) -> None:
         self._guard_state, self._state, self._optimization = guard_state, state, optimization
         self._cursor, self._snapshots, self._checkpoints = cursor, snapshots, checkpoints
-        self._rollback, self._checks, self._ranks, self._events = rollback, checks, ranks, events
+        self._callbacks, self._checks, self._ranks, self._events = callbacks, checks, ranks, events
         self._rate, self._named_run_dir = rate, named_run_dir
 
     def load(self, state: Mapping[str, Any]) -> None:
@@ -52,7 +52,7 @@ class Resumer:
         self._checkpoints.continue_from(state["lineage"], state["progress"]["step"])
         self._guard_state.load(state)
         self._snapshots.clear()
-        self._rollback.forget_replaced_state()
+        self._callbacks.on_rollback(None)
         self._rate.remind()
         if "fp8" in state:
             self._checks.fp8_state_loaded()

@@ -126,7 +126,7 @@ rules:
 
   # With `replay`. A wide gap is proof at once. A narrow one must show on three batches.
   - name: cause-weights
-    when: cause == "weights"
+    when: cause == "weights" and (nonfinite or not rate_has_returned)
     action: rollback
     rollback: {trial: true}
 

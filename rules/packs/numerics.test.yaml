@@ -16,13 +16,17 @@ tests:
     input: {loss: (2.48 2.52 2.5)x24 900x300}
     expect: []
 
-  - name: non-finite steps are skipped, then rolled back
-    input: {nonfinite: 0 1x44}
+  - name: non-finite steps are skipped, and a snapshot is tried
+    input: {nonfinite: 0 1x24}
     expect:
-      - {step: 1..44, rule: nonfinite, action: skip}
-      - {step: 4, rule: nonfinite-lasting, action: rollback}
-      - {step: 24, rule: nonfinite-lasting, action: rollback}
-      - {step: 44, rule: nonfinite-lasting, action: stop}
+      - {step: 1..24, rule: nonfinite, action: skip}
+      - {step: [4, 24], rule: nonfinite-lasting, action: rollback}
+
+  - name: a long run of batches without labels is reported
+    only: empty-batches
+    input: {empty_batch: 1x49 0 1x50}
+    expect:
+      - {step: 99, rule: empty-batches, action: alert}
 
   - name: weights loaded without their scales are reported
     input: {scales_stale: 0 1 0}

@@ -23,13 +23,20 @@ rules:
     when: nonfinite
     action: skip
 
-  # Four in a row point at the state. The cooldown outlasts a short run of bad data.
+  # Four in a row may be the data or the state, and a snapshot's loss on the next batches tells which.
   - name: nonfinite-lasting
     when: nonfinite
     for: 4
     action: rollback
+    rollback: {trial: if-possible}
     cooldown: 20
-    escalate: {after: 2, within: 100, to: stop}
+
+  # Their skips spend no budget, since no remedy would help.
+  - name: empty-batches
+    when: empty_batch
+    for: 50
+    action: alert
+    cooldown: 1000
 
   # NaN, Inf or absurd values in the weights or the optimizer. No skip undoes that.
   - name: corrupt-state
@@ -106,7 +113,7 @@ rules:
     when: cause == "transient" or (cause == "data" and update_dropped)
     action: skip
 
-  # The guard's own view is at stake. Three steps spare a warm-up pass.
+  # The guard's own view is at stake. Waiting a step spares a warm-up pass.
   - name: fp8-inactive
     when: fp8_inactive
     for: 2

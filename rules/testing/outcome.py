@@ -71,4 +71,6 @@ def run_case(case: Case) -> CaseResult:
         for signal in sorted(rule.signals - {*case.run, *case.tensors, "step"})
         if rule.name in silent
     ]
-    return CaseResult(case, got, missing, tuple(unexpected), (*notes, *(engine.idle() if names else ())))
+    return CaseResult(
+        case, got, missing, tuple(unexpected), (*notes, *(case.rules.idle_patterns(names) if names else ()))
+    )

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from fp8guard.rules.engine import Engine
-from fp8guard.rules.verdict import Verdict
 from tests.support.rule_runs import TENSORS, engine_for, fired, frame, play, ruleset
 
 NAN = math.nan
@@ -87,11 +86,6 @@ def test_a_diagnosed_remedy_overrules_guesses(remedy, wanted):
     assert actions(play(engine, loss=[2], cause=["precision"])) == wanted
 
 
-def test_charge_takes_verdicts_that_no_rule_gave():
-    verdict = Verdict("operator", ("rollback",))
-    assert engine_for("loss > 1").charge(0, [verdict]) == [verdict]
-
-
 def test_the_lr_ceiling_comes_from_before_the_fault():
     engine = engine_for({"when": "loss > 1", "action": "lr", "lr": {"ceiling": "2 * max(lr, 2)"}})
     verdicts = play(engine, loss=[2, 0, 0, 2, 2], lr=[1, 1, 1, 30, 30])
@@ -136,8 +130,8 @@ def test_forget_clears_only_those_windows_and_restart_clears_all():
 
 def test_run_windows_take_the_run_frame_and_not_one_ranks_values():
     engine = engine_for("loss > mean(loss, 1)")
-    engine.match(frame(0, loss=100), "tensor")
-    engine.match(frame(0, loss=1), "run")
+    engine.match_tensors(frame(0, loss=100))
+    engine.match_run(frame(0, loss=1))
     engine.commit(False)
     assert engine.step(frame(1, loss=2))[0].threshold == 1
 
@@ -145,7 +139,7 @@ def test_run_windows_take_the_run_frame_and_not_one_ranks_values():
 def test_idle_and_unseen():
     engine = engine_for({"when": "rewrd > 1 or entropy > 1 or val_loss > 1", "layers": ["a.*", "*.mlp"]})
     engine.step(frame(0, reward=0, entropy=0))
-    [idle], [unseen] = engine.idle(), engine.unseen()
+    [idle], [unseen] = engine.rules.idle_patterns(engine.tensors), engine.unseen()
     assert "`*.mlp`" in idle and "`a.up`" in idle
     assert "`rewrd`" in unseen and "Did you mean `reward`" in unseen
 

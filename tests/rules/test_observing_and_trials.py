@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from fp8guard.rules.resolver import Job
 from tests.support.rule_runs import engine_for, fired, frame, play
 
 TRIAL = {"action": "rollback", "rollback": {"trial": True}}
@@ -40,7 +41,7 @@ def test_a_trial_is_charged_only_once_it_is_won():
     verdicts = [verdict for _, verdict in play(engine, loss=[2] * 3)]
     assert [verdict.actions for verdict in verdicts] == [("rollback",)] * 3
     won = replace(verdicts[0], rollback=replace(verdicts[0].rollback, trial=False))
-    assert [engine.charge(step, [won])[0].actions for step in (3, 4)] == [("rollback",), ("stop",)]
+    assert [engine.resolve(step, [won], Job())[0].action for step in (3, 4)] == ["rollback", "stop"]
 
 
 @pytest.mark.parametrize(

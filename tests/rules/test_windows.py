@@ -61,16 +61,19 @@ def test_random_series_match_numpy(signal, function, seed):
             [1, 1e20, np.nan, np.inf], size, p=[0.8, 0.03, 0.12, 0.05]
         )
         values = values.astype(np.float32)
-        scope, run = "run" if signal == "loss" else "tensor", {"loss": float(values[0])}
-        got = {
-            v.rule: v.value for v in engine.match(Frame(step, run | {"overflow": 1}, {"amax": values}), scope)
-        }
+        match, run = (
+            engine.match_run if signal == "loss" else engine.match_tensors,
+            {"loss": float(values[0])},
+        )
+        engine.begin_step()
+        got = {v.rule: v.value for v in match(Frame(step, run | {"overflow": 1}, {"amax": values}))}
         past = {name[0]: np.array(h[-length:], float) for name, h in zip(names, history, strict=True)}
         assert got == pytest.approx(
             {k: REFERENCES[function](x) for k, x in past.items() if len(x) >= least}, rel=1e-6
         )
         # The step again without the flag, so that only `dropped` keeps a value out.
-        assert not engine.match(Frame(step, run, {"amax": values}), scope)
+        engine.begin_step()
+        assert not match(Frame(step, run, {"amax": values}))
         dropped = bool(rng.random() < 0.15)
         engine.commit(dropped)
         for kept, value in zip(history, values, strict=True):

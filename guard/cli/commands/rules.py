@@ -54,7 +54,6 @@ def _count(number: int, noun: str) -> str:
 def _check(args: argparse.Namespace) -> int:
     """Report every mistake in rule files."""
     from fp8guard.rules import RuleError, load_rules
-    from fp8guard.rules.engine import Engine
     from fp8guard.rules.problems import Problem
 
     tensors = None
@@ -71,7 +70,7 @@ def _check(args: argparse.Namespace) -> int:
         else:
             errors, warnings, count = [], list(rules.warnings), len(rules.rules)
             if tensors is not None:
-                warnings += [Problem(message, file) for message in Engine(rules, tensors).idle()]
+                warnings += [Problem(message, file) for message in rules.idle_patterns(tensors)]
         ok = not errors and not (args.strict and warnings)
         found = {"errors": [asdict(p) for p in errors], "warnings": [asdict(p) for p in warnings]}
         reports.append({"file": file, "ok": ok, "rules": count, **found})

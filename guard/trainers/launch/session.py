@@ -46,7 +46,7 @@ class Session:
     @property
     def guarded(self) -> bool:
         """Whether a guard is open that the next trainer must leave alone."""
-        return any(not guard._shutdown.closed for guard in self._guards)
+        return any(not guard.closed for guard in self._guards)
 
     @contextlib.contextmanager
     def starting(self, stop: Callable[[], None] | None = None, *, open_ended: bool = False) -> Iterator[None]:
@@ -70,7 +70,7 @@ class Session:
             self._stop()
         was, self._beside = self._beside, True
         try:
-            yield all(guard._shutdown.closed for guard in self._scripts_own)
+            yield all(guard.closed for guard in self._scripts_own)
         finally:
             self._beside = was
 

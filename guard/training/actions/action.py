@@ -1,47 +1,23 @@
 """What every action has in common. A new one is a subclass and a row in the catalogue."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
 
-from fp8guard.rules.catalog import DROPPING
-from fp8guard.rules.verdict import Verdict
-from fp8guard.training.rerun.runner import LossClosure
-
-
-@dataclass(frozen=True)
-class Intervention:
-    verdict: Verdict
-    action: str
-    source: str  # `rule`, `operator` or `user`
-    applied: bool
-    layers: tuple[str, ...] = ()  # those acted on
-    target: Any = None  # what the action has worked out for itself, such as the state to return to
-    summary: str = ""  # for the console, where the action's name does not say enough
-    fields: Mapping[str, Any] = field(default_factory=dict)  # for the journal
-    instead_of: str | None = None  # why an earlier action could not be taken
-    repeat: bool = False  # of a recent alert, so it is only journalled
-
-    @property
-    def drops_update(self) -> bool:
-        """If it is applied. A rollback that would first need a trial may well come to nothing."""
-        return self.action in DROPPING and not self.verdict.needs_trial
-
-    @property
-    def would_drop(self) -> bool:
-        """Whether an enforcing guard drops the update for it. A rule that only observes never does."""
-        return self.drops_update and not self.verdict.observes
-
-
-class NotApplicable(Exception):
-    """This action would have no effect."""
+from fp8guard.rules.intervention import Intervention
+from fp8guard.training.callbacks import LossClosure
 
 
 class Action:
-    """As it stands, this serves the actions that only need announcing. Every method is collective."""
+    """As it stands, this serves the actions that only need announcing. Every method is collective.
+
+    The first two methods answer the resolver, and change nothing.
+    """
+
+    def is_done(self, wish: Intervention) -> bool:
+        """Whether it is in effect already. It then spends no budget, and is not reported."""
+        return False
 
     def plan(self, wish: Intervention, replay: LossClosure | None) -> Intervention | None:
-        """Fill in what will be done, and change nothing. None if it is done already. Raises NotApplicable."""
+        """Fill in what will be done. None if that is nothing. Raises NotApplicable."""
         return wish
 
     def prepare(self, each: Intervention) -> Intervention:

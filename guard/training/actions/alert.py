@@ -2,9 +2,10 @@
 
 import dataclasses
 
-from fp8guard.training.actions.action import Action, Intervention
+from fp8guard.rules.intervention import Intervention
+from fp8guard.training.actions.action import Action
+from fp8guard.training.callbacks import LossClosure
 from fp8guard.training.progress import Progress
-from fp8guard.training.rerun.runner import LossClosure
 
 
 class Alert(Action):

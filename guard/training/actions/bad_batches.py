@@ -4,6 +4,10 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fp8guard.training.callbacks import Callback, Restore, Step
+from fp8guard.training.flags import Flag
+from fp8guard.training.state.data_loader import DataCursor
+
 _NOT_THE_DATA = ("weights", "transient", "precision")
 _REMEMBERED = 4096
 
@@ -14,28 +18,28 @@ class _Trouble(NamedTuple):
     excused: bool  # reruns found another cause
 
 
-class BadBatches:
-    def __init__(self) -> None:
+class BadBatches(Callback):
+    def __init__(self, cursor: DataCursor) -> None:
+        self._cursor = cursor
         self._skipped: deque[int] = deque(maxlen=_REMEMBERED)  # in spells of trouble that have passed
         self._spell: deque[_Trouble] = deque(maxlen=_REMEMBERED)
         self._bad_weights = False  # in this spell
         self._before: Sequence[int] = ()  # the last healthy step's
         self._tried: set[int] = set()  # where spells began that were rolled back
 
-    def note(
-        self, batches: Sequence[int], *, troubled: bool, dropped: bool, corrupt: bool, cause: str | None
-    ) -> None:
-        """Count one step, before its remedies."""
-        if troubled:
-            self._spell.append(_Trouble(tuple(batches), dropped, cause in _NOT_THE_DATA))
-            self._bad_weights |= corrupt or cause == "weights"
+    def post_decision(self, step: Step) -> None:
+        batches = tuple(self._cursor.drawn)
+        if not step.healthy:
+            cause = "weights" if step.votes.any(Flag.ON_SNAPSHOT) else step.cause  # the batch is not to blame
+            self._spell.append(_Trouble(batches, step.dropped, cause in _NOT_THE_DATA))
+            self._bad_weights |= bool(step.run["corrupt_state"]) or cause == "weights"
             return
         if self._spell:
             self._skipped.extend(
-                at for step in self._spell if step.dropped and not step.excused for at in step.batches
+                at for each in self._spell if each.dropped and not each.excused for at in each.batches
             )
             self._spell.clear()
-        self._bad_weights, self._before = False, tuple(batches)
+        self._bad_weights, self._before = False, batches
 
     def _start(self) -> int | None:
         return next((at for step in self._spell for at in step.batches), None)
@@ -53,7 +57,7 @@ class BadBatches:
                 blamed += step.batches
         return [at for at in blamed if at >= since]
 
-    def rolled_back(self) -> None:
+    def on_rollback(self, restore: Restore | None) -> None:
         if (start := self._start()) is not None:
             self._tried.add(start)
         self._skipped.clear()

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from fp8guard.training.actions.action import Action, Intervention, NotApplicable
+from fp8guard.rules.intervention import Intervention, NotApplicable
+from fp8guard.training.actions.action import Action
+from fp8guard.training.callbacks import LossClosure
 from fp8guard.training.checkpoint.manager import CheckpointManager
-from fp8guard.training.rerun.runner import LossClosure
 
 
 class SaveCheckpoint(Action):

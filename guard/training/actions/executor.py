@@ -5,21 +5,57 @@ from typing import Any
 
 from fp8guard.incidents.incident import name_layers
 from fp8guard.rules.catalog import FINDING_SIGNALS, SIGNALS
-from fp8guard.training.actions.action import Action, Intervention
+from fp8guard.rules.intervention import Intervention, NotApplicable
+from fp8guard.training.actions.action import Action
+from fp8guard.training.decide.diagnosis import Finding
 from fp8guard.training.distributed.topology import Topology
 from fp8guard.training.events import EventLog
+from fp8guard.training.progress import Progress
+from fp8guard.training.state.data_loader import DataCursor
 
 _TENSORS_JOURNALLED = 64
 
 
 class Executor:
-    def __init__(self, actions: Mapping[str, Action], topology: Topology, events: EventLog) -> None:
-        self._actions, self._topology, self._events = actions, topology, events
+    def __init__(
+        self,
+        actions: Mapping[str, Action],
+        progress: Progress,
+        cursor: DataCursor,
+        topology: Topology,
+        events: EventLog,
+    ) -> None:
+        self._actions, self._progress, self._cursor = actions, progress, cursor
+        self._topology, self._events = topology, events
 
-    def announce(self, planned: Intervention, **fields: Any) -> Intervention:
+    def announce_step(
+        self, plan: Sequence[Intervention], finding: Finding | None, first_bad_layer: str | None
+    ) -> list[Intervention]:
+        """Each of the step's journal lines also says what is known about the step."""
+        drawn = list(self._cursor.drawn)
+        fields: dict[str, Any] = {"first_bad_layer": first_bad_layer, "batches": drawn or None}
+        if finding is not None:
+            fields |= {"cause": finding.cause, "evidence": finding.evidence}
+            fields["cause_layers"] = list(finding.layers) or None
+        if any({**fields, **each.fields}.get("cause") == "data" for each in plan):
+            fields["batch"] = drawn[0] if drawn else self._progress.position.data_steps
+        return [self._announce(each, fields) for each in plan]
+
+    def by_hand(self, wish: Intervention) -> Intervention:
+        """What a person has asked for. It spends no budget, and is refused rather than escalated.
+
+        Raises NotApplicable.
+        """
+        if (planned := self._actions[wish.action].plan(wish, None)) is None:
+            raise NotApplicable("no layer that matches is in the other precision")
+        done = self._announce(planned, {})
+        self.after_update([done])
+        return done
+
+    def _announce(self, planned: Intervention, known: Mapping[str, Any]) -> Intervention:
         """Returns the intervention as it must be carried out."""
         each = self._actions[planned.action].prepare(planned)
-        verdict = each.verdict
+        verdict, fields = each.verdict, {**known, **each.fields}
         if each.repeat:
             message = f"[{verdict.rule}] {self.describe(each, fields.get('cause'))}, as not long ago"
             self._events.note(
@@ -46,7 +82,7 @@ class Executor:
             rank=verdict.rank,
             host=self._topology.ranks[verdict.rank].host,
             source=each.source,
-            **(fields | dict(each.fields)),
+            **fields,
         )
         return each
 

@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from fp8guard.training.actions.action import Action, Intervention, NotApplicable
+from fp8guard.rules.intervention import Intervention, NotApplicable
+from fp8guard.training.actions.action import Action
+from fp8guard.training.callbacks import LossClosure
 from fp8guard.training.events import EventLog
 from fp8guard.training.optim.learning_rate import Cut, LearningRate
 from fp8guard.training.progress import Progress
-from fp8guard.training.rerun.runner import LossClosure
 
 
 class LowerRate(Action):

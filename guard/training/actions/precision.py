@@ -1,74 +1,49 @@
 """Move layers out of FP8 (`bf16`) or to a safer recipe (`recipe`), and back (`fp8`, `restore-recipe`)."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.incidents.incident import name_layers
-from fp8guard.rules.engine import Engine
-from fp8guard.rules.verdict import Verdict
-from fp8guard.training.actions.action import Action, Intervention, NotApplicable
-from fp8guard.training.actions.precision_fallback import Bf16Fallback, PrecisionFallback, RecipeFallback
-from fp8guard.training.actions.rescale import Rescale
+from fp8guard.rules.intervention import Intervention, NotApplicable
+from fp8guard.training.actions.action import Action
+from fp8guard.training.actions.precision_fallback import PrecisionFallback
+from fp8guard.training.callbacks import LossClosure
 from fp8guard.training.decide.diagnosis import Diagnosis
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.distributed.topology import Topology
-from fp8guard.training.events import EventLog
-from fp8guard.training.progress import Progress
-from fp8guard.training.rerun.runner import LossClosure
-from fp8guard.training.state.fallbacks import LayerPrecisions
 
 
-class Precision:
-    """The two rungs above a layer's own recipe. Its state is that of `bf16`."""
+class _Leave(Action):
+    """Moves layers to a fallback."""
 
+    _fallback: PrecisionFallback
+
+    def is_done(self, wish: Intervention) -> bool:
+        to_move, moved = self._fallback.matching(wish.verdict, applied=wish.applied)
+        return bool(moved) and not to_move
+
+    def _to_move(self, wish: Intervention) -> tuple[list[str], list[str]]:
+        to_move, moved = self._fallback.matching(wish.verdict, applied=wish.applied)
+        if not to_move and not moved:
+            raise NotApplicable("no FP8 layer matches")
+        return to_move, moved
+
+
+class ToBf16(_Leave):
     def __init__(
         self,
-        fallbacks: LayerPrecisions,
-        progress: Progress,
+        fallback: PrecisionFallback,
+        ranks: Ranks,
         topology: Topology,
         fp8: Fp8Layers,
-        engine: Engine,
-        rescale: Rescale,
-        events: EventLog,
+        diagnosis: Diagnosis,
     ) -> None:
-        self._fallbacks, self._progress = fallbacks, progress
-        self.bf16 = Bf16Fallback(fallbacks, progress, topology, fp8, engine, rescale, events)
-        self.recipes = RecipeFallback(fallbacks.recipes, progress, topology, fp8, engine, rescale, events)
-
-    def without_repeats(self, verdict: Verdict, *, applied: bool) -> Verdict:
-        return self.recipes.without_repeats(
-            self.bf16.without_repeats(verdict, applied=applied), applied=applied
-        )
-
-    def note_switches(self, plan: Sequence[Intervention], *, healthy: bool) -> None:
-        if layers := [n for each in plan if each.action == "bf16" and each.applied for n in each.layers]:
-            calm = healthy and not self._progress.dropped_in_a_row
-            self._fallbacks.note_switch(self._progress.step, layers, healthy=calm)
-
-    def end_due_fallbacks(self, *, applied: bool) -> None:
-        self.recipes.end_due(applied=applied)
-        self.bf16.end_due(applied=applied)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.bf16.state_dict()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.bf16.load_state_dict(state)
-
-
-class ToBf16(Action):
-    def __init__(
-        self, precision: Precision, ranks: Ranks, topology: Topology, fp8: Fp8Layers, diagnosis: Diagnosis
-    ) -> None:
-        self._rung, self._ranks, self._topology = precision.bf16, ranks, topology
+        self._fallback, self._ranks, self._topology = fallback, ranks, topology
         self._fp8, self._diagnosis = fp8, diagnosis
 
     def plan(self, wish: Intervention, replay: LossClosure | None) -> Intervention | None:
-        layers, outside = self._rung.matching(wish.verdict, applied=wish.applied)
-        if not layers and not outside:
-            raise NotApplicable("no FP8 layer matches")
+        layers, _ = self._to_move(wish)
         if not layers:
             return None
         kinds = {self._topology.tensors[tensor][1] for tensor in wish.verdict.tensors}
@@ -82,17 +57,17 @@ class ToBf16(Action):
 
     def after_update(self, plan: Sequence[Intervention]) -> None:
         for each in plan:
-            self._rung.enter(dict.fromkeys(each.layers, "bf16"), each.verdict, applied=each.applied)
+            self._fallback.enter(dict.fromkeys(each.layers, "bf16"), each.verdict, applied=each.applied)
 
 
-class ToRecipe(Action):
-    def __init__(self, precision: Precision, ranks: Ranks, fp8: Fp8Layers, diagnosis: Diagnosis) -> None:
-        self._rung, self._ranks, self._fp8, self._diagnosis = precision.recipes, ranks, fp8, diagnosis
+class ToRecipe(_Leave):
+    def __init__(
+        self, fallback: PrecisionFallback, ranks: Ranks, fp8: Fp8Layers, diagnosis: Diagnosis
+    ) -> None:
+        self._fallback, self._ranks, self._fp8, self._diagnosis = fallback, ranks, fp8, diagnosis
 
     def plan(self, wish: Intervention, replay: LossClosure | None) -> Intervention | None:
-        layers, moved = self._rung.matching(wish.verdict, applied=wish.applied)
-        if not layers and not moved:
-            raise NotApplicable("no FP8 layer matches")
+        layers, moved = self._to_move(wish)
         if not layers:
             return None
         chosen, refusals = self._choose(layers, wish.verdict.recipe.to)
@@ -131,22 +106,19 @@ class ToRecipe(Action):
 
     def after_update(self, plan: Sequence[Intervention]) -> None:
         for each in plan:
-            self._rung.enter(each.target, each.verdict, applied=each.applied)
+            self._fallback.enter(each.target, each.verdict, applied=each.applied)
 
 
-class ToFp8(Action):
-    def __init__(self, precision: Precision) -> None:
-        self._rung: PrecisionFallback = precision.bf16
+class Return(Action):
+    """Returns layers from a fallback: `fp8` and `restore-recipe`."""
+
+    def __init__(self, fallback: PrecisionFallback) -> None:
+        self._fallback = fallback
 
     def plan(self, wish: Intervention, replay: LossClosure | None) -> Intervention | None:
-        layers = self._rung.holding(wish.verdict, applied=wish.applied)
+        layers = self._fallback.holding(wish.verdict, applied=wish.applied)
         return dataclasses.replace(wish, layers=tuple(layers)) if layers else None
 
     def after_update(self, plan: Sequence[Intervention]) -> None:
         for each in plan:
-            self._rung.leave(each.layers, applied=each.applied)
-
-
-class RestoreRecipe(ToFp8):
-    def __init__(self, precision: Precision) -> None:
-        self._rung = precision.recipes
+            self._fallback.leave(each.layers, applied=each.applied)

@@ -1,7 +1,6 @@
 """A precision that layers are moved to for a while: BF16, or a recipe that is safer than their own."""
 
 import abc
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -10,13 +9,15 @@ from fp8guard.incidents.incident import name_layers
 from fp8guard.rules.engine import Engine
 from fp8guard.rules.verdict import Verdict
 from fp8guard.training.actions.rescale import Rescale
+from fp8guard.training.callbacks import Callback, Step
 from fp8guard.training.distributed.topology import Topology
 from fp8guard.training.events import EventLog
+from fp8guard.training.mode import Mode
 from fp8guard.training.progress import Progress
-from fp8guard.training.state.fallbacks import Stay, Switches
+from fp8guard.training.state.fallbacks import LayerPrecisions, Stay, Switches
 
 
-class PrecisionFallback(abc.ABC):
+class PrecisionFallback(Callback, abc.ABC):
     """Keeps the layers, the list of their stays, the rules' windows and the live state in step."""
 
     NAME: ClassVar[str]
@@ -27,6 +28,7 @@ class PrecisionFallback(abc.ABC):
         self,
         switches: Switches,
         progress: Progress,
+        mode: Mode,
         topology: Topology,
         fp8: Fp8Layers,
         engine: Engine,
@@ -34,7 +36,7 @@ class PrecisionFallback(abc.ABC):
         events: EventLog,
     ) -> None:
         self._switches, self._progress, self._topology, self._fp8 = switches, progress, topology, fp8
-        self._engine, self._rescale, self._events = engine, rescale, events
+        self._mode, self._engine, self._rescale, self._events = mode, engine, rescale, events
 
     @abc.abstractmethod
     def _length(self, verdict: Verdict) -> int | None: ...
@@ -49,7 +51,7 @@ class PrecisionFallback(abc.ABC):
         return True
 
     def holding(self, verdict: Verdict, *, applied: bool) -> list[str]:
-        """Those of a verdict's layers that are on this rung."""
+        """Those of a verdict's layers that are in this precision."""
         stays = self._switches.of(applied=applied).active
         return [layer for layer in self._topology.layers_of(verdict) if layer in stays]
 
@@ -61,18 +63,13 @@ class PrecisionFallback(abc.ABC):
         }
         return [layer for layer in self._topology.layers_of(verdict) if layer not in there], list(there)
 
-    def without_repeats(self, verdict: Verdict, *, applied: bool) -> Verdict:
-        """A switch that has been made already spends no budget."""
-        if not {self.THERE, self.BACK} & set(verdict.actions):
-            return verdict
-        below, there = self.matching(verdict, applied=applied)
-        if self.THERE in verdict.actions:
-            self._switches.of(applied=applied).extend(there, self._progress.step, self._length(verdict))
-        done = {
-            self.THERE: there and not below,
-            self.BACK: below and not self.holding(verdict, applied=applied),
-        }
-        return dataclasses.replace(verdict, actions=tuple(a for a in verdict.actions if not done.get(a)))
+    def post_update(self, step: Step) -> None:
+        """A layer stays for as long as a rule keeps asking for that."""
+        for verdict in step.verdicts:
+            if self.THERE in verdict.actions:
+                applied = self._mode.applies(verdict)
+                _, there = self.matching(verdict, applied=applied)
+                self._switches.of(applied=applied).extend(there, step.number, self._length(verdict))
 
     def enter(self, layers: Mapping[str, str], verdict: Verdict, *, applied: bool) -> None:
         """`layers` gives each one's new precision."""
@@ -91,7 +88,8 @@ class PrecisionFallback(abc.ABC):
             # Their scales stood still meanwhile, perhaps at the outlier that sent them away.
             self._rescale.refresh(layers)
 
-    def end_due(self, *, applied: bool) -> None:
+    def on_step_end(self, step: Step) -> None:
+        applied = self._mode.enforcing
         stays = self._switches.of(applied=applied)
         by_rule: dict[str, list[str]] = {}
         for layer in stays.due(self._progress.step):
@@ -125,6 +123,14 @@ class PrecisionFallback(abc.ABC):
 
 class Bf16Fallback(PrecisionFallback):
     NAME, THERE, BACK = "BF16", "bf16", "fp8"
+    _switches: LayerPrecisions
+
+    def post_decision(self, step: Step) -> None:
+        if layers := [
+            name for each in step.plan if each.action == "bf16" and each.applied for name in each.layers
+        ]:
+            healthy = not (step.troubled or self._progress.dropped_in_a_row)
+            self._switches.note_switch(step.number, layers, healthy=healthy)
 
     def _length(self, verdict: Verdict) -> int | None:
         return verdict.bf16.steps

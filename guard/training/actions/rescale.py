@@ -5,10 +5,11 @@ import math
 from collections.abc import Mapping, Sequence
 
 from fp8guard.hooks.layers import Fp8Layers
-from fp8guard.training.actions.action import Action, Intervention, NotApplicable
+from fp8guard.rules.intervention import Intervention, NotApplicable
+from fp8guard.training.actions.action import Action
+from fp8guard.training.callbacks import LossClosure
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.distributed.topology import Topology
-from fp8guard.training.rerun.runner import LossClosure
 from fp8guard.training.state.fallbacks import LayerPrecisions
 
 

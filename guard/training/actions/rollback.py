@@ -1,27 +1,21 @@
-"""The `rollback` action: what it costs, what becomes of the data, and all that it resets."""
+"""The `rollback` action: where it goes, what it costs, and what becomes of the data."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fp8guard.rules.engine import Engine
-from fp8guard.training.actions.action import Action, Intervention, NotApplicable
+from fp8guard.rules.intervention import Intervention, NotApplicable
+from fp8guard.training.actions.action import Action
 from fp8guard.training.actions.bad_batches import BadBatches
 from fp8guard.training.actions.rollback_target import RollbackTarget, RollbackTargets
-from fp8guard.training.decide.baseline import Baseline
+from fp8guard.training.callbacks import Callback, LossClosure, Restore
+from fp8guard.training.decide.restore_check import RestoreCheck
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.optim.optimizers import Optimization
 from fp8guard.training.progress import Progress
-from fp8guard.training.rerun.runner import LossClosure
 from fp8guard.training.state import serialization
 from fp8guard.training.state.data_loader import DataCursor, Mark, merged
 from fp8guard.training.state.training_state import TrainingState
-
-
-class NoTarget(NotApplicable):
-    def __init__(self, *, corrupt: bool) -> None:
-        super().__init__("there is no trusted snapshot or checkpoint")
-        self.corrupt = corrupt
 
 
 @dataclass(frozen=True)
@@ -43,25 +37,37 @@ class Rollback(Action):
         optimization: Optimization,
         cursor: DataCursor,
         bad_batches: BadBatches,
-        engine: Engine,
-        baseline: Baseline,
+        check: RestoreCheck,
         ranks: Ranks,
-        on_restore: Sequence[Callable[[], None]],
+        callbacks: Callback,
     ) -> None:
-        """`on_restore` drop what others know about a state that has been replaced."""
         self._targets, self._progress, self._state = targets, progress, state
         self._optimization, self._cursor, self._bad_batches = optimization, cursor, bad_batches
-        self._engine, self._baseline, self._ranks, self._on_restore = engine, baseline, ranks, on_restore
+        self._check, self._ranks, self._callbacks = check, ranks, callbacks
 
     def plan(self, wish: Intervention, replay: LossClosure | None) -> Intervention:
-        if wish.verdict.needs_trial:
+        by_rule = wish.source == "rule"
+        if wish.applied and by_rule and self._check.failure:
+            raise self._impossible(self._check.failure, by_rule=True)
+        if wish.needs_trial:
             return dataclasses.replace(wish, summary="try a rollback", fields={"trial": True})
-        if not wish.applied or wish.target is not None:
+        if not wish.applied:
             return wish
-        step, back = self._progress.position.step, wish.verdict.rollback.min_steps_back
-        if (target := self._targets.find(step, back, by_rule=wish.source == "rule")) is None:
-            raise NoTarget(corrupt=wish.source == "rule" and self._targets.state_is_corrupt())
+        if wish.target is not None:  # a snapshot that has won its trial, or one taken by hand
+            target: RollbackTarget | None = RollbackTarget(wish.target, trusted=by_rule)
+        else:
+            back = wish.verdict.rollback.min_steps_back
+            target = self._targets.find(self._progress.position.step, back, by_rule=by_rule)
+        if target is None:
+            raise self._impossible("there is no trusted snapshot or checkpoint", by_rule=by_rule)
+        if by_rule:
+            self._targets.require_progress(target)
         return dataclasses.replace(wish, target=target)
+
+    def _impossible(self, why: str, *, by_rule: bool) -> NotApplicable:
+        """Having nowhere to go back to stops a run only if its state is corrupt."""
+        corrupt = by_rule and self._targets.state_is_corrupt()
+        return NotApplicable(why, fallback="stop" if corrupt else "alert", may_stop=corrupt)
 
     def prepare(self, each: Intervention) -> Intervention:
         """The data is rewound only if every rank that has a loader can do so."""
@@ -105,36 +111,26 @@ class Rollback(Action):
         )
 
     def after_update(self, plan: Sequence[Intervention]) -> None:
-        if any(each.would_drop for each in plan):
-            self._engine.rolled_back()
-        if applied := [each for each in plan if each.applied]:
-            furthest = min(applied, key=_depth)
-            with self._state.integrity.restoring("A rollback", everything=True):
-                self._go(furthest.target, by_rule=furthest.source == "rule")
+        for each in plan:
+            if each.applied:
+                with self._state.integrity.restoring("A rollback", everything=True):
+                    self._go(each.target, each)
 
-    def _go(self, route: _Route, *, by_rule: bool) -> None:
+    def _go(self, route: _Route, cause: Intervention) -> None:
         saved = route.target.saved
+        # A loop may draw its batches from the global generators. Restored, they would lead it into the same
+        # data again. A rewound loader leaves out the bad batches, and `guard.rollback()` is there to repeat.
+        repeats = route.rewinds or cause.source == "user"
         with self._ranks.together("restore its state"):
-            self._state.restore(saved.tensors, saved.values)
+            self._state.restore(saved.tensors, saved.values if repeats else {**saved.values, "rng": None})
         self._progress.roll_back(saved.position, data_rewound=route.rewinds)
         if route.rewinds:
             self._optimization.load_schedule_state(saved.values["schedule"])
             if route.mark is not None:
                 self._cursor.rewind(route.mark)
                 self._cursor.leave_out(route.left_out)
-        self._baseline.restore(saved.guard_state)
-        self._targets.returned_to(route.target, self._progress.position.step, by_rule=by_rule)
-        self.forget_replaced_state()
-
-    def forget_replaced_state(self) -> None:
-        """After a rollback, and after a load."""
-        self._bad_batches.rolled_back()
-        for forget in self._on_restore:
-            forget()
-
-
-def _depth(each: Intervention) -> tuple[int, int]:
-    return each.target.target.saved.position.step, -each.verdict.rollback.drop_batches
+        self._targets.returned_to(route.target, self._progress.position.step, by_rule=cause.source == "rule")
+        self._callbacks.on_rollback(Restore(saved.position, saved.guard_state, cause))
 
 
 def _size(ranges: list[tuple[int, int]]) -> int:

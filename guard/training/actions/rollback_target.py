@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 import torch
 
+from fp8guard.rules.engine import Engine
+from fp8guard.rules.intervention import NotApplicable
 from fp8guard.training.checkpoint.folder import Incompatible
 from fp8guard.training.checkpoint.manager import CheckpointManager
 from fp8guard.training.distributed.comm import Ranks
@@ -36,8 +38,12 @@ class RollbackTarget:
 class RollbackTargets:
     """Every method is collective."""
 
-    def __init__(self, snapshots: Snapshots, checkpoints: CheckpointManager, ranks: Ranks) -> None:
-        self._snapshots, self._checkpoints, self._ranks = snapshots, checkpoints, ranks
+    def __init__(
+        self, snapshots: Snapshots, checkpoints: CheckpointManager, engine: Engine, ranks: Ranks
+    ) -> None:
+        self._snapshots, self._checkpoints, self._engine, self._ranks = snapshots, checkpoints, engine, ranks
+        self._furthest = -1  # the most updates in any state that a rule has gone back to
+        self._returns = 0  # rollbacks by a rule since that last grew
         self._last = -1, -1  # the last rollback by a rule: its step, and the step that it restored
 
     def find(self, step: int, min_steps_back: int, *, by_rule: bool) -> RollbackTarget | None:
@@ -67,6 +73,14 @@ class RollbackTargets:
                     return RollbackTarget(loaded, entry.name, same_ranks=not loaded.resharded)
         return None
 
+    def require_progress(self, target: RollbackTarget) -> None:
+        """Rollbacks that get the run no further share one budget, however far apart. Raises NotApplicable."""
+        budget = self._engine.budgets.of("rollback")
+        if target.saved.position.updates <= self._furthest and self._returns >= budget.limit:
+            raise NotApplicable(
+                f"the run has gone back {self._returns} times without getting further", fallback=budget.then
+            )
+
     def state_is_corrupt(self) -> bool:
         return any(self._ranks.all_gather_object(self._snapshots.check_live()))
 
@@ -74,6 +88,14 @@ class RollbackTargets:
         """Forget every state that came after this one."""
         origin = target.saved.position.step
         self._checkpoints.returned_to(origin, trusted=target.trusted)
-        self._snapshots.returned_to(origin, step, by_rule=by_rule)
         if by_rule:
-            self._last = step, origin
+            updates = target.saved.position.updates
+            self._returns = 1 if updates > self._furthest else self._returns + 1
+            self._furthest, self._last = max(updates, self._furthest), (step, origin)
+        self._snapshots.returned_to(origin, step, by_rule=by_rule, repeated=self._returns > 1)
+
+    def state_dict(self) -> dict[str, int]:
+        return {"furthest": self._furthest, "returns": self._returns}
+
+    def load_state_dict(self, state: Mapping[str, int] | None) -> None:
+        self._furthest, self._returns = (state["furthest"], state["returns"]) if state else (-1, 0)

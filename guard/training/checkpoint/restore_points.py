@@ -3,15 +3,17 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 
+from fp8guard.training.callbacks import Callback, Step
 from fp8guard.training.checkpoint.manager import CheckpointManager
 from fp8guard.training.distributed.comm import Ranks
+from fp8guard.training.flags import Flag, Flags
 from fp8guard.training.progress import Progress
 from fp8guard.training.state.data_loader import DataCursor
 from fp8guard.training.state.snapshots import Snapshots
 from fp8guard.training.state.trust import Trust
 
 
-class RestorePoints:
+class RestorePoints(Callback):
     def __init__(
         self,
         progress: Progress,
@@ -20,25 +22,27 @@ class RestorePoints:
         checkpoints: CheckpointManager,
         cursor: DataCursor,
         ranks: Ranks,
+        usual_loss: Callable[[], float | None],
     ) -> None:
-        self._progress, self._trust, self._ranks = progress, trust, ranks
+        self._progress, self._trust, self._ranks, self._usual_loss = progress, trust, ranks, usual_loss
         self._snapshots, self._checkpoints, self._cursor = snapshots, checkpoints, cursor
         self._starting = False
 
-    def flags(self) -> dict[str, bool]:
-        """What this rank knows from a clock or a disk, and all must agree on."""
-        snapshot = self._snapshots.wanted(self._progress.step)
-        saved, misjudged = self._checkpoints.saver.ready, self._snapshots.misjudged()
-        return {"snapshot": snapshot, "saved": saved, "memory_misjudged": misjudged}
-
-    def before_measuring(self) -> None:
+    def pre_step(self) -> None:
         """Keep the state from before the first update. By now the user has loaded all that they will."""
         self._starting = self._snapshots.wants_first and self._cursor.untrained
         if self._starting:
             with self._cursor.taken_back():
                 self._snapshots.take(self._progress.position, before_update=True)
 
-    def after_agreeing(self, run: Mapping[str, float]) -> None:
+    def flags(self) -> Flags:
+        return {
+            Flag.SNAPSHOT_DUE: self._snapshots.wanted(self._progress.step),
+            Flag.SAVE_READY: self._checkpoints.saver.ready,
+            Flag.MEMORY_MISJUDGED: self._snapshots.misjudged(),
+        }
+
+    def post_exchange(self, run: Mapping[str, float]) -> None:
         if self._starting:
             now = self._progress.position
             start = dataclasses.replace(
@@ -46,17 +50,17 @@ class RestorePoints:
             )
             self._snapshots.settle_first(None if run["nonfinite"] or run["corrupt_state"] else start)
 
-    def follow(self, flags: Mapping[str, int], *, healthy: bool, corrupt: bool) -> None:
-        """Count one step towards trust, before its remedies."""
-        self._trust.follow(healthy=healthy)
+    def post_update(self, step: Step) -> None:
+        corrupt = bool(step.run["corrupt_state"])
+        if corrupt or not step.run.get("empty_batch"):  # which says nothing about the weights
+            self._trust.follow(healthy=step.healthy)
         self._snapshots.follow(self._progress.position.step, corrupt=corrupt)
-        self._checkpoints.follow(corrupt=corrupt, all_ready=flags["saved"] == self._ranks.size)
+        self._checkpoints.follow(corrupt=corrupt, all_ready=step.votes.all(Flag.SAVE_READY))
 
-    def save(self, flags: Mapping[str, int], usual_loss: Callable[[], float | None]) -> None:
-        """Take what is due, after the step's remedies."""
+    def on_step_end(self, step: Step) -> None:
         position = self._progress.position
-        if flags["memory_misjudged"]:
+        if step.votes.any(Flag.MEMORY_MISJUDGED):
             self._snapshots.plan_again(self._ranks.all_gather_object)
-        elif flags["snapshot"] == self._ranks.size and self._trust.streak:
-            self._snapshots.take(dataclasses.replace(position, loss=usual_loss()))
+        elif step.votes.all(Flag.SNAPSHOT_DUE) and self._trust.streak:
+            self._snapshots.take(dataclasses.replace(position, loss=self._usual_loss()))
         self._checkpoints.end_step(position)

@@ -16,7 +16,8 @@ from fp8guard.errors import GuardError
 from fp8guard.hooks.protocol import Array
 from fp8guard.rules.catalog import SIGNALS
 from fp8guard.rules.verdict import Verdict
-from fp8guard.training.consensus.nan_origin import NanLocation, NanTracer, Origin, first_of
+from fp8guard.training.callbacks import Callback, Step
+from fp8guard.training.consensus.nan_origin import NanLocation, NanTracer, first_of
 from fp8guard.training.consensus.replica_mismatch import Mismatch, ReplicaMismatch
 from fp8guard.training.consensus.scale_mismatch import ScaleMismatch
 from fp8guard.training.consensus.signal_row import FACT, Column, Columns, RankValues, SignalRow
@@ -24,9 +25,9 @@ from fp8guard.training.consensus.verdicts import RankVerdict, by_onset, gather_v
 from fp8guard.training.control import ControlMessages
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.distributed.topology import Topology
+from fp8guard.training.flags import Flag, Flags, Votes
 from fp8guard.training.measure.collector import LocalMetrics
-from fp8guard.training.optim.grad_norm import Gradients
-from fp8guard.training.optim.optimizers import Optimization
+from fp8guard.training.optim.grad_norm import Gradients, RankNorms
 from fp8guard.training.state.corruption import Corruption
 
 _BITS, _LOSS_WEIGHT, _FP8_LAYERS = f"{FACT}bits", f"{FACT}loss weight", f"{FACT}recorded FP8 layers"
@@ -48,16 +49,24 @@ class RankReport:
 
 
 @dataclass(frozen=True)
+class Evidence:
+    """What is known about why a run signal is up."""
+
+    text: str
+    layers: tuple[str, ...] = ()  # to act on
+
+
+@dataclass(frozen=True)
 class SharedMetrics:
     run: Mapping[str, float]
-    flags: Mapping[str, int]  # how many ranks raised each
-    size: int = 1  # of how many
+    votes: Votes
     by_rank: Columns | None = None  # for the record
     tally: RankValues | None = None
+    norms: RankNorms | None = None
     verdicts: Sequence[Verdict] = ()
     messages: ControlMessages | None = None
-    corruption: Corruption | None = None
-    origin: Origin | None = None  # of a NaN or an Inf
+    evidence: Mapping[str, Evidence] = dataclasses.field(default_factory=dict)  # by signal
+    first_bad_layer: str | None = None
     mismatch: Mismatch | None = None
     suspect: int = 0  # where the step first went wrong
 
@@ -73,18 +82,17 @@ class SharedMetrics:
         return self.suspect
 
 
-class Consensus:
+class Consensus(Callback):
     def __init__(
         self,
         ranks: Ranks,
         topology: Topology,
         model: torch.nn.Module,
-        optimization: Optimization,
         gradients: Gradients,
         read_by_rules: Iterable[str],
     ) -> None:
         self._ranks, self._topology = ranks, topology
-        self._optimization, self._gradients = optimization, gradients
+        self._gradients = gradients
         self._stage = 0 if gradients.replicas is None else gradients.replicas.stage
         self._tracer = NanTracer(model, topology.own_fp8_tensors, self._stage, always=ranks.size > 1)
         self._row = SignalRow(ranks, [*_DIFFERING, *ReplicaMismatch.FACTS])
@@ -105,16 +113,20 @@ class Consensus:
         local: LocalMetrics,
         verdicts: Sequence[Verdict],
         messages: ControlMessages | None,
-        flags: Mapping[str, bool],
+        flags: Flags,
     ) -> SharedMetrics:
         """`verdicts` are those on this rank's tensors."""
         flagged = bool(verdicts or local.corruption or local.run["nonfinite"])
-        flags = {**flags, "scaler_skips": local.scaler_skips, "flagged": flagged, "messages": bool(messages)}
-        if self._ranks.size == 1:
-            shared = SharedMetrics(local.run, {name: int(up) for name, up in flags.items()})
-        else:
-            shared = self._exchange(local, flags)
-        if not (shared.flags["flagged"] or shared.flags["messages"]):
+        flags = {
+            **flags,
+            Flag.SCALER_SKIPS: local.scaler_skips,
+            Flag.HAS_FINDINGS: flagged,
+            Flag.HAS_MESSAGES: bool(messages),
+        }
+        shared = (
+            SharedMetrics(local.run, Votes(flags)) if self._ranks.size == 1 else self._exchange(local, flags)
+        )
+        if not (shared.votes.any(Flag.HAS_FINDINGS) or shared.votes.any(Flag.HAS_MESSAGES)):
             return shared
         loss = local.run.get("loss", 0.0)
         location = self._tracer.location(loss, local.numerics.signals) if shared.run["nonfinite"] else None
@@ -150,8 +162,12 @@ class Consensus:
         peak = self._tracer.largest_weight(layer) if kind == "weight" else 0.0
         return backward, stage, at, 0.0 if math.isnan(excess) else -excess, -peak
 
-    def _exchange(self, local: LocalMetrics, flags: Mapping[str, bool]) -> SharedMetrics:
-        bits = {**flags, "has_norm": "grad_norm" in local.run, "is_share": self._gradients.measured_a_share}
+    def _exchange(self, local: LocalMetrics, flags: Flags) -> SharedMetrics:
+        bits = {
+            **flags,
+            Flag.HAS_NORM: "grad_norm" in local.run,
+            Flag.NORM_IS_SHARE: self._gradients.measured_a_share,
+        }
         tally = self._row.exchange(
             {
                 **local.run,
@@ -174,18 +190,26 @@ class Consensus:
             with np.errstate(invalid="ignore", over="ignore"):
                 run["loss"] = float((losses * weights).sum() / weights.sum())  # BLAS differs by processor
             suspect = int(holders[losses.argmax()])
-        if counts["has_norm"]:
-            norms, shares = by_rank["grad_norm"][raised["has_norm"]], raised["is_share"][raised["has_norm"]]
-            run["grad_norm"] = self._gradients.settle(norms, shares, local.run.get("grad_norm", math.nan))
-        if counts["scaler_skips"]:  # one stage's overflow must hold back the others' updates and scales too
-            self._optimization.share_overflow()
-            if not run["nonfinite"]:
-                run.pop("grad_norm", None)
-        by_rank["flagged"] = raised["flagged"].astype(np.float64)
+        norms = None
+        if counts[Flag.HAS_NORM]:
+            own = raised[Flag.HAS_NORM]
+            norms = RankNorms(by_rank["grad_norm"][own], raised[Flag.NORM_IS_SHARE][own])
+            run["grad_norm"] = self._gradients.agreed_norm(norms)
+        if counts[Flag.SCALER_SKIPS] and not run["nonfinite"]:
+            run.pop("grad_norm", None)
+        by_rank["flagged"] = raised[Flag.HAS_FINDINGS].astype(np.float64)
         self._scales.compare(tally)
         agreement, mismatch = self._replicas.compare(tally, local.checksum)
+        evidence = {"replica_mismatch": Evidence(mismatch.text, (mismatch.layer,))} if mismatch else {}
         return SharedMetrics(
-            run | agreement, counts, tally.size, by_rank, tally, mismatch=mismatch, suspect=suspect
+            run | agreement,
+            Votes(counts, tally.size),
+            by_rank,
+            tally,
+            norms,
+            evidence=evidence,
+            mismatch=mismatch,
+            suspect=suspect,
         )
 
     def _refuse_steps(self, steps: Column) -> None:
@@ -195,17 +219,16 @@ class Consensus:
             f"at step {steps[0]:.0f}. Call guard.resume or guard.load_state_dict on every rank."
         )
 
-    def end_step(self, shared: SharedMetrics) -> None:
-        """Once the step's reruns are over."""
-        self._tracer.end_step(nonfinite=bool(shared.run["nonfinite"]))
+    def post_update(self, step: Step) -> None:
+        self._tracer.end_step(nonfinite=bool(step.run["nonfinite"]))
 
     def close(self) -> None:
         self._tracer.close()
 
 
 def _unpacked(
-    tally: RankValues, names: Sequence[str]
-) -> tuple[dict[str, npt.NDArray[np.bool_]], dict[str, int]]:
+    tally: RankValues, names: Sequence[Flag]
+) -> tuple[dict[Flag, npt.NDArray[np.bool_]], dict[Flag, int]]:
     """Which ranks have raised each flag, and how many."""
     if (common := tally.common(_BITS)) is not None:
         either = np.zeros(tally.size, np.bool_), np.ones(tally.size, np.bool_)
@@ -226,11 +249,13 @@ def _merged(
         *([origin.rank] if origin else []),
         *(each.rank for each in by_onset(found) if each.verdict.actions != ("alert",)),
     )
+    corruption = reports[corrupt[0]].corruption if corrupt else None
+    located = {name: each for name, each in (("corrupt_state", corruption), ("nonfinite", origin)) if each}
     return dataclasses.replace(
         shared,
         verdicts=one_a_rule(found),
         messages=reports[0].messages,
-        corruption=reports[corrupt[0]].corruption if corrupt else None,
-        origin=origin,
+        evidence={**shared.evidence, **{name: Evidence(each.text) for name, each in located.items()}},
+        first_bad_layer=next((each.layer for each in located.values() if each.layer), None),
         suspect=next(iter(witnesses), shared.suspect),
     )

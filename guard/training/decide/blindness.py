@@ -1,11 +1,12 @@
 """Say when the guard cannot see, whatever the rule file says."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from fp8guard.rules.catalog import BLINDNESS_SIGNALS, SIGNALS
 from fp8guard.rules.engine import Engine
-from fp8guard.rules.verdict import Verdict
+from fp8guard.training.callbacks import Callback, Step
 from fp8guard.training.events import EventLog
+from fp8guard.training.flags import Flag
 
 _PATIENCE = 3  # steps
 _NORM_PATIENCE = 32  # a loss scaler that is finding its scale leaves no norm for a while
@@ -29,7 +30,7 @@ class _Absence:
         return self.steps == (self._patience if self.ever_seen else self._at_first)
 
 
-class BlindnessAlerts:
+class BlindnessAlerts(Callback):
     def __init__(self, engine: Engine, events: EventLog) -> None:
         self._engine, self._events = engine, events
         self._streaks = dict.fromkeys(BLINDNESS_SIGNALS, 0)
@@ -38,7 +39,10 @@ class BlindnessAlerts:
         self._loss = _Absence(_PATIENCE, at_first=1)
         self._norm = _Absence(_NORM_PATIENCE, at_first=_NORM_PATIENCE)
 
-    def follow(self, run: Mapping[str, float], verdicts: Sequence[Verdict]) -> None:
+    def post_decision(self, step: Step) -> None:
+        if step.votes.any(Flag.ON_SNAPSHOT):
+            return
+        run, verdicts = step.run, step.verdicts
         for name in BLINDNESS_SIGNALS:
             if not run.get(name):
                 self._streaks[name] = 0

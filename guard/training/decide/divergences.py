@@ -3,29 +3,29 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fp8guard.training.callbacks import Callback, Restore, Step
 
-class Divergences:
+
+class Divergences(Callback):
     def __init__(self) -> None:
         self._count = 0
-        self._won: float | None = None  # the rate before a trial that this step has won
-        self._unreported: float | None = None
-
-    def expect(self, rate: float) -> None:
-        """A trial is won. It counts once the rollback has really happened."""
-        self._won = rate
-
-    def rolled_back(self) -> None:
-        if self._won is not None:
-            self._count, self._unreported, self._won = self._count + 1, self._won, None
+        self._unreported: float | None = None  # the rate before the latest
 
     def signals(self) -> dict[str, float]:
-        """Once, on the first step that runs on the restored weights."""
-        rate, self._unreported, self._won = self._unreported, None, None
-        return {} if rate is None else {"divergences": self._count, "diverged_lr": rate}
+        """Only on the first step that runs on the restored weights."""
+        return (
+            {} if self._unreported is None else {"divergences": self._count, "diverged_lr": self._unreported}
+        )
+
+    def post_update(self, step: Step) -> None:
+        self._unreported = None
+
+    def on_rollback(self, restore: Restore | None) -> None:
+        if restore is not None and (rate := restore.cause.fields.get("diverged_lr")) is not None:
+            self._count, self._unreported = self._count + 1, rate
 
     def state_dict(self) -> dict[str, Any]:
         return {"count": self._count, "unreported": self._unreported}
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         self._count, self._unreported = (state["count"], state["unreported"]) if state else (0, None)
-        self._won = None

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from fp8guard.hooks.protocol import Array
 from fp8guard.rules.verdict import Verdict
+from fp8guard.training.callbacks import LossClosure
 from fp8guard.training.control import Control
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.distributed.topology import Topology
-from fp8guard.training.rerun.runner import LossClosure, Outcome, is_misscaled, is_out_of_range
+from fp8guard.training.rerun.step_reruns import Outcome, is_misscaled, is_out_of_range
 from fp8guard.training.state.fallbacks import LayerPrecisions
 from fp8guard.training.state.snapshots import Snapshots
 from fp8guard.training.state.training_state import Snapshot

@@ -5,19 +5,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fp8guard.hooks.protocol import Array
-from fp8guard.rules.catalog import CHECK_SIGNALS, DIAGNOSED, DROPPING, SIGNALS
+from fp8guard.rules.catalog import ACTION_SPECS, CHECK_SIGNALS, DIAGNOSED, FINDING_SIGNALS, SIGNALS
 from fp8guard.rules.engine import Engine
+from fp8guard.rules.intervention import Intervention
 from fp8guard.rules.verdict import Frame, Verdict
+from fp8guard.training.callbacks import Callback, LossClosure, Step
 from fp8guard.training.consensus.reduce import Consensus, SharedMetrics
-from fp8guard.training.decide.baseline import Baseline
-from fp8guard.training.decide.blindness import BlindnessAlerts
 from fp8guard.training.decide.diagnosis import Diagnosis, Finding
 from fp8guard.training.decide.incident import IncidentFacts
+from fp8guard.training.decide.loss_level import LossLevel
 from fp8guard.training.decide.signals import DerivedSignals
-from fp8guard.training.decide.trials import Trials, TrialStep
+from fp8guard.training.flags import Flag, Flags, Votes
 from fp8guard.training.measure.collector import LocalMetrics
 from fp8guard.training.mode import Mode
-from fp8guard.training.rerun.runner import LossClosure, Outcome
+from fp8guard.training.rerun.weight_swap import WeightSwap
 from fp8guard.training.state.fallbacks import LayerPrecisions
 
 
@@ -25,15 +26,17 @@ from fp8guard.training.state.fallbacks import LayerPrecisions
 class Judgement:
     """The same on every rank."""
 
+    step: int
     run: Mapping[str, float]
-    verdicts: Sequence[Verdict]
-    finding: Finding | None
-    troubled: bool  # a rule that would drop the update held, whether or not it fired
-    trial: TrialStep
-    asked_for_trial: bool = False
+    votes: Votes
+    verdicts: Sequence[Verdict] = ()
+    finding: Finding | None = None
+    troubled: bool = True  # a rule that would drop the update held, whether or not it fired
 
 
-class Judge:
+class Judge(Callback):
+    """No rule reads a step that ran on a snapshot, whose signals say nothing about the present weights."""
+
     def __init__(
         self,
         engine: Engine,
@@ -42,101 +45,79 @@ class Judge:
         derived: DerivedSignals,
         facts: IncidentFacts,
         diagnosis: Diagnosis,
-        baseline: Baseline,
+        level: LossLevel,
         fallbacks: LayerPrecisions,
-        trials: Trials,
-        blindness: BlindnessAlerts,
+        swap: WeightSwap,
     ) -> None:
-        self._engine, self._mode, self._derived, self._facts = engine, mode, derived, facts
-        self._diagnosis, self._baseline, self._trials = diagnosis, baseline, trials
-        self._consensus, self._fallbacks, self._blindness = consensus, fallbacks, blindness
+        self._engine, self._consensus, self._mode, self._derived = engine, consensus, mode, derived
+        self._facts, self._diagnosis, self._level = facts, diagnosis, level
+        self._fallbacks, self._swap = fallbacks, swap
 
-    def judge_tensors(self, step: int, local: LocalMetrics) -> tuple[list[Verdict], dict[str, bool]]:
-        """This rank's own verdicts, and the flags that the others must hear of."""
+    def judge_tensors(self, step: int, local: LocalMetrics) -> list[Verdict]:
+        """This rank's own verdicts."""
         self._engine.begin_step()
-        verdicts = []
-        if not self._trials.on_snapshot:  # or the signals say nothing about the present weights
-            verdicts = self._engine.match_tensors(Frame(step, local.run, local.numerics.signals), mixed=False)
-        return [_with_evidence(verdict, local) for verdict in verdicts], {
-            "troubled": self._engine.troubled,
-            "ran_on_snapshot": self._trials.on_snapshot and self._trials.end_passes(),
-            "change_expected": self._baseline.change_expected,
-        }
+        return [] if self._swap.used else self._match_tensors(step, local.run, local, mixed=False)
+
+    def _match_tensors(
+        self, step: int, run: Mapping[str, float], local: LocalMetrics, *, mixed: bool
+    ) -> list[Verdict]:
+        verdicts = self._engine.match_tensors(Frame(step, run, local.numerics.signals), mixed=mixed)
+        return [_with_evidence(verdict, local) for verdict in verdicts]
+
+    def flags(self) -> Flags:
+        return {Flag.TROUBLED: self._engine.troubled}
 
     def judge_run(
         self, step: int, local: LocalMetrics, shared: SharedMetrics, replay: LossClosure | None
     ) -> Judgement:
         """Collective."""
-        run = {**self._derived.of(step, shared.run, replay), **shared.run}  # what the user logged counts
-        trial = None
-        if self._trials.on_snapshot:
-            whole = shared.flags["ran_on_snapshot"] == shared.size and not shared.flags["change_expected"]
-            trial = self._trials.judge_snapshot(run.get("loss") if whole else None)
-        if shared.flags["change_expected"]:
-            self._trials.expect_change()
-        if trial is not None:
-            return Judgement(run, trial.verdicts, trial.finding, troubled=True, trial=trial)
-        verdicts, troubled = list(shared.verdicts), bool(shared.flags["troubled"])
+        run, votes = (
+            {**self._derived.of(step, shared), **shared.run},
+            shared.votes,
+        )  # what the user logged counts
+        if votes.any(Flag.CHANGE_EXPECTED):
+            self._level.restart()
+        if votes.any(Flag.ON_SNAPSHOT):
+            return Judgement(step, run, votes)
+        verdicts, troubled = list(shared.verdicts), votes.any(Flag.TROUBLED)
         if self._engine.rules.has_mixed_rules:
-            own = self._engine.match_tensors(Frame(step, run, local.numerics.signals), mixed=True)
-            mixed, troubled = self._consensus.share(
-                [_with_evidence(verdict, local) for verdict in own],
-                troubled=troubled or self._engine.troubled,
-            )
+            own = self._match_tensors(step, run, local, mixed=True)
+            mixed, troubled = self._consensus.share(own, troubled=troubled or self._engine.troubled)
             verdicts += mixed
         verdicts += [self._attribute(verdict, shared) for verdict in self._engine.match_run(Frame(step, run))]
         troubled |= self._engine.troubled or bool(run["nonfinite"] or run["corrupt_state"])
-        if shared.corruption:  # the rest are its symptoms, so the journal names it first
-            verdicts.sort(key=lambda verdict: "corrupt_state" not in verdict.signals)
+        # The journal names a cause before its symptoms.
+        verdicts.sort(
+            key=lambda v: not any(SIGNALS[n].is_cause and run[n] for n in v.signals if n in SIGNALS)
+        )
         finding = None
         if replay is not None and (acting := [v for v in verdicts if self._is_incident(v, run)]):
             finding, remedies = self._diagnose(step, replay, run, local.numerics.signals, acting)
             verdicts += remedies
-        self._blindness.follow(run, verdicts)
-        verdicts, asking = self._hold_back(verdicts)
-        trial = self._trials.judge(run, asking, finding, replay)
-        if trial.finding is not None and (finding is None or trial.winner is not None):
-            finding = finding if finding and finding.cause == trial.finding.cause else trial.finding
-        verdicts += trial.verdicts
-        return Judgement(run, verdicts, finding, troubled or trial.running, trial, bool(asking))
-
-    def _hold_back(self, verdicts: Sequence[Verdict]) -> tuple[list[Verdict], list[Verdict]]:
-        """Those that stand as they are, and those that wait for a trial."""
-        enforced = [verdict for verdict in verdicts if self._mode.applies(verdict)]
-        asking = [verdict for verdict in enforced if verdict.needs_trial]
-        standing = [verdict for verdict in verdicts if verdict not in asking]
-        if any("rollback" in verdict.actions and not verdict.needs_trial for verdict in enforced):
-            self._trials.cancel()  # an impossible value needs no proof, and is no divergence
-            return standing, []
-        return standing, asking
+        return Judgement(step, run, votes, verdicts, finding, troubled)
 
     def _attribute(self, verdict: Verdict, shared: SharedMetrics) -> Verdict:
         """Add to a run rule's verdict what is known about the signals that decided it."""
         reason, layers, names = verdict.reason, verdict.layers, verdict.signals
-        if "corrupt_state" in names and shared.corruption:
-            reason += f" ({shared.corruption.text})"
-        elif "nonfinite" in names and shared.origin:
-            reason += f" ({shared.origin.text})"
-        elif "replica_mismatch" in names and shared.mismatch:
-            reason, layers = shared.mismatch.text, (shared.mismatch.layer,)
+        known = {**self._derived.evidence(), **shared.evidence}
+        for name in filter(known.__contains__, names):
+            text, layers = known[name].text, known[name].layers or layers
+            reason = text if name in FINDING_SIGNALS else reason + f" ({text})" * bool(text)
         hints = (SIGNALS[name].hint for name in names if name in SIGNALS and shared.run.get(name))
         reason += "".join(f": {hint}" for hint in hints if hint)
-        if "bf16_age" in names and (switch := self._fallbacks.last_switch) is not None:
-            layers = switch[1]
         return dataclasses.replace(verdict, rank=shared.rank_behind(names), reason=reason, layers=layers)
 
     def _is_incident(self, verdict: Verdict, run: Mapping[str, float]) -> bool:
-        if verdict.observes:  # a cause would let other rules act
+        """Whether it is worth the reruns that find its cause."""
+        if verdict.observes or run["empty_batch"]:  # a cause would let other rules act, or is known
             return False
         if not CHECK_SIGNALS.isdisjoint(verdict.signals):  # it knows its layer, and the loss shows nothing
             return False
         if not (actions := DIAGNOSED.intersection(verdict.actions)):
-            return "loss" in verdict.signals and not self._baseline.accepts(
-                Outcome(run.get("loss", 0), 0, False)
-            )
+            return "loss" in verdict.signals and self._level.is_raised(run.get("loss", 0.0))
         # A rule that keeps asking for a switch already made is no incident.
         repeats = not verdict.tensors and self._fallbacks.of(applied=self._mode.enforcing).active
-        return bool(actions - {"bf16"} if repeats else actions)
+        return any(not (repeats and ACTION_SPECS[action].lasts) for action in actions)
 
     def _diagnose(
         self,
@@ -152,21 +133,14 @@ class Judge:
         if finding.cause == "transient":
             evidence = f"{finding.evidence}; {self._facts.hardware(rank)}"
             finding = dataclasses.replace(finding, evidence=evidence)
-        stale = request.misscaled or any("rescale" in verdict.actions for verdict in verdicts)
-        dropped = any(not v.needs_trial and not DROPPING.isdisjoint(v.actions) for v in verdicts)
-        known = {**run, "stale_scale": stale, "update_dropped": dropped}
+        proposals = [Intervention(verdict, action) for verdict in verdicts for action in verdict.actions]
+        stale = request.misscaled or any(ACTION_SPECS[each.action].mends_scales for each in proposals)
+        known = {**run, "stale_scale": stale, "update_dropped": any(each.drops_update for each in proposals)}
         remedies = self._engine.match_cause(Frame(step, known, cause=finding.cause))
         return finding, [dataclasses.replace(v, layers=finding.layers, rank=rank) for v in remedies]
 
-    def commit(self, judgement: Judgement, *, would_drop: bool) -> None:
-        """Let the step's values into the baselines."""
-        self._engine.commit(would_drop)
-        if not (judgement.troubled or would_drop):
-            self._baseline.add(judgement.run)
-        self._trials.after_commit()
-        for verdict in judgement.verdicts:
-            if verdict.needs_trial:  # only observed
-                self._engine.assume_trial_lost(verdict.rule)
+    def post_update(self, step: Step) -> None:
+        self._engine.end_step(step.plan)
 
 
 def _with_evidence(verdict: Verdict, local: LocalMetrics) -> Verdict:

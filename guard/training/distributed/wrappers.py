@@ -27,6 +27,11 @@ class Wrappers:
         self._fsdp = [module for module in modules if hasattr(module, "_get_fsdp_state")]
         self._ended_joins: list[Any] = []
 
+    def reshard(self) -> None:
+        """After an evaluation, FSDP2 shows gathered stand-ins for its parameters."""
+        for module in self._fsdp:
+            module.reshard()
+
     def refuse_join(self) -> None:
         for module in self._ddp:
             config = module._join_config
@@ -62,8 +67,7 @@ class Wrappers:
                     weight.unsharded_accumulated_grad = None
                     if hasattr(weight, "_unsharded_param"):
                         weight._unsharded_param.grad = None
-            for module in self._fsdp:
-                module.reshard()
+            self.reshard()
             raise
 
 

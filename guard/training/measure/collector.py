@@ -14,6 +14,7 @@ import torch
 from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.protocol import Array, Numerics
 from fp8guard.hooks.transfer import Transfer
+from fp8guard.training.callbacks import Callback, Restore
 from fp8guard.training.control import Control
 from fp8guard.training.measure.adam_rms import AdamLag
 from fp8guard.training.measure.checks.checksums import Checksum, Checksums
@@ -52,7 +53,7 @@ class LocalMetrics:
     waited: float  # seconds in the copy, which on a GPU is mostly the backward pass finishing
 
 
-class Collector:
+class Collector(Callback):
     def __init__(
         self,
         progress: Progress,
@@ -82,7 +83,7 @@ class Collector:
     def log(self, name: str, value: Any) -> None:
         self._logged[name] = scalar(name, value)
 
-    def forget(self) -> None:
+    def on_rollback(self, restore: Restore | None) -> None:
         self._losses = []
         self._layer_checks.forget()
 

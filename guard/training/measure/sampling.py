@@ -1,9 +1,9 @@
 """Choose the layers whose elements the next step looks at."""
 
 from fp8guard.hooks.layers import Fp8Layers
-from fp8guard.hooks.protocol import Numerics
 from fp8guard.rules.catalog import CHECK_SIGNALS
 from fp8guard.rules.engine import Engine
+from fp8guard.training.callbacks import Callback, Step
 from fp8guard.training.measure.checks.layer_checks import LayerChecks
 from fp8guard.training.measure.fp8_signals import Fp8Checks
 from fp8guard.training.measure.sampling_interval import SamplingInterval
@@ -14,7 +14,7 @@ from fp8guard.training.state.fallbacks import LayerPrecisions
 _IN_TURN = CHECK_SIGNALS - {"layer_gradient_error", "layer_gradient_lost"}
 
 
-class Sampling:
+class Sampling(Callback):
     def __init__(
         self,
         fp8: Fp8Layers,
@@ -33,19 +33,20 @@ class Sampling:
         self._searched = False  # since the last healthy step
         fp8.begin_at(start)
 
-    def plan_next(self, numerics: Numerics, *, healthy: bool) -> None:
+    def on_step_end(self, step: Step) -> None:
+        numerics, healthy = step.numerics, step.healthy
         # With no amax on every step, nothing points at the culprit: look everywhere, once.
         search = not healthy and not self._searched and "scale" not in numerics.signals
         self._searched = not healthy
-        step = self._progress.position.step
-        turn = self._pace.is_turn(step)
+        coming = self._progress.position.step
+        turn = self._pace.is_turn(coming)
         self._fp8.plan(
             self._engine.watched().tolist(),
-            self._fallbacks.due(step),  # measured for new scales
+            self._fallbacks.due(coming),  # measured for new scales
             turn=turn,
             sweep=search,
             listen_to_all=self._checks.doubts_samples,
         )
         self._layer_checks.follow_fp8_attention(self._fp8.attention_in_fp8, self._fp8.sampled)
         pending = self._engine.pending(_IN_TURN)
-        self._layer_checks.plan(step, pending, self._pace.turns if turn else None, self._start)
+        self._layer_checks.plan(coming, pending, self._pace.turns if turn else None, self._start)

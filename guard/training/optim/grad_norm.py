@@ -5,7 +5,7 @@ Where ranks hold different gradients, each measures its share, and the step's on
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -49,6 +49,13 @@ def _norms(grads: list[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]:
 def _torch_norm(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
     norm = torch.nn.utils.get_total_norm([_dense(g) for p in parameters if (g := p.grad) is not None])
     return norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+
+
+class RankNorms(NamedTuple):
+    """The figures of the ranks that have gradients."""
+
+    values: npt.NDArray[np.float64]
+    shares: npt.NDArray[np.bool_]  # which of them cover only a part of the model
 
 
 class Gradients:
@@ -143,16 +150,20 @@ class Gradients:
             self._norm = norm
         return norm
 
-    def settle(self, norms: npt.NDArray[np.float64], shares: npt.NDArray[np.bool_], own: float) -> float:
-        """The norm that all ranks clip by, from the figures of those that have gradients."""
-        whole = float(np.max(norms[~shares], initial=self.whole_norm(norms[shares]) if shares.any() else 0))
+    def agreed_norm(self, ranks: RankNorms) -> float:
+        """The norm that all ranks clip by."""
+        norms, shares = ranks
+        return float(np.max(norms[~shares], initial=self.whole_norm(norms[shares]) if shares.any() else 0))
+
+    def adopt(self, ranks: RankNorms, own: float) -> None:
+        """Clip by the agreed norm, where this rank's `own` would not do."""
+        norms, whole = ranks.values, self.agreed_norm(ranks)
         if self._share is not None and self._max_norm is not None and self._are_twins(norms):
             self._norm = _torch_norm(self._parameters)
         elif self._share is not None or whole != own:  # a factor of its own would let a replica drift
             self._agreed = whole
         if 0 < own < math.inf and math.isfinite(whole):
             self._whole_per_share = whole / own
-        return whole
 
     def clip_factor(self) -> float | torch.Tensor:
         """Before the exchange, so an estimate where ranks hold different gradients."""

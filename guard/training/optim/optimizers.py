@@ -31,9 +31,7 @@ class Optimization:
         self.host_copies = [twin for each in self.every_optimizer() for twin in host_copies(each).values()]
         self._schedulers = listed(options.scheduler)
         self.scaler = options.scaler if options.scaler is not None and options.scaler.is_enabled() else None
-        for module in model.modules():  # after an evaluation, FSDP2 shows gathered stand-ins
-            if callable(reshard := getattr(module, "reshard", None)):
-                reshard()
+        self.wrappers.reshard()
         self._own = list(model.parameters())
         self._known = -1
         self._parameters: list[torch.Tensor] = []

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from fp8guard.training.recording.result import StepResult
+from fp8guard.training.callbacks import Step
 from fp8guard.training.state.fallbacks import LayerPrecisions
 
 _COUNTS = ("flagged_steps", "skipped_steps", "rollbacks", "nonfinite_steps")
@@ -16,17 +16,14 @@ class Figures:
         self._counts = dict.fromkeys(_COUNTS, 0)
         self._fp8_layers = 0.0
 
-    def count(self, result: StepResult) -> None:
-        counts, run = self._counts, result.judgement.run
-        self._fp8_layers = run.get("fp8_layers", 0.0)
-        counts["nonfinite_steps"] += bool(run.get("nonfinite"))
-        if result.plan or result.judgement.asked_for_trial:
-            decision = result.decision(run)
-            counts["flagged_steps"] += bool(decision.proposed)
-            counts["rollbacks"] += "rollback" in decision.actions
-            # An operator's command is carried out after the update.
-            ruled = (each for each in result.plan if each.source == "rule")
-            counts["skipped_steps"] += any(each.applied and each.drops_update for each in ruled)
+    def count(self, step: Step) -> None:
+        counts = self._counts
+        self._fp8_layers = step.run.get("fp8_layers", 0.0)
+        counts["nonfinite_steps"] += bool(step.run.get("nonfinite"))
+        if step.verdicts or step.plan or step.commanded:
+            counts["flagged_steps"] += bool(step.proposed)
+            counts["rollbacks"] += "rollback" in step.actions
+            counts["skipped_steps"] += step.dropped
 
     def values(self) -> dict[str, float]:
         now = {"fp8_layers": self._fp8_layers, "bf16_layers": len(self._fallbacks.real.active)}

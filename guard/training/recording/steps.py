@@ -6,10 +6,11 @@ from typing import Any
 from fp8guard.record import Recorder
 from fp8guard.rules.catalog import ACTION_SPECS
 from fp8guard.trackers.tracking import Tracking
+from fp8guard.training.callbacks import Step
+from fp8guard.training.consensus.signal_row import Columns
 from fp8guard.training.distributed.topology import Topology
 from fp8guard.training.events import EventLog
 from fp8guard.training.recording.figures import Figures
-from fp8guard.training.recording.result import StepResult
 from fp8guard.training.state.snapshots import Snapshots
 from fp8guard.training.state.trust import Trust
 
@@ -35,19 +36,18 @@ class StepRecorder:
         self._last_remedy: int | None = None  # its step, until the incident is over
         self._published: dict[str, Any] = {}
 
-    def record(self, result: StepResult, run: Mapping[str, float]) -> None:
-        self._follow_incident(result)
-        self._figures.count(result)
+    def record(self, step: Step, run: Mapping[str, float], by_rank: Columns | None) -> None:
+        self._follow_incident(step)
+        self._figures.count(step)
         if self._recorder is None:
             return
-        numerics, trusted = result.local.numerics, self._snapshots.trusted
+        numerics, trusted = step.numerics, self._snapshots.trusted
         signals = self._topology.to_record(numerics.signals)
         self._recorder.record(
-            result.step, run, signals, incident=bool(result.plan), ranks=result.shared.by_rank
+            step.number, run, signals, incident=bool(step.plan or step.commanded), ranks=by_rank
         )
         if self._tracking is not None:
-            done = [each.action for each in result.plan if each.applied and not each.repeat]
-            self._tracking.step(result.step, {**run, **self._figures.values()}, done)
+            self._tracking.step(step.number, {**run, **self._figures.values()}, step.actions)
         now = {
             "snapshot_step": trusted[-1].position.step if trusted else None,
             "recipe": numerics.recipe or self._published.get("recipe"),
@@ -56,11 +56,11 @@ class StepRecorder:
             self._published = now
             self._events.publish(**now)
 
-    def _follow_incident(self, result: StepResult) -> None:
-        if any(each.source == "rule" and each.action in _REMEDIES for each in result.plan):
-            self._last_remedy = result.step
+    def _follow_incident(self, step: Step) -> None:
+        if any(each.action in _REMEDIES for each in step.plan):
+            self._last_remedy = step.number
         elif self._last_remedy is not None:
-            healthy = min(self._trust.streak, result.step - self._last_remedy)
+            healthy = min(self._trust.streak, step.number - self._last_remedy)
             if healthy >= _RECOVERED_AFTER:
                 self._last_remedy = None
                 self._events.note("recovered", f"{_RECOVERED_AFTER} healthy steps have followed", quiet=True)

@@ -1,95 +1,206 @@
-"""Lend the model a snapshot's weights for one step's passes, and then give it its own back."""
+"""Lend the model a snapshot's weights for a training pass. At all other times it holds its own."""
 
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
+from torch.autograd import Variable
+from torch.utils import _pytree as pytree
 
-from fp8guard.hooks.compilation import Tracing, is_compiled, untraced
 from fp8guard.hooks.inert import InertInCopies
 from fp8guard.hooks.layers import Fp8Layers
+from fp8guard.training.callbacks import Callback, Step
 from fp8guard.training.distributed.comm import Ranks
+from fp8guard.training.flags import Flag, Flags
 from fp8guard.training.state.host_buffers import HostBuffers
 from fp8guard.training.state.memory import MemoryPlan
-from fp8guard.training.state.training_state import Snapshot, TrainingState
+from fp8guard.training.state.training_state import FP8, Snapshot, TrainingState
 
 
-class WeightSwap:
-    """`has_room` and `begin` are collective. The optimizer's state stays, so no update may land meanwhile.
+class WeightSwap(Callback):
+    """The optimizer's state stays, so a step whose passes ran on the snapshot must not update the weights.
 
-    The loop is the user's, and between two steps it may evaluate, copy, save or load the model. So the
-    snapshot goes in only as the first training pass begins. Where no hook sees that, as in a compiled model,
-    it goes in at once, and other hooks put the present weights back for whoever looks.
+    Between two passes a loop may evaluate, average, save or load the model. So an armed snapshot goes in only
+    for the length of a pass, and the model's weights are set aside anew each time:
+
+    - A trainer integration encloses each pass, forward and backward, in `guard.training_pass()`. Once it has,
+      nothing else is watched. Every rank must enter and leave the block together.
+    - In any other loop, a pass is one outermost call of a module with gradients enabled and in the mode that
+      it trains in, or the backward pass through such a call's result. If no call is seen, as inside a
+      compiled function or a CUDA graph, the snapshot never goes in.
     """
 
     def __init__(
         self, model: torch.nn.Module, state: TrainingState, fp8: Fp8Layers, memory: MemoryPlan, ranks: Ranks
     ) -> None:
         self._model, self._state, self._fp8, self._memory, self._ranks = model, state, fp8, memory, ranks
-        self._own = HostBuffers()
-        self._own_amax = fp8.last_amax.copy()
-        self._snapshot: Snapshot | None = None
-        self._handles: list[RemovableHandle] = []
-        self._training = False  # a training pass has begun on the snapshot
-        self._hooks_see_passes = not is_compiled(model)
-        self._active = False  # the model holds the snapshot's weights now
+        self._own, self._own_amax = HostBuffers(), fp8.last_amax.copy()
+        self._armed: Snapshot | None = None
+        self._scales: dict[str, torch.Tensor] = {}
+        self._hooks = contextlib.ExitStack()
+        self._lent = self._declared = False
+        self.used = False
+        """Whether the last step's passes ran on the snapshot."""
+
+    @property
+    def size(self) -> int:
+        """Bytes of host memory that the model's own weights take meanwhile."""
+        return sum(tensor.nbytes for tensor in self._state.weights().values())
 
     def has_room(self, copies: int) -> bool:
-        size = copies * sum(tensor.nbytes for tensor in self._state.weights().values())
-        return all(self._ranks.all_gather_object(self._memory.fits(size)))
+        """Collective."""
+        return all(self._ranks.all_gather_object(self._memory.fits(copies * self.size)))
 
-    def begin(self, snapshot: Snapshot) -> None:
-        self.end()
-        self._state.complete_update()
-        self._hooks_see_passes &= not self._fp8.graphs.whole
-        self._snapshot, self._training = snapshot, False
-        looking, calling = InertInCopies(lambda *_: self.put_back()), untraced(self._on_call, Tracing())
-        for module in self._state.modules():
-            self._handles.append(module.register_state_dict_pre_hook(looking))
-            self._handles.append(module.register_load_state_dict_pre_hook(looking))
-        for module in self._model.modules() if self._hooks_see_passes else [self._model]:
-            if module._compiled_call_impl is None:  # a hook would break its graph
-                self._handles.append(module.register_forward_pre_hook(calling, prepend=True))
-        if not self._hooks_see_passes:
+    def set_aside(self) -> None:
+        """Copy the model's weights to the host. It does not communicate."""
+        self._own.fill(self._state.weights())
+
+    @contextlib.contextmanager
+    def lent(self, snapshot: Snapshot) -> Iterator[None]:
+        """Collective, and after `set_aside`."""
+        try:
             self._put_in(snapshot)
-
-    def _on_call(self, *_: Any) -> None:
-        if self._training or self._snapshot is None:
-            return
-        if not torch.is_grad_enabled():
+            yield
+        finally:
             self.put_back()
-            return
-        self._training = True
-        if not self._active:
-            self._put_in(self._snapshot)
 
     def _put_in(self, snapshot: Snapshot) -> None:
-        self._own.fill(self._state.weights())
-        self._own_amax = self._fp8.last_amax.copy()
-        self._active = True
-        self._state.load_weights(snapshot.tensors)
+        self._lent = True
+        self._write(snapshot.tensors)
 
     def put_back(self) -> None:
-        if self._active:
-            with self._state.integrity.restoring("The end of a trial's step", everything=False):
-                self._state.load_weights(self._own.tensors)
-                self._fp8.last_amax[:] = self._own_amax
-                self._active = False
+        if self._lent:
+            with self._state.integrity.restoring("The return from a snapshot's weights", everything=False):
+                self._write(self._own.tensors)
+                self._lent = False
 
-    def end_passes(self) -> bool:
-        """Returns whether they ran on the snapshot."""
-        active = self._active
-        self._hooks_see_passes &= self._training
-        self.end()
-        return active
+    @torch.no_grad()
+    def _write(self, saved: Mapping[str, torch.Tensor]) -> None:
+        """Not by `load_weights`, which would drop what a backward pass has yet to use."""
+        self._state.restore_weights(saved, self._state.parameters())
+        for name, tensor in self._fp8.state().items():
+            if (source := saved.get(FP8 + name)) is not None and source.shape == tensor.shape:
+                tensor.copy_(source)
+        self._state.weights_changed()
+        self._fp8.refresh_weights()
 
-    def end(self) -> None:
+    def arm(self, snapshot: Snapshot) -> None:
+        """Collective, between steps. The next step's passes are to run on this snapshot."""
+        self.disarm()
+        self._state.complete_update()
+        self._armed, self._own_amax, self.used = snapshot, self._fp8.last_amax.copy(), False
+        # A backward pass that raises never reaches its end, and the loop may then save or load.
+        net = InertInCopies(lambda *_: self.put_back())
+        for module in self._state.modules():
+            self._hooks.enter_context(module.register_state_dict_pre_hook(net))
+            self._hooks.enter_context(module.register_load_state_dict_pre_hook(net))
+        if not self._declared:
+            for module in _callable_from_python(self._model):
+                self._hooks.enter_context(_intercepted(module, self))
+
+    @contextlib.contextmanager
+    def training_pass(self) -> Iterator[None]:
+        self._declared = True
+        began = self.begin_pass()
+        try:
+            yield
+        finally:
+            if began:
+                self.end_pass(None)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def begin_pass(self) -> bool:
+        """False if there is nothing to do, since no snapshot is armed or a pass is under way."""
+        if self._armed is None or self._lent:
+            return False
+        if not self.used:
+            self.used, self._scales = True, {name: t.clone() for name, t in self._fp8.state().items()}
+        self.set_aside()
+        self._put_in(self._armed)
+        return True
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def end_pass(self, result: Any) -> Any:
         self.put_back()
-        for handle in self._handles:
-            handle.remove()
-        self._snapshot, self._handles = None, []
+        return pytree.tree_map_only(torch.Tensor, self._with_backward, result)
+
+    def _with_backward(self, output: torch.Tensor) -> torch.Tensor:
+        """Recomputation must meet the weights that the forward pass did. A clone's hook precedes FSDP's."""
+        if output.requires_grad:
+            output = output.clone()
+            output.register_hook(self._on_backward)
+        return output
+
+    def _on_backward(self, _: torch.Tensor) -> None:
+        if self.begin_pass():
+            # DDP and FSDP queue callbacks of their own later, and those must come first.
+            queue = Variable._execution_engine.queue_callback
+            queue(lambda: queue(self.put_back))
+
+    def disarm(self) -> None:
+        self.put_back()
+        self._hooks.close()
+        self._armed = None
 
     def release(self) -> None:
-        """The trial is over, and its copy is no longer needed."""
-        self.end()
+        """The copy of the weights is no longer needed."""
+        self.disarm()
         self._own = HostBuffers()
+
+    def pre_step(self) -> None:
+        self.used &= self._armed is not None
+        self.disarm()
+
+    def flags(self) -> Flags:
+        return {Flag.ON_SNAPSHOT: self.used}
+
+    def post_decision(self, step: Step) -> None:
+        if self.used:  # the autocast updates the scales as it ends, which is outside any call of the model
+            self._fp8.restore(self._scales)
+            self._fp8.last_amax[:] = self._own_amax
+
+
+def _callable_from_python(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """Every module that is not inside a compiled one."""
+    yield module
+    if module._compiled_call_impl is None and "_orig_mod" not in module._modules:
+        for child in module.children():
+            yield from _callable_from_python(child)
+
+
+class _Interceptor:
+    def __init__(self, module: torch.nn.Module, swap: WeightSwap) -> None:
+        self._module, self._swap, self._trains_in = module, swap, module.training
+        self._call = module._compiled_call_impl or module._call_impl
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        training = torch.is_grad_enabled() and self._module.training >= self._trains_in
+        if torch.compiler.is_compiling() or not training or not self._swap.begin_pass():
+            return self._call(*args, **kwargs)
+        try:
+            result = self._call(*args, **kwargs)
+        except BaseException:
+            self._swap.end_pass(None)
+            raise
+        return self._swap.end_pass(result)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model has None in its place."""
+        return type(None), ()
+
+
+# Under a compiled wrapper it then runs as plain Python, and the graph beneath it stays as it is.
+torch._dynamo.eval_frame.skip_code(_Interceptor.__call__.__code__)
+
+
+@contextlib.contextmanager
+def _intercepted(module: torch.nn.Module, swap: WeightSwap) -> Iterator[None]:
+    """Unlike a hook, this encloses the module's hooks and its compiled graph, and Megatron allows it."""
+    before = module._compiled_call_impl
+    module._compiled_call_impl = ours = _Interceptor(module, swap)
+    try:
+        yield
+    finally:
+        if module._compiled_call_impl is ours:
+            module._compiled_call_impl = before

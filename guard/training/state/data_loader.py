@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from fp8guard.errors import GuardError
+from fp8guard.training.callbacks import Callback, Step
 from fp8guard.training.state import rng
 
 
@@ -45,7 +46,7 @@ def _sampler(loader: Any) -> Any:
     return next((owner for owner in owners if hasattr(owner, "set_epoch")), None)
 
 
-class DataCursor:
+class DataCursor(Callback):
     def __init__(self, *, keep_boundary: bool, warn: Callable[[str], None]) -> None:
         self._warn = warn
         self.loader: Any = None
@@ -114,9 +115,9 @@ class DataCursor:
     def leave_out(self, ranges: Iterable[tuple[int, int]]) -> None:
         self.left_out = merged([*self.left_out, *ranges])
 
-    def end_step(self, *, updated: bool) -> None:
+    def post_update(self, step: Step) -> None:
         self.drawn, self._boundary = [], None
-        self.untrained &= not updated
+        self.untrained &= not step.updated
 
     def begin_epoch(self, loader: Any, *, tell_sampler: bool) -> None:
         if self._pending is None and self._iterator is not None:  # the last pass was broken off

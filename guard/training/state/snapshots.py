@@ -3,6 +3,7 @@
 The ranks exchange `wanted`, `misjudged` and the check for corruption. The rest follows from shared facts.
 """
 
+import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -182,8 +183,8 @@ class Snapshots:
             return self.choose(step, min_steps_back)
         return newest if step - newest.position.step >= min_steps_back else self.choose(step, min_steps_back)
 
-    def returned_to(self, origin: int, step: int, *, by_rule: bool) -> None:
-        """Forget every state that came after the one restored."""
+    def returned_to(self, origin: int, step: int, *, by_rule: bool, repeated: bool) -> None:
+        """Forget every later state. `repeated` says that the run has got no further since a rollback."""
         if by_rule and self._candidate is not None and self._candidate.position.step == origin:
             self.trusted.append(self._candidate)  # it has won a trial
             self._candidate = None
@@ -192,7 +193,7 @@ class Snapshots:
             self._spare.append(self.trusted.pop())
         if by_rule:
             # A fault hidden in the snapshot shows again after about as long as it did before.
-            self._failed_until = step + 2 * (step - origin) + LONGEST_PROBATION
+            self._failed_until = sys.maxsize if repeated else step + 2 * (step - origin) + LONGEST_PROBATION
 
     def clear(self) -> None:
         """The run has been loaded from elsewhere, so nothing in memory belongs to its past."""

@@ -280,7 +280,7 @@ def test_mistakes_are_named_and_leave_no_trace():
         "no low-precision layer": (toy.model.head, toy.loss, 0.1),
         "Enter the FP8 or FP4 autocast": (toy.model, lambda: toy.model(toy.batch(0)[0]).sum(), 0.1),
         "as one number": (toy.model, lambda: toy.loss().repeat(2), 0.1),
-        "returned nothing": (toy.model, lambda: toy.loss().backward(), 0.1),
+        "returned no loss": (toy.model, lambda: toy.loss().backward(), 0.1),
         "another batch": (toy.model, lambda: toy.loss(next(batches)), 0.1),
         "in high precision too": (toy.model, lambda: toy.loss() * math.nan, 0.1),
     }

@@ -70,7 +70,7 @@ def test_an_overlapped_gather_is_completed_for_snapshots_and_exports_and_changes
             guard.export(tmp_path / "weights.pt")
         if step == 3:
             guard.snapshot()
-            kept.update(guard._snapshots.by_hand.tensors)
+            kept.update(guard._parts.snapshots.by_hand.tensors)
 
     plain = run_ranks(2, lambda _: gpt.train(6, overlap=True))
     observed = run_ranks(2, lambda _: (gpt.train(6, options, after=after, overlap=True), kept))

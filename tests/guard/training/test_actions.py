@@ -199,7 +199,7 @@ def test_snapshots_reuse_their_buffers(attach):
     addresses = set()
     for _ in range(8):
         toy.guarded(guard, 3)
-        addresses |= {s.host.tensors["model/first.weight"].data_ptr() for s in guard._snapshots.trusted}
+        addresses |= {s.host.tensors["model/first.weight"].data_ptr() for s in guard._parts.snapshots.trusted}
     assert len(addresses) == 3
 
 

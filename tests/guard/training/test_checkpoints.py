@@ -169,7 +169,7 @@ def test_a_rollback_uses_the_disk_without_snapshots(attach, run_dir, monkeypatch
     expected = toy.state()
     toy.guarded(guard, 6)  # the checkpoint of step 10 is not trusted yet
     assert spoil(toy, guard).actions == ("rollback",)
-    assert differing(expected, toy.state()) == [] and guard.steps == 12
+    assert differing(expected, toy.state()) == ["rng"] and guard.steps == 12
     assert events(run_dir, action="rollback")[0]["checkpoint"] == "000001-step-5"
 
 

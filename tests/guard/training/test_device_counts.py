@@ -71,5 +71,5 @@ def test_snapshots_go_to_a_few_pinned_blocks_and_add_no_wait(attach):
         assert largest == 1 + len(job.state()) and len(device.pinned) == allocated
         held = sum(tensor.nbytes for tensor in job.state().values())
         assert 3 * held <= sum(device.pinned) <= 1.05 * 3 * held
-        saved = guard._snapshots.trusted[-1].tensors
+        saved = guard._parts.snapshots.trusted[-1].tensors
         assert all(is_pinned(tensor) != name.endswith("/step") for name, tensor in saved.items())

@@ -54,7 +54,7 @@ def test_cuda_itself_reports_one_wait_in_a_healthy_step(attach, kind):
         path for path in places if path.is_relative_to(ROOT / "guard") or path.is_relative_to(ROOT / "hooks")
     ]
     assert [path.name for path in ours if path.parent.name != "reference"] == 8 * ["transfer.py"]
-    saved = guard._snapshots.trusted[-1].tensors
+    saved = guard._parts.snapshots.trusted[-1].tensors
     assert all(tensor.is_pinned() for name, tensor in saved.items() if name.startswith("model/"))
 
 

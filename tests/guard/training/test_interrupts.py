@@ -3,8 +3,10 @@
 import collections
 import contextlib
 import functools
+import math
 import os
 import random
+import re
 import shutil
 import signal
 import sys
@@ -61,7 +63,7 @@ class Run:
     def check(self):
         """Returns whether the guard refused to go on."""
         try:
-            self.guard.state_dict()
+            self.guard.closed or self.guard.state_dict()
         except fp8guard.GuardError as error:
             assert "cut short" in str(error)
             with pytest.raises(fp8guard.GuardError, match="cut short"):
@@ -70,7 +72,7 @@ class Run:
         else:
             assert fingerprint(self.job) in self.whole
             self.job.optimizer.zero_grad()
-            self.train(2)
+            self.train(0 if self.guard.closed else 2)
             refused = False
         self.guard.close()
         saved = self.run_dir / "checkpoints"
@@ -107,7 +109,7 @@ def resume(run_dir):
 def save(run_dir):
     run = Run(run_dir, checkpoint_every=100)
     run.train(3)
-    return run, lambda: run.guard._checkpoints.save_last(run.guard._progress.position, "test")
+    return run, run.guard.close
 
 
 def snapshot_then_rollback(run_dir):
@@ -126,11 +128,11 @@ def snapshot_then_rollback(run_dir):
 
 
 def rerun_on_a_snapshot(run_dir):
-    run = Run(run_dir)
-    run.train(9)
-    diagnosis, snapshot = run.guard._trials._diagnosis, run.guard._snapshots.trusted[0]
+    (rules := run_dir.with_name("rules.yaml")).write_text("rules: [{name: r, when: nonfinite, action: skip}]")
+    run = Run(run_dir, rules=rules)
+    run.train(5)
     run.whole = {fingerprint(run.job)}
-    return run, lambda: diagnosis.compare_weights(run.job.loss, snapshot)
+    return run, lambda: run.guard.step(math.inf, replay=lambda: math.inf * run.job.loss())
 
 
 @pytest.mark.parametrize("prepare", [rollback, resume, save, snapshot_then_rollback, rerun_on_a_snapshot])
@@ -141,6 +143,9 @@ def test_an_exception_at_any_line_ends_in_a_whole_state_or_a_refusal(tmp_path, p
     with traced(lambda place: counts.update([place])):
         act()
     assert not run.check()
+    # The rest of a step and of a close touches no state.
+    wanted = {rerun_on_a_snapshot: "/rerun/|/training_state", save: "/checkpoint/|/state/"}.get(prepare, "")
+    counts = {place: count for place, count in counts.items() if re.search(wanted, place[0])}
     rng, refusals = random.Random(0), 0
     for place, count in list(counts.items())[::STRIDE]:
         left = [rng.randint(1, count)]
@@ -156,7 +161,7 @@ def test_an_exception_at_any_line_ends_in_a_whole_state_or_a_refusal(tmp_path, p
         signal.signal(signal.SIGINT, signal.default_int_handler)
         refusals += run.check()
         shutil.rmtree(tmp_path / "run")
-    assert len(counts) > 50 and (refusals > 0) == (prepare not in (save, snapshot_then_rollback))
+    assert len(counts) > 50 and (refusals > 0) == (prepare in (rollback, resume))
 
 
 class CtrlC(torch.overrides.TorchFunctionMode):
@@ -207,7 +212,7 @@ def impatient(monkeypatch):
 def test_a_stalled_disk_costs_one_warning_and_saving_catches_up(run_dir, disk, monkeypatch, stalls_at):
     run = Run(run_dir, checkpoint_every=10)
     run.train(stalls_at)
-    run.guard._checkpoints.saver.wait()
+    run.guard._parts.checkpoints.saver.wait()
     disk.clear()
     with monkeypatch.context() as patch:
         impatient(patch)
@@ -217,11 +222,17 @@ def test_a_stalled_disk_costs_one_warning_and_saving_catches_up(run_dir, disk, m
     (warning,) = lines(run_dir, kind="warning")
     assert "Training goes on" in warning["message"]
     disk.set()
-    run.guard._checkpoints.saver.wait(last=True)
+    run.guard._parts.checkpoints.saver.wait(last=True)
     run.train(20)
-    run.guard._checkpoints.saver.wait()
+    run.guard._parts.checkpoints.saver.wait()
     steps = [line["checkpoint_step"] for line in lines(run_dir, kind="checkpoint")]
     assert steps == sorted(steps) and steps[-1] > stalls_at + 70 and not run.check()
+
+
+def finish_writing():
+    for thread in threading.enumerate():
+        if thread.name == "fp8guard-checkpoints":
+            thread.join(60)
 
 
 def test_closing_gives_up_on_a_disk_that_never_answers_and_says_so(run_dir, disk, monkeypatch):
@@ -232,7 +243,7 @@ def test_closing_gives_up_on_a_disk_that_never_answers_and_says_so(run_dir, disk
     run.guard.close()
     assert "gave up waiting" in lines(run_dir, kind="warning")[-1]["message"]
     disk.set()
-    run.guard._checkpoints.saver._worker.wait(60)
+    finish_writing()
     assert folder.published(run_dir / "checkpoints") == []
 
 

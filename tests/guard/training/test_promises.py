@@ -132,7 +132,7 @@ def test_a_rollback_is_exact_every_time(attach, warm_up):
     assert runs[0] == runs[1] == runs[2]
 
 
-def test_a_rule_restores_exactly_what_the_snapshot_saw(attach, run_dir):
+def test_a_rule_restores_exactly_what_the_snapshot_saw_but_the_generators(attach, run_dir):
     toy = Toy()
     ema = torch.optim.swa_utils.AveragedModel(torch.nn.Linear(4, 4))
     other = torch.optim.SGD([torch.nn.Parameter(torch.ones(2))], lr=1.0, momentum=0.9)
@@ -145,7 +145,7 @@ def test_a_rule_restores_exactly_what_the_snapshot_saw(attach, run_dir):
     toy.guarded(guard, 4)
     toy.model.first.weight.data[0, 0] = 1e30
     assert "rollback" in toy.guarded(guard, 1)[0].actions
-    assert rollbacks(run_dir) == [(14, 10)] and differing(before, toy.state()) == []
+    assert rollbacks(run_dir) == [(14, 10)] and differing(before, toy.state()) == ["rng"]
     assert ema.n_averaged == 0 and next(iter(other.state.values()))["momentum_buffer"].tolist() == [1, 1]
 
 
@@ -209,7 +209,7 @@ def test_a_fault_that_nothing_cures_ends_in_a_stop(attach, run_dir, rules):
     with pytest.raises(fp8guard.TrainingStopped, match="nonfinite"):
         toy.guarded(guard, 100)
     actions = [action for *_, action in interventions(run_dir)]
-    assert list(dict.fromkeys(actions)) == ["skip", "rollback", "stop"]
+    assert list(dict.fromkeys(actions)) == ["skip", "rollback", "alert", "stop"]
     assert all(tensor.isfinite().all() for tensor in toy.learned().values())
 
 

@@ -71,7 +71,8 @@ def test_two_ranks_fire_the_rules_that_one_would(tmp_path, seed):
                 own = {name: value for name, pair in step.items() if (value := pick(name, pair)) is not None}
                 loss = own.pop("loss", None)
                 guard.log(**own)
-                guard.finish(guard.decide(loss, torch.tensor(1.0)))
+                mean = whole("loss", [value for value in step["loss"] if value is not None])
+                guard.finish(guard.decide(loss, torch.tensor(math.nan if math.isnan(mean) else 1.0)))
                 trainer.optimizer.zero_grad()
 
     def both_ways(rank):

@@ -182,7 +182,7 @@ def test_passes_inside_a_cuda_graph_keep_what_still_works_and_say_what_is_lost(
     toy.guarded(guard, 17)
     assert differing(toy.learned(), plain.learned()) == [] and interventions(run_dir) == []
     assert [d.actions for d in toy.guarded(guard, 2)] == [(), ("skip",)]
-    assert guard._fp8.last_amax.min() > 0
+    assert guard._parts.fp8.last_amax.min() > 0
 
     toy.model.head.weight.data[0, 0] = torch.nan
     decision = guard.step(toy.backward(), replay=pytest.fail)

@@ -94,11 +94,13 @@ def test_memory_is_planned_again_after_the_first_update(run_dir, monkeypatch, ma
         optimizers.without_a_gpu(),
         fp8guard.attach(model, make(model.parameters()), None, run_dir, **options) as guard,
     ):
-        assert guard._snapshots._memory.slots == planned
+        assert guard._parts.snapshots._memory.slots == planned
         for _ in range(40):
             (loss := model(torch.ones(128)).sum()).backward()
             guard.step(1.0 + 0 * loss)
-        held = {id(each) for each in (*guard._snapshots.trusted, guard._snapshots._candidate) if each}
+        held = {
+            id(each) for each in (*guard._parts.snapshots.trusted, guard._parts.snapshots._candidate) if each
+        }
     assert len(held) == kept
     assert [rule for _, rule, _ in interventions(run_dir)] == ["snapshots-do-not-fit"] * (
         0 in (planned, kept)

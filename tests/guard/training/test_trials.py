@@ -166,13 +166,13 @@ def test_a_trial_saves_the_present_weights_and_never_overwrites_those_that_the_u
     assert differing(best, job.weights()) == []
 
 
-def test_a_model_that_is_never_called_still_gets_its_trial(trained, run_dir):
+def test_a_model_that_is_never_called_gets_no_trial_and_loses_no_update(trained, run_dir):
     job, guard = trained()
     first, _, last = job.model
     job.forward = lambda x: F.linear(F.gelu(F.linear(x, first.weight, first.bias)), last.weight, last.bias)
     job.ruin()
     job.train(guard, 20)
-    assert len(lines(run_dir, action="rollback")) == 1
+    assert job.updates == 120 and "Pass replay=" in lines(run_dir, action="alert")[-1]["reason"]
 
 
 @pytest.mark.parametrize(("hard", "easy"), [(3, 2), (3, 3), (3, 4), (3, 5), (5, 5), (6, 4)])
@@ -205,7 +205,7 @@ def test_a_loop_that_saves_and_evaluates_after_every_step_still_gets_its_trial(t
     assert len(lines(run_dir, action="rollback")) == 1
 
 
-def test_a_loop_that_spoils_every_batch_of_a_trial_loses_two_updates_and_is_told(trained, run_dir):
+def test_a_loop_that_saves_within_every_step_still_gets_its_trial(trained, run_dir):
     job, guard = trained()
     job.ruin()
     for _ in range(20):
@@ -213,7 +213,7 @@ def test_a_loop_that_spoils_every_batch_of_a_trial_loses_two_updates_and_is_told
         loss.backward()
         save(job, guard)
         guard.step(loss)
-    assert job.updates == 118 and "no trial is possible" in lines(run_dir, action="alert")[-1]["reason"]
+    assert len(lines(run_dir, action="rollback")) == 1
 
 
 @pytest.mark.parametrize("lack", ["snapshot", "room"])

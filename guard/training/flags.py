@@ -1,0 +1,36 @@
+"""What one rank knows about a step and all must hear of. Each flag is one bit in the step's exchange."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+class Flag(enum.IntEnum):
+    HAS_REPLAY = enum.auto()
+    TROUBLED = enum.auto()  # a tensor rule that would drop the update has held
+    ON_SNAPSHOT = enum.auto()  # the passes ran on a snapshot's weights
+    CHANGE_EXPECTED = enum.auto()
+    SNAPSHOT_DUE = enum.auto()
+    SAVE_READY = enum.auto()  # the checkpoint being written can go on to its next stage
+    MEMORY_MISJUDGED = enum.auto()
+    SIGTERM = enum.auto()
+    SCALER_SKIPS = enum.auto()
+    HAS_FINDINGS = enum.auto()  # a verdict, corrupt state or a non-finite value, so a second exchange follows
+    HAS_MESSAGES = enum.auto()
+    HAS_NORM = enum.auto()
+    NORM_IS_SHARE = enum.auto()  # the rank's gradient norm covers only its part of the model
+
+
+Flags = Mapping[Flag, bool]
+
+
+@dataclass(frozen=True)
+class Votes:
+    counts: Mapping[Flag, int]
+    ranks: int = 1
+
+    def any(self, flag: Flag) -> bool:
+        return self.counts.get(flag, 0) > 0
+
+    def all(self, flag: Flag) -> bool:
+        return self.counts.get(flag, 0) == self.ranks
