@@ -63,6 +63,10 @@ class AttentionCheck:
         self._waiting: set[Attention] = set()
         self._entered: dict[int, contextlib.ExitStack] = {}  # by thread, as torch keeps its modes
 
+    @property
+    def has_been_called(self) -> bool:
+        return bool(self._misses)
+
     def watch(self, chosen: Iterable[Attention]) -> None:
         self._waiting, tracing = set(chosen), self._hooks.tracing
         for attention in self._waiting:
@@ -92,6 +96,7 @@ class AttentionCheck:
                 self.measure(attention, scores())
 
     def _see_core(self, attention: Attention, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._misses[attention] = 0
         if attention in self._waiting:
             self.measure(attention, core_scores(attention.core, args, kwargs))
 

@@ -98,7 +98,8 @@ class Call:
 
 def eager_forward(module: torch.nn.Module) -> Callable[..., Any]:
     """For arguments that have passed the module's own hooks. It goes around a CUDA graph."""
-    module = unwrapped(module)
+    if (inner := unwrapped(module)) is not module:
+        return inner._call_impl
     return type(module).forward.__get__(module) if is_graphed(module) else module.forward
 
 

@@ -53,9 +53,13 @@ def _is_sharded(module: Any) -> bool:
     return hasattr(module, "_get_fsdp_state")
 
 
+def has_compiled() -> bool:
+    return bool(torch._dynamo.convert_frame.input_codes.seen)
+
+
 def _as_called(model: torch.nn.Module) -> torch.nn.Module:
     """A loop may give the guard its model, and call the wrapper that `torch.compile` made of it."""
-    if isinstance(model, OptimizedModule) or not torch._dynamo.convert_frame.input_codes.seen:
+    if isinstance(model, OptimizedModule) or not has_compiled():
         return model
     wrappers = (each for each in gc.get_objects() if issubclass(type(each), OptimizedModule))
     return next((each for each in wrappers if unwrapped(each) is unwrapped(model)), model)

@@ -14,7 +14,7 @@ from fp8guard.hooks.stopwatch import SAMPLING
 from fp8guard.hooks.transfer import Transfer
 from fp8guard.training.measure.checks import setup
 from fp8guard.training.measure.checks.attention import AttentionCheck
-from fp8guard.training.measure.checks.entries import Entries
+from fp8guard.training.measure.checks.entries import Entries, has_compiled
 from fp8guard.training.measure.checks.experts import ExpertCheck
 from fp8guard.training.measure.checks.gradients import GradientCheck
 from fp8guard.training.measure.checks.logits import find_attention
@@ -143,6 +143,14 @@ class LayerChecks:
         self._steps += 1
         if self._steps.bit_count() == 1:  # on the same steps on every rank
             self._find_entries()
+        unseen = (
+            self._steps == 2 and self.attentions and not (self.attention.has_been_called or self.entries.of)
+        )
+        if unseen and has_compiled():
+            self._warn(
+                "attention logits cannot be watched or clipped, since a graph calls the model. "
+                "Compile the model or its blocks, rather than a function that calls the model"
+            )
         if self._parameters is not (parameters := self._optimization.parameters):
             self._parameters = parameters
             self._slots = {id(slot.parameter): slot for slot in self._optimization.slots()}

@@ -151,3 +151,10 @@ def test_a_compiled_function_inside_eager_attention_is_compiled_once(attach, mon
     guard = attach(job, expect_fp8=False)
     job.train(guard, 4)
     assert counter.frame_count == 1 and list(measured(guard, "layer_attention_logit")) == QUERIES
+
+
+def test_a_model_inside_a_compiled_function_is_said_to_be_unseen(attach, capsys):
+    job = Job(lambda model, **how: (model, torch.compile(lambda tokens: model(tokens), **how)))
+    guard = attach(job, expect_fp8=False)
+    job.train(guard, 10)
+    assert "Compile the model or its blocks" in capsys.readouterr().err and job.counter.frame_count == 1
