@@ -330,6 +330,8 @@ _ACTIONS = (
                budget=(5, 500, "stop"), command="restore the newest trusted snapshot"),
     ActionSpec("lr", "lowered the learning rate", folds=True, strength=3,
                budget=(50, 200, "alert")),
+    ActionSpec("clip-attention", "began to clip attention heads", lasts=True, strength=3,
+               command="keep every attention head's logits in bounds from now on"),
     ActionSpec("checkpoint", "saved a checkpoint", passive=True, opens_incident=False,
                budget=(20, 100, "alert"), command="save the newest trusted state to disk"),
     ActionSpec("stop", "stopped the run", drops_update=True, command="save the evidence and stop training"),
@@ -358,6 +360,7 @@ COMMANDS = {
     "expect-change": "accept the loss that follows: the data or the objective is about to change",
     "audit": "measure which layers should leave low precision; needs replay, and changes nothing",
     "restore-lr": "undo the guard's cuts of the learning rate",
+    "stop-clipping": "end the attention clip, and let no rule start it again",
     **{action.name: action.command for action in _ACTIONS if action.command},
 }
 

@@ -68,6 +68,8 @@ def add_run(samples: Samples, run: str, look: RunView) -> None:
         "step": health.step,
         "last_step_timestamp_seconds": health.step_time,
         "checkpoint_step": _finite(state.get("checkpoint_step")),
+        "attention_clip_on": health.attention_clip.get("on", False),
+        "clipped_heads_total": health.attention_clip.get("heads", 0),
         "world_size": _finite(info.get("world_size")),
         **{metric: health.signals.get(signal) for metric, signal in _LATEST.items()},
         **{f"{name}_total": health.totals.get(name, 0) for name in totals.NAMES},

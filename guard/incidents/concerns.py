@@ -88,6 +88,7 @@ def why_accepted(line: Json) -> str:
 def _alerts(state: Json, incidents: Sequence[Incident]) -> Iterator[Concern]:
     """Those that nothing has answered, and whose rule is still cooling down."""
     step, cured = state.get("step", 0), {*state.get("bf16_layers", ()), *state.get("recipes", ())}
+    clip = state.get("attention_clip", {})
     found: dict[str, Json] = {}
     for one in incidents:
         if one.actions.get("rollback") and one.applied:
@@ -103,6 +104,7 @@ def _alerts(state: Json, incidents: Sequence[Incident]) -> Iterator[Concern]:
         if line["step"] <= step + QUIET_STEPS  # or a restart has taken its step back
         and step <= line["step"] + line["cooldown"] + QUIET_STEPS
         and not (line["layers"] and cured.issuperset(line["layers"]))
+        and not ("layer_attention_logit" in line["signals"] and clip.get("on") and not clip["refused"])
     ]
     names = [
         line["rule"]

@@ -72,6 +72,8 @@ class Health:
     """Since the last step."""
     recipes: dict[str, str] = field(default_factory=dict)
     """The layers that the guard has moved to a safer recipe, such as "mxfp8", and not on to BF16."""
+    attention_clip: Json = field(default_factory=dict)
+    """Empty until it has started. Then `on`, `since`, why it `ended`, `heads` scaled and layers `refused`."""
 
     def to_json(self) -> Json:
         """Strict JSON data. The last incident has its summary in place of its journal lines."""

@@ -97,6 +97,7 @@ class RunReader(RecordReader):
             last_incident=found[-1] if found else None,
             problems=tuple(self._problems(state)),
             recipes=health.moved_recipes(state),
+            attention_clip=state.get("attention_clip", {}),
             tone=tone,
             title=title,
             concerns=tuple(standing),

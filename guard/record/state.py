@@ -24,6 +24,10 @@ def read_state(path: Path) -> Json:
             state[name] = [str(layer) for layer in _of(list, state[name])]
     if "recipes" in state:
         state["recipes"] = {layer: str(name) for layer, name in _of(dict, state["recipes"]).items()}
+    if "attention_clip" in state:
+        clip = _of(dict, state["attention_clip"])
+        kinds = {"on": bool, "since": int, "ended": str, "heads": int, "refused": list}
+        state["attention_clip"] = {key: _of(kind, clip.get(key)) for key, kind in kinds.items()}
     if "ranks" in state:
         ranks = _of(dict, state["ranks"])
         state["ranks"] = {key: [number(value) for value in _of(list, ranks[key])] for key in ranks}

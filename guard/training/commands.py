@@ -10,6 +10,7 @@ from fp8guard.rules.intervention import Intervention, NotApplicable
 from fp8guard.rules.loss_threshold import LossThreshold
 from fp8guard.rules.ruleset import RuleSet
 from fp8guard.rules.verdict import Bf16Options, RecipeOptions, Verdict
+from fp8guard.training.actions.clip_attention import ClipAttention
 from fp8guard.training.actions.executor import Executor
 from fp8guard.training.actions.learning_rate import LowerRate
 from fp8guard.training.callbacks import LossClosure
@@ -43,6 +44,7 @@ class Commands:
         memory: MemoryPlan,
         level: LossLevel,
         rate: LowerRate,
+        clip: ClipAttention,
         topology: Topology,
         events: EventLog,
         audits: Audits,
@@ -57,6 +59,7 @@ class Commands:
             "disarm": self._set_mode,
             "expect-change": lambda command: self.expect_change(command.steps, command.reason, "operator"),
             "restore-lr": lambda _: rate.undo(),
+            "stop-clipping": lambda _: clip.stop(),
             "audit": audits.answer,
         }
 

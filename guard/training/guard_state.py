@@ -17,7 +17,7 @@ _KEYS = frozenset(
     {"world_size", "lineage", "progress", "rotation", "sampled", "amax", "data"}
     | {"engine", "probation", "lr", "baseline"}
 )
-_LASTING = ("lasting_lr", "divergences", "returns", "counts")
+_LASTING = ("lasting_lr", "divergences", "returns", "counts", "attention_clip")
 
 
 class Stateful(Protocol):

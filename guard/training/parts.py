@@ -21,6 +21,7 @@ from fp8guard.training.actions.action import Action
 from fp8guard.training.actions.alert import Alert
 from fp8guard.training.actions.bad_batches import BadBatches
 from fp8guard.training.actions.checkpoint import SaveCheckpoint
+from fp8guard.training.actions.clip_attention import ClipAttention
 from fp8guard.training.actions.executor import Executor
 from fp8guard.training.actions.learning_rate import LowerRate
 from fp8guard.training.actions.planner import Planner
@@ -29,6 +30,7 @@ from fp8guard.training.actions.precision_fallback import Bf16Fallback, RecipeFal
 from fp8guard.training.actions.rescale import Rescale
 from fp8guard.training.actions.rollback import Rollback
 from fp8guard.training.actions.rollback_target import RollbackTargets
+from fp8guard.training.attention.heads import Heads
 from fp8guard.training.callbacks import Callbacks
 from fp8guard.training.checkpoint.manager import CheckpointManager
 from fp8guard.training.checkpoint.preemption import Preemption
@@ -276,6 +278,8 @@ class Parts:
         self.bad_batches = BadBatches(self.cursor)
         self.targets = RollbackTargets(self.snapshots, self.checkpoints, self.engine, ranks)
         self.lower_rate = LowerRate(self.rate, progress, self.run_dir, events)
+        heads = Heads(self.layer_checks, self.optimization, self.state, ranks)
+        self.clip = ClipAttention(heads, self.level, self.mode, progress, events)
         actions = dict.fromkeys(ACTIONS, Action()) | {
             "alert": Alert(progress),
             "rescale": rescale,
@@ -295,6 +299,7 @@ class Parts:
                 self.callbacks,
             ),
             "lr": self.lower_rate,
+            "clip-attention": self.clip,
             "checkpoint": SaveCheckpoint(self.checkpoints),
         }
         self.planner = Planner(self.engine, actions, self.mode, self.trials, self.console.warn)
@@ -323,6 +328,7 @@ class Parts:
             self.memory,
             self.level,
             self.lower_rate,
+            self.clip,
             self.topology,
             events,
             audits,
@@ -395,7 +401,7 @@ class Parts:
             [
                 *(self.swap, self.update, unjudged, self.collector, self.consensus, self.judge, blindness),
                 *(self.restore_check, self.level, self.divergences, self.bad_batches, self.cursor),
-                *(self.recipes, self.bf16, self.sampling, self.randomness),
+                *(self.recipes, self.bf16, self.clip, self.sampling, self.randomness),
                 *(restore_points, self.trials, self.lifecycle),
             ]
         )
@@ -409,5 +415,6 @@ class Parts:
             "baseline": self.level,
             "divergences": self.divergences,
             "returns": self.targets,
+            "attention_clip": self.clip,
             "pace": self.interval,
         }

@@ -16,6 +16,9 @@ let:
   gradient_shrank: 1 - 2 * layer_gradient_lost + layer_gradient_error * layer_gradient_error < 0.55
   output_is_wrong: >-
     layer_output_error > most_fp8_output_error and (layer_output_error > most_output_error or cast_to_8_bits)
+  # Pretrained models have logits in the hundreds from the start, so only growth counts.
+  attention_logits_have_grown: >-
+    layer_attention_logit > most_attention_logit and layer_attention_logit > 8 * min(layer_attention_logit, 64, 2)
 
 x-once: &once
   action: alert
@@ -86,11 +89,9 @@ rules:
     when: layer_broken_moments > 0.01
     <<: *once
 
-  # Pretrained models have logits in the hundreds from the start, so only growth counts.
+  # The `default` pack clips the heads before this has held four times.
   - name: attention-logits-rising
-    when: >-
-      layer_attention_logit > most_attention_logit
-      and layer_attention_logit > 8 * min(layer_attention_logit, 64, 2)
+    when: attention_logits_have_grown
     for: 4
     <<: *once
 

@@ -101,3 +101,13 @@ tests:
       - {step: 137, rule: amax-rising, action: alert}
       - {step: 47, rule: kurtosis-rising, action: alert}
       - {step: 10, rule: adam-lag, action: alert}
+
+  - name: logits that have run away start the clip
+    only: attention-runaway
+    input: {layer_attention_logit: 1 12 40 150 90 150 160 170}
+    expect: {step: 6, rule: attention-runaway, action: clip-attention}
+
+  - name: logits that were large from the start do not
+    only: attention-runaway
+    input: {layer_attention_logit: 300+20x40}
+    expect: []

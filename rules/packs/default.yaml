@@ -137,6 +137,15 @@ rules:
     for: 3
     action: fp8
 
+  # Heads whose logits run away stop learning, and no rollback helps. Healthy runs on an H100 stayed under 70.
+  # The clip then stays on, until `fp8guard ctl DIR stop-clipping`.
+  - name: attention-runaway
+    when: attention_logits_have_grown
+    for: 2
+    baseline: all
+    action: clip-attention
+    cooldown: 1000
+
   # Early warnings. No published threshold is validated, so they only alert, and only on a large, lasting
   # departure from the run's own past.
   - name: amax-rising

@@ -110,7 +110,12 @@ def _training() -> list[Line]:
         "Learning rate", "As used, with any cut by the guard.", {"rate": _level("learning_rate")}, "sci"
     )
     step = lines("Progress", "The latest step.", {"step": _level("step")}, "locale")
-    return [(8, [loss, norm]), (7, [step, actions(), bad, rate])]
+    clipped = rates(
+        "Heads clipped per minute",
+        "Attention heads that the guard has scaled down. `fp8guard ctl DIR stop-clipping` turns that off.",
+        {"heads": f"max({per_minute(run('clipped_heads_total'))})"},
+    )
+    return [(8, [loss, norm]), (7, [step, rate]), (7, [actions(), bad, clipped])]
 
 
 def _precision() -> list[Line]:

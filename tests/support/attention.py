@@ -1,10 +1,13 @@
 """Attention as different libraries write it, with a reading of its logits that owes nothing to the guard."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import transformer_engine.pytorch as te
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as attend
+
+from fp8guard.record import RunReader
 
 WIDTH, HEADS, HEAD, LENGTH, VOCABULARY = 64, 4, 16, 16, 32
 ANGLES = torch.outer(torch.arange(LENGTH), 100 ** (-torch.arange(HEAD // 2) / (HEAD // 2)))
@@ -22,7 +25,7 @@ class Mixer(nn.Module):
 
     def __init__(self, layout="fused", linear=nn.Linear, normalised=False):
         super().__init__()
-        self.layout, self.normalised = layout, normalised
+        self.layout, self.normalised, self.sharpness = layout, normalised, 1
         sizes = {"separate": [WIDTH] * 3, "grouped": [WIDTH, WIDTH // 2, WIDTH // 2], "raw": []}
         self.into = nn.ModuleList(linear(WIDTH, size) for size in sizes.get(layout, [3 * WIDTH]))
         if layout == "raw":
@@ -39,7 +42,7 @@ class Mixer(nn.Module):
             parts = fused.unflatten(-1, (3, -1, HEAD)).unbind(2)
         q, k, v = (each.transpose(1, 2) for each in parts)
         if self.normalised:
-            q, k = (8 * F.rms_norm(each, [HEAD]) for each in (q, k))
+            q, k = (self.sharpness * F.rms_norm(each, [HEAD]) for each in (q, k))
         return rotated(q), rotated(k), v
 
     def forward(self, x):
@@ -121,3 +124,28 @@ def true_logits(model, index=0, layer=0):
     model.train(was_training)
     logits = q.float() @ k.float().repeat_interleave(q.shape[1] // k.shape[1], 1).mT
     return logits.tril().abs().amax((0, 2, 3)) / HEAD**0.5
+
+
+# A rule that is always pending has its layers sampled on every step.
+CLIP_FROM_STEP_3 = """
+rules:
+  - {name: start, when: step == 3, action: clip-attention}
+  - {name: look, when: layer_attention_logit > 0, for: 1000, action: alert}
+"""
+
+
+def recorded_logits(run_dir):
+    """The largest of each step that has one."""
+    series = RunReader(run_dir).tensor_series("layer_attention_logit")
+    peaks = np.fmax.reduce(series.values, axis=1)
+    return {
+        int(step): float(peak) for step, peak in zip(series.steps, peaks, strict=True) if np.isfinite(peak)
+    }
+
+
+def was_clipped(run_dir):
+    """Whether the logits were far above the limit up to the clip, and near it on every later look."""
+    logits = recorded_logits(run_dir)
+    before, after = ([v for step, v in logits.items() if (step > 4) == later] for later in (False, True))
+    assert max(before) > 150 and len(after) > 1 and all(25 < value < 80 for value in after), logits
+    return True

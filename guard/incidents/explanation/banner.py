@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from fp8guard.incidents.explanation.story import Explanation
-from fp8guard.incidents.explanation.words import counted, listed, named, recipe_name
+from fp8guard.incidents.explanation.words import clip_state, counted, listed, named, recipe_name
 from fp8guard.incidents.health import Health, duration
 from fp8guard.incidents.incident import Incident
 from fp8guard.record.jsonfiles import Json
@@ -75,6 +75,8 @@ def key_figures(health: Health) -> list[Json]:
         moved = Counter(["BF16"] * len(health.bf16_layers) + list(map(recipe_name, health.recipes.values())))
         note = ", ".join(f"{count:,} moved to {name}" for name, count in moved.items())
         add("Layers in FP8", f"{in_fp8:,} of {health.layers:,}", note)
+    if clip := health.attention_clip:
+        add("Heads clipped", f"{clip['heads']:,}", clip_state(clip))
     if health.step is not None and (health.mode == "enforce" or health.actions):
         skipped = health.actions.get("skip", 0)
         note = f"{skipped:,} skipped, {health.steps_lost:,} rolled back"

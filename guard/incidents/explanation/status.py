@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from fp8guard.incidents.explanation.story import Explanation
+from fp8guard.incidents.explanation.words import clip_state, counted
 from fp8guard.incidents.health import RECENT_STEPS, Health, duration
 from fp8guard.incidents.incident import name_layers
 from fp8guard.record.summary import printable
@@ -39,6 +40,8 @@ def summary_lines(health: Health, latest: Explanation | None) -> list[str]:
     for recipe in dict.fromkeys(health.recipes.values()):
         moved = [layer for layer, name in health.recipes.items() if name == recipe]
         rows.append(("recipe", f"{len(moved)} moved to {recipe}: {name_layers(moved, 4)}"))
+    if clip := health.attention_clip:
+        rows.append(("attention", f"{counted(clip['heads'], 'head')} clipped, {clip_state(clip)}"))
     lost = f"; {health.steps_lost} steps lost" if health.steps_lost else ""
     rows += [
         ("mode", health.mode or ""),

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from fp8guard.record.jsonfiles import Json
+
 
 def counted(count: float, noun: str) -> str:
     return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
@@ -33,3 +35,7 @@ def figure(value: float, beside: float = math.nan) -> str:
         digits += 1
     rounded = float(f"{value:.{digits}g}")
     return f"{rounded:,.0f}" if 1000 <= abs(rounded) < 1e9 and rounded.is_integer() else f"{value:.{digits}g}"
+
+
+def clip_state(clip: Json) -> str:
+    return f"on since step {clip['since']:,}" if clip["on"] else f"off because {clip['ended']}"

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -44,8 +44,7 @@ class Clip:
 
     seen: bool = False
     heads: int = 0
-    layers: list[str] = field(default_factory=list)
-    largest: float = 0.0  # before the clip
+    least: float = 1.0  # of their factors
     refused: dict[str, str] = field(default_factory=dict)  # why, for the layers that have just been given up
 
 
@@ -67,13 +66,35 @@ class Heads:
         self._unclipped: dict[_Shard, tuple[Factors, Factors]] = {}  # the logits, and all factors since
 
     def why_not(self) -> str | None:
-        """On this rank."""
-        modules = [each.module for each in self._attentions.values()]
-        if any(getattr(getattr(each, "config", None), "qk_clip", False) for each in modules):
+        """Collective."""
+        configs = [getattr(each.module, "config", None) for each in self._attentions.values()]
+        own = (
+            bool(configs),
+            any(getattr(each, "qk_clip", False) for each in configs),
+            self._entries.never_gathered,
+        )
+        found, clipped, never_gathered = map(any, zip(*self._ranks.distinct(own), strict=True))
+        if clipped:
             return "Megatron's own QK clip is on"
-        if self._entries.never_gathered:
+        if never_gathered:
             return "Megatron's FSDP gathers the weights only inside its own passes"
-        return None
+        return None if found else "no attention module was found in the model"
+
+    def state_dict(self) -> dict[str, Any]:
+        first = dict(self._checks.attention.first_logits)
+        return {"refused": dict(self.refused), "first_logits": first, "place": self._place}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Another rank may hold other heads. Its first logits serve only if none was large."""
+        self.refused, first = dict(state["refused"]), state["first_logits"]
+        if state["place"] != self._place:
+            small = all(_ABOVE_FIRST * max(each) <= LIMIT for each in first.values())
+            first = {layer: [0.0] for layer in first if small}
+        self._checks.attention.first_logits |= first
+
+    @property
+    def _place(self) -> list[int]:
+        return [self._ranks.rank, self._ranks.size]
 
     def _by_entry(self, left_out: Iterable[str] = ()) -> dict[torch.nn.Module, list[Attention]]:
         found: dict[torch.nn.Module, list[Attention]] = {}
@@ -120,16 +141,15 @@ class Heads:
             if (each != 1).any() and (shard.layer in self._confirmed or each.min() < _FIRST_CLIP)
         }
         result.seen = bool(measured)
-        result.largest = max((float(logits.max()) for logits, _ in measured.values()), default=0.0)
         if due:
             own = {s.layer: each for s, each in factors.items() if self._labels.get(s.layer) == s.label}
             self._apply(due, {layer: own[layer] for layer in self._attentions if layer in due}, result)
         for shard, each in factors.items():
             if shard.layer in due and shard.layer not in self.refused:
                 result.heads += int((each != 1).sum())
+                result.least = min(result.least, float(each.min()))
                 before, applied = self._unclipped.get(shard, (measured[shard][0], np.ones_like(each)))
                 self._unclipped[shard] = np.where(applied < 1, before, measured[shard][0]), applied * each
-        result.layers = list(dict.fromkeys(s.layer for s in factors if s.layer in due - self.refused.keys()))
         self._calls = {}
         return result
 
@@ -150,7 +170,7 @@ class Heads:
         for layer, logits in self._seen.items():
             if np.isfinite(logits).all():
                 first = self._checks.attention.first_logits.setdefault(layer, logits.tolist())
-                own[_Shard(layer, self._labels[layer])] = np.array([logits, first])
+                own[_Shard(layer, self._labels[layer])] = np.array(np.broadcast_arrays(logits, first))
         unseen = [each.matrix.layer for entry in held for each in held[entry]]
         unseen = [layer for layer in unseen if _Shard(layer, self._labels.get(layer, 0)) not in own]
         figures: dict[_Shard, Any] = {}

@@ -53,7 +53,7 @@ def test_what_cannot_import_the_catalogue_agrees_with_it():
     assert KINDS == TENSOR_KINDS and f'signal=~"{"|".join(BLINDNESS_SIGNALS)}"' in alerts
 
 
-@pytest.mark.parametrize("action", sorted(set(ACTIONS) - {"fp8", "restore-recipe", "stop"}))
+@pytest.mark.parametrize("action", sorted(set(ACTIONS) - {"fp8", "restore-recipe", "clip-attention", "stop"}))
 def test_every_action_in_the_catalogue_can_be_taken(attach, run_dir, action):
     toy = Toy()
     toy.guarded(attach(toy, f"rules: [{{name: r, when: step == 9, action: {action}}}]"), 11)
