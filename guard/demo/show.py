@@ -1,4 +1,4 @@
-"""The demo: the same run without the guard and with it, through injected faults and through a collapse."""
+"""The demo: the same run without the guard and with it, through injected faults, a collapse and a stall."""
 
 import contextlib
 import io
@@ -11,7 +11,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 import fp8guard
-from fp8guard.demo import collapse
+from fp8guard.demo import collapse, stall
 from fp8guard.demo.faults import ActivationPoison, OutlierChannel, WeightFlip
 from fp8guard.demo.training import CLIP, ClipAndSkip, Run, Trainable
 from fp8guard.incidents.incident import Incident
@@ -67,6 +67,10 @@ def compare(run_dir: Path) -> DemoResult:
 
 def compare_collapse(run_dir: Path) -> DemoResult:
     return _compare(collapse.CollapsingRun, collapse.STEPS, run_dir)
+
+
+def compare_stall(run_dir: Path) -> DemoResult:
+    return _compare(stall.StallingRun, stall.STEPS, run_dir)
 
 
 def _compare(new_run: Callable[[], Trainable], steps: int, run_dir: Path) -> DemoResult:

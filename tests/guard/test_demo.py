@@ -98,6 +98,9 @@ def check_demo(capsys, *arguments):
     collapse = result["collapse"]
     assert {"rollback", "lr"} <= {name for one in collapse["incidents"] for name in one["actions"]}
     assert collapse["validation_loss"]["guarded"] < collapse["validation_loss"]["unguarded"] / 2
+    stall = result["stall"]
+    assert "clip-attention" in {name for one in stall["incidents"] for name in one["actions"]}
+    assert stall["validation_loss"]["guarded"] < stall["validation_loss"]["unguarded"] - 0.1
     return result
 
 
@@ -131,6 +134,7 @@ def test_serve_keeps_the_run_visible_until_ctrl_c(tmp_path, monkeypatch, capsys)
 
     monkeypatch.setattr(show, "STEPS", 2)
     monkeypatch.setattr(show.collapse, "STEPS", 2)
+    monkeypatch.setattr(show.stall, "STEPS", 2)
     monkeypatch.setattr(command, "time", SimpleNamespace(sleep=look_then_interrupt))
     assert main(["demo", "--run-dir", str(tmp_path / "run"), "--serve", "--port", "0"]) == 0
     assert "Validation loss" in seen[0] and "fp8guard_" in seen[1]

@@ -1,4 +1,4 @@
-"""Train in FP8 through injected faults and through a collapse, with the guard and without.
+"""Train in FP8 through injected faults, a collapse and a stall, with the guard and without.
 
 Uses the compiled Transformer Engine and the GPU if they are there, and otherwise the reference kernels.
 """
@@ -86,8 +86,10 @@ def _show(run_dir: Path, as_json: bool) -> None:
         result = show.compare(run_dir)
         print("Now nothing is injected: a run diverges as its warm-up climbs to too high a rate.")
         collapse = show.compare_collapse(run_dir / "collapse")
-    page, collapse_page = run_dir / "report.html", run_dir / "collapse" / "report.html"
-    for each in (page, collapse_page):
+        print("And the commonest failure on a GPU: attention logits run away, and learning stalls.")
+        stall = show.compare_stall(run_dir / "stall")
+    page, collapse_page, stall_page = (run_dir / name / "report.html" for name in ("", "collapse", "stall"))
+    for each in (page, collapse_page, stall_page):
         write_report(each.parent, each)
     if as_json:
         report = {
@@ -98,13 +100,16 @@ def _show(run_dir: Path, as_json: bool) -> None:
             "injected_faults": [{"name": fault.name, **dataclasses.asdict(fault)} for fault in show.FAULTS],
             **_as_json(result),
             "collapse": {"report": str(collapse_page), **_as_json(collapse)},
+            "stall": {"report": str(stall_page), **_as_json(stall)},
         }
         print(json.dumps(jsonable(report), indent=2, allow_nan=False))
         return
     _print(f"after {len(show.FAULTS)} injected faults", result)
     _print("of the run that diverges by itself", collapse)
+    _print("of the run whose attention logits run away", stall)
     print(f"\nRun directory: {run_dir}")
     print(f"Report of the collapse: {collapse_page}")
+    print(f"Report of the stall: {stall_page}")
     print(f"Report: {page}")
 
 
