@@ -1,24 +1,23 @@
 """Grafana's HTTP API. The only module that imports `grafana_api`, and the only one that sees the token.
 
-Each operation looks before it writes and is retried as a whole, so a reply that was lost on the way back
-makes no duplicate.
+Each operation looks before it writes, so repeating one whose reply was lost makes no duplicate.
 """
 
 import hashlib
 import html
 import os
 import re
-import time
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 from urllib.parse import SplitResult, quote, urlencode, urlsplit
 
+import requests
+
+from fp8guard.dashboards.retries import with_retries
+
 TOKEN_VARIABLE = "FP8GUARD_GRAFANA_TOKEN"
-PAUSES = (0.5, 2.0)
-"""Seconds before each retry."""
 TIMEOUT_SECONDS = 10.0
 
-_PASSING = (408, 409, 412, 429, 500, 502, 503, 504)  # 409 and 412: another writer got there first
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 _LONGEST_TAG = 100  # the width of Grafana's column
 _ASSIGNED = ("id", "version")  # what Grafana adds to a dashboard that it stores
@@ -29,22 +28,14 @@ _REMEDIES = {
 }
 
 Json = dict[str, Any]
-T = TypeVar("T")
 
 
 class GrafanaError(Exception):
     """The message names the cause and the remedy, and never holds the token."""
 
-    def __init__(
-        self,
-        message: str,
-        *,
-        status: int | None = None,
-        passing: bool = False,
-        retry_after: str | None = None,
-    ) -> None:
+    def __init__(self, message: str, *, status: int | None = None) -> None:
         super().__init__(message)
-        self.status, self.passing, self.retry_after = status, passing, retry_after
+        self.status = status
 
 
 class Grafana:
@@ -70,15 +61,9 @@ class Grafana:
             timeout=TIMEOUT_SECONDS,
         )
         # A redirect could take the token elsewhere, and turns a POST into a GET that seems to succeed.
-        self._api.s.max_redirects = 0
+        with_retries(self._api.s).max_redirects = 0
         # A proxy from the environment has no business with a local Grafana's token.
         self._api.s.trust_env = not (parts.scheme == "http" and parts.hostname in _LOOPBACK)
-        # grafana_api's errors leave out the reply's headers.
-        self._retry_after: str | None = None
-        self._api.s.hooks["response"].append(self._note_reply)
-
-    def _note_reply(self, reply: Any, **_: Any) -> None:
-        self._retry_after = reply.headers.get("Retry-After")
 
     def annotate(
         self, key: str, text: str, tags: Sequence[str], start: float, end: float | None = None
@@ -93,60 +78,48 @@ class Grafana:
         }
         search = "/annotations?" + urlencode({"tags": identity, "type": "annotation", "limit": 1})
 
-        def upsert() -> None:
-            found = self._call("GET", search, kind=list)
-            if found:
-                self._call("PATCH", f"/annotations/{found[0]['id']}", body)
-            else:
-                self._call("POST", "/annotations", body)
-
-        _retried(upsert)
+        found = self._call("GET", search, kind=list)
+        if found:
+            self._call("PATCH", f"/annotations/{found[0]['id']}", body)
+        else:
+            self._call("POST", "/annotations", body)
 
     def put_folder(self, uid: str, title: str) -> str:
         """An existing folder keeps its title."""
 
-        def ensure() -> str:
-            if self._find(f"/folders/{quote(uid, safe='')}") is not None:
-                return "unchanged"
-            self._call("POST", "/folders", {"uid": uid, "title": title})
-            return "created"
-
-        return _retried(ensure)
+        if self._find(f"/folders/{quote(uid, safe='')}") is not None:
+            return "unchanged"
+        self._call("POST", "/folders", {"uid": uid, "title": title})
+        return "created"
 
     def put_datasource(self, source: Json) -> str:
         path = f"/datasources/uid/{source['uid']}"
 
-        def upsert() -> str:
-            old = self._find(path)
-            if old is None:
-                self._call("POST", "/datasources", source)
-                return "created"
-            # PUT replaces the whole record, so keep what an administrator has added, such as TLS settings.
-            new = {**old, **source, "jsonData": {**source["jsonData"], **(old.get("jsonData") or {})}}
-            if new == old:
-                return "unchanged"
-            self._call("PUT", path, new)
-            return "updated"
-
-        return _retried(upsert)
+        old = self._find(path)
+        if old is None:
+            self._call("POST", "/datasources", source)
+            return "created"
+        # PUT replaces the whole record, so keep what an administrator has added, such as TLS settings.
+        new = {**old, **source, "jsonData": {**source["jsonData"], **(old.get("jsonData") or {})}}
+        if new == old:
+            return "unchanged"
+        self._call("PUT", path, new)
+        return "updated"
 
     def put_dashboard(self, dashboard: Json, folder_uid: str) -> str:
         """Also returns "provisioned": Grafana reads that dashboard from a file, and refuses to change it."""
 
-        def upsert() -> str:
-            old = self._find(f"/dashboards/uid/{dashboard['uid']}")
-            if old is not None:
-                meta = old.get("meta", {})
-                if meta.get("provisioned"):
-                    return "provisioned"
-                stored = {k: v for k, v in old.get("dashboard", {}).items() if k not in _ASSIGNED}
-                if stored == dashboard and meta.get("folderUid") == folder_uid:
-                    return "unchanged"
-            body = {"dashboard": dashboard, "folderUid": folder_uid, "overwrite": True}
-            self._call("POST", "/dashboards/db", {**body, "message": "fp8guard grafana push"})
-            return "created" if old is None else "updated"
-
-        return _retried(upsert)
+        old = self._find(f"/dashboards/uid/{dashboard['uid']}")
+        if old is not None:
+            meta = old.get("meta", {})
+            if meta.get("provisioned"):
+                return "provisioned"
+            stored = {k: v for k, v in old.get("dashboard", {}).items() if k not in _ASSIGNED}
+            if stored == dashboard and meta.get("folderUid") == folder_uid:
+                return "unchanged"
+        body = {"dashboard": dashboard, "folderUid": folder_uid, "overwrite": True}
+        self._call("POST", "/dashboards/db", {**body, "message": "fp8guard grafana push"})
+        return "created" if old is None else "updated"
 
     def _find(self, path: str) -> Json | None:
         try:
@@ -158,7 +131,6 @@ class Grafana:
         return found
 
     def _call(self, method: str, path: str, body: Json | None = None, kind: type = dict) -> Any:
-        import requests
         from grafana_api.grafana_api import GrafanaException
 
         request = f"{method} {self.url}api{path.partition('?')[0]}"
@@ -168,10 +140,7 @@ class Grafana:
             status, said = error.status_code, error.response
             said = self._quoted(said.get("message", "") if isinstance(said, dict) else said)
             message = f"{request} was answered with {status}: {said}. {_REMEDIES.get(status, '')}".strip()
-            wait = self._retry_after
-            message += f" Retry-After: {self._quoted(wait)}." if wait else ""
-            passing = status in _PASSING and not wait
-            raise GrafanaError(message, status=status, passing=passing, retry_after=wait) from None
+            raise GrafanaError(message, status=status) from None
         except requests.TooManyRedirects as error:
             location = error.response.headers["Location"] if error.response is not None else ""
             raise GrafanaError(
@@ -188,7 +157,6 @@ class Grafana:
         except requests.RequestException as error:
             raise GrafanaError(
                 f"{request} got no answer ({type(error).__name__}). Check that Grafana is running there.",
-                passing=True,
             ) from None
         if not isinstance(reply, kind):
             raise GrafanaError(f"{request} was not answered with Grafana's JSON. {_REMEDIES[404]}")
@@ -197,17 +165,6 @@ class Grafana:
     def _quoted(self, text: object) -> str:
         """A server's words on one short line. A proxy's error page may echo the request's headers."""
         return " ".join(str(text).replace(self._token, "[token]").split())[:200].rstrip(".")
-
-
-def _retried(operation: Callable[[], T]) -> T:
-    for pause in PAUSES:
-        try:
-            return operation()
-        except GrafanaError as error:
-            if not error.passing:
-                raise
-        time.sleep(pause)
-    return operation()
 
 
 def _split(url: str) -> SplitResult:

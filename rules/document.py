@@ -4,7 +4,6 @@
 `! x > 4` and expand an alias bomb. This reader works on the parser's events instead.
 """
 
-import math
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -12,10 +11,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-import charset_normalizer
 import yaml
 
 from fp8guard.rules.problems import Problem, RuleError
+from fp8guard.text import encoding_of
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
@@ -25,7 +24,6 @@ MAX_TEXT = 2 * MAX_BYTES  # likewise
 Location = tuple[str | int, ...]
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _HINTS = {
     r"[\[{]{16}": f"A file may be nested at most {MAX_DEPTH} levels deep.",
     r"^```": "Remove the Markdown fence around the rules.",
@@ -40,17 +38,6 @@ def read_bytes(path: Path) -> bytes:
     """At most one byte more than a document may hold."""
     with path.open("rb") as file:
         return file.read(MAX_BYTES + 1)
-
-
-def _decode(data: bytes) -> str | None:
-    readings = charset_normalizer.from_bytes(
-        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    )
-    # The library ranks readings as prose, and can put Windows-1252 first for UTF-8 with one `±` in it.
-    best = max(
-        readings, key=lambda r: (":" in str(r) and "\0" not in str(r), r.encoding == "utf_8"), default=None
-    )
-    return None if best is None else str(best)
 
 
 @dataclass(frozen=True)
@@ -89,15 +76,20 @@ class Document:
             raise RuleError(
                 [Problem(f"the file is larger than the limit of {MAX_BYTES // 1024} KiB.", self.name)]
             )
-        text = content if isinstance(content, str) else _decode(content)
-        if text is None:
+        if isinstance(content, str):
+            text = content
+        elif encoding := encoding_of(content):
+            text = content.decode(encoding)
+        else:
             raise RuleError([Problem("not a text file. Save it as UTF-8.", self.name)])
         # No-break spaces come with text pasted from a web page, and Ctrl-Z ends a DOS file.
         text = re.sub(r"\r\n?", "\n", text).lstrip("\ufeff").rstrip("\x1a").replace("\xa0", " ")
         text = unicodedata.normalize("NFC", text)  # names that look the same must be the same
         if found := yaml.reader.Reader.NON_PRINTABLE.search(text):
             before = text[: found.start()].split("\n")
-            message = f"the control character {found[0]!r} is not allowed. Remove it."
+            message = (
+                f"the control character {found[0]!r} is not allowed. Remove it, or save the file as UTF-8."
+            )
             raise RuleError([Problem(message, self.name, len(before), len(before[-1]) + 1)])
         return text
 

@@ -29,8 +29,6 @@ WINDOW_FUNCTIONS = {
 _ARITIES = {"abs": 1, "log": 1, "sqrt": 1, "greater": 2, "lesser": 2, "fallback": 2}
 _TESTS = ("isfinite", "isinf")
 FUNCTIONS = (*WINDOW_FUNCTIONS, *_ARITIES, *_TESTS)
-# Rule files may have signals of these names, so they mean a function only where they are called.
-_ALSO_SIGNALS = ("quantile", "fallback")
 WORDS = ("and", "or", "not", "inf", "nan", "true", "false", "cause")
 
 _ARITHMETIC = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Mod: "%"}
@@ -300,7 +298,7 @@ class _Parser:
             )
         if node.id == "cause":
             return self._refuse(node, '`cause` is text. Test it as in `cause == "data"`.')
-        if node.id in FUNCTIONS and node.id not in _ALSO_SIGNALS:
+        if node.id in FUNCTIONS:
             return self._refuse(node, f"`{node.id}` is a function and needs arguments.")
         self.signals.setdefault(node.id, self.indent + node.col_offset)
         return tree.SignalValue(node.id)

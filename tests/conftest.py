@@ -1,7 +1,10 @@
 import os
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
+from urllib3.util import retry
 
 from fp8guard.hooks import reference
 from tests.support.trackers import OFFLINE
@@ -27,3 +30,11 @@ def _fresh_fp8_state():
     from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
 
     FP8GlobalStateManager.reset()
+
+
+@pytest.fixture
+def no_sleep(monkeypatch):
+    """The pauses between HTTP retries, which are noted and not made."""
+    pauses = []
+    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=pauses.append, time=time.time))
+    return pauses

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from urllib.parse import quote
 
 from fp8guard.daemon.notices import Notice
-from fp8guard.daemon.refusal import Refusal
+from fp8guard.daemon.notifier import Refused
 from fp8guard.daemon.samples import label
 from fp8guard.daemon.watch import RunView
 from fp8guard.dashboards.grafana import Grafana, GrafanaError
@@ -40,5 +40,5 @@ class Annotations:
             except GrafanaError as error:
                 if error.status is None:
                     raise
-                raise Refusal(str(error).rstrip("."), error.status, error.retry_after) from None
+                raise Refused(str(error).rstrip("."), error.status) from None
             yield [notice]

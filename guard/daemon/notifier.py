@@ -1,7 +1,6 @@
 """Deliver notices to one sink, and remember in the run directory which ones it has had."""
 
 import contextlib
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,8 +10,9 @@ from typing import Protocol
 
 from fp8guard.daemon.log_once import LogOnce
 from fp8guard.daemon.notices import Notice, notices
-from fp8guard.daemon.refusal import Refusal
 from fp8guard.daemon.watch import RunFollower, Runs, RunView
+from fp8guard.dashboards.retries import RETRY
+from fp8guard.errors import GuardError
 from fp8guard.incidents.health import duration
 from fp8guard.record import directory
 from fp8guard.record.jsonfiles import read_json, write_json
@@ -20,7 +20,16 @@ from fp8guard.record.lock import Lock, LockedError
 from fp8guard.record.worker import Worker, run_all
 
 _PATIENCE_SECONDS = 5.0
-_LONGEST_BACKOFF_SECONDS = 60.0
+_AFTER_A_FAILURE, _AFTER_A_REFUSAL = 30.0, 3600.0  # seconds until the run's next attempt
+
+
+class Refused(GuardError):
+    """The receiver has answered with an error, and the sink's retries are used up."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.permanent = 400 <= status < 500 and status not in RETRY.status_forcelist
+        """The same request would be refused again, until somebody mends something."""
 
 
 class Sink(Protocol):
@@ -46,28 +55,6 @@ class _Progress:
     forbidden_until: float = 0.0  # the sink has refused this run's message
 
 
-class _Gate:
-    """One sink's pauses, which all runs share: a receiver limits the sender, not each of its runs."""
-
-    def __init__(self) -> None:
-        self.turn = threading.Lock()
-        self.refused = False
-        self._backoff = self._due = self._forbidden_until = 0.0
-
-    def is_open(self, *, final: bool) -> bool:
-        """A daemon that is ending makes a last attempt, unless the receiver has asked for none."""
-        return time.monotonic() >= max(self._forbidden_until, 0.0 if final else self._due)
-
-    def passed(self) -> None:
-        self._backoff, self.refused = 0.0, False
-
-    def failed(self, error: Exception) -> None:
-        self._backoff = min(_LONGEST_BACKOFF_SECONDS, 2 * self._backoff or 1.0)
-        self._due = time.monotonic() + self._backoff
-        if isinstance(error, Refusal):
-            self._forbidden_until, self.refused = time.monotonic() + error.seconds, error.permanent
-
-
 class Notifier:
     def __init__(self, sink: Sink, runs: Runs) -> None:
         self.sink, self._runs = sink, runs
@@ -76,13 +63,12 @@ class Notifier:
         # The note of what was delivered is on the run's file system, which may stall.
         self._workers: dict[RunFollower, Worker] = {}
         self._final = False
-        self._gate = _Gate()
         self._unwritable, self._undelivered = LogOnce(), LogOnce()
 
     @property
     def refused(self) -> bool:
         now = time.monotonic()
-        return self._gate.refused or any(now < one.forbidden_until for one in list(self._progress.values()))
+        return any(now < one.forbidden_until for one in list(self._progress.values()))
 
     def poll(self, *, final: bool = False) -> None:
         self._final = final
@@ -103,7 +89,7 @@ class Notifier:
         outcomes = [one.outcome for one in look.incidents]
         seen = (len(look.events), outcomes, look.incidents[-1:], look.health.status, look.alive or look.state)
         due = max(progress.forbidden_until, 0.0 if self._final else progress.due)
-        if seen == progress.settled or time.monotonic() < due or not self._gate.is_open(final=self._final):
+        if seen == progress.settled or time.monotonic() < due:
             return
         try:
             if self._catch_up(watch, look, progress):
@@ -112,9 +98,13 @@ class Notifier:
             return  # another daemon is delivering these
         except Exception as error:
             self.failures += 1
-            progress.due = time.monotonic() + self.sink.pause_seconds
-            when = f" in {duration(error.seconds)}" if isinstance(error, Refusal) and error.seconds else ""
-            self._undelivered.make(f"cannot notify {self.sink.name}: {error}. Will retry{when}.")
+            permanent = isinstance(error, Refused) and error.permanent
+            pause = _AFTER_A_REFUSAL if permanent else _AFTER_A_FAILURE
+            progress.due = time.monotonic() + pause
+            progress.forbidden_until = progress.due if permanent else 0.0
+            self._undelivered.make(
+                f"cannot notify {self.sink.name}: {error}. Will retry in {duration(pause)}."
+            )
 
     def _catch_up(self, watch: RunFollower, look: RunView, progress: _Progress) -> bool:
         """Whether nothing is pending any more."""
@@ -122,7 +112,7 @@ class Notifier:
         with contextlib.ExitStack() as stack:
             with self._tolerating_unwritable():
                 cursor.parent.mkdir(exist_ok=True)
-                stack.callback(Lock(cursor.with_suffix(".lock"), patience=0).release)
+                stack.callback(Lock(cursor.with_suffix(".lock.private"), patience=0).release)
             saved = read_json(cursor)
             if saved is not None and saved != progress.delivered and self._unwritable.message is None:
                 progress.delivered = saved
@@ -136,25 +126,12 @@ class Notifier:
             if old_news or not pending:
                 done.update({notice.key: version(notice) for notice in pending})
                 return True
-            with self._gate.turn:
-                if is_open := self._gate.is_open(final=self._final):
-                    self._deliver(look, pending, progress)
-                return is_open
-
-    def _deliver(self, look: RunView, pending: Sequence[Notice], progress: _Progress) -> None:
-        try:
             for accepted in self.sink.deliver(look, pending):
-                progress.delivered.update({notice.key: self.sink.version(notice) for notice in accepted})
+                done.update({notice.key: version(notice) for notice in accepted})
                 progress.due = time.monotonic() + self.sink.pause_seconds
                 self.delivered += 1
-        except Exception as error:
-            if isinstance(error, Refusal) and error.of_the_message:
-                progress.forbidden_until = time.monotonic() + error.seconds
-            else:
-                self._gate.failed(error)
-            raise
-        self._gate.passed()
-        self._undelivered.drop()
+            self._undelivered.drop()
+            return True
 
     def _save(self, cursor: Path, delivered: dict[str, str]) -> None:
         with self._tolerating_unwritable():

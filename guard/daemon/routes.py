@@ -6,9 +6,9 @@ from http import HTTPStatus
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 from weakref import WeakKeyDictionary
 
+from prometheus_client import generate_latest
 from prometheus_client.registry import Collector
 
-from fp8guard.daemon import exposition
 from fp8guard.daemon.run_pages import RunPages
 from fp8guard.daemon.settings import Settings
 from fp8guard.daemon.watch import RunFollower, Runs, refresh
@@ -18,6 +18,7 @@ from fp8guard.record.search import no_answer
 from fp8guard.report import run as report
 from fp8guard.report.run_list import message_page, runs_page
 
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _CACHE_SECONDS = 1.0
 _RUN_ROUTES = ("", "data.json", "status.json")
 
@@ -51,7 +52,7 @@ class Routes:
     def get(self, target: str) -> Response:
         url = urlsplit(target)
         if url.path == "/metrics":
-            return Response(exposition.render(self._collector), exposition.CONTENT_TYPE)
+            return Response(generate_latest(self._collector), _METRICS_TYPE)
         if url.path == "/healthz":
             return Response(b"ok\n", "text/plain")
         route, watches = url.path.removeprefix("/"), self._runs.watches()

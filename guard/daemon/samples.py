@@ -6,7 +6,6 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.samples import Sample
 
 from fp8guard.daemon.catalogue import METRICS
-from fp8guard.daemon.exposition import shared_labels
 
 _LONGEST_LABEL = 200
 
@@ -38,7 +37,7 @@ class Samples:
                 entry.name.removesuffix("_total"), entry.help, "counter" if entry.is_counter else "gauge"
             )
             family.samples = [
-                Sample(entry.name, shared_labels(entry.labels, labels), value)
+                Sample(entry.name, dict(zip(entry.labels, labels, strict=True)), value)
                 for labels, value in values.items()
             ]
             yield family

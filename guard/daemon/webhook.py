@@ -1,19 +1,17 @@
 """Post notices to a Slack-compatible incoming webhook."""
 
-import contextlib
 import html
-import http.client
-import json
+import logging
 import re
-import urllib.error
 import urllib.parse
-import urllib.request
 from collections.abc import Iterator, Sequence
-from typing import Any
+
+import requests
 
 from fp8guard.daemon.notices import Notice
-from fp8guard.daemon.refusal import Refusal
+from fp8guard.daemon.notifier import Refused
 from fp8guard.daemon.watch import RunView
+from fp8guard.dashboards.retries import with_retries
 from fp8guard.errors import GuardError
 from fp8guard.record.summary import printable
 
@@ -22,26 +20,13 @@ _MAX_STORIES = 3  # more notices than this get one line each
 _MAX_LINES = 10
 _MAX_LINE = 700
 
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would follow with a GET and no message, and report success."""
-
-    def redirect_request(self, *_: Any, **__: Any) -> None:
-        return None
+# Its warning of a retry quotes the path, which is the webhook's secret.
+logging.getLogger("urllib3").setLevel(logging.ERROR)
 
 
 def _plain(text: str) -> str:
     """Slack reads <...> as links and mentions, and its imitators read @channel."""
     return html.escape(printable(text)[:_MAX_LINE], quote=False).replace("@", "@\u200b")
-
-
-def _refusal(error: urllib.error.HTTPError) -> Refusal:
-    """Slack's body is a code such as `channel_is_archived`. Any other body might quote the URL."""
-    body = b""
-    with error, contextlib.suppress(OSError, http.client.HTTPException):
-        body = error.read(100).strip()
-    code = f" ({body.decode()})" if re.fullmatch(rb"[a-z_]{1,60}", body) else ""
-    return Refusal(f"it answered HTTP {error.code}{code}", error.code, error.headers.get("Retry-After"))
 
 
 class Webhook:
@@ -60,7 +45,7 @@ class Webhook:
         if not valid or not url.isprintable() or " " in url:
             raise GuardError("the webhook URL is not an http(s) address. Copy it again, with its https://.")
         self._url = url
-        self._opener = urllib.request.build_opener(_NoRedirects)
+        self._session = with_retries(requests.Session())
 
     def version(self, notice: Notice) -> str:
         return notice.stage
@@ -76,14 +61,13 @@ class Webhook:
             lines += (
                 ["", *notice.story(look).split("\n")] if len(pending) <= _MAX_STORIES else [notice.summary]
             )
-        body = json.dumps({"text": "\n".join(map(_plain, lines)), "mrkdwn": False}).encode()
-        request = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
+        body = {"text": "\n".join(map(_plain, lines)), "mrkdwn": False}
         try:
-            self._opener.open(request, timeout=_TIMEOUT_SECONDS).close()
-        except urllib.error.HTTPError as error:
-            raise _refusal(error) from None
-        except OSError as error:
-            raise GuardError(str(getattr(error, "reason", error))) from None
-        except (http.client.HTTPException, ValueError) as error:  # their texts can quote the URL
+            reply = self._session.post(self._url, json=body, timeout=_TIMEOUT_SECONDS, allow_redirects=False)
+        except (requests.RequestException, ValueError) as error:  # their texts can quote the URL
             raise GuardError(type(error).__name__) from None
+        if reply.status_code >= 300:
+            # Slack's body is a code such as `channel_is_archived`. Any other body might quote the URL.
+            code = f" ({reply.text.strip()})" if re.fullmatch(r"[a-z_]{1,60}\s*", reply.text) else ""
+            raise Refused(f"it answered HTTP {reply.status_code}{code}", reply.status_code)
         yield pending

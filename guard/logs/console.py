@@ -6,7 +6,7 @@ import operator
 import re
 from collections.abc import Iterator, Sequence
 
-from fp8guard.logs.json_scanner import decode, respelt
+from fp8guard.logs import json_values
 from fp8guard.logs.names import Vocabulary
 from fp8guard.logs.notes import FaultNotes, Note
 from fp8guard.logs.numbers import decimal_mark, parse_number
@@ -19,7 +19,7 @@ _LONGEST_LINE = 20_000
 _LOSS = re.compile(r"loss\W{1,8}(\d+[.,]\d+)", re.IGNORECASE)
 _RANK = re.compile(r"^\s*(\d+): |(?:\brank|\[default)[ _:=]{0,2}(\d+)", re.IGNORECASE)
 _BAR = re.compile(r"\| *[\d.]+[kM]?/[\d.]+[kM]? \[[\d:]+<[^\]]*\]")
-_RECORD = re.compile(r'\s*(\{ ?"[^"]*"?)')
+_RECORD = re.compile(r'\s*\{ ?"')
 _WORD = re.compile(r"[A-Za-z]")
 
 
@@ -44,22 +44,15 @@ def _drawings(line: str) -> list[str]:
     return [line[start:end] for start, end in itertools.pairwise([0, *ends[:-1], len(line)])]
 
 
-def _json_rows(line: str, opening: str, records: Records) -> tuple[list[Row], bool]:
-    """The sound records on a line, which two writers may share, and whether none was damaged."""
-    text, rows, sound = line.replace(",}", "}"), [], True
-    at = text.find(opening)
-    while at >= 0:
-        try:
-            record, at = decode(text, at)
-        except (ValueError, RecursionError):
-            if (mended := respelt(text[at:])) != text[at:]:
-                text, at = mended, 0
-                continue
-            sound, at = False, text.find(opening, at + 1)
-        else:
-            rows.append(records.row(record))
-            at = text.find('{"', at)
-    return rows, sound
+def _json_rows(line: str, records: Records) -> tuple[list[Row], bool]:
+    """The records on a line, which two writers may share, and whether that was all that it held."""
+    rows = []
+    try:
+        for value in json_values.values(line):
+            rows += [records.row(value)] if isinstance(value, dict) else []
+    except (ValueError, RecursionError):
+        return rows, False
+    return rows, True
 
 
 def _numbers(parts: list[str], positions: Sequence[int], decimal: str) -> list[float] | None:
@@ -88,8 +81,8 @@ class _Reader:
             yield from self._malformed.notes()
 
     def rows(self, number: int, line: str) -> Iterator[Row]:
-        if opening := _RECORD.match(line):
-            rows, sound = _json_rows(line, opening[1], self._records)
+        if _RECORD.match(line):
+            rows, sound = _json_rows(line, self._records)
             self._is_json_lines = self._is_json_lines or bool(rows)
             yield from rows
             if not sound:

@@ -2,7 +2,6 @@
 
 import heapq
 import itertools
-import json
 import math
 import operator
 import re
@@ -15,19 +14,19 @@ from typing import Any
 
 import numpy as np
 
-from fp8guard.logs import files, json_scanner
-from fp8guard.logs.json_scanner import DAMAGED, REMARK, Scanner
+from fp8guard.logs import files, json_values
 from fp8guard.logs.names import TRAINING, VALIDATION, Vocabulary, words
 from fp8guard.logs.notes import FaultNotes, Note
 from fp8guard.logs.rows import Records, Row, as_number
 
 _DEPTH = 16
 _START = re.compile(r'\s*(\{\s*"|\[\s*(\{\s*"|\[|-?\d[\d.eE+-]*\s*,))')
+_REMARK = re.compile(r"^ *(//|#|```).*", re.MULTILINE)  # a comment, or the fence of a pasted block
 _CONTAINERS = ("values", "data", "y")  # keys that say nothing about what they hold
 
 
 def is_document(start: str) -> bool:
-    return _START.match(REMARK.sub("", start, count=1)) is not None
+    return _START.match(_REMARK.sub("", start)) is not None
 
 
 @dataclass
@@ -50,8 +49,8 @@ class _Series:
 
 
 class _Document:
-    def __init__(self, chunks: Iterator[str], vocabulary: Vocabulary) -> None:
-        self.scanner, self._vocabulary = Scanner(chunks), vocabulary
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
         self._series: dict[tuple[str, ...], _Series] = {}
         self._settings: dict[tuple[str, ...], dict[str, Any]] = {}
         self._headings: list[str] = []
@@ -70,67 +69,47 @@ class _Document:
             return lambda record: row({**record, "": "val"})
         return row
 
-    def walk(self, path: tuple[str, ...] = ()) -> Iterator[Row]:
-        opening = self.scanner.peek()
-        if len(path) > _DEPTH or opening not in ("{", "["):
-            self.scanner.value()
-        else:
-            yield from self._object(path) if opening == "{" else self._array(path)
+    def walk(self, value: Any, path: tuple[str, ...] = ()) -> Iterator[Row]:
+        if len(path) <= _DEPTH and isinstance(value, dict | list):
+            yield from self._object(value, path) if isinstance(value, dict) else self._array(value, path)
 
-    def _object(self, path: tuple[str, ...]) -> Iterator[Row]:
-        scanner, read = self.scanner, self._record_reader(path)
+    def _object(self, members: dict[str, Any], path: tuple[str, ...]) -> Iterator[Row]:
+        read = self._record_reader(path)
         scalars: dict[str, Any] = {}
         self._settings[path] = scalars
-        for _ in scanner.members("}"):
-            key = str(scanner.value())
-            opening = scanner.peek()
-            if key.isdecimal() and opening != "[":  # keyed by step
-                if isinstance(item := scanner.element(), dict):
-                    yield read({"step": key, **item})
-                elif item is not DAMAGED:
-                    self._at(path).add(item, float(key))
-                    self._at(path).keyed = True
+        for key, item in members.items():
+            if key.isdecimal() and isinstance(item, dict):  # keyed by step
+                yield read({"step": key, **item})
+            elif key.isdecimal() and not isinstance(item, list):
+                self._at(path).add(item, float(key))
+                self._at(path).keyed = True
             elif key == "columns":
-                self._headings = (
-                    [str(name) for name in item] if isinstance(item := scanner.value(), list) else []
-                )
-            elif opening in ("{", "["):
-                yield from self.walk((*path, key))
+                self._headings = [str(name) for name in item] if isinstance(item, list) else []
+            elif isinstance(item, dict | list):
+                yield from self.walk(item, (*path, key))
             else:
-                scalars[key] = scanner.value()
+                scalars[key] = item
         if not path and any(map(self._vocabulary.is_loss, scalars)):  # one of many indented records
             yield read(scalars)
 
-    def _array(self, path: tuple[str, ...]) -> Iterator[Row]:
-        read = self._record_reader(path)
-        of_runs = None
-        for _ in self.scanner.members("]"):
-            nested = self.scanner.peek() in "[{"
-            item = self.scanner.element()
-            if isinstance(item, dict):
-                of_runs = self._is_run(item) if of_runs is None else of_runs
-                if of_runs:
-                    run = _Document(iter([json.dumps(item)]), self._vocabulary)
-                    yield from itertools.chain(run.walk(), run.series_rows())
-                else:
-                    yield read(item)
+    def _array(self, items: list[Any], path: tuple[str, ...]) -> Iterator[Row]:
+        read, series = self._record_reader(path), self._at(path)
+        of_runs = self._is_run(next((item for item in items if isinstance(item, dict)), {}))
+        for item in items:
+            if isinstance(item, dict) and of_runs:
+                run = _Document(self._vocabulary)
+                yield from itertools.chain(run.walk(item), run.series_rows())
+            elif isinstance(item, dict):
+                yield read(item)
             elif not isinstance(item, list):
-                if not (nested or self._at(path).steps):  # a damaged number keeps its place in the series
-                    self._at(path).add(item)
+                if not series.steps:
+                    series.add(item)
             elif self._headings:
                 yield read(dict(zip(self._headings, item, strict=False)))
-            else:
-                self._pair(self._at(path), item)
-
-    def _pair(self, series: _Series, item: list[Any]) -> None:
-        """[step, value], or [time, step, value]."""
-        inner = [pair for pair in item if isinstance(pair, list)] if series.steps else []
-        if len(item) in (2, 3) and len(inner) < 2 and (step := as_number(item[-2], counts=True)) is not None:
-            series.add(item[-1], step)
-        elif item and series.steps:
-            self.tally.add("A malformed row was left out", f"at {str(item)[:60]!r}")
-            for pair in inner:  # a pair that was never closed holds those after it
-                self._pair(series, pair)
+            elif len(item) in (2, 3) and (step := as_number(item[-2], counts=True)) is not None:
+                series.add(item[-1], step)  # [step, value], or [time, step, value]
+            elif item and series.steps:
+                self.tally.add("A malformed row was left out", f"at {str(item)[:60]!r}")
 
     def _is_run(self, item: dict[str, Any]) -> bool:
         """Whether an element holds a whole curve, not one step."""
@@ -170,7 +149,7 @@ class _Document:
         useful = [
             s
             for s in self._series.values()
-            if self._vocabulary.role(self._name(s)) and not self._is_counter(s)
+            if s.values and self._vocabulary.role(self._name(s)) and not self._is_counter(s)
         ]
         counters: dict[tuple[str, ...], list[_Series]] = defaultdict(list)
         for series in filter(self._is_counter, self._series.values()):
@@ -210,25 +189,20 @@ def _cells(
 
 
 class NotJson(Exception):
-    """The file began like a JSON document, but goes on as something else."""
+    """The file began like a JSON document, but goes on as something else. The message says where."""
 
 
 def read_document(path: Path, vocabulary: Vocabulary, note: Note) -> Iterator[Row]:
-    document = _Document(files.chunks(path, json_scanner.CHUNK), vocabulary)
-    while opening := document.scanner.peek():
-        if opening not in "{[":
-            raise NotJson
+    document = _Document(vocabulary)
+    try:
         try:
-            yield from document.walk()
-        except json.JSONDecodeError as error:
-            if len(error.doc) - error.pos > 1024 or error.doc[error.pos :].strip().count("\n") > 1:
-                raise NotJson from error
+            for value in json_values.values(_REMARK.sub("", files.text(path))):
+                yield from document.walk(value)
+        except json_values.CutShort as cut:
+            yield from document.walk(cut.whole_part())
             note("The JSON breaks off before its end. It was read as far as it goes.")
-            break
-        except (RecursionError, ValueError) as error:
-            raise NotJson from error
+    except (RecursionError, ValueError) as error:
+        raise NotJson(str(error)) from error
     yield from document.series_rows()
-    for start in document.scanner.damaged:
-        document.tally.add("A malformed row was left out", f"at {start!r}")
     for text in document.tally.notes():
         note(text)

@@ -1,58 +1,25 @@
 """Open a log whatever its compression and encoding."""
 
-import contextlib
-import io
-import math
 import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import BinaryIO, TextIO
 
-import charset_normalizer
 from xopen import xopen
 
 from fp8guard.errors import GuardError
+from fp8guard.text import encoding_of
 
 _LONGEST_LINE = 1 << 20
 _SAMPLE = 1 << 16
-# Among more candidates, the library takes progress bars and colour codes for another script. UTF-16 with
-# no byte order mark needs no entry: its NULs are removed with those that a crashed writer leaves.
-_UNICODE = ["utf_8", "utf_16", "utf_32"]
 _TERMINAL_CODES = re.compile(
     r"(?:\x1b|\\x1b|\\033|\\u001b|#033|\^\[)\[[0-9;?]*[A-Za-z]|[\0\x08\x1a\ufeff\u200b]"
 )
 
 
-class _Unpacked(io.RawIOBase):
-    """Gives one error for a damaged archive. Each decompressor has an exception class of its own."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            data = self._file.read(len(buffer))
-        except Exception as error:
-            if isinstance(error, OSError) and error.errno:  # the disk failed, not the archive
-                raise
-            raise GuardError(f"this is a damaged archive ({error}). Unpack what is left of it.") from error
-        buffer[: len(data)] = data
-        return len(data)
-
-
-@contextlib.contextmanager
-def open_bytes(path: Path) -> Iterator[BinaryIO]:
-    # xopen trusts a name before the content, and browsers unpack a `.gz` without renaming it.
-    with (
-        path.open("rb") as named,
-        open(named.fileno(), "rb", closefd=False) as nameless,
-        xopen(nameless, "rb", threads=0) as file,
-    ):
-        yield io.BufferedReader(_Unpacked(file))
+def open_bytes(path: Path) -> BinaryIO:
+    return xopen(path, "rb", threads=0)
 
 
 def head(path: Path, size: int = 4096) -> bytes:
@@ -60,20 +27,16 @@ def head(path: Path, size: int = 4096) -> bytes:
         return file.read(size)
 
 
-@contextlib.contextmanager
-def _open_text(path: Path) -> Iterator[TextIO]:
+def _open_text(path: Path) -> TextIO:
+    # The sample ends at a line break, since one that ends inside a character rules the right encoding out.
     sample = head(path, _SAMPLE)
-    # A sample that ends inside a character would rule the right encoding out.
-    end = next((end for end in range(len(sample) // 4 * 4, 0, -4) if sample[end - 1] < 0x80), 0)
-    match = charset_normalizer.from_bytes(sample[:end], cp_isolation=_UNICODE, threshold=math.inf).best()
-    with open_bytes(path) as file:
-        yield io.TextIOWrapper(file, match.encoding if match else "cp1252", errors="replace")
+    encoding = encoding_of(sample[: (sample.rfind(b"\n") + 4) // 4 * 4] if len(sample) == _SAMPLE else sample)
+    return xopen(path, encoding=encoding or "utf_8", errors="replace", threads=0)
 
 
-def chunks(path: Path, size: int) -> Iterator[str]:
+def text(path: Path, size: int = -1) -> str:
     with _open_text(path) as file:
-        while chunk := file.read(size):
-            yield chunk.replace("\0", "").replace("\ufeff", "")
+        return file.read(size).replace("\0", "").replace("\ufeff", "")
 
 
 def lines(path: Path) -> Iterator[str]:

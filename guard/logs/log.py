@@ -1,12 +1,15 @@
 """Recognise what a path holds, and open it as a log."""
 
 import contextlib
+import csv
 import itertools
+import lzma
 import os
 import re
 import shutil
 import sys
 import tempfile
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -86,6 +89,14 @@ def open_log(
             log = _file_log(path, Vocabulary(loss_column, signals), stack)
         except GuardError as error:
             raise GuardError(f"{source}: {error}") from None
+        except csv.Error as error:
+            raise GuardError(f"{source}: this table has a quote that is never closed ({error}).") from error
+        except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
+            if getattr(error, "errno", None):  # the disk has failed, and not the archive
+                raise
+            raise GuardError(
+                f"{source}: this is a damaged archive, or is wrongly named as one ({error})."
+            ) from error
         yield log
 
 
@@ -152,8 +163,7 @@ def _readings(path: Path, vocabulary: Vocabulary, note: Note) -> Iterator[tuple[
         return
     if kind := _FOREIGN.get(start[:4]):
         raise GuardError(f"this is {kind}. Export the metrics as CSV.")
-    text = next(filter(str.strip, files.chunks(path, 1 << 20)), "")
-    if not text:
+    if not (text := files.text(path, 1 << 20)).strip():
         raise GuardError("the file is empty.")
     if is_document(text) and not _is_json_lines(text):
         yield "JSON", read_document(path, vocabulary, note)
@@ -172,8 +182,8 @@ def _file_log(path: Path, vocabulary: Vocabulary, stack: contextlib.ExitStack) -
         try:
             spool = stack.enter_context(contextlib.closing(Spool(rows)))
             return _chosen_log(format_, spool, ColumnChoice(spool, vocabulary), list(dict.fromkeys(notes)))
-        except NotJson:
-            notes[:] = ["The file begins as JSON and goes on as something else, so it was read line by line."]
+        except NotJson as error:
+            notes[:] = [f"The file is not valid JSON ({error}), so it was read line by line."]
             continue
         except NoLoss as error:
             failures.append(" ".join([str(error), *notes]))

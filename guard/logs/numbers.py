@@ -27,8 +27,6 @@ def parse_number(text: str, decimal: str = ".") -> float | None:
     text = unicodedata.normalize("NFKC", text).strip().translate(_TIDY)
     if wrapped := _WRAPPED.fullmatch(text):
         text, decimal = wrapped[1], "."
-    if text.startswith("(") and text.endswith(")"):  # accountants' minus
-        text = f"-{text[1:-1]}"
     if "," in text and "." in text:
         text = text.replace(min(",.", key=text.rfind), "")
     elif _GROUPED[group := "," if decimal == "." else "."].fullmatch(text):

@@ -15,35 +15,14 @@ from fp8guard.logs.rows import Row, Shape
 _DELIMITERS = (",", ";", "\t", "|", "  ", " ")
 _SINGLE = "\x1f"  # a delimiter that no file has, for a table of one column
 _LOOKAHEAD = 200
+_LONGEST_HEADER = 100_000
 _LABELLED_NUMBER = re.compile(r"[{}]|[:=]\s*[-+]?\d|^\S+\s+[-+]?\d[\d.,/]*$")
 
 
-def _cells(text: str, delimiter: str) -> list[str]:
+def _split(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
     if delimiter.startswith(" "):
-        return re.split(r"\s{2,}|\t" if delimiter == "  " else r"\s+", text.strip())
-    if '"' not in text:
-        return text.rstrip("\n").split(delimiter)
-    try:
-        return next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
-    except csv.Error:  # an enormous cell, or a line break outside quotes
-        return text.split(delimiter)
-
-
-def _split(lines: Iterable[str], delimiter: str, width: int) -> Iterator[list[str]]:
-    """A quoted cell may span lines, but a quote that is never closed must not swallow the rows below it."""
-    held: list[str] = []
-    for line in lines:
-        unbalanced = line.count('"') % 2 == 1
-        whole = not unbalanced and (not held or len(_cells(line, delimiter)) == width)
-        if whole or len(held) > _LOOKAHEAD:
-            yield from (_cells(text, delimiter) for text in [*held, line])
-            held = []
-        elif held and unbalanced and len(cells := _cells("".join([*held, line]), delimiter)) == width:
-            yield cells
-            held = []
-        else:
-            held.append(line)
-    yield from (_cells(text, delimiter) for text in held)
+        return (re.split(r"\s{2,}|\t" if delimiter == "  " else r"\s+", line.strip()) for line in lines)
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
 
 
 @dataclass
@@ -56,7 +35,10 @@ class TextTable:
 
 
 def _header(line: str, delimiter: str) -> list[str]:
-    return [" ".join(cell.strip("#'\" \t\n").split()) for cell in _cells(line.lstrip("#"), delimiter)]
+    return [
+        " ".join(cell.strip("#'\" \t\n").split())
+        for cell in next(_split([line.lstrip("#")[:_LONGEST_HEADER]], delimiter), [])
+    ]
 
 
 def _losses(header: list[str], rows: Iterator[list[str]], vocabulary: Vocabulary) -> list[str]:
@@ -93,7 +75,7 @@ def find_table(lines: Iterator[str], vocabulary: Vocabulary, within: int | None)
         for delimiter in sorted(
             headers, key=lambda mark: 0 if mark.isspace() and mark != "\t" else -len(headers[mark])
         ):
-            rows = _split(ahead, delimiter, len(headers[delimiter]))
+            rows = _split(ahead, delimiter)
             if losses := _losses(headers[delimiter], rows, vocabulary):
                 body = itertools.chain(ahead, lines)
                 return TextTable(headers[delimiter], delimiter, number, body, decimal_mark(losses))
@@ -144,11 +126,13 @@ class _Columns:
 
 
 def read_table(table: TextTable, vocabulary: Vocabulary, note: Note) -> Iterator[Row]:
-    columns, unfit, first = _Columns(table.header, vocabulary), 0, ""
-    tally, width = FaultNotes(), 0
-    for number, cells in enumerate(
-        _split(table.body, table.delimiter, len(table.header)), table.header_line + 1
-    ):
+    columns, tally, width = _Columns(table.header, vocabulary), FaultNotes(), 0
+    for number, cells in enumerate(_split(table.body, table.delimiter), table.header_line + 1):
+        if any(cell.count("\n") > 1 and table.delimiter in cell for cell in cells):
+            tally.add(
+                "A quoted cell spans several lines, and may hide rows if its quote is never closed",
+                f"in row {number}",
+            )
         short = 0 < len(cells) < min(width, len(columns.header)) and not table.delimiter.startswith(" ")
         if (
             short
@@ -165,8 +149,6 @@ def read_table(table: TextTable, vocabulary: Vocabulary, note: Note) -> Iterator
             if len(set(filter(None, names)) & set(table.header)) >= min(2, len(table.header)):
                 columns = _Columns(names, vocabulary)  # a second file was appended
             elif re.search(r"\w", "".join(cells)):  # not a ruled line
-                unfit, first = unfit + 1, first or f"row {number} has {error}"
-    if unfit:
-        note(f"{unfit} rows do not fit the table and were left out: {first}.")
+                tally.add("A row does not fit the table and was left out", f"in row {number}, with {error}")
     for text in tally.notes():
         note(text)

@@ -19,14 +19,13 @@ class Ages:
     """Seconds since the last step, or since the start."""
 
 
-def is_alive(state: Json, locked: bool | None, ages: Ages, *, process_ended: bool) -> bool:
+def is_alive(state: Json, locked: bool | None, ages: Ages) -> bool:
     if state.get("status", "running") != "running":
         return False
     # Some shared file systems show a lock only on the host that holds it.
     if locked is False and state.get("host") == socket.gethostname():
         return False
-    # A reader can hold the lock of a trainer that has died.
-    return bool(locked and not process_ended) or ages.heartbeat < HEARTBEAT_SECONDS
+    return bool(locked) or ages.heartbeat < HEARTBEAT_SECONDS
 
 
 class _Change:

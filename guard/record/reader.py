@@ -10,7 +10,7 @@ from pathlib import Path
 from fp8guard.record import directory, journal, precision
 from fp8guard.record.ages import Ages, AgeTracker, is_alive
 from fp8guard.record.jsonfiles import Json, LineFollower, number, read_json
-from fp8guard.record.lock import has_ended, is_locked
+from fp8guard.record.lock import is_locked
 from fp8guard.record.names import run_name
 from fp8guard.record.precision import PrecisionSpan
 from fp8guard.record.series import Heatmap, RunColumns, RunSeries, TensorSeries
@@ -82,7 +82,7 @@ class RecordReader:
         except OSError:
             modified = time.time()
         ages = self._ages.ages(state, modified, began)
-        return state, is_alive(state, locked, ages, process_ended=has_ended(state)), ages
+        return state, is_alive(state, locked, ages), ages
 
     def events(self) -> list[Json]:
         """The journal's lines in the order written. Do not change them.

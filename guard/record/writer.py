@@ -86,8 +86,6 @@ class Writer:
         except BaseException:
             self._lock.release()
             raise
-        if not self._lock.enforced:
-            self.warn_once("lock", f"{path} is on a file system without locks; give it to one job only")
         self._rounds = Worker(self._round, "fp8guard-recorder", every=FLUSH_SECONDS, quick=STALL_SECONDS)
         self._lines = Worker(self._write_lines, "fp8guard-journal", every=FLUSH_SECONDS, quick=LINE_SECONDS)
         self._rounds.request()

@@ -1,63 +1,34 @@
 """Keep a run directory, with its host names and optimizer state, out of what Trainer pushes to the Hub."""
 
-import glob
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-import transformers.trainer
-
+from fp8guard.errors import GuardError
 from fp8guard.record import directory
 from fp8guard.trainers import settings
 from fp8guard.trainers.patches import Patches
 
 
 def default_run_dir(output_dir: str) -> str | None:
-    """Trainer pushes nothing that begins with an underscore. A run begun without one goes on where it is."""
-    earlier = settings.run_dir_under(output_dir)
-    if earlier is None or directory.is_run(earlier):
-        return earlier
-    return str(Path(output_dir, "_fp8guard"))
+    """Trainer pushes nothing that begins with an underscore."""
+    return settings.run_dir_under(output_dir) and str(Path(output_dir, "_fp8guard"))
 
 
-def keep_out(trainer: Any, run_dir: Path) -> bool:
-    """Whether the trainer would have pushed `run_dir`. This outlasts the guard: pushing comes later."""
-    output_dir, run_dir = Path(trainer.args.output_dir).resolve(), run_dir.resolve()
-    if not run_dir.is_relative_to(output_dir):
-        return False
-    inside = run_dir.relative_to(output_dir).as_posix()
-    if inside.startswith("_"):
-        return False
-    patterns = [f"{glob.escape(inside)}/*"]
-    if run_dir == output_dir:
-        patterns = [pattern for name in _CONTENTS for pattern in (name, f"{name}/*")]
+def refuse_to_push(trainer: Any, run_dir: Any) -> None:
+    """If a push would include `run_dir`. This outlasts the guard, since pushing comes later."""
+    output_dir, folder = Path(trainer.args.output_dir).resolve(), Path(run_dir).expanduser().resolve()
+    if not folder.is_relative_to(output_dir) or str(folder.relative_to(output_dir)).startswith("_"):
+        return
 
-    def upload(original: Callable[..., Any], *args: Any, ignore_patterns: Any = None, **kwargs: Any) -> Any:
-        return original(*args, ignore_patterns=[*(ignore_patterns or ()), *patterns], **kwargs)
+    def refuse() -> NoReturn:
+        raise GuardError(
+            f"Pushing {output_dir} to the Hub would publish the run directory {folder}, with its host names "
+            "and optimizer state. Put it outside output_dir, or begin its name with an underscore."
+        )
 
-    def push(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        patches = Patches()
+    def push(original: Any, *args: Any, **kwargs: Any) -> Any:
+        return refuse() if directory.is_run(folder) else original(*args, **kwargs)
 
-        def client(make: Callable[[], Any]) -> Any:
-            patches.wrap(api := make(), "upload_folder", upload)
-            return api
-
-        if hasattr(transformers.trainer, "hf_api"):
-            patches.wrap(transformers.trainer, "hf_api", client)
-        else:  # before transformers 5
-            patches.wrap(transformers.trainer, "upload_folder", upload)
-        try:
-            return original(*args, **kwargs)
-        finally:
-            patches.undo()
-
-    for name in ("push_to_hub", "_push_from_checkpoint"):
-        Patches().wrap(trainer, name, push)
-    return True
-
-
-_CONTENTS = (
-    *(directory.MANIFEST, directory.SESSION, directory.STATE, directory.JOURNAL, directory.PRECISION),
-    *(f"{directory.LOCK}*", directory.SIGNALS, directory.TENSORS, directory.INBOX, directory.DAEMON),
-    *("checkpoints", "tensorboard", "report.html"),
-)
+    if trainer.args.push_to_hub:
+        refuse()
+    Patches().wrap(trainer, "push_to_hub", push)

@@ -110,6 +110,8 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
             _hub.default_run_dir(trainer._get_output_dir(self._call.get("trial"))),
             args.run_name if args.run_name != args.output_dir else None,  # its default, before transformers 5
         )
+        if options["run_dir"] is not None:
+            _hub.refuse_to_push(trainer, options["run_dir"])
         options["scheduler"] = trainer.lr_scheduler
         options = with_averages(options, **_averages(trainer))
         guard = shared.start(trainer.accelerator, trainer.model_wrapped, [trainer.optimizer], options)
@@ -129,11 +131,6 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
         guard.patches.wrap(trainer, "_load_best_model", self._load_best_model)
         if hasattr(trainer, "_get_grad_norm"):  # with expert parallelism it clips without the accelerator
             guard.patches.wrap(trainer, "_get_grad_norm", self._get_grad_norm)
-        if _hub.keep_out(trainer, guard.run_dir) and args.push_to_hub:
-            guard.warn(
-                f"this trainer leaves {guard.run_dir} out of what it pushes, but one without the guard would "
-                "not. Choose a run_dir outside output_dir, or one that begins with an underscore"
-            )
         if checkpoint := self._call.get("resume_from_checkpoint"):
             guard.load_from(checkpoint)
 

@@ -9,7 +9,6 @@ import pytest
 
 from fp8guard.cli.main import main
 from fp8guard.dashboards import bundle
-from fp8guard.dashboards import grafana as client
 from fp8guard.dashboards.grafana import TOKEN_VARIABLE, Grafana, GrafanaError
 from tests.support.grafana import TOKEN, fake_grafana
 
@@ -17,10 +16,9 @@ UIDS = {"fp8guard-run", "fp8guard-layers", "fp8guard-incidents", "fp8guard-gpus"
 
 
 @pytest.fixture(autouse=True)
-def _environment(monkeypatch):
+def _environment(monkeypatch, no_sleep):
     monkeypatch.setenv(TOKEN_VARIABLE, TOKEN)
     monkeypatch.delenv("FP8GUARD_GRAFANA_URL", raising=False)
-    monkeypatch.setattr(client, "PAUSES", tuple(0 for _ in client.PAUSES))
 
 
 @pytest.fixture
@@ -94,7 +92,7 @@ def test_push_takes_the_url_from_the_environment_and_keeps_its_path(monkeypatch,
     assert f"{server.url}/d/fp8guard-run" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("fault", [409, 412, 429, 503, "lost"])
+@pytest.mark.parametrize("fault", [409, 412, 429, 503])
 def test_push_outlasts_a_passing_fault(server, push, fault):
     server.faults["POST"] = [fault, None, fault]
     push()
@@ -115,6 +113,8 @@ def test_an_annotation_is_updated_in_place_even_by_another_process(server):
 
 def test_a_lost_reply_makes_no_second_annotation(server):
     server.faults["POST"] = ["lost"]
+    with pytest.raises(GrafanaError, match="no answer"):
+        annotate(server)
     annotate(server)
     assert len(server.annotations) == 1
 
@@ -125,7 +125,7 @@ def test_an_annotation_stays_text(server):
     assert [each["text"] for each in server.annotations] == ["&lt;b&gt;mlp&lt;/b&gt; &amp; co"]
 
 
-@pytest.mark.parametrize(("fault", "tries"), [(503, 3), ("lost", 3), (400, 1), (401, 1), (403, 1)])
+@pytest.mark.parametrize(("fault", "tries"), [(503, 3), ("lost", 1), (400, 1), (401, 1), (403, 1)])
 def test_retries_are_bounded_and_only_for_what_may_pass(server, fault, tries):
     server.faults["GET"] = [fault] * 10
     with pytest.raises(GrafanaError):

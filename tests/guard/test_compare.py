@@ -131,7 +131,7 @@ def test_two_columns_of_one_export(tmp_path, capsys):
 
 def test_the_text_and_the_plot(tmp_path, capsys, baseline):
     other = table(tmp_path, "<b>", BASE + 0.01, tokens_per_second=1500)
-    assert main(["compare", str(baseline), str(other), "--plot", str(tmp_path / "plot.html")]) == 0
+    assert main(["compare", str(baseline), str(other), "-o", str(tmp_path / "plot.html")]) == 0
     text, page = " ".join(capsys.readouterr().out.split()), (tmp_path / "plot.html").read_text()
     assert "tokens/s 1,000 1,500 x1.500" in text and "MFU (%) 40.0 unknown" in text
     verdict = "consistently higher loss than A, by 0.01 (0.33%)"

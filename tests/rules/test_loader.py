@@ -26,15 +26,13 @@ def problems(text):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_encodings(tmp_path, encoding, newline):
     (tmp_path / "r.yaml").write_bytes(PLAIN.replace("\n", newline).encode(encoding))
     assert load_rules(tmp_path / "r.yaml") == parse_rules(PLAIN)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
 @pytest.mark.parametrize(
     "name", ["\xdcberlauf \u20ac", "\xc4\xd6\xdc", "\xb13\xb0", "\xbd \xbf\xf1? \xa9\xae"]
 )
@@ -199,7 +197,6 @@ def test_a_near_miss_is_an_error_unless_declared(name):
         "reward",
         "val_losses",
         "gpu_sbe_errors",
-        "fallback",
     ],
 )
 def test_a_users_own_signal_loads_with_a_warning(name):

@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the series that is the training loss; give it twice if A and B differ",
     )
     parser.add_argument(
-        "-o", "--plot", metavar="FILE", type=Path, help="also write the plots as one HTML file"
+        "-o", "--output", dest="plot", metavar="FILE", type=Path, help="also write the plots as one HTML file"
     )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 

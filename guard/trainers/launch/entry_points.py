@@ -5,8 +5,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import wrapt
+
 from fp8guard import trainers
-from fp8guard.trainers.launch.imports import after_import
 from fp8guard.trainers.launch.session import Session
 from fp8guard.trainers.patches import Patches
 
@@ -24,13 +25,11 @@ def follow(session: Session) -> None:
         "megatron.core.optimizer.muon": ("get_megatron_muon_optimizer", core.optimizer),
         "megatron.core.optimizer_param_scheduler": ("OptimizerParamScheduler.__init__", core.scheduler),
     }
-    after_import(
-        {name: functools.partial(_intercept, *hook) for name, hook in hooks.items()}
-        | {
-            "megatron.training.training": functools.partial(_megatron_lm, session),
-            "torch.optim.optimizer": session.watch_optimizers,
-        }
-    )
+    # Each hook runs before any other module can copy a name out of the one that it is for.
+    for name, hook in hooks.items():
+        wrapt.register_post_import_hook(functools.partial(_intercept, *hook), name)
+    wrapt.register_post_import_hook(functools.partial(_megatron_lm, session), "megatron.training.training")
+    wrapt.register_post_import_hook(session.watch_optimizers, "torch.optim.optimizer")
 
 
 def _intercept(path: str, wrapper: Callable[..., Any], module: Any) -> None:

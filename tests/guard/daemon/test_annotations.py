@@ -7,7 +7,6 @@ import pytest
 from fp8guard import GuardError
 from fp8guard.daemon.annotations import Annotations
 from fp8guard.daemon.notices import notices
-from fp8guard.daemon.refusal import Refusal
 from fp8guard.daemon.settings import Settings
 from fp8guard.daemon.watch import Runs
 from fp8guard.dashboards.grafana import TOKEN_VARIABLE
@@ -43,14 +42,12 @@ def test_a_missing_token_is_an_error_at_the_start(monkeypatch):
         Annotations("http://127.0.0.1:3000")
 
 
-def test_runs_named_by_the_time_of_day_keep_apart_and_retry_after_is_passed_on(tmp_path, monkeypatch):
+def test_runs_named_by_the_time_of_day_keep_apart_and_retry_after_is_obeyed(tmp_path, monkeypatch, no_sleep):
     monkeypatch.setenv(TOKEN_VARIABLE, TOKEN)
     build_run(tmp_path, steps=2, name="run 12:30:05")
     (watch,) = Runs(Settings(root=tmp_path)).refresh()
     with fake_grafana() as grafana:
         sink, grafana.faults["GET"] = Annotations(grafana.url), [(429, {}, {"Retry-After": "30"})]
-        with pytest.raises(Refusal) as caught:
-            list(sink.deliver(watch.look, notices(watch.look)))
-        assert (caught.value.seconds, len(grafana.requests)) == (30, 1)
         list(sink.deliver(watch.look, notices(watch.look)))
+    assert no_sleep == [30]
     assert "name:run%2012%3A30%3A05" in grafana.annotations[0]["tags"]

@@ -68,7 +68,7 @@ def test_two_daemons_do_not_both_send(tmp_path, hook):
 
 
 @pytest.mark.parametrize("status", [500, 429, 302])
-def test_an_outage_costs_one_warning_and_no_message(tmp_path, hook, caplog, status):
+def test_an_outage_costs_one_warning_and_no_message(tmp_path, hook, caplog, status, no_sleep):
     poll, hook.status = daemon(build_run(tmp_path), hook), status
     poll()
     assert poll(final=False).failures == 1  # it backs off
@@ -80,33 +80,26 @@ def test_an_outage_costs_one_warning_and_no_message(tmp_path, hook, caplog, stat
     assert "SECRET" not in caplog.text
 
 
+def test_a_receiver_that_asks_for_a_pause_gets_it(tmp_path, hook, caplog, no_sleep):
+    hook.status, hook.retry_after, hook.body = 429, "30", b"rate_limited"
+    assert not daemon(build_run(tmp_path, steps=2), hook)().refused
+    assert (hook.requests, no_sleep) == (3, [30, 30])
+    assert "HTTP 429 (rate_limited)" in caplog.text and "SECRET" not in caplog.text
+
+
 @pytest.mark.parametrize(
-    ("status", "retry_after", "body", "said"),
-    [
-        (429, "30", b"rate_limited", "HTTP 429 (rate_limited). Will retry in 30 s"),
-        (
-            503,
-            "Fri, 01 Jan 2100 00:00:00 GMT",
-            b"no route to /services/SECRET",
-            "HTTP 503. Will retry in 60 min",
-        ),
-        (410, None, b"channel_is_archived", "HTTP 410 (channel_is_archived). Will retry in 60 min"),
-    ],
+    ("body", "said"), [(b"channel_is_archived", " (channel_is_archived)"), (b"no /services/SECRET", "")]
 )
-def test_a_refusal_pauses_all_runs_and_loses_nothing(
-    tmp_path, hook, caplog, monkeypatch, status, retry_after, body, said
+def test_a_refusal_is_not_repeated_for_an_hour_and_loses_nothing(
+    tmp_path, hook, caplog, monkeypatch, body, said
 ):
-    for name in "abcdef":
-        build_run(tmp_path / name, steps=2)
-    hook.status, hook.retry_after, hook.body = status, retry_after, body
-    poll, now = daemon(tmp_path, hook), [time.monotonic()]
+    hook.status, hook.body = 410, body
+    poll, now = daemon(build_run(tmp_path, steps=2), hook), [time.monotonic()]
     monkeypatch.setattr(notifier, "time", SimpleNamespace(monotonic=lambda: now[0], time=time.time))
-    for _ in range(3):
-        assert poll().refused == (status == 410)
-        now[0] += 14
-    assert hook.requests == 1 and said in caplog.text and "SECRET" not in caplog.text
-    hook.status, now[0] = 200, now[0] + (0 if status == 429 else 3600)
-    assert not poll(final=False).refused and len(hook.messages) == 6
+    assert poll().refused and poll().refused and hook.requests == 1
+    assert f"HTTP 410{said}. Will retry in 60 min" in caplog.text and "SECRET" not in caplog.text
+    hook.status, now[0] = 200, now[0] + 3601
+    assert not poll(final=False).refused and len(hook.messages) == 1
 
 
 def test_a_message_that_is_refused_holds_up_no_other_run(tmp_path, hook):

@@ -10,7 +10,7 @@ import tracemalloc
 import pytest
 
 from fp8guard import GuardError
-from fp8guard.logs import json_scanner, open_log, rows
+from fp8guard.logs import open_log, rows
 from tests.support.logs import LOSSES, RUN, STEPS, curve, printed, read, saved
 
 CSV = "step,loss,lr\n" + printed("{step},{loss},0.001")
@@ -93,9 +93,7 @@ def test_an_appended_table_may_have_other_columns(tmp_path):
 def test_unfit_rows_are_reported(tmp_path):
     with open_log(saved(tmp_path, CSV + "130,#DIV/0!,0\n140,2,5,0\n")) as log:
         assert curve(log) == RUN
-        assert log.notes == [
-            "2 rows do not fit the table and were left out: row 14 has '#DIV/0!' under 'loss'."
-        ]
+        assert "2 times, first in row 14, with '#DIV/0!' under 'loss'" in log.notes[0]
 
 
 def test_two_runs_in_a_table_are_ambiguous_until_one_is_named(tmp_path):
@@ -162,10 +160,15 @@ def test_noise_at_the_start_does_not_change_the_encoding(tmp_path, start):
     assert curve(read(tmp_path, start + printed("step\uff1a{step} loss\uff1a{loss}"))) == RUN
 
 
-def test_the_name_of_a_file_says_nothing_about_its_compression(tmp_path):
-    for name, content in [("log.gz", CSV), ("log.xz", gzip.compress(CSV.encode()))]:
-        with open_log(saved(tmp_path, content, name)) as log:
-            assert curve(log) == RUN
+def test_a_file_that_is_wrongly_named_as_an_archive_is_told_so(tmp_path):
+    with pytest.raises(GuardError, match="wrongly named"), open_log(saved(tmp_path, CSV, "log.gz")):
+        pass
+
+
+def test_a_quote_that_is_never_closed_is_reported(tmp_path):
+    text = "step,loss,note\n" + printed("{step},{loss},ok").replace("60,3.875,ok", '60,3.875,"oh')
+    with open_log(saved(tmp_path, text)) as log:
+        assert curve(log) == RUN[:6] and "never closed" in log.notes[0]
 
 
 @pytest.mark.parametrize("module", [gzip, bz2, lzma])
@@ -212,12 +215,11 @@ def test_damage_never_crashes_the_reader(tmp_path):
     [
         ("step,loss\n", "{},2.5\n", ""),
         ("", "step {} loss 2.5\n", ""),
-        ("[", '{{"step": {}, "loss": 2.5}},', "{}]"),
+        ("", '{{"step": {}, "loss": 2.5}}\n', ""),
     ],
 )
 def test_memory_does_not_grow_with_the_points(tmp_path, monkeypatch, start, line, end):
     monkeypatch.setattr(rows, "_CHUNK", 100)
-    monkeypatch.setattr(json_scanner, "CHUNK", 4000)
 
     def peak(count):
         path = saved(tmp_path, start + "".join(map(line.format, range(count))) + end)

@@ -10,6 +10,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from fp8guard import GuardError
 from tests.support.logs import read_with_notes
 
 SEEDS = range(4)
@@ -123,6 +124,10 @@ def test_interleaved_ranks_are_one_run_until_they_restart(tmp_path, kind, trials
 @pytest.mark.parametrize("spelling", ["nan", "NaN", "-inf", "null", "None", "", "#NUM!"])
 def test_a_diverged_run_never_looks_clean(tmp_path, kind, trials, spelling):
     number = spelling.lower() in ("nan", "-inf")
+    if kind == "json pairs" and spelling in ("", "#NUM!"):
+        with pytest.raises(GuardError, match=r"not valid JSON.*line \d+"):
+            read_back(tmp_path, kind, rows(kind, [(1, 2.5), (2, spelling), (3, 2.5)]))
+        return
     if kind == "tensorboard":
         spelling, number = float(spelling) if number else math.inf, True
     for rng, run in trials[:3]:
@@ -138,6 +143,8 @@ def test_a_diverged_run_never_looks_clean(tmp_path, kind, trials, spelling):
 
 
 def test_a_torn_row_costs_no_more_than_itself_and_the_next(tmp_path, kind, trials):
+    if kind == "json pairs":
+        pytest.skip("a document that is broken in the middle is refused")
     for rng, run in trials * 4:
         body, at = rows(kind, run), rng.randrange(10, len(run) - 10)
         body[at] = body[at][: rng.randrange(1, len(body[at]))] + rng.choice([b"", b"\n", b"\0" * 9 + b"\n"])

@@ -8,7 +8,6 @@ from safetensors.torch import load_file
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 import fp8guard
-from fp8guard.record import RunReader
 from fp8guard.trainers.huggingface import attach
 from tests.support.toys import interventions, journal
 from tests.support.trainers.accelerate import fresh_state
@@ -120,7 +119,7 @@ def pushed(built, monkeypatch):
     return set(uploads)
 
 
-@pytest.mark.parametrize("place", [None, "fp8guard", "logs/guard[1]", "."])
+@pytest.mark.parametrize("place", [None, "_guard"])
 def test_no_run_directory_is_pushed_to_the_hub(runs, monkeypatch, place):
     built = build(runs.job(2))
     attachment = attach(built, run_dir=place and runs.folder / place, checkpoint_every=1)
@@ -131,12 +130,15 @@ def test_no_run_directory_is_pushed_to_the_hub(runs, monkeypatch, place):
     assert pushed(built, monkeypatch) == {"model.safetensors", "training_args.bin"}
 
 
-def test_a_run_begun_in_the_released_location_resumes_there(runs):
-    runs.train(2, guard={"run_dir": runs.job(0).folder / "fp8guard"}, save_at=2, folder=runs.folder)
-    runs.train(4, save_at=2, resume=True, folder=runs.folder)
+@pytest.mark.parametrize("place", ["guard", "."])
+def test_a_run_directory_that_would_be_pushed_refuses_the_push(runs, monkeypatch, place):
+    built = build(runs.job(2))
+    attachment = attach(built, run_dir=runs.folder / place)
+    built.train()
+    attachment.close()
 
-    assert RunReader(runs.folder / "fp8guard").run_series("loss").steps.tolist() == [0, 1, 2, 3]
-    assert not runs.run_dir.exists()
+    with pytest.raises(GuardError, match="would publish the run directory"):
+        pushed(built, monkeypatch)
 
 
 @pytest.mark.parametrize(("given", "name"), [({}, "job1"), ({"run_name": "sft-7b"}, "sft-7b")])

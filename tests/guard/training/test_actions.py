@@ -208,7 +208,7 @@ def test_snapshots_reuse_their_buffers(attach):
     [
         ({"mode": "watch"}, "mode must be 'enforce' or 'observe', not 'watch'"),
         ({"snapshot_evry": 3}, "Did you mean 'snapshot_every'"),
-        ({"snapshot_every": -1}, "snapshot_every must be a whole number"),
+        ({"snapshot_every": -1}, "snapshot_every must be greater than or equal to 0"),
         ({"clip_grad_norm": "1"}, "clip_grad_norm must be a number"),
         ({"state": {"ema": 3}}, r"state\['ema'\] is a int"),
         (

@@ -249,8 +249,8 @@ for _ in range(5):
     [
         ({"trackers": ["comet"]}, "tensorboard, wandb, mlflow, and not 'comet'"),
         ({"trackers": ["mlflow"]}, "pip install mlflow"),
-        ({"on_event": "print"}, "on_event must be a function"),
-        ({"name": " "}, "name must be some text"),
+        ({"on_event": "print"}, "on_event must be callable"),
+        ({"name": " "}, "name must match pattern"),
     ],
 )
 def test_a_bad_option_is_refused_before_anything_is_written(tmp_path, monkeypatch, options, message):
