@@ -1,10 +1,11 @@
 """Open a log whatever its compression and encoding."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import IO, Any
 
 from xopen import xopen
 
@@ -18,20 +19,27 @@ _TERMINAL_CODES = re.compile(
 )
 
 
-def open_bytes(path: Path) -> BinaryIO:
-    return xopen(path, "rb", threads=0)
+@contextlib.contextmanager
+def opened(path: Path, mode: Any = "rb", **options: Any) -> Iterator[IO[Any]]:
+    try:
+        with xopen(path, mode, threads=0, **options) as file:
+            yield file
+    except Exception as error:  # each decompressor has an exception class of its own
+        if getattr(error, "errno", None):  # the disk has failed, and not the archive
+            raise
+        raise GuardError(f"this is a damaged archive, or is wrongly named as one ({error}).") from error
 
 
 def head(path: Path, size: int = 4096) -> bytes:
-    with open_bytes(path) as file:
-        return file.read(size)
+    with opened(path) as file:
+        return bytes(file.read(size))
 
 
-def _open_text(path: Path) -> TextIO:
-    # The sample ends at a line break, since one that ends inside a character rules the right encoding out.
+def _open_text(path: Path) -> contextlib.AbstractContextManager[IO[str]]:
+    # A sample that ends inside a character would rule the right encoding out.
     sample = head(path, _SAMPLE)
-    encoding = encoding_of(sample[: (sample.rfind(b"\n") + 4) // 4 * 4] if len(sample) == _SAMPLE else sample)
-    return xopen(path, encoding=encoding or "utf_8", errors="replace", threads=0)
+    end = next((end for end in range(len(sample) // 4 * 4, 0, -4) if sample[end - 1] < 0x80), 0)
+    return opened(path, "rt", encoding=encoding_of(sample[:end]) or "utf_8", errors="replace")
 
 
 def text(path: Path, size: int = -1) -> str:

@@ -3,13 +3,11 @@
 import contextlib
 import csv
 import itertools
-import lzma
 import os
 import re
 import shutil
 import sys
 import tempfile
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -91,12 +89,6 @@ def open_log(
             raise GuardError(f"{source}: {error}") from None
         except csv.Error as error:
             raise GuardError(f"{source}: this table has a quote that is never closed ({error}).") from error
-        except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
-            if getattr(error, "errno", None):  # the disk has failed, and not the archive
-                raise
-            raise GuardError(
-                f"{source}: this is a damaged archive, or is wrongly named as one ({error})."
-            ) from error
         yield log
 
 

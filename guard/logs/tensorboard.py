@@ -11,7 +11,7 @@ from pathlib import Path
 
 import google_crc32c
 
-from fp8guard.logs.files import open_bytes
+from fp8guard.logs.files import opened
 from fp8guard.logs.names import Vocabulary
 from fp8guard.logs.notes import Note
 from fp8guard.logs.rows import Row, Shape
@@ -99,7 +99,7 @@ def _scalars(summary: bytes, vocabulary: Vocabulary) -> Iterator[tuple[str, floa
 def _records(path: Path, note: Note) -> Iterator[bytes]:
     """The sound records. After damage, the next one is found by the checksum of its header."""
     damaged = False
-    with open_bytes(path) as file:
+    with opened(path) as file:
         while header := file.read(_HEADER):
             while (length := record_length(header)) is None and (byte := file.read(1)):
                 header, damaged = header[1:] + byte, True

@@ -11,9 +11,8 @@ from dataclasses import field
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import BeforeValidator, Field, InstanceOf, StrictBool
-
 import torch
+from pydantic import BeforeValidator, Field, InstanceOf, StrictBool
 
 from fp8guard.errors import GuardError
 

@@ -18,7 +18,7 @@ class Clocks:
     def __init__(self, monkeypatch):
         self.start, self.elapsed, self.trainer_error, self.reader_error = time.time(), 0.0, 0.0, 0.0
         fake = SimpleNamespace(monotonic=lambda: self.elapsed, time=lambda: self.true + self.reader_error)
-        for module in ("ages", "pace", "reader"):
+        for module in ("ages", "step_clock", "reader"):
             monkeypatch.setattr(f"fp8guard.record.{module}.time", fake)
 
     @property

@@ -30,6 +30,7 @@ SMALL = {
     "segment_bytes": 2000,
 }
 PRELUDE = "import os, sys, time\nfrom tests.support.runs import *\nfrom fp8guard.record import *\n"
+PRELUDE += "from fp8guard.record.store import Limits\n"
 
 
 def assert_whole(reader):

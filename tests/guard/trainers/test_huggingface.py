@@ -137,7 +137,7 @@ def test_a_run_directory_that_would_be_pushed_refuses_the_push(runs, monkeypatch
     built.train()
     attachment.close()
 
-    with pytest.raises(GuardError, match="would publish the run directory"):
+    with pytest.raises(fp8guard.GuardError, match="would publish the run directory"):
         pushed(built, monkeypatch)
 
 
