@@ -90,5 +90,5 @@ def test_each_command_is_understood():
     lines = [line for text in PAGES.values() for line in re.findall(r"(?m)^ *fp8guard ([a-z][^[\n]*)$", text)]
     assert len(lines) > 15
     for line in lines:
-        words = shlex.split(re.split(r" [|>&\\]", line)[0], comments=True)
+        words = shlex.split(re.split(r" [|>&#\\]", line)[0], comments=True)
         assert build_parser().parse_args(words).handler, line

@@ -48,7 +48,7 @@ def test_a_jump_hides_no_stall(tmp_path, monkeypatch, jump, jumps_at, reader_jum
 
 
 def test_one_slow_step_sets_the_pace(monkeypatch):
-    clocks, steps = Clocks(monkeypatch), pace.Pace()
+    clocks, steps = Clocks(monkeypatch), pace.StepClock()
     for seconds in (500, 1, 1, 90, 1, 1):  # the first is the start, not a step
         clocks.elapsed += seconds
         slowest = steps.step(clocks.trainer())
