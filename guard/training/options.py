@@ -33,7 +33,9 @@ def _holds(test: Callable[[Any], object], what: str) -> BeforeValidator:
 
 
 _NUMERIC = _holds(lambda value: not isinstance(value, str | bool), "a number")
-_Path = Annotated[Any, _holds(lambda value: isinstance(value, str | os.PathLike), "a path")]
+_Path = Annotated[
+    str | InstanceOf[os.PathLike], _holds(lambda value: isinstance(value, str | os.PathLike), "a path")
+]
 _Positive = Annotated[float, Field(gt=0), _NUMERIC]
 _Whole = Annotated[int, Field(ge=0), _NUMERIC]
 _Count = Annotated[int, Field(ge=1), _NUMERIC]
@@ -71,7 +73,7 @@ class Options:
     """False for a baseline run, where finding no FP8 is no alert."""
     port: Annotated[_Whole, Field(lt=65536)] | None = None
     """Start the daemon beside the trainer on this port."""
-    trackers: Any = ()
+    trackers: list[str] | str = field(default_factory=list)
     """Also write to these: `tensorboard`, `wandb` or `mlflow`."""
     on_event: Callable[[dict[str, Any]], object] | None = None
     """Receives each journal entry, on the first rank."""

@@ -6,12 +6,11 @@ torchrun ... -m fp8guard run [OPTIONS] SCRIPT [ARGS]
 
 import argparse
 import ast
-import dataclasses
 import inspect
 import itertools
 import os
+import types
 import typing
-from collections.abc import Sequence
 from typing import Any
 
 from fp8guard.errors import GuardError
@@ -33,18 +32,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _flags() -> dict[str, dict[str, Any]]:
     """Each option of `attach` whose value can be typed, and how argparse reads it."""
-    flags: dict[str, dict[str, Any]] = {}
-    for option in dataclasses.fields(Options):
-        union = type(option.type) in (type(int | None), type(typing.Optional[int]))  # noqa: UP045
-        kinds = typing.get_args(option.type) if union else (option.type,)
-        if any(typing.get_origin(kind) in (Sequence, list, tuple) for kind in kinds):
-            flags[option.name] = {"type": lambda text: text.split(","), "action": "extend", "metavar": "A,B"}
-        elif bool in kinds:
-            flags[option.name] = {"action": argparse.BooleanOptionalAction}
-        elif kinds[0] in (int, float):
-            flags[option.name] = {"type": kinds[0], "metavar": "N"}
-        elif kinds[0] is str:
-            flags[option.name] = {}
+    readers: dict[Any, dict[str, Any]] = {
+        list[str]: {"type": lambda text: text.split(","), "action": "extend", "metavar": "A,B"},
+        bool: {"action": argparse.BooleanOptionalAction},
+        int: {"type": int, "metavar": "N"},
+        float: {"type": float, "metavar": "N"},
+        str: {},
+    }
+    flags = {}
+    for name, kind in typing.get_type_hints(Options).items():
+        if typing.get_origin(kind) in (types.UnionType, typing.Union):
+            kind = typing.get_args(kind)[0]
+        if typing.get_origin(kind) is typing.Literal:
+            kind = str
+        if kind in readers:
+            flags[name] = readers[kind]
     return flags
 
 
