@@ -56,6 +56,7 @@ class Run:
         weights = shared.weights(self.optimizers)
         known = dict.fromkeys([*self.trained, *self._accelerator._models])
         self.trained = [model for model in known if not weights.isdisjoint(map(id, model.parameters()))]
+        self._size = sum(each.numel() for model in self.trained for each in model.parameters())
 
     def covers(self, weights: set[int]) -> bool:
         own = {id(parameter) for model in self.trained for parameter in model.parameters()}
@@ -126,10 +127,11 @@ class Run:
         if self.guard is not None:
             self.guard.close()
 
-    def count_idle_step(self) -> bool:
+    def count_idle_step(self, stepping: "Run") -> bool:
         """Another model has taken a step. Returns whether this one's training seems to be over."""
         self._idle += 1
-        waited = self._idle > min(max(self._steps, _LEAST_IDLE), _MOST_IDLE)
+        steps = _MOST_IDLE if self._size > stepping._size else self._steps  # it may be waiting for its probe
+        waited = self._idle > min(max(steps, _LEAST_IDLE), _MOST_IDLE)
         return waited and self.guard is not None and self.handle is None
 
     def has_verdict(self, optimizer: Any) -> bool:

@@ -49,10 +49,14 @@ class Family:
     def occupied(self) -> bool:
         return any(run.guard is not None for member in self.members for run in member._runs)
 
+    def is_anothers(self, run_dir: Path | None) -> bool:
+        """Whether another trainer's guard is open there."""
+        return False
+
     def place(self, options: dict[str, Any]) -> dict[str, Any]:
         """The options of one more guard. A later model's run directory is beside the first one's."""
         first = Path(options["run_dir"]).expanduser().absolute() if options["run_dir"] else None
-        number = self._uses[first] = max(self._uses[first], self.occupied) + 1
+        number = self._uses[first] = max(self._uses[first], self.is_anothers(first)) + 1
         if number > 1:
             name = options.get("name")
             options = {
@@ -316,7 +320,7 @@ class Runs:
         alone = self._accelerator.num_processes > 1 and "checkpoint_every" in self._options
         for each in [self] if alone else list(self._family.members):
             for run in each._runs:
-                if run is not stepping and run.count_idle_step():
+                if run is not stepping and run.count_idle_step(stepping):
                     each._rest(run)
 
     def _log(self, original: Callable[..., None], values: dict[str, Any], *args: Any, **kwargs: Any) -> None:

@@ -1,7 +1,9 @@
 """Guard Hugging Face's Trainer."""
 
+import contextlib
 import functools
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -38,9 +40,7 @@ def attach(trainer: Any, *, replay: bool = True, **options: Any) -> "Attachment"
         )
     options = settings.checked(options)
     settings.clipped_once(options, trainer.args.max_grad_norm, "max_grad_norm")
-    # Trainers that generate their own batches do it there, and count the calls.
-    repeatable = type(trainer)._prepare_inputs is Trainer._prepare_inputs
-    return Attachment(trainer, options, replay=replay and repeatable)
+    return Attachment(trainer, options, replay=replay)
 
 
 def is_attached(trainer: Any) -> bool:
@@ -62,14 +62,20 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
     """The optimizer exists only during `train()`, so each call gets a guard of its own."""
 
     def __init__(self, trainer: Any, options: dict[str, Any], *, replay: bool) -> None:
-        self._trainer, self._options, self._replay = trainer, options, replay
+        self._options, self._replay = options, replay
         self._window = MicroBatches(summed=True)
         self._guard: TrainerGuard | None = None
         self._running = False
         self._call: dict[str, Any] = {}
-        self._patches = Patches()
-        self._patches.wrap(trainer, "_inner_training_loop", self._train)
+        patches = Patches()
+        patches.wrap(trainer, "_inner_training_loop", self._train)
         trainer.add_callback(self)
+        # The trainer holds both. A script may keep the attachment after it has dropped the trainer.
+        self._patches, self._find_trainer = weakref.ref(patches), weakref.ref(trainer)
+
+    @property
+    def _trainer(self) -> Any:
+        return self._find_trainer()
 
     @property
     def guard(self) -> TrainerGuard:
@@ -81,7 +87,9 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
     def close(self) -> None:
         """Leave the trainer as it was before `attach`. Safe to repeat."""
         self._stop()
-        self._patches.undo()
+        if (patches := self._patches()) is None:
+            return
+        patches.undo()
         # A new list, since the trainer may be in the middle of this one.
         handler = self._trainer.callback_handler
         handler.callbacks = [callback for callback in handler.callbacks if callback is not self]
@@ -95,6 +103,7 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
                 self.guard.fail(error)
             raise
         finally:
+            self._call = {}
             self._stop()
 
     def _stop(self) -> None:
@@ -123,6 +132,8 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
         generation = Generation(
             trainer, (m for m in vars(trainer).values() if isinstance(m, torch.nn.Module))
         )
+        # Trainers that generate their own batches do it there, and count the calls.
+        generation.seen |= type(trainer)._prepare_inputs is not Trainer._prepare_inputs
         guard.patches.wrap(trainer, "training_step", functools.partial(self._training_step, generation))
         guard.patches.wrap(trainer.optimizer, "step", self._optimizer_step)
         guard.patches.wrap(trainer, "log", self._log)
@@ -156,7 +167,9 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
                 return original(model, fresh(kept), *args, **kw)
 
         self._window.begin(inputs, tokens, rerun if self._replay else None)
-        with generation.watched():
+        # A step that generates is more than a pass, and must do so on the run's own weights.
+        whole = contextlib.nullcontext() if generation.seen else self.guard.training_pass()
+        with generation.watched(), whole:
             loss = original(model, inputs, *args, **kw)
         self._replay &= not generation.seen
         self._window.add(loss)  # before the trainer's logging filter hides a NaN

@@ -108,6 +108,10 @@ class GuardCallback(*_bases()):  # type: ignore[misc]
         elif trainer.ckpt_path:
             self._guard.warn(f"{trainer.ckpt_path} holds no state of the guard, which starts afresh")
 
+    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        if trainer.fit_loop._skip_backward:  # training is over, and SWA is measuring its batch norms
+            self.stop()
+
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         if self._fit is not None and self._fit.to_judge:
             self.guard.measure()
@@ -138,7 +142,11 @@ class GuardCallback(*_bases()):  # type: ignore[misc]
             self._state, self._fit = self.state_dict(), None
             self.guard.close()
 
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self.log = self.log_dict = None  # Lightning has bound these to the module, and will again
+
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "fit")
         if self._fit is not None:
             self._fit = None
             with contextlib.suppress(GuardError):  # it came in the middle of a step, or from the guard
@@ -167,7 +175,11 @@ class _Fit:
         self._replay = replay and self._automatic  # a manual step would update the weights again
         self._window = MicroBatches(summed=False)
         self._generation = Generation(trainer.lightning_module, [trainer.lightning_module])
-        self._ran_backward = self._returned_loss = False
+        self._in_step = self._ran_backward = self._returned_loss = False
+        # Callbacks run around the backward pass and the update, also inside a manual step. So the training
+        # pass is left for each of those.
+        self._pass = contextlib.ExitStack()
+        guard.patches.wrap(trainer.precision_plugin, "backward", self._backward_pass)
         guard.patches.wrap(trainer.strategy, "training_step", self._training_step)
         guard.patches.wrap(trainer.strategy, "backward", self._backward)
         guard.patches.wrap(trainer.strategy, "optimizer_step", self._optimizer_step)
@@ -188,14 +200,19 @@ class _Fit:
 
     def _training_step(self, original: Callable[..., Any], batch: Any, *args: Any) -> Any:
         self._returned_loss = False
-        if self._guard.pending is not None or self._trainer.fit_loop._skip_backward:
-            return original(batch, *args)  # a line search, as in L-BFGS, or SWA's pass for batch norm
+        if self._guard.pending is not None:  # it is a line search, as in L-BFGS
+            return original(batch, *args)
         repeatable = self._replay and not self._generation.seen and not isinstance(batch, Iterator)
         kept, self._ran_backward = fresh(batch) if repeatable else None, False
         rerun = (lambda: self._rerun(original, fresh(kept), *args)) if repeatable else None
         self._window.begin(batch, count_tokens(batch), rerun)
-        with self._generation.watched():
-            output = original(batch, *args)
+        with self._generation.watched(), self._pass:
+            self._pass.enter_context(self._guard.training_pass())
+            self._in_step = True
+            try:
+                output = original(batch, *args)
+            finally:
+                self._in_step = False
         self._returned_loss = self._automatic and output is not None
         return output
 
@@ -215,7 +232,15 @@ class _Fit:
         if self._guard.pending is None:
             self._window.add(loss.detach() * self._trainer.accumulate_grad_batches)
             self._ran_backward = True
-        return original(loss, *args, **kwargs)
+        self._pass.close()
+        result = original(loss, *args, **kwargs)
+        if self._in_step:  # another forward pass may follow
+            self._pass.enter_context(self._guard.training_pass())
+        return result
+
+    def _backward_pass(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with self._guard.training_pass():
+            original(*args, **kwargs)
 
     def _clip_by_hand(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if self.to_judge:
@@ -236,6 +261,7 @@ class _Fit:
             raise UpdateDropped
 
     def _optimizer_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._pass.close()
         try:
             return original(*args, **kwargs)
         except UpdateDropped:

@@ -1,5 +1,6 @@
 """The micro-batches of one optimizer step, kept so that the guard can run them again."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,6 +23,16 @@ def has_labels(batch: Any) -> torch.Tensor | None:
     """False for a batch in Hugging Face's layout whose labels are all masked, so that its mean is 0 / 0."""
     labels = batch.get("labels") if isinstance(batch, Mapping) else None
     return (labels != _MASKED).any() if isinstance(labels, torch.Tensor) else None
+
+
+def _counted(losses: list[torch.Tensor], labelled: list[torch.Tensor | None]) -> torch.Tensor | None:
+    """Which of these losses say something. None if that is not known."""
+    known = [each for each in labelled if each is not None]
+    if not losses or len(known) < len(losses):
+        return None
+    stacked = torch.stack(losses)
+    # A finite loss other than 0 is more than a mean over the labels.
+    return torch.stack(known).to(stacked.device) | (stacked.isfinite() & (stacked != 0))
 
 
 class MicroBatches:
@@ -51,8 +62,12 @@ class MicroBatches:
 
     @property
     def tokens(self) -> Any:
+        """0 for a step whose labels are all masked. NaN for one that has labels, and no count of tokens."""
         known = self._tokens and all(count is not None for count in self._tokens)
-        return sum(self._tokens) if known else None
+        total = sum(self._tokens) if known else None
+        if (counted := _counted(self.losses, self._weights)) is None:
+            return total
+        return torch.where(counted.any(), math.nan if total is None else total, 0)
 
     @property
     def replay(self) -> Callable[[], Any] | None:
@@ -73,11 +88,9 @@ class MicroBatches:
         if not losses:
             return None
         stacked = torch.stack(losses)
-        if any(each is None for each in labelled):
+        if (counted := _counted(losses, labelled)) is None:
             return stacked.sum() if self._summed else stacked.mean()
-        counted = torch.stack([each for each in labelled if each is not None]).to(stacked.device)
-        counted |= stacked.isfinite() & (stacked != 0)  # such a loss is more than a mean over the labels
-        total = stacked.where(counted, 0.0).sum()
+        total = stacked.where(counted | ~counted.any(), 0.0).sum()
         return total if self._summed else total / counted.sum().clamp(min=1)
 
     def clear(self) -> None:

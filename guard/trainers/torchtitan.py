@@ -68,7 +68,7 @@ class _Steps:
         mesh = optim.parallelism_context.get_optional_mesh("loss")
         self._shares = 1 if mesh is None else mesh.size()
         self._loss: torch.Tensor | None = None
-        self._tokens: float | None = None
+        self._tokens: torch.Tensor | None = None
         self._replay: LossClosure | None = None
         guard.patches.wrap(optim, "step", self._step)
         guard.patches.wrap(optim, "_run_update", self._update)
@@ -86,7 +86,8 @@ class _Steps:
         def count(original: Callable[..., Any], **kwargs: Any) -> Any:
             before = engine.ntokens_seen
             result = original(**kwargs)
-            self._tokens = (engine.ntokens_seen - before) / (context.tp * context.pp)
+            labelled = torch.as_tensor(kwargs["global_loss_token_counts"]).any()
+            self._tokens = labelled * ((engine.ntokens_seen - before) / (context.tp * context.pp))
             return result
 
         def keep(original: Callable[..., Any], *args: Any) -> Any:
@@ -99,7 +100,12 @@ class _Steps:
             self._replay = rerun
             return original(*args)
 
+        def declare(original: Callable[..., Any], *args: Any) -> Any:
+            with self._guard.training_pass():
+                return original(*args)
+
         self._guard.patches.wrap(engine, "forward_backward", count)
+        self._guard.patches.wrap(engine, "_run_forward_backward", declare)
         if replay:
             self._guard.patches.wrap(engine, "_run_forward_backward", keep)
 

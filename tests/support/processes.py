@@ -154,3 +154,9 @@ class Job:
 def run_ranks(size, function, *, timeout=120.0, group_timeout=60.0):
     with Job(size, function, group_timeout=group_timeout) as job:
         return job.results(timeout)
+
+
+def as_under_torchrun(rank):
+    """For one of two ranks. The group exists already, so nothing connects to this address."""
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), OMP_NUM_THREADS="1")

@@ -1,5 +1,6 @@
 """The accelerators of a launched script, whose guards stand beside any other that the launcher has open."""
 
+from pathlib import Path
 from typing import Any
 
 from fp8guard.trainers._accelerate_runs import Family, Runs
@@ -30,3 +31,6 @@ class LaunchedFamily(Family):
     @property
     def occupied(self) -> bool:
         return self._session.guarded or super().occupied
+
+    def is_anothers(self, run_dir: Path | None) -> bool:
+        return run_dir in self._session.run_dirs

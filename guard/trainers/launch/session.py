@@ -46,7 +46,11 @@ class Session:
     @property
     def guarded(self) -> bool:
         """Whether a guard is open that the next trainer must leave alone."""
-        return any(not guard.closed for guard in self._guards)
+        return bool(self.run_dirs)
+
+    @property
+    def run_dirs(self) -> list[Path]:
+        return [guard.run_dir for guard in self._guards if not guard.closed]
 
     @contextlib.contextmanager
     def starting(self, stop: Callable[[], None] | None = None, *, open_ended: bool = False) -> Iterator[None]:

@@ -39,6 +39,14 @@ class Module(lightning.LightningModule):
             self.net.ruin()
 
 
+def fit(folder, module, epochs, *used):
+    quiet = dict.fromkeys(
+        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+    )
+    trainer = lightning.Trainer(max_epochs=epochs, callbacks=list(used), default_root_dir=folder, **quiet)
+    trainer.fit(module, torch.utils.data.DataLoader([rows(index) for index in range(10)], batch_size=None))
+
+
 class Addresses(lightning.Callback):
     def __init__(self, average):
         self.read, self.found = lambda: average._average_model.parameters(), set()
@@ -64,18 +72,25 @@ def test_lightning_delivers_a_sound_average(tmp_path, kind, options, ruin_at, gu
     average, guard = getattr(callbacks, kind)(**options), fp8guard.trainers.lightning.GuardCallback(**QUICK)
     module, addresses = Module(ruin_at), Addresses(average)
     untrained = loss_of(module.net)
-    lightning.Trainer(
-        max_epochs=5,
-        callbacks=[*([guard, average] if guard_first else [average, guard]), addresses],
-        default_root_dir=tmp_path,
-        **dict.fromkeys(
-            ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-        ),
-    ).fit(module, torch.utils.data.DataLoader([rows(index) for index in range(10)], batch_size=None))
+    fit(tmp_path, module, 5, *([guard, average] if guard_first else [average, guard]), addresses)
 
     assert len(rolled_back(tmp_path / "fp8guard")) == 1 and len(addresses.found) == 1
     assert flat(module.parameters()).equal(flat(average._average_model.parameters()))
     assert loss_of(module.net) < untrained / 4
+
+
+def test_swas_last_pass_for_batch_norm_is_left_alone(tmp_path):
+    module = Module(ruin_at=None)
+    module.net.hidden = torch.nn.Sequential(module.net.hidden, torch.nn.BatchNorm1d(32))
+    fit(
+        tmp_path,
+        module,
+        2,
+        callbacks.StochasticWeightAveraging(1e-2, 1),
+        fp8guard.trainers.lightning.GuardCallback(**QUICK),
+    )
+
+    assert interventions(tmp_path / "fp8guard") == []
 
 
 class Shadow:

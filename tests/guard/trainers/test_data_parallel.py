@@ -1,13 +1,12 @@
 """Two gloo ranks under each trainer's own DDP."""
 
 import importlib
-import os
 
 import pytest
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
-from tests.support.processes import run_ranks
+from tests.support.processes import as_under_torchrun, run_ranks
 from tests.support.toys import differing, interventions
 
 
@@ -17,9 +16,7 @@ def test_a_nan_on_one_rank_is_replayed_and_dropped_on_both(runs):
     job = runs.job(3, faults={5: "glitch"}, accumulate=2)
 
     def train(rank):
-        # As torchrun would set them. The group exists already, so nothing connects to this address.
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), OMP_NUM_THREADS="1")
+        as_under_torchrun(rank)
         if runs.trainer == "lightning":
             strategy = DDPStrategy(cluster_environment=TorchElasticEnvironment())
             return loop.train(job, devices=2, strategy=strategy)

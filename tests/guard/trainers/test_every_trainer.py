@@ -6,7 +6,8 @@ import fp8guard
 from tests.support.toys import differing, interventions, journal
 
 # Here once, rather than in each forked rank.
-from tests.support.trainers import megatron, torchtitan  # noqa: F401
+from tests.support.trainers import megatron, sweep, torchtitan  # noqa: F401
+from tests.support.trainers.task import Job
 
 TRAINERS = ("huggingface", "lightning", "accelerate", "megatron", "torchtitan")
 every = pytest.mark.parametrize("trainer", TRAINERS)
@@ -143,3 +144,7 @@ def test_the_validation_loss_reaches_the_rules(runs):
 
     assert [step for step, _, _ in interventions(runs.run_dir)] == [2, 4]
     assert [1 < value < 3 for value in runs.series("val_loss")] == [True, True]
+
+
+def test_a_dropped_trainer_frees_its_model_and_optimizer(tmp_path):
+    assert sweep.train(Job(tmp_path, 2, guard={})) == []

@@ -33,6 +33,7 @@ def train_titan(job, *, graphed=True, faults=False):
     def data(index):
         if faults and index == 20:
             made[0].head.weight.data.mul_(-40)
+        made[0].weights[index] = made[0].head.weight.detach().clone()  # between two steps
         return faulty(index) if faults else batch(index)
 
     def train(_):
@@ -63,6 +64,8 @@ def test_torchtitans_default_graph_is_guarded_and_what_is_lost_is_said_once(runs
 
     assert done[0] == (6, "skip") and [action for _, action in done].count("rollback") == 1
     assert "bf16" not in dict(done).values() and "hooks-silent" not in str(interventions(runs.run_dir))
+    back = next(step for step, action in done if action == "rollback")
+    assert back > 22 and all(run.weights[step].abs().max() > 4 for step in range(20, back + 1))
     assert runs.series("loss")[20] > 10 > 2.5 > runs.series("loss")[-1]
     assert all(tensor.isfinite().all() for tensor in run.state.values())
     assert capfd.readouterr().err.count("where no hook runs") == 1

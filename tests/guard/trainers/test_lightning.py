@@ -100,7 +100,6 @@ def test_the_callback_serves_a_second_fit_and_a_checkpoint_saved_after_it(runs):
 
     assert callback.guard is not first and saved["counts"]["skipped_steps"] == 1
     assert "training_step" not in vars(built.strategy)
-    del callback.log, callback.log_dict  # Lightning's link to the module, and TE's layers do not pickle
     assert pickle.loads(pickle.dumps(callback)).state_dict().keys() == saved.keys()
 
 

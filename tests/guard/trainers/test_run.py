@@ -33,12 +33,13 @@ def only_run(folder):
 
 
 def test_unedited_scripts_recover_from_ruined_weights_and_none_is_guarded_twice(tmp_path):
-    jobs = {}
+    jobs = {"sweep": ("sweep", Job(tmp_path / "sweep", 2))}
     for name in TRAINERS:
         jobs[f"own-{name}"] = name, Job(tmp_path / f"own-{name}", 2, guard={"name": "own"})
         jobs[name] = name, Job(tmp_path / name, 36, faults={20: "ruin"})
     outcomes, said = train(tmp_path, jobs, "--snapshot-every", "4")
 
+    assert outcomes["sweep"] == [] and len(list(tmp_path.glob("sweep/probe/**/run.json"))) == 3
     for name in TRAINERS:
         run, run_dir = outcomes[name], only_run(tmp_path / name)
         (rollback,) = (event for event in journal(run_dir) if event["action"] == "rollback")

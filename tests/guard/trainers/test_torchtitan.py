@@ -1,4 +1,8 @@
+import gc
+import weakref
+
 import pytest
+import torch
 
 from tests.support.trainers.torchtitan import build, on_cpu, train_here
 
@@ -73,3 +77,39 @@ def test_the_container_alone_and_a_captured_optimizer(runs):
         return updated, optim.lr_schedulers.state_dict()["last_epoch"]
 
     assert run_ranks(1, train) == [([False, True], 2)]
+
+
+def test_a_closed_trainer_is_freed_though_its_guard_is_kept(runs):
+    job = runs.job(1)
+
+    def train(_):
+        with on_cpu():
+            built = build(job, ema=EMA.Config(decays=[0.5]))
+            with fp8guard.trainers.torchtitan.attach(built) as guard:
+                built.metrics_processor.reset()
+                built.train_step(built.microbatch_generator(built.dataloader))
+        model = weakref.ref(built.engine.model_parts[0])
+        del built
+        gc.collect()
+        return model() is None and guard.steps == 1
+
+    assert run_ranks(1, train) == [True]
+
+
+def test_a_rollback_leaves_the_emas_tensors_where_they_are(runs):
+    job = runs.job(1)
+
+    def train(_):
+        with on_cpu():
+            built = build(job, ema=EMA.Config(decays=[0.5]))
+        with fp8guard.trainers.torchtitan.attach(built) as guard:
+            before = [each for each in built.engine.optim.ema.state_dict().values() if torch.is_tensor(each)]
+            guard.snapshot()
+            before[0].fill_(7)
+            guard.rollback()
+            after = [each for each in built.engine.optim.ema.state_dict().values() if torch.is_tensor(each)]
+        return [each.data_ptr() for each in before] == [each.data_ptr() for each in after], before[
+            0
+        ].max() < 7
+
+    assert run_ranks(1, train) == [(True, True)]
