@@ -366,6 +366,7 @@ COMMANDS = {
 
 CAUSES = ("transient", "precision", "weights", "data", "unknown")
 TENSOR_KINDS = ("input", "weight", "grad_output")
+ATTENTION_PARTS = ("qkv", "out", "softmax")
 
 
 def is_built_in(name: str) -> bool:

@@ -23,6 +23,7 @@ from fp8guard.training.rerun.runner import Runner
 
 _QUIET_SECONDS = 5.0
 _IDLE = "it made no training pass in low precision"
+_ATTENTION = "it is attention, which has no weights to score and stays in FP8 throughout"
 
 
 class _Progress:
@@ -123,6 +124,7 @@ class Auditor:
     def _obstacles(self) -> dict[str, str | None]:
         """Every rank's layers, with why each cannot leave low precision. Some reasons show only in a pass."""
         own = {name: self._fp8.cannot_switch(name) for name in self._fp8.layers}
+        own |= dict.fromkeys(self._fp8.attention_in_fp8, _ATTENTION)
         everyone = self._ranks.all_gather_object(own)
         reasons = {name: why for each in everyone for name, why in each.items()}
         if not reasons:

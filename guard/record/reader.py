@@ -18,6 +18,7 @@ from fp8guard.record.shard import NO_STEP, Shard, View
 from fp8guard.record.state import read_state
 from fp8guard.record.steps import StepRecord, walk
 from fp8guard.record.table import TensorName
+from fp8guard.rules.catalog import ATTENTION_PARTS
 
 
 class RecordReader:
@@ -157,7 +158,10 @@ class RecordReader:
 
     def layers(self) -> list[str]:
         """Every FP8 layer of all ranks, in the model's order. A plain module has only a weight."""
-        recorded = (layer for layer, kind, _ in self.tensors() if kind != "weight")
+        # Attention has tensors in any case, and the state lists it once it has run in FP8.
+        recorded = (
+            name for name, kind, part in self.tensors() if kind != "weight" and part not in ATTENTION_PARTS
+        )
         return list(dict.fromkeys([*self.state().get("layers", ()), *recorded]))
 
     def tensor_series(

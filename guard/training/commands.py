@@ -145,7 +145,7 @@ def introduce_rules(rules: RuleSet, topology: Topology, events: EventLog) -> Non
     events.publish(loss_threshold=asdict(LossThreshold.of(rules)))
     idle = (
         rules.idle_patterns(t for t in topology.tensors if t[0] in known)
-        if (known := set(topology.layers))
+        if (known := set(topology.possible_layers))
         else []
     )
     for warning in (*rules.warnings, *idle):

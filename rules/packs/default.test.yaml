@@ -111,3 +111,8 @@ tests:
     only: attention-runaway
     input: {layer_attention_logit: 300+20x40}
     expect: []
+
+  - name: FP8 attention leaves FP8 only if its logits stay far out of bounds
+    input:
+      fp8_attention_logit: {held/input: 40 900 2000 60 50, runaway/input: 40 900 2000 _ 3000}
+    expect: {step: 4, rule: fp8-attention-logits, action: bf16, layers: runaway}

@@ -14,6 +14,7 @@ let:
   rise_sigmas: 2.5
   least_rise: 0.05 # a loss near zero moves by multiples of itself
   rate_cut: 3
+  most_fp8_attention_logit: 1500
 
   loss_level: median(loss, 16, 1)
   loss_size: abs(loss_level)
@@ -145,6 +146,14 @@ rules:
     baseline: all
     action: clip-attention
     cooldown: 1000
+
+  # FP8 rounds queries and keys by up to 6%, which moves logits of this size by several units, so that the
+  # softmax picks other keys. On an H100 the loss turned upward at about twice this size, and BF16 cured it.
+  # A clip that works keeps logits far below it.
+  - name: fp8-attention-logits
+    when: fp8_attention_logit > most_fp8_attention_logit
+    for: 2
+    action: bf16
 
   # Early warnings. No published threshold is validated, so they only alert, and only on a large, lasting
   # departure from the run's own past.

@@ -114,7 +114,7 @@ class PrecisionFallback(Callback, abc.ABC):
         return self._switches.real.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
-        real, known = self._switches.real, set(self._topology.layers)
+        real, known = self._switches.real, set(self._topology.possible_layers)
         before = list(real.active)
         real.load_state_dict({layer: each for layer, each in (state or {}).items() if layer in known})
         self._switches.restart_dry_run()
@@ -124,6 +124,12 @@ class PrecisionFallback(Callback, abc.ABC):
 class Bf16Fallback(PrecisionFallback):
     NAME, THERE, BACK = "BF16", "bf16", "fp8"
     _switches: LayerPrecisions
+
+    def post_exchange(self, run: Mapping[str, float]) -> None:
+        topology = self._topology
+        if run.get("fp8_attention") == 1 and topology.layers is not topology.possible_layers:
+            topology.layers = topology.possible_layers
+            self._events.publish(layers=topology.layers)
 
     def post_decision(self, step: Step) -> None:
         if layers := [

@@ -262,7 +262,7 @@ class TrainingState:
         """Whether an object still has its first tensor, as a graph needs. A later one may be borrowed."""
         if not is_plain(tensor):
             return False
-        storage = StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
+        storage = StorageWeakRef(tensor.untyped_storage())
         return bool(self._first_storages.setdefault(key, storage) == storage)
 
     def _restore_objects(self, saved: Mapping[str, Any], values: dict[str, Any], like: torch.Tensor) -> None:

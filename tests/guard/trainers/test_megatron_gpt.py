@@ -169,3 +169,12 @@ def test_a_nan_gradient_is_dropped_wherever_it_is(runs, how, fault):
 
     assert interventions(runs.run_dir) == [(1, "nonfinite", "skip")]
     assert all(differing(run.held[1], run.held[2]) == [] for run in ranks)
+
+
+def test_fp8_attention_leaves_fp8_alone_and_returns(runs, monkeypatch):
+    monkeypatch.setenv("NVTE_UnfusedDPA_Emulate_FP8", "1")
+    rules = "rules: [{name: out, when: step == 1, action: bf16, layers: '*core*', bf16: {steps: 2}}]"
+    options = runs.job(0, rules).guard
+    run_ranks(2, lambda _: gpt.train(6, options, fp8_dot_product_attention=True))
+    assert runs.series("fp8_layers") == [5, 5, 4, 4, 5, 5]
+    assert [action for _, _, action in interventions(runs.run_dir)] == ["bf16", "fp8"]

@@ -232,3 +232,20 @@ def test_a_tensor_that_an_object_has_borrowed_is_not_overwritten(attach):
     average.value = borrowed = torch.ones(4)
     toy.guarded(guard, 1)
     assert borrowed.all() and not average.value.any()
+
+
+@pytest.mark.te
+@pytest.mark.parametrize("replay", [False, True])
+def test_a_trial_frees_and_moves_nothing(attach, run_dir, replay):
+    toy = job_of("modules", "delayed")
+    guard = attach(
+        toy,
+        "rules:\n- {name: try, when: step == 8, action: rollback, rollback: {trial: true}}\n",
+        snapshot_every=2,
+    )
+    toy.guarded(guard, 8)
+    addresses = Addresses(model=toy.model, optimizer=toy.optimizer)
+    for _ in range(8):
+        toy.guarded(guard, 1, replay=replay)
+        assert addresses.freed() == addresses.moved() == []
+    assert "trial" in {event.get("kind") for event in journal(run_dir)}
