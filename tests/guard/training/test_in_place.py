@@ -19,9 +19,10 @@ from tests.support.addresses import Addresses
 from tests.support.recipes import TE_RECIPES, TORCHAO, Stack, converted, fp8_weights, te_recipe
 from tests.support.toys import WIDTH, Toy, autocast, differing, journal
 
-# Each return follows its departure, and a new action of the catalogue comes just before `stop`.
-_FIRST = ["rollback", "skip", "rescale", "lr", "bf16", "fp8", "recipe", "restore-recipe"]
-SCHEDULE = dict(enumerate([*_FIRST, *sorted(set(ACTIONS) - {*_FIRST, "stop"}), "stop"], start=6))
+# Each return follows its departure, and the clip gets a step to act in. A new action joins by itself.
+_FIRST = ["rollback", "skip", "rescale", "lr", "bf16", "fp8", "recipe", "restore-recipe", "clip-attention"]
+_ORDER = [*_FIRST, "alert", *sorted(set(ACTIONS) - {*_FIRST, "alert", "stop"}), "stop"]
+SCHEDULE = dict(enumerate(_ORDER, start=6))
 RULES = "rules:\n" + "".join(
     f"- {{name: r{step}, when: step == {step}, action: {action}}}\n" for step, action in SCHEDULE.items()
 )
@@ -43,6 +44,18 @@ class Caching(torch.nn.Module):
         first = {"is_first_microbatch": self.first_microbatch}
         x = self.mlp(self.normed(self.split(x, **first), **first), **first)
         return self.head(self.experts(x, [len(x) // 2] * 2, **first))
+
+
+class Attending(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = te.MultiheadAttention(WIDTH, 2, attention_dropout=0, fuse_qkv_params=True)
+        self.head = torch.nn.Linear(WIDTH, 8)
+        self.first_microbatch = True
+
+    def forward(self, x):
+        mixed = self.attention(x.view(16, 4, WIDTH), is_first_microbatch=self.first_microbatch)
+        return self.head(x + mixed.view(x.shape))
 
 
 class Average:
@@ -70,7 +83,7 @@ def job_of(kind, name):
         with fp8_weights(recipe := te_recipe(name)):
             toy = Toy(recipe=recipe, model=lambda: Caching(split=None))
     else:
-        toy = Toy(recipe=te_recipe(name), model=ops if kind == "ops" else Caching)
+        toy = Toy(recipe=te_recipe(name), model={"ops": ops, "attention": Attending}.get(kind, Caching))
     if name == "nvfp4":
         toy.model.bfloat16()
         toy.model.register_forward_pre_hook(lambda _, args: (args[0].bfloat16(),))
@@ -88,6 +101,7 @@ def cache_is_fresh(toy):
 
 
 JOBS = [
+    ("attention", "current"),
     *(("modules", name) for name in TE_RECIPES),
     *(("ops", name) for name in ("delayed", "mxfp8")),
     *(("stored", name) for name in ("delayed", "mxfp8")),
@@ -106,6 +120,8 @@ def test_no_action_frees_or_moves_a_tensor_or_leaves_a_stale_cast(attach, run_di
     guard = attach(toy, RULES, snapshot_every=2, **options)
     first = actions = None
     for step in range(max(SCHEDULE) + 1):
+        if (kind, SCHEDULE.get(step)) == ("attention", "clip-attention"):
+            grown = toy.model.attention.qkv.weight.data.mul_(100).norm()
         loss = toy.backward(step)
         average.value += 1
         now = Addresses(gradients=told, model=toy.model, optimizer=toy.optimizer, average=average)
@@ -114,13 +130,15 @@ def test_no_action_frees_or_moves_a_tensor_or_leaves_a_stale_cast(attach, run_di
             actions = guard.step(loss, replay=None if told else lambda step=step: toy.loss(step)).actions
         if first is not None:
             assert now.freed() == now.moved() == first.freed() == [], SCHEDULE[step]
+        if (kind, SCHEDULE.get(step - 1)) == ("attention", "clip-attention"):
+            assert toy.model.attention.qkv.weight.norm() < 0.9 * grown and cache_is_fresh(toy)
         # Any other update leaves the cache stale without the guard too, and the loop answers for that.
         if kind == "modules" and {"rollback", "rescale", "fp8", "restore-recipe"} & set(actions):
             assert cache_is_fresh(toy), actions
     assert first.moved() == []
     taken = {event["action"] for event in journal(run_dir)}
     if (kind, name, told) == ("modules", "delayed", False):
-        assert taken >= set(ACTIONS) - {"clip-attention"}  # the model has no attention
+        assert taken >= set(ACTIONS) - {"clip-attention"}  # which the job with attention takes
     assert taken >= {"rollback", "skip", "lr", "checkpoint", "stop"}
 
 
