@@ -16,8 +16,11 @@ _FILL = "_copy_main_params_to_param_buffer"
 class MegatronCopies(WeightCopies):
     """This one serves where the passes read the model's own parameters, which a restore writes."""
 
-    def follow(self, patches: Patches, optimizer: Any) -> None:
+    def follow(self, patches: Patches) -> None:
         """Wrap the calls that tell what the copies hold."""
+
+    def note_end_of_pass(self) -> None:
+        """From now on a buffer that the gradients share holds those."""
 
 
 def master_shards(wrappers: list[Any]) -> dict[int, tuple[torch.Tensor, int]]:
@@ -55,11 +58,14 @@ class _OverlappedGather(MegatronCopies):
         self._fillers = [each for each in wrappers if shared and hasattr(each, _FILL)]
         self._filled = False  # the loop has filled the buffer for a pass that has not ended
 
-    def follow(self, patches: Patches, optimizer: Any) -> None:
+    def follow(self, patches: Patches) -> None:
         for wrapper in self._fillers:
             patches.wrap(wrapper, _FILL, functools.partial(self._note, True))
-        for owner, name in [(optimizer, "step"), *((chunk, "zero_grad_buffer") for chunk in self._chunks)]:
-            patches.wrap(owner, name, functools.partial(self._note, False))
+        for chunk in self._chunks if self._fillers else ():
+            patches.wrap(chunk, "zero_grad_buffer", functools.partial(self._note, False))
+
+    def note_end_of_pass(self) -> None:
+        self._filled = False
 
     def _note(self, filled: bool, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._filled = filled
@@ -77,12 +83,15 @@ class _OverlappedGather(MegatronCopies):
         if filled:  # our gather has zeroed the buffer, from which the pass will gather again
             self._fill()
 
+    def wait(self) -> None:
+        if self._in_flight():
+            self()
+
     @torch.no_grad()
     def refresh(self) -> None:
         """The next pass gathers anyway. A gather now could overwrite gradients that are yet to be judged."""
-        if self._in_flight():
-            self()
-        elif self._filled:
+        self.wait()
+        if self._filled:
             self._fill()
 
     def _in_flight(self) -> list[Any]:

@@ -19,6 +19,7 @@ from fp8guard.errors import GuardError
 from fp8guard.hooks import capture
 from fp8guard.trainers import settings
 from fp8guard.trainers._megatron_norm import WholeNorm
+from fp8guard.trainers._megatron_passes import Passes
 from fp8guard.trainers._megatron_weights import QkClipping, master_shards, weight_copies
 from fp8guard.trainers.trainer_guard import TrainerGuard, attach_guard
 from fp8guard.training.options import OptionError, listed
@@ -61,8 +62,8 @@ def attach_to(
         options["cuda_graphs"] = True
     # The inner optimizers hold the FP32 masters, so a rollback restores those with the model's weights.
     guard = attach_guard(_named_stages(chunks), [each.optimizer for each in wrappers], options)
-    _Steps(guard, chunks, optimizer, schedule, _Losses(guard, chunks))
-    copies.follow(guard.patches, optimizer)
+    _Steps(guard, chunks, optimizer, schedule, _Losses(guard, chunks), Passes(guard, chunks, copies))
+    copies.follow(guard.patches)
     switches = [*switches, *((getattr(c, "ddp_config", None), "check_for_nan_in_grad") for c in chunks)]
     if options.get("mode") != "observe":
         _take_over_nan_checks(guard, [each for each in switches if getattr(*each, False)])
@@ -169,8 +170,9 @@ class _Steps:
         optimizer: Any,
         schedule: "_Schedule | None",
         losses: _Losses,
+        passes: Passes,
     ) -> None:
-        self._guard, self._schedule, self._losses = guard, schedule, losses
+        self._guard, self._schedule, self._losses, self._passes = guard, schedule, losses, passes
         self._allowed = True
         self._clipping = QkClipping(guard, chunks, guard.settle)
         self._wrappers = list(_wrappers(optimizer))
@@ -188,6 +190,7 @@ class _Steps:
 
     def _step(self, original: Callable[[], Any]) -> Any:
         guard = self._guard
+        self._passes.end()
         guard.settle()
         self._norm.forget()
         self._losses.observe_replayed()

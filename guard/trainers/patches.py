@@ -14,15 +14,16 @@ class Patches:
         self._active = True
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """Make `owner.name(...)` call `wrapper(original, ...)`."""
+        """Make `owner.name(...)` call `wrapper(original, ...)`. For a class, the instance comes next."""
         original = getattr(owner, name)
 
-        def call(_: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def call(this: Any, /, *args: Any, **kwargs: Any) -> Any:
+            args = (this, *args) if isinstance(owner, type) else args
             return wrapper(original, *args, **kwargs) if self._active else original(*args, **kwargs)
 
         # LR schedulers leave a mark on `optimizer.step`, and need it to be a bound method.
         vars(call).update(getattr(original, "__dict__", {}))
-        patch = types.MethodType(call, owner)
+        patch = call if isinstance(owner, type) else types.MethodType(call, owner)
         before = vars(owner).get(name, _ABSENT)
         setattr(owner, name, patch)
 

@@ -83,7 +83,6 @@ class WeightSwap(Callback):
             if (source := saved.get(FP8 + name)) is not None and source.shape == tensor.shape:
                 tensor.copy_(source)
         self._state.weights_changed()
-        self._fp8.refresh_weights()
 
     def arm(self, snapshot: Snapshot) -> None:
         """Collective, between steps. The next step's passes are to run on this snapshot."""

@@ -242,11 +242,11 @@ class TrainingState:
             rng.restore(values["rng"])
 
     def restore_weights(self, saved: Mapping[str, torch.Tensor], parameters: dict[str, torch.Tensor]) -> None:
+        """Collective. `weights_changed` must follow."""
+        self.copies.wait()
         for name, part in flat(parameters).items():
             if name in saved:
                 part.copy_(saved[name])
-        for parameter in parameters.values():
-            refresh_caches(parameter)
         for name, buffer in self.buffers().items():
             if name in saved and type(buffer) is torch.Tensor and saved[name].shape != buffer.shape:
                 owner, attribute = name.removeprefix(BUFFER).rsplit("/", 1)  # a cache that has grown since

@@ -24,6 +24,9 @@ class WeightCopies:
     def reshard(self) -> None:
         """Have the modules hold the parameters that last, and not gathered ones. It does not communicate."""
 
+    def wait(self) -> None:
+        """Collective. Finish any gather in flight, which would land on what is written next."""
+
     def refresh(self) -> None:
         """Collective. The parameters have been overwritten, so derive the copies from them again."""
         self()

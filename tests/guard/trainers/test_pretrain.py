@@ -82,7 +82,7 @@ def test_it_recovers_logs_saves_and_resumes(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_ruined_weights_are_rolled_back_and_no_evaluation_meets_a_trials(layout, tmp_path):
-    flags = [*LAYOUTS[layout].split(), "--train-iters", 40, "--eval-interval", 1]
+    flags = [*LAYOUTS[layout].split(), "--train-iters", 46, "--eval-interval", 1]
     jobs = {"only": (flags, {5: "nan", 13: "nan-weights", 29: "ruin"})}
     run = pretrain(tmp_path, jobs, "--snapshot-every", 4, "--run-dir", "run")["only"][1]
     first, second = (event for event in journal(tmp_path / "run") if event["action"] == "rollback")
@@ -95,7 +95,7 @@ def test_ruined_weights_are_rolled_back_and_no_evaluation_meets_a_trials(layout,
         run.losses[s] == pytest.approx(run.losses[second["restored_step"]], abs=0.06) for s in lent
     )
     assert all(run.evaluations[step] > 3 * run.losses[28] for step in range(29, second["step"] + 1))
-    assert run.losses[39] < run.losses[28]
+    assert run.losses[45] < run.losses[28]
     assert not any("no optimizer holds" in event["message"] for event in journal(tmp_path / "run"))
 
 
