@@ -7,3 +7,4 @@ rules:
   - {name: forced-skip, when: step == 30, action: skip}
   - {name: forced-recipe, when: step == 34, action: recipe, recipe: {steps: 5}}
   - {name: forced-lr, when: step == 44, action: lr, lr: {steps: 3, ramp: 3}}
+  - {name: forced-trial, when: step == 52, action: rollback, rollback: {trial: true}}

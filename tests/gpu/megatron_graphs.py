@@ -19,7 +19,7 @@ from tests.support.trainers.pretrain import ARGUMENTS, FP8
 
 CHECKOUT = os.environ.get("MEGATRON_LM")
 GPU = torch.cuda.is_available()
-STEPS = 60
+STEPS = 66
 TORCHRUN = (
     *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=1", "--rdzv-backend=c10d"),
     *("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
@@ -55,12 +55,13 @@ def test_no_action_harms_the_run(mode, tmp_path, record_property):
 
     (rollback,) = (event for event in events if event["action"] == "rollback")
     dropped = [event["step"] for event in events if event["action"] in ("skip", "rollback")]
-    assert "rescale" in [event["action"] for event in events] and dropped == [26, 30]
+    assert "rescale" in [event["action"] for event in events]
+    assert dropped[:4] == [26, 30, 53, 54], "the last two go to the snapshot on trial"
     assert set(range(STEPS)) - set(dropped) <= set(guarded) and all(map(math.isfinite, guarded.values()))
     # Each loss is that of the unguarded run after as many updates. The lower rate costs up to five.
     noise = 0.05 * (plain[0] - plain[STEPS - 1])
     assert noise > 0.01, "the unguarded run learns too little to judge by"
     for step in set(guarded) - set(dropped):
-        lost = (step > 26) * (27 - rollback["restored_step"]) + (step > 30)
+        lost = (step > 26) * (27 - rollback["restored_step"]) + sum(step > at for at in dropped[1:])
         near = [plain[at] for at in range(step - lost - 5 * (step > 44), step - lost + 1)]
         assert min(near) - noise < guarded[step] < max(near) + noise, f"step {step}"

@@ -9,6 +9,8 @@ import torch
 from tests.support.trainers import megatron, torchtitan
 
 # isort: split
+from megatron.core.full_cuda_graph import FullCudaGraphWrapper
+from megatron.core.tensor_parallel.random import initialize_rng_tracker
 from torchtitan import training_engine
 from torchtitan.distributed import cuda_graph
 
@@ -108,3 +110,41 @@ def test_megatrons_full_iteration_graph_still_gives_the_loss_and_a_captured_opti
     (losses,) = run_ranks(1, train)
     assert runs.series("loss") == pytest.approx(losses, nan_ok=True) and losses[7] < losses[0]
     assert interventions(runs.run_dir) == [(6, "nonfinite", "skip")]
+
+
+@pytest.mark.parametrize("trainer", ["megatron"])
+@pytest.mark.parametrize("captured_at", [3, 24], ids=["replayed", "captured-in-the-trial"])
+def test_a_trial_is_held_around_megatrons_full_iteration_graph(runs, captured_at):
+    job = runs.job(36)
+
+    def train(_):
+        with megatron.on_cpu(), graphs_on_cpu(), mock.patch.object(megatron, "Task", Capturable):
+            model, optimizer, _ = megatron.build(job, dtype=torch.float32)
+            initialize_rng_tracker()
+            model.config.cuda_graph_impl, head = "local", model.module.task.head.weight
+            model.config.finalize_model_grads_func = lambda *_, **__: None
+            schedule = FullCudaGraphWrapper(megatron.get_forward_backward_func(), captured_at)
+            with fp8guard.trainers.megatron.attach(model, optimizer, **job.guard):
+                for step in range(job.steps):
+                    if step == 21:
+                        head.data.mul_(-400)
+                    model.zero_grad_buffer()
+                    optimizer.zero_grad()
+                    own = head.detach().clone()
+                    schedule(
+                        forward_step_func=megatron.forward_step,
+                        data_iterator=iter([batch(step)]),
+                        model=[model],
+                        num_microbatches=1,
+                        seq_length=ROWS,
+                        micro_batch_size=1,
+                        forward_only=False,
+                    )
+                    assert head.equal(own)
+                    optimizer.step()
+            assert FullCudaGraphWrapper.cuda_graph["training"] is not None
+
+    run_ranks(1, train)
+    done = [(step, action) for step, _, action in interventions(runs.run_dir) if action != "alert"]
+    assert done[:2] == [(24, "skip"), (25, "skip")] and done[-1][1] == "rollback"
+    assert runs.series("loss")[26] > 10 > 2.5 > max(*runs.series("loss")[24:26], runs.series("loss")[-1])

@@ -47,3 +47,14 @@ def test_megatrons_own_fatal_check_is_taken_over(runs):
 
     assert interventions(runs.run_dir) == [(1, "nonfinite", "skip")] and runs.status() == "finished"
     assert any("check_for_nan_in_grad" in event["message"] for event in journal(runs.run_dir))
+
+
+def test_stages_hold_a_trial_together(runs):
+    job = runs.job(36, faults={42: "ruin"}, accumulate=2)
+    _, last = run_ranks(2, lambda _: train_here(job, stages=2))
+    (rollback,) = (event for event in journal(runs.run_dir) if event["action"] == "rollback")
+    lent = [event["step"] for event in journal(runs.run_dir) if "on trial" in event["message"]]
+    then = last.weights[2 * rollback["restored_step"]]
+
+    assert lent and all(last.weights[2 * step + part].equal(then) for step in lent for part in (0, 1))
+    assert runs.series("loss")[22] > 10 > 2.5 > runs.series("loss")[-1]

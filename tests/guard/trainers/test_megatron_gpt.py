@@ -82,15 +82,37 @@ def test_an_overlapped_gather_is_completed_for_snapshots_and_exports_and_changes
         assert all(snapshot[f"model/{name}"].equal(value) for name, value in run.weights[4].items())
 
 
-def test_a_trial_finds_ruined_weights_under_an_overlapped_gather(runs):
+def lent_steps(runs):
+    return [event["step"] for event in journal(runs.run_dir) if "on trial" in event["message"]]
+
+
+@pytest.mark.parametrize("how", [{"overlap": True}, gpt.FSDP], ids=["overlapped", "fsdp"])
+def test_a_trial_finds_ruined_weights_and_lends_the_snapshot_to_passes_only(runs, how):
     options = runs.job(0).guard
-    ranks = run_ranks(2, lambda _: gpt.train(36, options, faults={20: "ruin"}, overlap=True))
+    ranks = run_ranks(2, lambda _: gpt.train(34, options, faults={21: "ruin"}, **how))
     step, restored = rollback(runs)
 
     for run in ranks:
-        assert run.losses[20] > 10 and run.losses[-1] < 1 and restored <= 20
+        assert run.losses[21] > 10 and run.losses[-1] < 1 and restored == 20 and lent_steps(runs)
+        for lent in lent_steps(runs):
+            assert differing(run.weights[lent], run.weights[restored]) == []
+            assert differing(run.held[lent], run.held_after_pass[lent]) == []
+            assert differing(run.held[lent], run.held[lent + 1]) == []
         assert differing(run.weights[step + 1], run.weights[restored]) == []
         assert differing(run.held[step + 1], run.held[restored]) == []
+
+
+def test_a_snapshot_scores_its_true_loss_where_mxfp8_weights_are_gathered_in_the_gradients_buffer(runs):
+    options = runs.job(0).guard
+    ranks = run_ranks(2, lambda _: gpt.train(27, options, faults={21: "mild ruin"}, **gpt.MXFP8_WEIGHTS))
+    norms = runs.series("grad_norm")
+
+    assert lent_steps(runs) == [24, 25] and 0 < norms[24] < 3 * norms[20]
+    for run in ranks:
+        assert (
+            differing(run.weights[24], run.weights[20]) == differing(run.weights[25], run.weights[20]) == []
+        )
+        assert run.losses[24] < 0.1 < 1 < run.losses[26]
 
 
 def test_the_optimizer_that_shards_by_layer_still_waits_for_the_verdict(runs):

@@ -1,7 +1,9 @@
 """`install()` against an outline of Megatron-LM's loop. test_pretrain.py runs the real one."""
 
+import gc
 import sys
 import types
+import weakref
 from unittest import mock
 
 import pytest
@@ -94,3 +96,23 @@ def test_a_nan_that_no_rule_drops_still_ends_the_job(runs):
         run_ranks(1, lambda _: pretrain(job))
 
     assert runs.status() == "failed"
+
+
+def test_an_interrupted_job_is_freed_and_is_not_recorded_as_finished(runs):
+    job, watched = runs.job(3), []
+
+    class Restart(BaseException):
+        """As in-process restart raises it."""
+
+    def interrupt(_batches, model):
+        watched.extend(map(weakref.ref, (*model.modules(), *model.parameters())))
+        raise Restart
+
+    def main(_):
+        with mock.patch.object(megatron, "forward_step", interrupt), pytest.raises(Restart):
+            pretrain(job)
+        gc.collect()
+        return len(watched), sum(each() is not None for each in watched)
+
+    ((count, alive),) = run_ranks(1, main)
+    assert count > 0 == alive and runs.status() == "failed"

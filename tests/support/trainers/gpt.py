@@ -57,6 +57,7 @@ class History:
     losses: list = dataclasses.field(default_factory=list)
     weights: list = dataclasses.field(default_factory=list)
     held: list = dataclasses.field(default_factory=list)
+    held_after_pass: list = dataclasses.field(default_factory=list)
     stopped: bool = False
 
 
@@ -152,7 +153,6 @@ def train(steps, guard=None, *, faults=None, after=None, ruined="output_layer.we
     history, rank, faults = History(), torch.distributed.get_rank(), faults or {}
     with on_cpu():
         gpt, chunk, optimizer = build(**how)
-
         replica = parallel_state.get_data_parallel_rank()
 
         def forward_step(_, model):
@@ -168,6 +168,7 @@ def train(steps, guard=None, *, faults=None, after=None, ruined="output_layer.we
             history.weights.append(weights(gpt, chunk))
             return losses, lambda each: (each.sum(), torch.tensor(each.numel(), dtype=torch.int), {})
 
+        schedule = get_forward_backward_func()  # before the guard comes, as under `fp8guard run`
         guard = guard and fp8guard.trainers.megatron.attach(chunk, optimizer, **guard)
         try:
             with guard or contextlib.nullcontext():
@@ -177,7 +178,7 @@ def train(steps, guard=None, *, faults=None, after=None, ruined="output_layer.we
                     optimizer.zero_grad()
                     if chunk.ddp_config.reuse_grad_buf_for_mxfp8_param_ag and how.get("overlap"):
                         optimizer.chained_optimizers[0]._copy_main_params_to_param_buffer()
-                    get_forward_backward_func()(
+                    schedule(
                         forward_step_func=forward_step,
                         data_iterator=iter(()),
                         model=[chunk],
@@ -185,6 +186,7 @@ def train(steps, guard=None, *, faults=None, after=None, ruined="output_layer.we
                         seq_length=LENGTH,
                         micro_batch_size=2,
                     )
+                    history.held_after_pass.append(_held(optimizer))
                     with (
                         ruining(gpt, faults.get(step + 1), ruined),
                         spoiling(gpt, optimizer, faults.get(step)),

@@ -28,6 +28,9 @@ class Graph(TorchDispatchMode):
         )
         return result
 
+    def register_generator_state(self, _):
+        pass
+
     @contextlib.contextmanager
     def capture(self, **_):
         with (

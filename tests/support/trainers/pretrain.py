@@ -10,6 +10,7 @@ import pickle
 import runpy
 import sys
 import types
+import warnings
 import weakref
 from pathlib import Path
 from unittest import mock
@@ -114,7 +115,10 @@ def pretrain(script, arguments, faults, rank):
 
         training.train_step, training.evaluate = faulty_step, noted_evaluation
         sys.argv = [script, *ARGUMENTS.split(), *([] if second else FP8.split()), *arguments]
-        with contextlib.suppress(Restart):
+        with (
+            contextlib.suppress(Restart),
+            warnings.catch_warnings(),
+        ):  # whose handler holds the script's globals
             runpy.run_path(script, run_name="__main__")
         if "restart" in faults.values():
             training.destroy_global_state()

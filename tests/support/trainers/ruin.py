@@ -9,7 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fp8guard.hooks.storage import local
 
-FACTORS = {"ruin": -8.0, "nan-weights": math.nan}
+FACTORS = {"ruin": -40.0, "mild ruin": -8.0, "nan-weights": math.nan}
 
 
 def ruining(model, fault, name="output_layer.weight"):
