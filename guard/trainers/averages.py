@@ -100,26 +100,12 @@ def in_callbacks(callbacks: Iterable[Any]) -> dict[str, Any]:
 
 
 class InPlace:
-    """An object whose tensors keep their memory, although its `load_state_dict` may make new ones."""
+    """For `state=`: an object whose tensors are all its own, so that a restore may write into them."""
 
     restored_in_place = True
 
     def __init__(self, owner: Any) -> None:
-        self._owner = owner
-
-    def state_dict(self) -> Any:
-        return self._owner.state_dict()
-
-    def load_state_dict(self, state: Any) -> None:
-        """The tensors in `state` are the owner's own, and hold the restored values already."""
-        self._owner.load_state_dict(state)
-        before = dict(pytree.tree_flatten_with_path(state)[0])
-        for at, new in pytree.tree_flatten_with_path(self._owner.state_dict())[0]:
-            old = before.get(at)
-            if torch.is_tensor(new) and torch.is_tensor(old) and new is not old:
-                new, old = local(new), local(old)
-                if (new.shape, new.dtype, new.device) == (old.shape, old.dtype, old.device):
-                    new.data = old.data
+        self.state_dict, self.load_state_dict = owner.state_dict, owner.load_state_dict
 
 
 class Averages:
@@ -143,11 +129,12 @@ class Averages:
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The tensors in `state` are the live ones, and hold the restored values already."""
         found = self._find()
         unbegun = {name for name in found if name not in state and not _TEACHER.search(name)}
         for name, average in found.items():
             if name in state and _is_stateful(average):
-                InPlace(average).load_state_dict(state[name])
+                average.load_state_dict(state[name])
             if name.endswith(_COUNT) and (name in unbegun or not average):
                 average.zero_()
                 unbegun |= {other for other in found if other.startswith(name.removesuffix(_COUNT))}

@@ -126,7 +126,7 @@ class Consensus(Callback):
         shared = (
             SharedMetrics(local.run, Votes(flags)) if self._ranks.size == 1 else self._exchange(local, flags)
         )
-        if shared.run.get("tokens") == 0 and not shared.run.get("loss"):  # no rank has had a label: 0 / 0
+        if shared.run.get("tokens") == shared.run.get("loss") == 0:  # no rank has had a label, so it is 0 / 0
             shared = dataclasses.replace(shared, run={**shared.run, "loss": math.nan, "nonfinite": 1.0})
         if not (shared.votes.any(Flag.HAS_FINDINGS) or shared.votes.any(Flag.HAS_MESSAGES)):
             return shared

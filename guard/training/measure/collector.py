@@ -177,7 +177,10 @@ def _add_micro_batches(run: dict[str, float], micro: list[tuple[float, float]]) 
     weighed = [(loss, tokens if counted else 1.0) for loss, tokens in micro if tokens != 0]
     if math.isnan(run.get("tokens", 0.0)):  # a trainer that can tell only whether there are any
         del run["tokens"]
-    if (len(weighed) < len(micro) or run.get("tokens") == 0) and not math.isfinite(run.get("loss", 0.0)):
+    if not micro and run.get("tokens") == 0 and math.isnan(run.get("loss", 0.0)):
+        run["loss"] = 0.0
+        return 1e-9  # so that it shows only if no other rank has a loss
+    if len(weighed) < len(micro) and not math.isfinite(run.get("loss", 0.0)):
         del run["loss"]
     if not all(math.isfinite(loss) for loss, _ in weighed):
         run["nonfinite"] = 1.0
