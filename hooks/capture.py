@@ -19,6 +19,10 @@ def capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def is_graphed(module: torch.nn.Module) -> bool:
+    return "make_graphed_forward" in getattr(own_forward(module), "__qualname__", "")
+
+
 class GraphedModules:
     """Finds what torch's or TE's `make_graphed_callables` has taken over, before or after attach."""
 
@@ -37,11 +41,7 @@ class GraphedModules:
             return True
         path = layer.split(".")
         names = (ROOT, *(".".join(path[: depth + 1]) for depth in range(len(path))))
-        return any(
-            "make_graphed_forward" in getattr(own_forward(module), "__qualname__", "")
-            for name in names
-            for module in self._by_name.get(name, ())
-        )
+        return any(is_graphed(module) for name in names for module in self._by_name.get(name, ()))
 
     def note_capture(self, layer: str) -> None:
         """A hook has run inside a capture. Unless that was of single modules, it was of the whole pass."""

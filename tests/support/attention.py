@@ -46,7 +46,11 @@ class Mixer(nn.Module):
         return rotated(q), rotated(k), v
 
     def forward(self, x):
-        heads = attend(*self.project(x), is_causal=True, enable_gqa=True)
+        if self.layout == "folded":  # the batch and the heads are one axis
+            heads = attend(*(each.flatten(0, 1) for each in self.project(x)), is_causal=True)
+            heads = heads.unflatten(0, (len(x), -1))
+        else:
+            heads = attend(*self.project(x), is_causal=True, enable_gqa=True)
         return self.back(heads.transpose(1, 2).flatten(2))
 
 

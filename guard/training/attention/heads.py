@@ -170,7 +170,8 @@ class Heads:
         for layer, logits in self._seen.items():
             if np.isfinite(logits).all():
                 first = self._checks.attention.first_logits.setdefault(layer, logits.tolist())
-                own[_Shard(layer, self._labels[layer])] = np.array(np.broadcast_arrays(logits, first))
+                first = first if len(first) == len(logits) else [max(first)] * len(logits)
+                own[_Shard(layer, self._labels[layer])] = np.array([logits, first])
         unseen = [each.matrix.layer for entry in held for each in held[entry]]
         unseen = [layer for layer in unseen if _Shard(layer, self._labels.get(layer, 0)) not in own]
         figures: dict[_Shard, Any] = {}
@@ -207,21 +208,22 @@ class Heads:
         for layer in (each for each in factors if each in untried):
             with _noting(problems, layer):
                 self._find_rows(layer)
-        self._refuse(problems, bool(untried), result)
+        if untried:
+            self._refuse(problems, result)
         saved: dict[str, list[tuple[torch.Tensor, torch.Tensor]]] = {}
         for layer in (each for each in factors if each not in self.refused):
             found, weights = self._rows[layer]
-            if layer in untried:
-                saved[layer] = [
-                    (part, part.to("cpu", copy=True)) for each in weights for part in each.tensors()
-                ]
-            for weight, own in zip(weights, row_factors(found, factors[layer]), strict=True):
-                weight.multiply(own)
+            with _noting(problems, layer):
+                if layer in untried:
+                    parts = (part for each in weights for part in each.tensors())
+                    saved[layer] = [(part, part.to("cpu", copy=True)) for part in parts]
+                for weight, own in zip(weights, row_factors(found, factors[layer]), strict=True):
+                    weight.multiply(own)
         self._state.weights_changed()
         for layer in saved:
             with _noting(problems, layer):
                 self._confirm(layer, factors[layer])
-        self._refuse(problems, bool(untried), result)
+        self._refuse(problems, result)
         if untried & self.refused.keys():
             for layer in saved.keys() & self.refused.keys():
                 for part, before in saved[layer]:
@@ -230,8 +232,8 @@ class Heads:
         self._confirmed |= untried - self.refused.keys()
         self._checks.forget_updates()
 
-    def _refuse(self, problems: dict[str, str], possible: bool, result: Clip) -> None:
-        for theirs in self._ranks.distinct(problems) if possible else ():
+    def _refuse(self, problems: dict[str, str], result: Clip) -> None:
+        for theirs in self._ranks.distinct(problems):
             result.refused = theirs | result.refused
         self.refused |= result.refused
 
@@ -259,6 +261,6 @@ def _noting(problems: dict[str, str], layer: str) -> Iterator[None]:
     try:
         yield
     except CannotClip as error:
-        problems[layer] = str(error)
+        problems.setdefault(layer, str(error))
     except Exception as error:  # a remedy is never worth the run
-        problems[layer] = f"{_NO_EFFECT} ({type(error).__name__}: {error})"
+        problems.setdefault(layer, f"{_NO_EFFECT} ({type(error).__name__}: {error})")

@@ -33,7 +33,10 @@ def sampled_digest(parameter: torch.Tensor) -> int | None:
     part = next(iter(plain_parts(parameter).values()))
     if part.is_meta or not part.numel():
         return None
-    sample = part.reshape(-1)[:: max(1, part.numel() // _SAMPLE - 1)].float().cpu().numpy()
+    # A copy, since FSDP could not free memory that NumPy has seen.
+    sample = (
+        part.reshape(-1)[:: max(1, part.numel() // _SAMPLE - 1)].to("cpu", torch.float32, copy=True).numpy()
+    )
     return None if (sample == sample[0]).all() else digest(sample.tobytes())
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from fp8guard.hooks.capture import is_graphed
 from fp8guard.hooks.names import unwrapped
 from fp8guard.training.state import rng
 from fp8guard.training.state.training_state import buffers_kept
@@ -101,10 +102,6 @@ def eager_forward(module: torch.nn.Module) -> Callable[..., Any]:
     if (inner := unwrapped(module)) is not module:
         return inner._call_impl
     return type(module).forward.__get__(module) if is_graphed(module) else module.forward
-
-
-def is_graphed(module: torch.nn.Module) -> bool:
-    return "make_graphed_forward" in getattr(vars(module).get("forward"), "__qualname__", "")
 
 
 def pre_hooks_from(module: torch.nn.Module, package: str) -> list[int]:

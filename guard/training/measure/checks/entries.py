@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch._dynamo.eval_frame import OptimizedModule
 
-from fp8guard.hooks.capture import capturing
+from fp8guard.hooks.capture import capturing, is_graphed
 from fp8guard.hooks.compilation import Tracing, untraced
 from fp8guard.hooks.names import unwrapped
 from fp8guard.hooks.samples import unnoticed
-from fp8guard.training.measure.checks.calls import Call, eager_forward, is_graphed, pre_hooks_from
+from fp8guard.hooks.wrapping import own_forward
+from fp8guard.training.measure.checks.calls import Call, eager_forward, pre_hooks_from
 from fp8guard.training.measure.checks.logits import Attention, named_by_forward
 
 # Megatron's layers pass their arguments to this method on every call, before a graph can skip their hooks.
@@ -35,7 +36,7 @@ def _is_traced(function: Any) -> bool:
 
 
 def _is_compiled(module: torch.nn.Module) -> bool:
-    traced = _is_traced(vars(module).get("forward") or vars(type(module)).get("forward"))
+    traced = _is_traced(own_forward(module) or vars(type(module)).get("forward"))
     is_te = type(module).__module__.startswith("transformer_engine.")
     return (traced and not is_te) or isinstance(module, OptimizedModule) or bool(module._compiled_call_impl)
 

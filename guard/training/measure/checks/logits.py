@@ -17,7 +17,7 @@ from fp8guard.training.measure.checks.matrices import Matrix
 
 _QUERIES = re.compile(r"(^|_)(w?q|w?qkv|query|c_attn|in_proj)(_|$)", re.IGNORECASE)
 _ATTENTION = re.compile("attention|attn", re.IGNORECASE)
-_SEQUENCES = 2
+_SEQUENCES, _ROWS = 2, 64
 _SDPA = torch._C._nn.scaled_dot_product_attention
 _PRODUCTS = {"matmul", "__matmul__", "bmm", "baddbmm"}
 _MASKED = -1e3
@@ -100,15 +100,16 @@ class Scores:
     causal: bool = False
     mask: torch.Tensor | None = None
     formed: torch.Tensor | None = None  # the scaled and masked logits, where the module forms them itself
+    sequences: int = _SEQUENCES
 
     def largest(self, queries: int, keys: int) -> torch.Tensor:
         """Each head's largest magnitude, among so many tokens of a few sequences."""
-        query, key = self.query[:_SEQUENCES], self.key[:_SEQUENCES]
+        query, key = self.query[: self.sequences], self.key[: self.sequences]
         asking = spread(query.shape[2], 1, queries, query.device)
         asked = spread(key.shape[2], 1, keys, key.device)
 
         def sample(whole: torch.Tensor) -> torch.Tensor:
-            whole = whole.expand(*self.query.shape[:3], key.shape[2])[:_SEQUENCES]
+            whole = whole.expand(*self.query.shape[:3], key.shape[2])[: self.sequences]
             return whole[:, :, asking[:, None], asked]
 
         with torch.autocast(query.device.type, enabled=False):
@@ -125,17 +126,26 @@ class Scores:
 
 
 def _scores(query: Any, key: Any, **rest: Any) -> Scores | None:
+    """The first of three axes may be the batch, the heads or both, so all of it counts as one head."""
     query, key = (each.to_local() if hasattr(each, "to_local") else each for each in (query, key))
-    if not (is_plain(query) and is_plain(key) and 3 <= query.dim() == key.dim() <= 4):
+    if not (is_plain(query) and is_plain(key) and 3 <= query.dim() == key.dim()):
         return None
-    return Scores(*(each if each.dim() == 4 else each[None] for each in (query, key)), **rest)
+    if query.dim() == 4:
+        return Scores(query, key, **rest)
+
+    def folded(each: torch.Tensor) -> torch.Tensor:
+        return each[:, None] if each.dim() == 3 else each.flatten(1, -3)
+
+    rest |= {name: folded(each) for name, each in rest.items() if torch.is_tensor(each) and each.dim() > 2}
+    return Scores(folded(query), folded(key), **rest, sequences=_ROWS if query.dim() == 3 else _SEQUENCES)
 
 
 def core_scores(core: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Scores | None:
     query = dequantized(args[0] if args else kwargs.get("query_layer"))  # they arrive in FP8 under `fp8_mha`
     key = dequantized(args[1] if len(args) > 1 else kwargs.get("key_layer"))
     if _is_titan_core(core):
-        return _scores(query.transpose(0, 1), key.transpose(0, 1), scale=kwargs.get("scale"), causal=True)
+        query, key = (each[None].transpose(1, 2) for each in (query, key))
+        return _scores(query, key, scale=kwargs.get("scale"), causal=True)
     axis = kwargs.get("qkv_interleave_dim", -3)
     if (packed := kwargs.get("qkv_layer")) is not None:
         query, key, _ = dequantized(packed).unbind(axis)
@@ -143,9 +153,10 @@ def core_scores(core: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Score
         key = dequantized(packed).select(axis, 0)
     packing = kwargs.get("packed_seq_params")  # Megatron's
     layout = kwargs.get("qkv_format") or getattr(packing or core, "qkv_format", None) or "sbhd"
-    order = {"sbhd": (1, 2, 0, 3), "bshd": (0, 2, 1, 3), "thd": (1, 0, 2)}.get(layout)
-    if order is None or type(query) is not torch.Tensor or query.dim() != len(order):
+    order = {"sbhd": (1, 2, 0, 3), "bshd": (0, 2, 1, 3), "thd": (0, 2, 1, 3)}.get(layout)
+    if order is None or type(query) is not torch.Tensor or query.dim() != len(layout):
         return None
+    query, key = (each if each.dim() == 4 else each[None] for each in (query, key))
     mask = str(kwargs.get("attn_mask_type") or getattr(core, "attn_mask_type", ""))
     scale = getattr(core, "softmax_scale", None)
     return _scores(query.permute(order), key.permute(order), scale=scale, causal="causal" in mask)
@@ -185,6 +196,4 @@ def _formed_scores(factors: Sequence[torch.Tensor], formed: torch.Tensor) -> Sco
         return None
     if query.dim() == 3 and formed.dim() == 4:  # `bmm` takes the batch and the heads as one axis
         query, key = (each.unflatten(0, formed.shape[:2]) for each in (query, key))
-    elif query.dim() == 3:
-        query, key, formed = (each[:, None] for each in (query, key, formed))
     return _scores(query, key, formed=formed)

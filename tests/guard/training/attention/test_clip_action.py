@@ -9,6 +9,8 @@ from fp8guard.incidents.explanation.banner import key_figures
 from fp8guard.record import RunReader
 from tests.support import attention
 from tests.support.attention import HEAD, true_logits
+from tests.support.device_jobs import DeviceJob
+from tests.support.simulated_device import WAIT, SimulatedDevice
 from tests.support.toys import interventions
 
 STARTED = ("attention-runaway", "clip-attention")
@@ -129,3 +131,21 @@ def test_a_clip_that_raises_the_loss_is_undone_and_not_repeated(guarded, run_dir
     assert [each for each in acts(run_dir) if each[1] != "skip" and each[0] != "loss-spike"][1:] == [
         ("attention-clip", "alert")
     ]
+
+
+def test_on_a_device_only_the_steps_that_clip_wait_again(attach, run_dir):
+    with SimulatedDevice() as device:
+        job = DeviceJob(device, "delayed")
+        rules = "rules: [{name: start, when: step == 3, action: clip-attention}]"
+        guard, waits = attach(job, rules, snapshot_every=0), []
+        for step in range(12):
+            if step == 2:
+                job.model.block.qkv.weight.data.mul_(12)
+            device.take()
+            job.guarded(guard)
+            waits.append(device.take().count(WAIT))
+        guard.close()
+    assert [step for step in range(1, 12) if waits[step] > 1] == [4, 8]
+    assert (
+        acts(run_dir) == [("start", "clip-attention")] and RunReader(run_dir).health().attention_clip["heads"]
+    )

@@ -18,8 +18,8 @@ def replicated(model):
     return torch.nn.parallel.DistributedDataParallel(model)
 
 
-def sharded(model, mesh=None):
-    how = {"mesh": mesh or init_device_mesh("cpu", (2,)), "mp_policy": MixedPrecisionPolicy(torch.bfloat16)}
+def sharded(model, mesh=None, dtype=None):
+    how = {"mesh": mesh or init_device_mesh("cpu", (2,)), "mp_policy": MixedPrecisionPolicy(dtype)}
     for part in (*model.layers, model):
         fully_shard(part, **how)
     return model
@@ -28,7 +28,7 @@ def sharded(model, mesh=None):
 def sharded_compiled_blocks(model):
     for layer in model.layers:
         layer.compile(backend="eager", fullgraph=True)
-    return sharded(model)
+    return sharded(model, dtype=torch.bfloat16)
 
 
 def compiled_sharded(model):

@@ -109,6 +109,7 @@ LIBRARIES = {
     "gpt2": attention.gpt2,
     "gpt2-eager": lambda: attention.gpt2("eager"),
     "gpt2-upcast": lambda: attention.gpt2("eager", reorder_and_upcast_attn=True),
+    "folded": lambda: own(layout="folded"),
     "torchao": lambda: converted(own()),
     "compiled": lambda: torch.compile(own(depth=2), backend="eager", fullgraph=True),
 }
@@ -117,7 +118,7 @@ LIBRARIES = {
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_each_library_is_clipped(clipping, run_dir, library):
     job = Job(LIBRARIES[library])
-    gain = 16 if library in ("torchao", "compiled") else 64
+    gain = 16 if library in ("folded", "torchao", "compiled") else 64
     assert job.run(clipping(job), lambda model: larger_inputs(model, gain)) == [] and was_clipped(run_dir)
 
 
