@@ -12,6 +12,7 @@ from fp8guard.errors import GuardError
 from fp8guard.hooks.compilation import Tracing, untraced
 from fp8guard.trainers import _accelerate_shared as shared
 from fp8guard.trainers.averages import Averages, with_averages
+from fp8guard.trainers.micro_batches import offer_rest
 from fp8guard.trainers.patches import Patches
 from fp8guard.trainers.trainer_guard import TrainerGuard
 from fp8guard.training.callbacks import LossClosure
@@ -151,6 +152,7 @@ class Run:
             for loss in self.losses:
                 self.guard.observe(loss.value)
                 loss.used = True
+            offer_rest(self.guard, [loss.value for loss in self.losses])
             self.losses, self.stepped, self._steps, self._idle = [], set(), self._steps + 1, 0
             self._allowed = self.guard.judge(replay=self.replay)
         self.stepped.add(optimizer)

@@ -181,7 +181,7 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
 
     def _optimizer_step(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         window = self._window
-        allowed = self.guard.judge(window.loss, window.tokens, window.replay if self._replay else None)
+        allowed = window.judge(self.guard, rerun=self._replay)
         window.clear()
         original(*args, **kwargs) if allowed else shared.drop_update(self._trainer.optimizer)
 

@@ -252,9 +252,8 @@ class _Fit:
             raise GuardError(_OWN_BACKWARD)
         original(*args)
         window = self._window
-        replay = None if self._generation.seen else window.replay
         judged = self.to_judge or self._guard.pending is not None
-        allowed = not judged or self._guard.judge(window.loss, window.tokens, replay)
+        allowed = not judged or window.judge(self._guard, rerun=not self._generation.seen)
         window.clear()
         # This runs inside optimizer.step(closure). Fused optimizers count a step even without gradients.
         if not allowed:

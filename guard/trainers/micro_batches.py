@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from fp8guard.trainers.trainer_guard import TrainerGuard
+from fp8guard.training.measure.collector import LOSS_WITHOUT_NANS
 from fp8guard.training.state import rng
 
 _MASKED = -100
@@ -35,6 +37,13 @@ def _counted(losses: list[torch.Tensor], labelled: list[torch.Tensor | None]) ->
     return torch.stack(known).to(stacked.device) | (stacked.isfinite() & (stacked != 0))
 
 
+def offer_rest(guard: TrainerGuard, losses: list[torch.Tensor], *, summed: bool = False) -> None:
+    """Whatever a batch's layout, sound gradients show that a micro-batch's NaN came from having no label."""
+    if len(losses) > 1 and guard.pending is None:
+        stacked = torch.stack([loss.reshape(()) for loss in losses])
+        guard.log(**{LOSS_WITHOUT_NANS: stacked.nansum() if summed else stacked.nanmean()})
+
+
 class MicroBatches:
     def __init__(self, *, summed: bool) -> None:
         """`summed`: the trainer has already divided each loss by its share of the step."""
@@ -59,6 +68,11 @@ class MicroBatches:
     @property
     def loss(self) -> torch.Tensor | None:
         return self._combine(self.losses, self._weights)
+
+    def judge(self, guard: TrainerGuard, *, rerun: bool) -> bool:
+        """Whether the step's update may run."""
+        offer_rest(guard, self.losses, summed=self._summed)
+        return guard.judge(self.loss, self.tokens, self.replay if rerun else None)
 
     @property
     def tokens(self) -> Any:

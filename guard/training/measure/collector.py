@@ -30,6 +30,8 @@ from fp8guard.training.state.snapshots import Snapshots
 Scalar = float | torch.Tensor
 # A loss scaler finds its scale by overflowing. Halving it more often in a row than this is no search.
 _ROUTINE_OVERFLOWS = 24
+# What a trainer logs for a step of several micro-batches, of which some may have no label.
+LOSS_WITHOUT_NANS = "loss without NaNs"
 
 
 def scalar(name: str, value: Any) -> Scalar:
@@ -120,6 +122,16 @@ class Collector(Callback):
 
         run = {name: value() for name, value in queued.items()}
         weight = _add_micro_batches(run, [(each(), tokens()) for each, tokens in micro])
+        rest = run.pop(LOSS_WITHOUT_NANS, math.nan)
+        if (
+            math.isnan(run.get("loss", 0.0))
+            and math.isfinite(rest)
+            and 0 < run.get("grad_norm", 0) < math.inf
+        ):
+            run |= {
+                "loss": rest,
+                "nonfinite": 0.0,
+            }  # a NaN that reached no gradient was a mean over no labels
         if self._clock is not None:
             run["step_seconds"] = now - self._clock
         self._clock = now

@@ -76,6 +76,17 @@ def test_sixty_in_a_row_are_skipped_and_leave_the_baselines_alone(runs, monkeypa
     assert run.weights[MASKED.start].equal(run.weights[MASKED.stop]) and runs.status() == "finished"
 
 
+@pytest.mark.parametrize("trainer", ["accelerate", "lightning"])
+def test_one_masked_micro_batch_in_every_step_costs_no_update_even_if_no_label_is_seen(runs, monkeypatch):
+    monkeypatch.setattr(Light, "mean", staticmethod(torch.nn.functional.cross_entropy), raising=False)
+    monkeypatch.setattr(f"tests.support.trainers.{runs.trainer}.Task", Light)
+    monkeypatch.setattr("fp8guard.trainers.micro_batches.has_labels", lambda _: None)
+    monkeypatch.setattr(task, "batch", masking(range(0, 12, 2)))
+    runs.train(6, guard={"expect_fp8": False}, accumulate=2)
+
+    assert interventions(runs.run_dir) == [] and runs.series("loss") == pytest.approx([2.2] * 6, abs=0.3)
+
+
 @pytest.mark.parametrize("trainer", ["huggingface"])
 def test_one_ranks_masked_batch_neither_costs_the_update_nor_lowers_the_loss(runs):
     job = runs.job(3, guard={"expect_fp8": False})
