@@ -34,6 +34,7 @@ def attach(
     state: Mapping[str, Any] | None = None,
     snapshot_every: int | None = None,
     sample_every: int | None = None,
+    pace_from: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     keep_checkpoints: int | None = 3,
     sigterm_grace: float | None = 25.0,

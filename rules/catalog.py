@@ -144,6 +144,8 @@ _SIGNALS = (
     Signal("bf16_age", "run", "Steps since the last switch to BF16, if the loss was healthy before it.",
            advice="The model has come to rely on FP8's clipping. Leave these layers out of the bf16 rules.",
            symptom="The loss rose right after a switch to BF16"),
+    Signal("sample_interval", "run", "Steps between the layers' turns to be sampled."),
+    Signal("snapshot_due", "run", "1 if a snapshot is due after this step, else 0."),
     Signal("snapshot_age", "run", "Steps since the newest trusted snapshot."),
     Signal("fp8_inactive", "run", "1 if FP8 is expected but no layer runs in it, else 0.", per_rank=True,
            blindness="No layer ran in FP8 at the latest step.",

@@ -49,6 +49,7 @@ _NOT_A_LOSS = _set(
 _OUT_OF = re.compile(
     r"(.*(?:step|iter|epoch)\w*) ?/ ?(?:max|total|num)[ _]?(?:step|iter|epoch)\w*", re.IGNORECASE
 )
+_SCALED = re.compile(r"(.+?) ?\((1e-?\d+)\)")  # verl's lr(1e-3) is in thousandths
 _METRIC_KEYS = ("metric", "metric_name", "tag", "key", "variable", "name")
 _NO_MEASURES = (None, "counter", "epoch", "rank")
 VALUE_KEYS = _set("value metric_value")
@@ -62,11 +63,13 @@ _SPELLINGS = {
     "rank": "rank|local rank",
     "loss_scale": "loss scale",
     "grad_norm": "grad norm|gradient norm|gradnorm|total grad norm|grad norm total|gnorm|g norm|norm|gn|"
-    "total norm|grad l2 norm|l2 norm grad|grad 2 0 norm total|grad",
+    "total norm|preclip grad norm|pre clip grad norm|unclipped grad norm|raw grad norm|"
+    "grad norm before clip|grad norm pre clip|grad l2 norm|l2 norm grad|grad 2 0 norm total|grad",
     "lr": "lr|learning rate|learningrate|lrm|lr mult",
     "tokens_per_second": "tokens per second|tokens per sec|tokens per s|tokens sec|tokens s|tokens second|"
     "tok per sec|tok sec|tok s|toks s|token s|tps|wps|tokens per second per gpu|tokens per sec per gpu|"
-    "tokens s gpu|tokens sec gpu|device tokens per second|device tokens per sec|device tps|tgs",
+    "tokens s gpu|tokens s device|tokens per second per device|"
+    "tokens sec gpu|device tokens per second|device tokens per sec|device tps|tgs",
     "mfu": "mfu|device mfu",
     "step_seconds": "step|step time|step timing|iter time|iteration time|time per iteration|time per step|"
     "elapsed time per iteration|time end to end|dt",
@@ -113,7 +116,7 @@ def _measure(parts: list[str]) -> Role | None:
         return Role("memory_bytes", _ORDER["memory_bytes"][bare], _BYTES[unit])
     if bare in _ORDER["step_seconds"] and (unit in _SECONDS or (not unit and "tim" in bare)):
         return Role("step_seconds", _ORDER["step_seconds"][bare], _SECONDS.get(unit, 1.0))
-    if unit == "ms" and bare in ("", "time"):
+    if (unit, bare) in (("ms", ""), ("ms", "time"), ("seconds", "")):
         return Role("step_seconds", len(_ORDER["step_seconds"]), _SECONDS[unit])
     if bare in _ORDER["mfu"]:
         return Role("mfu", _ORDER["mfu"][bare], 0.01 if unit == "%" else 1.0)
@@ -124,6 +127,8 @@ def _measure(parts: list[str]) -> Role | None:
 
 
 def _metric(name: str) -> Role | None:
+    if (scaled := _SCALED.fullmatch(name)) and (role := _metric(scaled[1])):
+        return role._replace(scale=role.scale * float(scaled[2]))
     parts = words(out_of[1] if (out_of := _OUT_OF.fullmatch(name)) else name)  # step/max_steps
     if "loss" in parts and (role := _loss(parts)):
         return role

@@ -14,6 +14,7 @@ from fp8guard.logs.rows import Form, Shape
 
 NUMBER = re.compile(
     r"(?=[-+.\dnNiI])(?<![\w.])"
+    r"(?!(?<=\w\()1e-\d+\):)(?!(?<=\w\(1e-)\d+\):)"  # the unit in `lr(1e-3):` belongs to the label
     r"([-+]?(?:(?:\d+(?:,\d+)*(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?)\b))"
 )
 _LONGEST_LABEL = 120
@@ -24,7 +25,7 @@ _CODE = re.compile(
 _SEPARATOR = re.compile(
     r"""(["']?\s*(?:[:=\uff1a]|->|\s-\s)?[\s"'\[#]*(?:(?:tensor|np\.float\d+|Array)\(\[?)?)$"""
 )
-_LABEL = re.compile(r"(?:[\w/.%@-]+ )*[\w/.%@-]+(?: ?\([\w/% ]+\))?$")
+_LABEL = re.compile(r"(?:[\w/.%@-]+ )*[\w/.%@-]+(?: ?\([\w/% -]+\))?$")
 _NOISE = re.compile(r"^(?:.*(?:\b(?:info|debug|warning)| -) |(?:ms|s|sec|-) )", re.IGNORECASE)
 _UNIT = re.compile(r" ?(%|[A-Za-z]+\b)(?![:=/])")
 _TRAILING_LABEL = re.compile(r" ?([A-Za-z%][\w/% ]*?) *(?:[|,;)]|$)")

@@ -63,6 +63,8 @@ class Options:
     """Steps between snapshots. Default: as often as 0.5% of wall time allows. 0 turns them off."""
     sample_every: _Count | None = None
     """Steps between the layers' turns to be sampled. Default: as often as 0.25% of wall time allows."""
+    pace_from: _Path | None = None
+    """An earlier run's directory. Sample and take snapshots when it did, and not by the clock."""
     checkpoint_every: _Whole | None = None
     """Steps between checkpoints on disk."""
     keep_checkpoints: _Count = 3

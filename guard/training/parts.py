@@ -71,6 +71,7 @@ from fp8guard.training.optim.unjudged import UnjudgedUpdates
 from fp8guard.training.optim.update import Update
 from fp8guard.training.options import Options, as_module, listed
 from fp8guard.training.progress import Progress
+from fp8guard.training.recorded_pace import RecordedPace
 from fp8guard.training.recording.figures import Figures
 from fp8guard.training.recording.listener import EventListener
 from fp8guard.training.recording.run_directory import lasting_cuts, open_recorder
@@ -107,6 +108,7 @@ class Parts:
         self.console = Console(is_rank0=self.ranks.is_rank0)
         with self.ranks.together("attach"):
             self._hook_into(as_module(model), optimizer)
+        self.pace = RecordedPace(options.pace_from, self.ranks)
         self._open_run_directory()
         self._keep_state()
         self._measure()
@@ -171,7 +173,9 @@ class Parts:
         self.store = store = CheckpointStore(
             self.run_dir, options.keep_checkpoints, self.state, ranks, events
         )
-        lasting = LastingCuts(lasting_cuts(self.run_dir, ranks), lambda: store.lineage)
+        lasting = LastingCuts(
+            lasting_cuts(self.run_dir, ranks), lambda: store.lineage, self.optimization.learning_rate
+        )
         self.rate = LearningRate(self.optimization, lasting, self.mode)
         self._undo.callback(self.rate.restore)
         self.guard_state = GuardState(
@@ -179,7 +183,7 @@ class Parts:
         )
         self.memory = MemoryPlan(options, self.topology, events)
         self.snapshots = Snapshots(
-            self.state, self.guard_state.save, self.memory, self.trust, options.snapshot_every
+            self.state, self.guard_state.save, self.memory, self.trust, options.snapshot_every, self.pace
         )
         self.checkpoints = CheckpointManager(
             options,
@@ -215,7 +219,7 @@ class Parts:
             self.console.warn,
         )
         self.interval, place = (
-            SamplingInterval(options.sample_every),
+            SamplingInterval(options.sample_every, self.pace),
             0.0 if replicas is None else replicas.place,
         )
         self.sampling = Sampling(
@@ -248,7 +252,9 @@ class Parts:
         )
         self.trials = Trials(self.mode, self.snapshots, self.store, self.swap, self.level, diagnosis, events)
         self.restore_check = RestoreCheck(self.level, events)
-        derived = DerivedSignals(options, self.fallbacks, self.rate, self.snapshots, self.divergences)
+        derived = DerivedSignals(
+            options, self.fallbacks, self.rate, self.snapshots, self.divergences, self.interval
+        )
         self.judge = Judge(
             engine,
             self.consensus,
@@ -277,9 +283,15 @@ class Parts:
         )
         self.bad_batches = BadBatches(self.cursor)
         self.targets = RollbackTargets(self.snapshots, self.checkpoints, self.engine, ranks)
-        self.lower_rate = LowerRate(self.rate, progress, self.run_dir, events)
         heads = Heads(self.layer_checks, self.optimization, self.state, ranks)
         self.clip = ClipAttention(heads, self.level, self.mode, progress, events)
+        self.lower_rate = LowerRate(
+            self.rate,
+            lambda: (self.clip.since, (self.fallbacks.last_switch or [None])[0]),
+            progress,
+            self.run_dir,
+            events,
+        )
         actions = dict.fromkeys(ACTIONS, Action()) | {
             "alert": Alert(progress),
             "rescale": rescale,
@@ -401,7 +413,7 @@ class Parts:
             [
                 *(self.swap, self.update, unjudged, self.collector, self.consensus, self.judge, blindness),
                 *(self.restore_check, self.level, self.divergences, self.bad_batches, self.cursor),
-                *(self.recipes, self.bf16, self.clip, self.sampling, self.randomness),
+                *(self.recipes, self.bf16, self.clip, self.lower_rate, self.sampling, self.randomness),
                 *(restore_points, self.trials, self.lifecycle),
             ]
         )

@@ -62,7 +62,22 @@ tests:
   - name: a noisy climb under a rising rate is tried
     only: [loss-climb]
     input: {loss: (1.5 2.3 1.9 2.1 1.7)x10 (2.7 3.5 3.1 3.3 2.9)x3, lr: 1e-3+1e-3x65}
-    expect: {step: 55, rule: loss-climb, action: rollback}
+    expect: {step: 58, rule: loss-climb, action: rollback}
+
+  - name: a re-warm to a rate that the guard has never seen may raise it too
+    only: [loss-shift, loss-climb, lr-jump, cause-weights]
+    input: {loss: (2.48 2.52 2.5)x14 2.5+0.04x20 3.3x40, lr: 1e-5+1e-5x102, trusted_lr: 1e-5x102}
+    expect: []
+
+  - name: a loss that turns upward under a tenfold gradient is tried, though it is below its early level
+    only: [loss-turned]
+    input: {loss: 9-0.3x12 7x3, grad_norm: 1x12 12x3}
+    expect: {step: 13, rule: loss-turned, action: rollback}
+
+  - name: a tenfold gradient alone is not
+    only: [loss-turned]
+    input: {loss: 9-0.3x15, grad_norm: 1x12 12x3}
+    expect: []
 
   - name: a slow rise alerts once
     input: {loss: 2x100 2+0.001x600}

@@ -9,7 +9,7 @@ extends: numerics
 
 let:
   spike_share: 0.15 # of the level
-  spike_sigmas: 10
+  spike_sigmas: 15 # hard batches of healthy runs reach 8
   rise_share: 0.1
   rise_sigmas: 2.5
   least_rise: 0.05 # a loss near zero moves by multiples of itself
@@ -20,56 +20,40 @@ let:
   loss_size: abs(loss_level)
   loss_excess: loss - loss_level
   loss_noise: noise(loss, 64)
-  # A median and a MAD collapse on a loss that is skewed or mostly zero, so unusual means beyond the run's own
-  # tail. A lasting rise is held against the tail from before it began.
-  loss_shoulder: quantile(loss_excess, 256, 0.9, 3)
+  # The noise says little about a loss that is skewed or mostly zero, so unusual also means beyond the run's own
+  # tail. It is the tail of 16 steps ago, from before the rise that is being judged.
   loss_tail: quantile(loss_excess, 256, 0.98, 3)
-  earlier_loss_tail: fallback(previous(loss_tail, 8), 0)
+  earlier_loss_tail: fallback(previous(loss_tail, 16), 0)
+  loss_is_steady: quantile(loss_excess, 256, 0.9, 3) < 0.1 * loss_size
 
+  # Until the noise is known, only a fourfold loss is a spike.
+  noise_bar: fallback(spike_sigmas * loss_noise, greater(3 * loss_size, 20 * least_rise))
   spike_bar: greater(spike_share * loss_size, least_rise)
-  rise_bar: greater(greater(rise_share * loss_size, least_rise), rise_sigmas * loss_noise)
-  loss_is_raised: loss_excess > least_rise and loss_excess > rise_bar and loss_excess > earlier_loss_tail / 2
+  rise_bar: greater(greater(rise_share * loss_size, least_rise), greater(rise_sigmas * loss_noise, earlier_loss_tail / 2))
 
-  # In a steady run, nine steps in ten are within 10% of the level. Hard batches come alone, so there a
-  # second step in a row halves the bar. Until the noise is known, only a fourfold loss counts.
-  loss_is_steady: loss_shoulder < 0.1 * loss_size
-  steady_spike_bar: fallback(greater(spike_sigmas * loss_noise, 4 * loss_shoulder), 3 * loss_size)
-  surge_bar: greater(greater(spike_sigmas / 2 * noise(loss, 64, 32), 3 * loss_shoulder), spike_bar)
-  loss_surges: loss_excess > surge_bar and previous(loss_excess, 1) > surge_bar
-  beyond_the_tail: loss_excess > greater(2 * loss_tail, 1.5 * spike_sigmas * loss_noise)
-
-  # A restart or a cycle of the schedule raises the loss by design, at a rate that the run has borne before.
-  rate_growth: fallback(lr / min(lr, 32, 1), 1)
-  rate_over_trusted: fallback(lr / trusted_lr, inf)
-  rate_is_new: rate_over_trusted > 1
-  rate_has_returned: rate_growth > 1.2 and not rate_is_new
+  # A warm-up, a re-warm or a restart of the schedule raises the loss by design, and older weights then do better.
+  rate_is_rising: fallback(lr / min(lr, 32, 1), 1) > 1.05
 
   recent_best_loss: min(loss_level, 32, 32)
-  loss_climb: median(loss, 8) - recent_best_loss
-  climb_bar: 0.2 * recent_best_loss
   long_loss_level: median(loss, 64, 64)
   best_loss_level: min(long_loss_level, 2000, 1)
-  slow_loss_rise: median(loss, 32, 32) - best_loss_level
 
 rules:
-  # With `replay` every spike is diagnosed, and the rules on `cause` act on what that finds.
+  # Hard batches come alone, so a second step in a row lowers the bar. A run that is seldom steady, as with
+  # batches sorted by length, must go beyond its tail too. With `replay` every spike is diagnosed, and the rules
+  # on `cause` act on what that finds.
   - name: loss-spike
     when: >-
       loss_excess > spike_bar
-      and (beyond_the_tail or ((loss_excess > steady_spike_bar or loss_surges) and loss_is_steady))
+      and (loss_excess > noise_bar or lesser(loss_excess, previous(loss_excess, 1)) > noise_bar / 3)
+      and (loss_is_steady or loss_excess > 2 * loss_tail)
     baseline: all
     action: alert
     alert: {every: 300}
 
-  # `loss-spike` covers this one. The `strict` pack turns it on.
-  - name: loss-surge
-    when: loss_surges
-    action: skip
-    enabled: false
-
   # Updates land while a rise is young, because the snapshot can undo them.
   - name: loss-shift
-    when: loss_is_raised and not rate_has_returned
+    when: loss_excess > rise_bar and not rate_is_rising
     for: 6
     baseline: all
     action: rollback
@@ -79,7 +63,7 @@ rules:
   # A doubled loss is tried sooner, and from the first step, before the noise is known.
   - name: loss-diverged
     when: >-
-      loss_excess > greater(loss_size, 0.5)
+      loss_excess > greater(loss_size, 10 * least_rise)
       and loss_excess > greater(8 * fallback(loss_noise, 0), earlier_loss_tail)
     for: 3
     action: rollback
@@ -87,24 +71,31 @@ rules:
     cooldown: 4
 
   # A noisy run that diverges over twenty steps drags its level along, and has no one step that stands out.
-  # Under a rate that is not rising the loss must grow by half, since some objectives climb by themselves.
   - name: loss-climb
     when: >-
-      loss_climb > greater(climb_bar, least_rise)
-      and loss_climb > greater(rise_sigmas * loss_noise, fallback(previous(loss_tail, 16), 0))
-      and (rate_growth > 1.05 or loss_climb > 2.5 * climb_bar)
-      and recent_best_loss > 0 and not rate_has_returned
+      median(loss, 8) - recent_best_loss > greater(recent_best_loss / 2, greater(rise_bar, earlier_loss_tail))
+      and recent_best_loss > 0
     for: 2
     baseline: all
     action: rollback
     rollback: {trial: true, min_steps_back: 16} # the newest snapshot may be from within the climb
     cooldown: 16
 
+  # Early in a run, or in a log with few points, the level lags far behind a falling loss.
+  - name: loss-turned
+    when: >-
+      grad_norm >= 10 * median(grad_norm, 64, 4)
+      and loss - min(loss, 16, 4) > greater(greater(rise_share * loss_size, least_rise), earlier_loss_tail)
+    for: 2
+    action: rollback
+    rollback: {trial: true}
+    cooldown: 16
+
   # Too slow for any snapshot to be from before it. Low precision often fails this way.
   - name: loss-rising
     when: >-
-      slow_loss_rise > greater(0.05 * abs(best_loss_level), least_rise)
-      and slow_loss_rise > greater(rise_sigmas * loss_noise, loss_shoulder)
+      median(loss, 32, 32) - best_loss_level
+      > greater(greater(0.05 * abs(best_loss_level), least_rise), greater(rise_sigmas * loss_noise, earlier_loss_tail / 2))
     for: 8
     baseline: all
     action: alert
@@ -112,7 +103,7 @@ rules:
 
   # A rollback alone would meet the same rate again, so the old rate becomes a ceiling for a while.
   - name: lr-jump
-    when: lr > 4 * median(lr, 64) and rate_is_new and loss_excess > rise_bar
+    when: lr > 4 * median(lr, 64) and lr > fallback(trusted_lr, 0) and loss_excess > rise_bar
     for: 2
     action: [rollback, lr]
     rollback: {trial: true}
@@ -127,7 +118,7 @@ rules:
 
   # With `replay`. A wide gap is proof at once. A narrow one must show on three batches.
   - name: cause-weights
-    when: cause == "weights" and (nonfinite or not rate_has_returned)
+    when: cause == "weights" and (nonfinite or not rate_is_rising)
     action: rollback
     rollback: {trial: true}
 

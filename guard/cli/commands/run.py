@@ -73,9 +73,13 @@ def run(args: argparse.Namespace) -> int:
             "A launcher goes first, as in: torchrun ... -m fp8guard run SCRIPT"
         )
     options = {name: value for name in _flags() if (value := getattr(args, name)) is not None}
-    for name in options.keys() & {"rules", "run_dir"}:  # the script may change its working directory
+    for name in options.keys() & {
+        "rules",
+        "run_dir",
+        "pace_from",
+    }:  # the script may change its working directory
         path = os.path.expanduser(options[name])
-        if name == "run_dir" or os.path.isfile(path):
+        if name != "rules" or os.path.isfile(path):
             options[name] = os.path.abspath(path)
     process.become(
         ["-m", *script] if args.as_module else script, settings.checked(options), replay=args.replay

@@ -70,6 +70,11 @@ class ClipAttention(Action, Callback):
         return message
 
     @property
+    def since(self) -> int | None:
+        """The step at which the clip began, if it is on."""
+        return self._status.since if self._status.on else None
+
+    @property
     def _active(self) -> bool:
         return self._status.on and (self._mode.enforcing or self._status.while_observing)
 

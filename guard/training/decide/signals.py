@@ -4,6 +4,8 @@ import math
 
 from fp8guard.training.consensus.reduce import Evidence, SharedMetrics
 from fp8guard.training.decide.divergences import Divergences
+from fp8guard.training.flags import Flag
+from fp8guard.training.measure.sampling_interval import SamplingInterval
 from fp8guard.training.optim.learning_rate import LearningRate
 from fp8guard.training.options import Options
 from fp8guard.training.state.fallbacks import LayerPrecisions
@@ -18,9 +20,10 @@ class DerivedSignals:
         rate: LearningRate,
         snapshots: Snapshots,
         divergences: Divergences,
+        sampling: SamplingInterval,
     ) -> None:
         self._options, self._fallbacks, self._rate = options, fallbacks, rate
-        self._snapshots, self._divergences = snapshots, divergences
+        self._snapshots, self._divergences, self._sampling = snapshots, divergences, sampling
 
     def of(self, step: int, shared: SharedMetrics) -> dict[str, float]:
         options, run = self._options, shared.run
@@ -29,6 +32,8 @@ class DerivedSignals:
             found["bf16_age"] = step - switch[0]
         found["lr_factor"] = self._rate.factor(step, run.get("lr", 0.0))
         found["empty_batch"] = float(bool(run["nonfinite"]) and _is_empty(shared))
+        found["sample_interval"] = self._sampling.steps
+        found["snapshot_due"] = float(shared.votes.all(Flag.SNAPSHOT_DUE))
         found |= self._divergences.signals()
         if run.get("step_seconds") and "tokens" in run:
             found["tokens_per_second"] = speed = run["tokens"] / run["step_seconds"]

@@ -4,6 +4,7 @@ from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.rules.catalog import CHECK_SIGNALS
 from fp8guard.rules.engine import Engine
 from fp8guard.training.callbacks import Callback, Step
+from fp8guard.training.flags import Flags
 from fp8guard.training.measure.checks.layer_checks import LayerChecks
 from fp8guard.training.measure.fp8_signals import Fp8Checks
 from fp8guard.training.measure.sampling_interval import SamplingInterval
@@ -33,13 +34,16 @@ class Sampling(Callback):
         self._searched = False  # since the last healthy step
         fp8.begin_at(start)
 
+    def flags(self) -> Flags:
+        return self._pace.flags()
+
     def on_step_end(self, step: Step) -> None:
         numerics, healthy = step.numerics, step.healthy
         # With no amax on every step, nothing points at the culprit: look everywhere, once.
         search = not healthy and not self._searched and "scale" not in numerics.signals
         self._searched = not healthy
         coming = self._progress.position.step
-        turn = self._pace.is_turn(coming)
+        turn = self._pace.is_turn(coming, step.votes)
         self._fp8.plan(
             self._engine.watched().tolist(),
             self._fallbacks.due(coming),  # measured for new scales

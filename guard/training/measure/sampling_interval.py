@@ -7,6 +7,8 @@ import time
 from typing import Any
 
 from fp8guard.hooks.stopwatch import SAMPLING
+from fp8guard.training.flags import Flag, Flags, Votes
+from fp8guard.training.recorded_pace import RecordedPace
 
 TIME_SHARE = 0.0025
 _TURNS_KEPT = 5
@@ -21,18 +23,26 @@ def _longest_interval(age: int) -> int:
 
 
 class SamplingInterval:
-    """The interval is a power of two, so that ranks whose clocks disagree still pay on the same steps."""
+    """Each rank's clock asks for a power of two, and all take the longest, so they pay on the same steps."""
 
-    def __init__(self, every: int | None) -> None:
-        self._every = every
+    def __init__(self, every: int | None, recorded: RecordedPace) -> None:
+        self._every, self._recorded = every, recorded
+        self.steps = every or 1
         self.turns = 0
         self._wanted = 1
         self._measured: collections.deque[float] = collections.deque(maxlen=_TURNS_KEPT)
         self._last: tuple[int, float, float] | None = None  # the last turn's step, clock and stopwatch
 
-    def is_turn(self, step: int) -> bool:
-        """Call once before each step."""
-        if step % (self._every or min(self._wanted, _longest_interval(step))):
+    def flags(self) -> Flags:
+        return {Flag.SAMPLE_LESS: self._wanted > self.steps, Flag.SAMPLE_MORE: self._wanted < self.steps}
+
+    def is_turn(self, step: int, votes: Votes) -> bool:
+        """Call once before each step, with the votes of the last."""
+        agreed = self.steps * 2 if votes.any(Flag.SAMPLE_LESS) else self.steps >> votes.all(Flag.SAMPLE_MORE)
+        self.steps = (
+            self._every or self._recorded.sample_interval(step) or min(agreed, _longest_interval(step))
+        )
+        if step % self.steps:
             return False
         self.turns += 1
         self._measure(step)
@@ -50,10 +60,11 @@ class SamplingInterval:
             self._wanted = 1 << math.ceil(math.log2(max(statistics.median_low(self._measured), 1)))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"turns": self.turns, "wanted": self._wanted}
+        return {"turns": self.turns, "wanted": self.steps}
 
     def load_state_dict(self, state: Any) -> None:
         self._last = None
         if state is not None:
             self.turns, self._wanted = state["turns"], state["wanted"]
+            self.steps = self._every or self._wanted
             self._measured = collections.deque([self._wanted] * _TURNS_KEPT, _TURNS_KEPT)

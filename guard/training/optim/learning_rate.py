@@ -19,6 +19,7 @@ class Cut:
     # Of a cut for good: the schedule's highest rate since. The ceiling takes its place, and a decay from it
     # is followed in proportion, so that the run still anneals.
     peak: float = 0.0
+    rolled_back_to: int | None = None  # the step, if a divergence led to the cut
 
     def multiplier(self, step: int, rate: float) -> float:
         low = self.factor
@@ -42,8 +43,12 @@ class LastingCuts:
     journal's word counts before a checkpoint's.
     """
 
-    def __init__(self, journal: Iterable[Mapping[str, Any]], lineage: Callable[[], str]) -> None:
-        self._lineage, self._last_rate = lineage, 0.0
+    def __init__(
+        self, journal: Iterable[Mapping[str, Any]], lineage: Callable[[], str], coming_rate: Callable[[], Any]
+    ) -> None:
+        self._lineage, self._coming_rate = lineage, coming_rate
+        self._last_rate = self._before_burst = 0.0
+        self._saved_rate: float | None = None  # what the schedule was about to give when the state was saved
         self._cuts = {line["lineage"]: _from_data(line["lasting_cut"]) for line in journal}
 
     @property
@@ -54,28 +59,41 @@ class LastingCuts:
         """A rule that keeps firing must not compound its factor, so the stricter of each limit counts."""
         old = self.current or cut
         ceilings = [each.ceiling for each in (old, cut) if each.ceiling is not None]
-        return Cut(cut.start, min(old.factor, cut.factor), min(ceilings, default=None), None, 0)
+        rolled_back_to = None if old.rolled_back_to is None else cut.rolled_back_to  # other cuts never lift
+        factor, ceiling = min(old.factor, cut.factor), min(ceilings, default=None)
+        return Cut(cut.start, factor, ceiling, None, 0, rolled_back_to=rolled_back_to)
 
     def set(self, cut: Cut | None) -> None:
         self._cuts[self._lineage()] = cut
 
     def follow(self, rate: float) -> None:
-        """Note the schedule's rate. If it has just halved, the peak was a burst or an earlier stage."""
-        if (cut := self.current) is not None and (rate > cut.peak or rate < self._last_rate / 2):
-            self.set(replace(cut, peak=rate))
-        self._last_rate = rate
+        """Note the schedule's rate. A fall is a decay, unless it ends a burst or the user has made it."""
+        last, saved, self._last_rate, self._saved_rate = self._last_rate, self._saved_rate, rate, None
+        burst_is_over = rate < last / 2 and self._before_burst / 2 < rate < 2 * self._before_burst
+        if rate > 2 * last or burst_is_over:
+            self._before_burst = 0.0 if burst_is_over else last
+        if (cut := self.current) is None:
+            return
+        if saved is not None and 0 < rate < 0.99 * saved:  # the schedule now has some of the cut in it
+            cut = replace(cut, peak=cut.peak * rate / saved, factor=min(cut.factor * saved / rate, 1.0))
+        self.set(replace(cut, peak=rate) if rate > cut.peak or burst_is_over else cut)
 
     def journal_fields(self, cut: Cut | None) -> dict[str, Any]:
         return {"lineage": self._lineage(), "lasting_cut": _to_data(cut) or {}}
 
     def state_dict(self) -> dict[str, Any] | None:
-        return _to_data(self.current)
+        if self.current is None:
+            return None
+        rates = self._last_rate, self._before_burst, float(self._coming_rate() or 0.0)
+        return {**asdict(self.current), "rates": rates}
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
-        saved = _from_data(state)
+        fields = dict(state or {})
+        rates, saved = fields.pop("rates", (0.0, 0.0, None)), _from_data(fields)
         known = self._cuts.setdefault(self._lineage(), saved)
         if known is not None and saved is not None and known.start == saved.start:
             self.set(saved)  # the same cut, and the checkpoint knows its peak
+            self._last_rate, self._before_burst, self._saved_rate = rates
 
 
 def _to_data(cut: Cut | None) -> dict[str, Any] | None:

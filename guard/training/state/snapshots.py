@@ -12,6 +12,7 @@ import torch
 
 from fp8guard.hooks.transfer import Transfer
 from fp8guard.training.progress import Position
+from fp8guard.training.recorded_pace import RecordedPace
 from fp8guard.training.state.corruption import Bounds, Corruption, CorruptionCheck
 from fp8guard.training.state.memory import MemoryPlan
 from fp8guard.training.state.training_state import Snapshot, TrainingState
@@ -33,9 +34,10 @@ class Snapshots:
         memory: MemoryPlan,
         trust: Trust,
         every: int | None,
+        recorded: RecordedPace,
     ) -> None:
         self._state, self._guard_state = state, guard_state
-        self._memory, self._trust, self._every = memory, trust, every
+        self._memory, self._trust, self._every, self._recorded = memory, trust, every, recorded
         self.trusted: list[Snapshot] = []  # oldest first
         self.by_hand: Snapshot | None = None
         self._check = CorruptionCheck()
@@ -58,6 +60,8 @@ class Snapshots:
         if self._last_step < 0 or self._is_young(step + 1) or self._last_step < self._extra_step <= step:
             return True
         if self._every is None:
+            if (due := self._recorded.snapshot_due(step)) is not None:
+                return due
             since = time.monotonic() - self._last_time
             return since >= self._seconds_apart and (
                 since >= _LEAST_SECONDS or step + 1 - self._last_step >= _LEAST_STEPS

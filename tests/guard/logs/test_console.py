@@ -146,6 +146,13 @@ STYLES = {
         "{{'step': {step}, 'value': 9.{index}, 'name': 'val_loss'}}",
         {"lr": 1e-3},
     ),
+    "verl": ("step:{step} - train/loss:{loss} - train/lr(1e-3):0.020", None, {"lr": 2e-5}),
+    "maxtext with speeds": (
+        "I0101 10:00:00.000000 1 logger.py:181] completed step: {step}, seconds: 0.500, TFLOP/s/device: 20.0,"
+        " Tokens/s/device: 8000.000, total_weights: 30000, loss: {loss}, preclip_grad_norm: 3",
+        None,
+        {"step_seconds": 0.5, "tokens_per_second": 8000, "grad_norm": 3},
+    ),
     "json among text": ('warning 1\n{{"step": {step}, "train": {{"loss": {loss}}}}}', None, {}),
 }  # fmt: skip
 

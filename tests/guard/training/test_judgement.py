@@ -12,7 +12,7 @@ from benchmarks.healthy import train_guarded
 from fp8guard.rules import load_rules
 from fp8guard.trainers.micro_batches import MicroBatches
 from tests.support.classifier import Classifier, lines
-from tests.support.toys import Toy, differing, interventions
+from tests.support.toys import Toy, autocast, differing, interventions
 
 either_way = pytest.mark.parametrize("replay", [False, True])
 
@@ -154,6 +154,11 @@ def test_a_micro_batch_with_no_tokens_carries_no_weight(trained, summed):
     assert guard.step().actions == ()
 
 
+def in_fp8(model, x):
+    with autocast():
+        return model(x)
+
+
 def warming_up(**options):
     job = Classifier(**options)
     job.schedule = lambda step: min(1e-4 * (step + 1), 0.02) * min(1, 2 - step / 400)
@@ -217,6 +222,78 @@ def test_the_cut_outlasts_a_restart_and_so_does_its_undoing(trained, run_dir, ct
         assert job.rates[job.step - 1] == 0.02
         guard.close()
         assert restarted(state)[2] == 1
+
+
+CUT_AT_5 = "rules: [{name: cut, when: step == 5, action: lr, lr: {ceiling: lr / 3, steps: never}}]"
+
+
+@pytest.mark.parametrize("restart_at", [None, 15, 21, 32, 36])
+def test_the_cut_follows_step_decays_but_not_a_burst_and_a_restart_changes_nothing(trained, restart_at):
+    def start(steps, first=0, state=None):
+        job = Classifier()
+        job.step, job.schedule = (
+            first,
+            lambda step: 9e-3 * 0.316 ** (step // 20) * (100 if 30 <= step < 35 else 1),
+        )
+        job, guard = trained(0, job=job, rules=CUT_AT_5)
+        state and guard.load_state_dict(state)
+        job.train(guard, steps - first)
+        return job, guard
+
+    job, guard = start(restart_at or 30)
+    rates, state = job.rates, guard.state_dict()
+    if restart_at:
+        guard.close()
+        job, guard = start(50, restart_at, state)
+    else:
+        job.train(guard, 20)
+    rates |= job.rates
+    assert [rates[step] for step in (10, 25, 32)] == pytest.approx([3e-3, 3e-3 * 0.316, 3e-3])
+    assert rates[37] == pytest.approx(9e-3 * 0.316) and rates[45] == pytest.approx(rates[37] * 0.316)
+
+
+@pytest.mark.parametrize("cut", ["ceiling: lr / 3", "factor: 0.33333333"])
+@pytest.mark.parametrize("lowered, applied", [(3e-3, 3e-3), (6e-3, 3e-3), (1e-3, 1e-3), (9e-3, 3e-3)])
+def test_a_schedule_that_the_user_has_lowered_is_not_cut_again(trained, cut, lowered, applied):
+    rules = CUT_AT_5.replace("ceiling: lr / 3", cut)
+    job, guard = trained(10, job=Classifier(lr=9e-3), rules=rules)
+    state = guard.state_dict()
+    guard.close()
+    job, guard = trained(0, job=Classifier(lr=lowered), rules=rules)
+    guard.load_state_dict(state)
+    job.train(guard, 3)
+    assert job.rates[2] == pytest.approx(applied)
+
+
+@pytest.mark.te
+@pytest.mark.parametrize("remedy_at, lifted", [(10, False), (170, True)])
+def test_the_rate_rises_again_after_a_remedy_that_the_diverging_steps_lacked(
+    trained, run_dir, remedy_at, lifted
+):
+    import transformer_engine.pytorch as te
+
+    job = Classifier()
+    job.model[0] = te.Linear(16, 32)
+    job.optimizer.param_groups[0]["params"] = list(job.model.parameters())
+    job.forward = lambda x: in_fp8(job.model, x)
+    job.schedule = lambda step: 1e-2 * min((step + 1) / 200, 1)
+    remedy = f"{{name: cure, when: step == {remedy_at} and amax > 0, action: bf16, bf16: {{steps: 5000}}}}"
+    job, guard = trained(150, job=job, rules=f"extends: default\nrules: [{remedy}]")
+    job.ruin()
+    job.train(guard, 450)
+    assert job.rates[360] < 3e-3 and (job.rates[599] == 1e-2) == lifted
+    assert (4e-3 < job.rates[470] < 8e-3) == lifted
+
+
+@either_way
+def test_a_re_warm_under_a_new_guard_is_left_alone(trained, run_dir, replay):
+    job, guard = trained(300, run_dir=run_dir / "first stage")
+    guard.close()
+    job.schedule = lambda step: 0.1 * min((step - 299) / 60, 1)
+    job, guard = trained(0, job=job)
+    losses = [each.signals["loss"] for each in job.train(guard, 150, replay)]
+    assert np.median(losses[50:90]) > 1.15 * np.median(losses[:16])
+    assert not lines(run_dir, action="rollback") and not lines(run_dir, action="lr")
 
 
 def test_a_threshold_of_the_default_pack_changes_in_one_place(trained, run_dir):

@@ -15,7 +15,14 @@ from tests.support.toys import interventions
 
 VALUES = (0.0, 1.0, -2.0, 3.0, 8.0, math.nan, math.inf, -math.inf)
 LOGGED = ("reward", "val_loss", "lr", "mfu", "adam_rms", "gpu_temperature", "memory_bytes")
-CLOCKED = {"step_seconds", "guard_seconds", "tokens_per_second", "snapshot_age"}
+CLOCKED = {
+    "step_seconds",
+    "guard_seconds",
+    "tokens_per_second",
+    "snapshot_age",
+    "snapshot_due",
+    "sample_interval",
+}
 TESTS = (
     "{} > 1",
     "{} <= 1",

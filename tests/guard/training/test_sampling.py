@@ -13,9 +13,11 @@ from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.protocol import KINDS
 from fp8guard.hooks.stopwatch import SAMPLING
 from fp8guard.record import Recorder
+from fp8guard.training.flags import Votes
 from fp8guard.training.measure import sampling_interval as pace
 from fp8guard.training.measure.checks.matrices import Matrix
 from fp8guard.training.measure.checks.schedule import Schedule
+from fp8guard.training.recorded_pace import RecordedPace
 from fp8guard.training.state import snapshots
 from tests.support.processes import run_ranks
 from tests.support.readings import Seen
@@ -138,10 +140,10 @@ def test_replicas_look_at_different_layers_and_all_act_on_what_one_finds(tmp_pat
 def turns_of(monkeypatch, steps, step_seconds, sampling_seconds, every=None):
     clock = types.SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
     monkeypatch.setattr(pace, "time", clock)
-    paced, turns = pace.SamplingInterval(every), []
+    paced, turns = pace.SamplingInterval(every, RecordedPace(None, None)), []
     for step in range(1, steps):
         clock.now += step_seconds + 60 * (step % 100 == 0)  # an evaluation
-        if paced.is_turn(step):
+        if paced.is_turn(step, Votes(paced.flags())):
             turns.append(step)
             monkeypatch.setattr(SAMPLING, "seconds", SAMPLING.seconds + sampling_seconds)
     return turns
@@ -191,3 +193,21 @@ def test_cheap_snapshots_are_64_steps_or_30_seconds_apart(attach, monkeypatch, s
     decisions = toy.guarded(attach(toy, snapshot_every=None, expect_fp8=False), 250)
     taken = sorted({d.step - d.signals["snapshot_age"] for d in decisions if "snapshot_age" in d.signals})
     assert taken[-1] > 128 and set(np.diff([step for step in taken if step >= 128])) == {apart}
+
+
+def test_a_second_run_reuses_the_pace_of_the_first_whatever_its_clock_says(tmp_path, monkeypatch):
+    def paced(name, step_seconds, share, **options):
+        toy = toy_of("current")
+        clock = types.SimpleNamespace(monotonic=lambda: toy.step * step_seconds)
+        monkeypatch.setattr(snapshots, "time", clock)
+        monkeypatch.setattr(pace, "TIME_SHARE", share)
+        monkeypatch.setattr(snapshots, "TIME_SHARE", 1e9)
+        with fp8guard.attach(toy.model, toy.optimizer, run_dir=tmp_path / name, **options) as guard:
+            signals = [each.signals for each in toy.guarded(guard, 60)]
+        return [[each.get(name) for each in signals] for name in ("snapshot_age", "sample_interval")]
+
+    first, other = paced("first", 3, 1e-9), paced("other", 0.1, 1e9)
+    assert first[0] != other[0] and first[1] != other[1]
+    assert paced("second", 0.1, 1e9, pace_from=tmp_path / "first") == first
+    with pytest.raises(fp8guard.GuardError, match="nowhere"):
+        paced("third", 1, 1, pace_from=tmp_path / "nowhere")
