@@ -34,7 +34,7 @@ def _holds(test: Callable[[Any], object], what: str) -> BeforeValidator:
 
 _NUMERIC = _holds(lambda value: not isinstance(value, str | bool), "a number")
 _Path = Annotated[
-    str | InstanceOf[os.PathLike], _holds(lambda value: isinstance(value, str | os.PathLike), "a path")
+    str | InstanceOf[os.PathLike[str]], _holds(lambda value: isinstance(value, str | os.PathLike), "a path")
 ]
 _Positive = Annotated[float, Field(gt=0), _NUMERIC]
 _Whole = Annotated[int, Field(ge=0), _NUMERIC]
@@ -43,9 +43,9 @@ _Count = Annotated[int, Field(ge=1), _NUMERIC]
 
 @pydantic.dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    rules: _Path = None
+    rules: _Path | None = None
     """A YAML file or the name of a pack."""
-    run_dir: _Path = None
+    run_dir: _Path | None = None
     """Where the record, the journal and the checkpoints go. Default: a new folder under `runs/`."""
     name: Annotated[str, Field(pattern=r"\S")] | None = None
     """What every view calls the run. Default: the name of its directory."""
