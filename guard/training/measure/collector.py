@@ -13,6 +13,7 @@ import torch
 
 from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.protocol import Array, Numerics
+from fp8guard.hooks.storage import local
 from fp8guard.hooks.transfer import Transfer
 from fp8guard.training.callbacks import Callback, Restore
 from fp8guard.training.control import Control
@@ -147,7 +148,7 @@ class Collector(Callback):
         # Skipping cures a bad batch but never bad weights, so look at them once trouble has begun.
         if corruption is None and (run["nonfinite"] or self._progress.dropped_in_a_row == 1):
             corruption = self._snapshots.check_live()
-        has_run = first and any(optimizer.state for optimizer in self._optimization.optimizers)
+        has_run = first and any(map(_has_trained, self._optimization.optimizers))
         run = self._control.readings() | self._checks.signals(numerics, optimizer_has_run=has_run) | run
         run |= {"step": self._progress.step, "corrupt_state": float(corruption is not None)}
         numerics.signals = self._layer_checks.widen(numerics.signals) | dict(compared)
@@ -200,3 +201,12 @@ def _add_micro_batches(run: dict[str, float], micro: list[tuple[float, float]]) 
     if weighed and "loss" not in run:
         run["loss"] = sum(loss * weight for loss, weight in weighed) / total
     return (total or 1.0) if "loss" in run else 0.0
+
+
+def _has_trained(optimizer: Any) -> bool:
+    """Looking for a checkpoint, Megatron FSDP makes the moments by a step on gradients of zero."""
+    entries = (entry for entry in optimizer.state.values() if isinstance(entry, dict))
+    squares = [local(entry["exp_avg_sq"]) for entry in entries if "exp_avg_sq" in entry]
+    if not squares or any(type(each) is not torch.Tensor or each.element_size() == 1 for each in squares):
+        return bool(optimizer.state)
+    return any(each.any() for each in squares)
