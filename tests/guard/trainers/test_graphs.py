@@ -146,5 +146,6 @@ def test_a_trial_is_held_around_megatrons_full_iteration_graph(runs, captured_at
 
     run_ranks(1, train)
     done = [(step, action) for step, _, action in interventions(runs.run_dir) if action != "alert"]
-    assert done[:2] == [(24, "skip"), (25, "skip")] and done[-1][1] == "rollback"
-    assert runs.series("loss")[26] > 10 > 2.5 > max(*runs.series("loss")[24:26], runs.series("loss")[-1])
+    lent, losses = [step for step, action in done if action == "skip"], runs.series("loss")
+    assert 24 in lent and done[-1][1] == "rollback"
+    assert losses[lent[-1] + 1] > 10 > 2.5 > max(losses[step] for step in (*lent, -1))

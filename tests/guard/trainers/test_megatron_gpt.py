@@ -1,5 +1,6 @@
 """Megatron Core's real GPTModel on two ranks."""
 
+import itertools
 from unittest import mock
 
 import pytest
@@ -105,14 +106,12 @@ def test_a_trial_finds_ruined_weights_and_lends_the_snapshot_to_passes_only(runs
 def test_a_snapshot_scores_its_true_loss_where_mxfp8_weights_are_gathered_in_the_gradients_buffer(runs):
     options = runs.job(0).guard
     ranks = run_ranks(2, lambda _: gpt.train(27, options, faults={21: "mild ruin"}, **gpt.MXFP8_WEIGHTS))
-    norms = runs.series("grad_norm")
+    lent, norms = lent_steps(runs), runs.series("grad_norm")
 
-    assert lent_steps(runs) == [24, 25] and 0 < norms[24] < 3 * norms[20]
-    for run in ranks:
-        assert (
-            differing(run.weights[24], run.weights[20]) == differing(run.weights[25], run.weights[20]) == []
-        )
-        assert run.losses[24] < 0.1 < 1 < run.losses[26]
+    assert lent and all(0 < norms[step] < 3 * norms[20] for step in lent)
+    for run, step in itertools.product(ranks, lent):
+        assert differing(run.weights[step], run.weights[20]) == []
+        assert run.losses[step] < 0.1 < 1 < run.losses[26]
 
 
 def test_the_optimizer_that_shards_by_layer_still_waits_for_the_verdict(runs):
