@@ -136,6 +136,17 @@ def alternating_sources():
 
 
 @kind
+def returning_source():
+    """Broad text takes turns with a narrow part of it, after which older weights are better on the rest."""
+    text = Language()
+
+    def draw(step):
+        return text.batch(choices=1 if 100 <= step % 160 else 5)
+
+    return Workload(text.model, adam(text.model, 2e-2), draw, goal=0.6, changes=3)
+
+
+@kind
 def staged_curriculum():
     """Four stages, each new to the model and harder than the last."""
     text = Language(sources=4)
@@ -236,6 +247,21 @@ def one_cycle():
 def long_warm_up():
     """The rate starts at 0 and rises for 500 steps."""
     return scheduled(2e-2, lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda n: min(n / 500, 1)))
+
+
+@kind
+def re_warm():
+    """Continued pretraining: an annealed model warms up again, to a rate that its guard has never seen."""
+    text = Language()
+    optimizer = adam(text.model, 3e-2)
+    for step in range(200):
+        optimizer.param_groups[0]["lr"] = 3e-2 * (1 - step / 200)
+        text.batch(256)().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    optimizer = adam(text.model, 8e-2)
+    schedule = lr_scheduler.LambdaLR(optimizer, lambda n: min(n / 50, (STEPS - n) / (STEPS - 50)))
+    return Workload(text.model, optimizer, lambda _: text.batch(256), goal=1.05, scheduler=schedule)
 
 
 # The loss is skewed, noisy or near zero.

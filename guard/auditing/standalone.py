@@ -14,13 +14,14 @@ from fp8guard.errors import GuardError
 from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.training.console import Console
 from fp8guard.training.distributed.comm import Ranks
+from fp8guard.training.distributed.wrappers import without_megatron_wrappers
 from fp8guard.training.optim.refusals import refuse_unguardable
-from fp8guard.training.options import OptionError, Options, as_module
+from fp8guard.training.options import OptionError, Options, as_module, listed
 from fp8guard.training.rerun.runner import RerunFailed, Runner
 
 
 def audit_model(model: Any, compute_loss: Any, budget: Any, process_group: Any) -> Plan:
-    whole = as_module(model)
+    whole = as_module([without_megatron_wrappers(chunk) for chunk in listed(model)])
     several = isinstance(compute_loss, Iterable) and not (
         callable(compute_loss) or torch.is_tensor(compute_loss)
     )

@@ -9,11 +9,8 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state
-from megatron.core.distributed.data_parallel_base import _BaseDataParallel
-from megatron.core.distributed.fsdp.src.megatron_fsdp import MegatronFSDP
 from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.pipeline_parallel import schedules
-from megatron.core.transformer.module import Float16Module
 
 from fp8guard.errors import GuardError
 from fp8guard.hooks import capture
@@ -22,6 +19,7 @@ from fp8guard.trainers._megatron_norm import WholeNorm
 from fp8guard.trainers._megatron_passes import Passes
 from fp8guard.trainers._megatron_weights import QkClipping, master_shards, weight_copies
 from fp8guard.trainers.trainer_guard import TrainerGuard, attach_guard
+from fp8guard.training.distributed.wrappers import without_megatron_wrappers
 from fp8guard.training.options import OptionError, listed
 
 
@@ -100,25 +98,22 @@ def _wrappers(optimizer: Any) -> Iterator[Any]:
         yield optimizer
 
 
-def _bare(module: Any) -> Any:
-    wrapped = isinstance(module, _BaseDataParallel | MegatronFSDP | Float16Module)
-    return _bare(module.module) if wrapped else module
-
-
 def _named_stages(chunks: list[Any]) -> Any:
     """Every pipeline stage numbers its layers from 0, and the guard takes equal names for replicas."""
     rank = parallel_state.get_pipeline_model_parallel_rank()
     size = parallel_state.get_pipeline_model_parallel_world_size()
     if size * len(chunks) <= 1 or not all(isinstance(chunk, torch.nn.Module) for chunk in chunks):
-        return [_bare(chunk) for chunk in chunks]
-    return torch.nn.ModuleDict({f"stage{i * size + rank}": _bare(chunk) for i, chunk in enumerate(chunks)})
+        return [without_megatron_wrappers(chunk) for chunk in chunks]
+    return torch.nn.ModuleDict(
+        {f"stage{i * size + rank}": without_megatron_wrappers(chunk) for i, chunk in enumerate(chunks)}
+    )
 
 
 class _Losses:
     """The schedules call the loss function on the last stage only. The vote takes it to the others."""
 
     def __init__(self, guard: TrainerGuard, chunks: list[Any]) -> None:
-        self._guard, self._models = guard, [_bare(chunk) for chunk in chunks]
+        self._guard, self._models = guard, [without_megatron_wrappers(chunk) for chunk in chunks]
         self._copies = parallel_state.get_tensor_model_parallel_world_size()
         self._captured: list[tuple[Any, ...]] = []
         self._replayed = False
@@ -130,7 +125,9 @@ class _Losses:
         call = self._signature.bind(*args, **kwargs)
         loss_func, given = call.arguments["loss_func"], call.arguments
         training = (
-            torch.is_grad_enabled() and given["model"].training and _bare(given["model"]) in self._models
+            torch.is_grad_enabled()
+            and given["model"].training
+            and without_megatron_wrappers(given["model"]) in self._models
         )
 
         def observed(output: Any) -> Any:

@@ -13,6 +13,13 @@ from torch.nn.parallel import DistributedDataParallel
 from fp8guard.errors import GuardError
 
 
+def without_megatron_wrappers(module: Any) -> Any:
+    """Layers are named without them, by the guard and by the audit alike."""
+    kinds = {kind.__name__ for kind in type(module).__mro__ if kind.__module__.startswith("megatron")}
+    wrapped = kinds & {"_BaseDataParallel", "MegatronFSDP", "Float16Module"}
+    return without_megatron_wrappers(module.module) if wrapped else module
+
+
 class Wrappers:
     def __init__(self, model: torch.nn.Module) -> None:
         modules: list[Any] = list(model.modules())

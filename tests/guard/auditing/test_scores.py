@@ -300,6 +300,16 @@ def test_an_optimizer_in_the_backward_pass_is_refused():
         audit(toy)
 
 
+def test_a_wrapped_megatron_model_has_the_names_that_its_guard_uses():
+    module = pytest.importorskip("megatron.core.transformer.module")
+    toy = toy_of("current")
+    spoil(toy.model.blocks[1].up)
+    wrapped = module.Float16Module.__new__(module.Float16Module)  # its constructor would cast the model
+    torch.nn.Module.__init__(wrapped)
+    wrapped.module = toy.model
+    assert "- blocks.1.up\n" in fp8guard.audit([wrapped], functools.partial(toy.loss, 0), 0.3).rule_file()
+
+
 def test_megatrons_generators_are_rewound(monkeypatch):
     megatron = pytest.importorskip("megatron.core.tensor_parallel.random")
     monkeypatch.setattr(megatron, "_CUDA_RNG_STATE_TRACKER", tracker := megatron.CudaRNGStatesTracker())

@@ -18,7 +18,18 @@ either_way = pytest.mark.parametrize("replay", [False, True])
 
 
 @either_way
-@pytest.mark.parametrize("kind", ["conflicting-labels", "warm-restarts", "rare-mistakes", "dpo", "reinforce"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "conflicting-labels",
+        "returning-source",
+        "re-warm",
+        "warm-restarts",
+        "rare-mistakes",
+        "dpo",
+        "reinforce",
+    ],
+)
 def test_healthy_training_is_left_alone(run_dir, kind, replay):
     assert train_guarded(kind, 0, replay, run_dir, snapshot_every=100).misses() == []
 

@@ -16,6 +16,7 @@ _ONE_BATCH = (
     15.0  # as many spreads or margins on one batch. Two sound models can differ widely on a hard one.
 )
 _SHARE = 1 / 3  # of the rise: the most that the snapshot may have, and the least that must still stand
+_NEAR = 5  # margins: the most that the snapshot may be above the level
 _FAR_OFF = 100  # margins. Such a loss counts as lasting, however far it has come down.
 
 
@@ -54,9 +55,11 @@ class Comparison:
 
     def is_near_level(self, earlier: float, present: float) -> bool:
         """Under other data, older weights can do better too. But not as well as the run has just done."""
-        return math.isfinite(earlier) and not earlier - self.level > max(
-            _SHARE * (present - self.level), self.spread
-        )
+        most = _SHARE * (present - self.level)
+        if math.isfinite(present):
+            # After a turn on narrow data the present weights can be far worse on the rest, and still be sound.
+            most = min(most, _NEAR * self.threshold.margin(self.level))
+        return math.isfinite(earlier) and not earlier - self.level > max(most, self.spread)
 
     def snapshot_wins(self, present: float, earlier: float, batches: float) -> bool:
         """`batches` is how many the gap is worth, which sets its standard error."""
