@@ -66,5 +66,6 @@ rules:
     action: skip
 
   - {name: loss-climb, enabled: false}
+  - {name: loss-turned, enabled: false}
   - {name: loss-rising, enabled: false}
   - {name: rate-too-high, enabled: false}
