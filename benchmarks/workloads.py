@@ -141,7 +141,7 @@ def returning_source():
     text = Language()
 
     def draw(step):
-        return text.batch(choices=1 if 100 <= step % 160 else 5)
+        return text.batch(choices=1 if step % 160 >= 100 else 5)
 
     return Workload(text.model, adam(text.model, 2e-2), draw, goal=0.6, changes=3)
 

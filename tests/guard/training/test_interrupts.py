@@ -212,7 +212,7 @@ def impatient(monkeypatch):
 def test_a_stalled_disk_costs_one_warning_and_saving_catches_up(run_dir, disk, monkeypatch, stalls_at):
     run = Run(run_dir, checkpoint_every=10)
     run.train(stalls_at)
-    run.guard._parts.checkpoints.saver.wait()
+    finish_writing()
     disk.clear()
     with monkeypatch.context() as patch:
         impatient(patch)
@@ -222,9 +222,9 @@ def test_a_stalled_disk_costs_one_warning_and_saving_catches_up(run_dir, disk, m
     (warning,) = lines(run_dir, kind="warning")
     assert "Training goes on" in warning["message"]
     disk.set()
-    run.guard._parts.checkpoints.saver.wait(last=True)
+    finish_writing()
     run.train(20)
-    run.guard._parts.checkpoints.saver.wait()
+    finish_writing()
     steps = [line["checkpoint_step"] for line in lines(run_dir, kind="checkpoint")]
     assert steps == sorted(steps) and steps[-1] > stalls_at + 70 and not run.check()
 

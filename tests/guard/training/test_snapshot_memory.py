@@ -1,5 +1,6 @@
 """Snapshots are whole, and take the memory that was planned."""
 
+import gc
 import types
 from unittest import mock
 
@@ -10,6 +11,7 @@ import transformer_engine.pytorch as te
 import fp8guard
 from fp8guard.training.distributed import host_memory
 from fp8guard.training.state import host_buffers
+from fp8guard.training.state.training_state import Snapshot
 from tests.support import optimizers
 from tests.support.toys import interventions, journal
 
@@ -90,18 +92,21 @@ def test_memory_is_planned_again_after_the_first_update(run_dir, monkeypatch, ma
     monkeypatch.setattr(host_memory, "available", lambda: copies * WEIGHTS / 0.8)
     model = torch.nn.Linear(128, 128, bias=False)
     options = {"snapshot_every": 4, "expect_fp8": False}
+    before = [each for each in gc.get_objects() if type(each) is Snapshot]
     with (
         optimizers.without_a_gpu(),
         fp8guard.attach(model, make(model.parameters()), None, run_dir, **options) as guard,
     ):
-        assert guard._parts.snapshots._memory.slots == planned
         for _ in range(40):
             (loss := model(torch.ones(128)).sum()).backward()
             guard.step(1.0 + 0 * loss)
-        held = {
-            id(each) for each in (*guard._parts.snapshots.trusted, guard._parts.snapshots._candidate) if each
-        }
-    assert len(held) == kept
+        held = [
+            each
+            for each in gc.get_objects()
+            if type(each) is Snapshot and all(each is not old for old in before)
+        ]
+    assert (f"up to {planned} snapshots" in journal(run_dir)[0]["message"]) == bool(planned)
+    assert sum(bool(each.values) for each in held) == kept
     assert [rule for _, rule, _ in interventions(run_dir)] == ["snapshots-do-not-fit"] * (
         0 in (planned, kept)
     )
