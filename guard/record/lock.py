@@ -5,6 +5,7 @@ go by the trainer's heartbeat.
 """
 
 import contextlib
+import errno
 import fcntl
 import os
 import socket
@@ -17,6 +18,8 @@ from fp8guard.record import directory
 from fp8guard.record.jsonfiles import read_json
 from fp8guard.record.summary import printable
 
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
 
 class LockedError(GuardError):
     """Another live process holds the lock."""
@@ -25,11 +28,17 @@ class LockedError(GuardError):
 class Lock:
     def __init__(self, path: Path, patience: float = 0.5) -> None:
         self._path, writers = path, path.parent.stat().st_mode & 0o222
-        self._lock = filelock.FileLock(path, mode=writers | writers << 1, thread_local=False)
+        mode = writers | writers << 1
+        # A soft lock would outlive a killed job, and keep out its restart on another host.
+        self._lock = filelock.FileLock(path, mode=mode, thread_local=False, fallback_to_soft=False)
         try:
             self._lock.acquire(patience)  # `is_locked` holds it for an instant
         except filelock.Timeout:
             raise LockedError(printable(_describe_holder(path))) from None
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            path.touch(mode)  # it keeps nobody out, but `intact` and readers look for it
         self._file = path.stat()
 
     def intact(self) -> bool:

@@ -1,8 +1,10 @@
 """Other users' readers cannot keep a trainer out, and other trainers can."""
 
 import contextlib
+import errno
 import fcntl
 import json
+import shutil
 import time
 
 import pytest
@@ -51,3 +53,18 @@ def test_a_reader_that_cannot_open_the_lock_goes_by_the_heartbeat(tmp_path, monk
     write_json(tmp_path / "state.json", {**state, "status": "running", "heartbeat": time.time() - age})
     monkeypatch.setattr(reader, "is_locked", lambda path: None)
     assert RunReader(tmp_path).alive() == alive
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks_records_and_blocks_no_restart(tmp_path, monkeypatch, code):
+    def refuse(*_):
+        raise OSError(code, "no locks here")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with SyntheticRun(tmp_path / "first") as first:
+        first.advance(3)
+        assert RunReader(tmp_path / "first").alive()
+        killed = shutil.copytree(tmp_path / "first", tmp_path / "killed")
+    with SyntheticRun(killed, first_step=3) as second:
+        second.advance(2)
+    assert (RunReader(killed).step_range(), first.warnings + second.warnings) == (range(5), [])
