@@ -14,6 +14,7 @@ from fp8guard.hooks.storage import local
 _AVERAGE = re.compile(r"(?<![A-Za-z])(ema|swa)(?![a-z])|EMA|Ema(?![a-z])|SWA|(?i:averag|polyak|shadow)")
 _TEACHER = re.compile(r"(?i:teacher|ref_?model)")
 _COUNT = "n_averaged"
+_FLAT_WEIGHTS = 4096  # a vector of this length is no running statistic
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
@@ -84,18 +85,29 @@ def distance(average: Any, models: Sequence[torch.nn.Module]) -> float:
     return min(sum(gaps), 1e300) if gaps else math.inf
 
 
+def _is_holder(value: Any) -> bool:
+    return isinstance(value, torch.nn.Module) or (_is_stateful(value) and not hasattr(value, "optimizer"))
+
+
+def _may_hold_weights(value: Any) -> bool:
+    if hasattr(type(value), "metric_state"):  # torchmetrics
+        return False
+    return _is_holder(value) or any(t.dim() > 1 or t.numel() >= _FLAT_WEIGHTS for t in _tensors(value))
+
+
 def in_callbacks(callbacks: Iterable[Any]) -> dict[str, Any]:
     """What callbacks keep under the name of an average or a teacher: the class's, or the attribute's."""
-    found = {}
+    found: dict[str, Any] = {}
     for index, callback in enumerate(callbacks):
-        classes = [kind.__name__ for kind in type(callback).__mro__]
+        classes, own = [kind.__name__ for kind in type(callback).__mro__], {}
         for attribute, value in getattr(callback, "__dict__", {}).items():
             names = " ".join((*classes, attribute))
             if not (_AVERAGE.search(names) or _TEACHER.search(names)) or "best" in attribute:
                 continue
-            holder = _is_stateful(value) and not hasattr(value, "optimizer")
-            if holder or isinstance(value, torch.nn.Module) or _tensors(value):
-                found[f"{index}.{classes[0]}.{attribute}"] = value
+            if _is_holder(value) or _tensors(value):
+                own[f"{index}.{classes[0]}.{attribute}"] = value
+        if any(map(_may_hold_weights, own.values())):  # or it averages losses, which must not go back
+            found |= own
     return found
 
 

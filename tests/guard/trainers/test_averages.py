@@ -93,6 +93,21 @@ def test_swas_last_pass_for_batch_norm_is_left_alone(tmp_path):
     assert interventions(tmp_path / "fp8guard") == []
 
 
+class AverageLoss(lightning.Callback):
+    def __init__(self):
+        self.batches, self.losses = torch.zeros(()), []
+
+    def on_train_batch_end(self, _trainer, _module, output, *_):
+        self.batches += 1
+        self.losses.append(output["loss"].detach())
+
+
+def test_a_callback_that_averages_losses_does_not_go_back(tmp_path):
+    fit(tmp_path, Module(33), 4, meter := AverageLoss(), fp8guard.trainers.lightning.GuardCallback(**QUICK))
+
+    assert len(rolled_back(tmp_path / "fp8guard")) == 1 and meter.batches == len(meter.losses) == 40
+
+
 class Shadow:
     """Like diffusers' and torch_ema's, it makes new tensors when it loads."""
 
