@@ -1,7 +1,7 @@
 """Keep a run directory, with its host names and optimizer state, out of what Trainer pushes to the Hub."""
 
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from fp8guard.errors import GuardError
 from fp8guard.record import directory
@@ -15,20 +15,24 @@ def default_run_dir(output_dir: str) -> str | None:
 
 
 def refuse_to_push(trainer: Any, run_dir: Any) -> None:
-    """If a push would include `run_dir`. This outlasts the guard, since pushing comes later."""
-    output_dir, folder = Path(trainer.args.output_dir).resolve(), Path(run_dir).expanduser().resolve()
-    if not folder.is_relative_to(output_dir) or str(folder.relative_to(output_dir)).startswith("_"):
-        return
+    """If a push would include a run directory. This outlasts the guard, since pushing comes later."""
+    output_dir = Path(trainer.args.output_dir).resolve()
+    own = Path(run_dir).expanduser().resolve()
 
-    def refuse() -> NoReturn:
-        raise GuardError(
-            f"Pushing {output_dir} to the Hub would publish the run directory {folder}, with its host names "
-            "and optimizer state. Put it outside output_dir, or begin its name with an underscore."
-        )
+    def check(*, starting: bool) -> None:
+        for folder in (own, *output_dir.glob("*")):  # an earlier run may have left its own
+            hidden = not folder.is_relative_to(output_dir) or str(folder.relative_to(output_dir))[0] == "_"
+            if not hidden and ((starting and folder == own) or directory.is_run(folder)):
+                raise GuardError(
+                    f"Pushing {output_dir} to the Hub would publish the run directory {folder}, with its "
+                    "host names and optimizer state. Put it outside output_dir, or begin its name with an "
+                    "underscore."
+                )
 
     def push(original: Any, *args: Any, **kwargs: Any) -> Any:
-        return refuse() if directory.is_run(folder) else original(*args, **kwargs)
+        check(starting=False)
+        return original(*args, **kwargs)
 
     if trainer.args.push_to_hub:
-        refuse()
+        check(starting=True)
     Patches().wrap(trainer, "push_to_hub", push)

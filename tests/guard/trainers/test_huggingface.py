@@ -9,6 +9,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback
 
 import fp8guard
 from fp8guard.trainers.huggingface import attach
+from tests.support.runs import build_run
 from tests.support.toys import interventions, journal
 from tests.support.trainers.accelerate import fresh_state
 from tests.support.trainers.huggingface import InOrder, build
@@ -138,6 +139,15 @@ def test_a_run_directory_that_would_be_pushed_refuses_the_push(runs, monkeypatch
     attachment.close()
 
     with pytest.raises(fp8guard.GuardError, match="would publish the run directory"):
+        pushed(built, monkeypatch)
+
+
+def test_an_earlier_runs_directory_refuses_the_push_too(runs, monkeypatch):
+    attach(built := build(runs.job(1)))
+    build_run(runs.folder / "fp8guard", steps=1)
+    built.train()
+
+    with pytest.raises(fp8guard.GuardError, match=r"would publish the run directory .*/fp8guard,"):
         pushed(built, monkeypatch)
 
 
