@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import operator
 import re
 from collections.abc import Iterator, Sequence
@@ -45,11 +46,13 @@ def _drawings(line: str) -> list[str]:
 
 
 def _json_rows(line: str, records: Records) -> tuple[list[Row], bool]:
-    """The records on a line, which two writers may share, and whether that was all that it held."""
+    """The records on a line, which two writers may share, and whether none was damaged."""
     rows = []
     try:
-        for value in json_values.values(line):
+        for value in json_values.values(line.replace(",}", "}")):
             rows += [records.row(value)] if isinstance(value, dict) else []
+    except json.JSONDecodeError as error:  # plain text may follow a record
+        return rows, bool(rows) and not re.search(r'[{}"]', error.doc[error.pos :])
     except (ValueError, RecursionError):
         return rows, False
     return rows, True

@@ -27,7 +27,10 @@ def opened(path: Path, mode: Any = "rb", **options: Any) -> Iterator[IO[Any]]:
     except Exception as error:  # each decompressor has an exception class of its own
         if getattr(error, "errno", None):  # the disk has failed, and not the archive
             raise
-        raise GuardError(f"this is a damaged archive, or is wrongly named as one ({error}).") from error
+        raise GuardError(
+            f"this is a damaged archive, or is wrongly named as one ({error}). "
+            "Unpack what is left of it, or rename it."
+        ) from error
 
 
 def head(path: Path, size: int = 4096) -> bytes:

@@ -75,8 +75,11 @@ def find_table(lines: Iterator[str], vocabulary: Vocabulary, within: int | None)
         for delimiter in sorted(
             headers, key=lambda mark: 0 if mark.isspace() and mark != "\t" else -len(headers[mark])
         ):
-            rows = _split(ahead, delimiter)
-            if losses := _losses(headers[delimiter], rows, vocabulary):
+            try:
+                losses = _losses(headers[delimiter], _split(ahead, delimiter), vocabulary)
+            except csv.Error:  # a console log with a stray quote, or with an enormous line
+                continue
+            if losses:
                 body = itertools.chain(ahead, lines)
                 return TextTable(headers[delimiter], delimiter, number, body, decimal_mark(losses))
     return None

@@ -125,6 +125,18 @@ def test_a_loss_that_is_no_point_is_named(tmp_path, end, note):
     assert any(note in text for text in notes)
 
 
+@pytest.mark.parametrize("end", [",}}", "}} rank=0"])
+def test_a_record_may_end_in_a_comma_or_have_text_after_it(tmp_path, end):
+    points, notes = read_with_notes(tmp_path, printed('{{"step": {step}, "loss": {loss}' + end))
+    assert curve(points) == RUN
+    assert not any("lost a point" in text for text in notes)
+
+
+def test_a_stray_quote_does_not_make_a_console_log_a_broken_table(tmp_path):
+    preamble = 'metrics,loss\n"abc\n' + ("x" * 2000 + "\n") * 100
+    assert curve(read_with_notes(tmp_path, preamble + printed("step {step} | loss {loss}"))[0]) == RUN
+
+
 def test_an_empty_cell_is_named_even_in_the_first_row(tmp_path):
     points, notes = read_with_notes(tmp_path, "step,loss\n5,\n" + printed("{step},{loss}") + "```\n")
     assert curve(points) == RUN
