@@ -20,9 +20,6 @@ _MAX_STORIES = 3  # more notices than this get one line each
 _MAX_LINES = 10
 _MAX_LINE = 700
 
-# Its warning of a retry quotes the path, which is the webhook's secret.
-logging.getLogger("urllib3").setLevel(logging.ERROR)
-
 
 def _plain(text: str) -> str:
     """Slack reads <...> as links and mentions, and its imitators read @channel."""
@@ -45,6 +42,8 @@ class Webhook:
         if not valid or not url.isprintable() or " " in url:
             raise GuardError("the webhook URL is not an http(s) address. Copy it again, with its https://.")
         self._url = url
+        # Its warning of a retry quotes the path, which is the webhook's secret.
+        logging.getLogger("urllib3").setLevel(logging.ERROR)
         self._session = with_retries(requests.Session())
 
     def version(self, notice: Notice) -> str:
