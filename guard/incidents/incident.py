@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from fp8guard.ranges import merged
 from fp8guard.record.jsonfiles import Json, number
 from fp8guard.rules.catalog import ACTION_SPECS
 
@@ -118,13 +119,7 @@ def skipped_steps(events: Iterable[Json], *, by_rollbacks: bool = False) -> list
                 spans += [(int(first), int(last)) for first, last in event["steps"]]  # a folded line
             except (KeyError, TypeError, ValueError):
                 spans.append((event["step"], event["step"]))
-    merged: list[range] = []
-    for first, last in sorted(spans):
-        if merged and first <= merged[-1].stop:
-            merged[-1] = range(merged[-1].start, max(merged[-1].stop, last + 1))
-        else:
-            merged.append(range(first, last + 1))
-    return merged
+    return [range(*each) for each in merged((first, last + 1) for first, last in spans)]
 
 
 def count_actions(events: Iterable[Json], *, by_rollbacks: bool = False) -> dict[str, int]:

@@ -8,7 +8,7 @@ import torch
 
 from fp8guard.trainers.trainer_guard import TrainerGuard
 from fp8guard.training.measure.collector import LOSS_WITHOUT_NANS
-from fp8guard.training.state import rng
+from fp8guard.training.rerun import generators
 
 _MASKED = -100
 
@@ -33,12 +33,14 @@ def _counted(losses: list[torch.Tensor], labelled: list[torch.Tensor | None]) ->
     if not losses or len(known) < len(losses):
         return None
     stacked = torch.stack(losses)
-    # A finite loss other than 0 is more than a mean over the labels.
-    return torch.stack(known).to(stacked.device) | (stacked.isfinite() & (stacked != 0))
+    # Without labels, a finite loss other than 0 must come from another term, so it counts.
+    return torch.stack(known).to(stacked.device, non_blocking=stacked.is_cuda) | (
+        stacked.isfinite() & (stacked != 0)
+    )
 
 
 def offer_rest(guard: TrainerGuard, losses: list[torch.Tensor], *, summed: bool = False) -> None:
-    """Whatever a batch's layout, sound gradients show that a micro-batch's NaN came from having no label."""
+    """Log the loss without its NaN parts. If the gradients are finite, those merely had no labels."""
     if len(losses) > 1 and guard.pending is None:
         stacked = torch.stack([loss.reshape(()) for loss in losses])
         guard.log(**{LOSS_WITHOUT_NANS: stacked.nansum() if summed else stacked.nanmean()})
@@ -59,7 +61,7 @@ class MicroBatches:
         self._tokens.append(tokens)
         self._labelled = has_labels(batch)
         if rerun is not None:
-            self._passes.append((rng.torch_state(), rerun, self._labelled))
+            self._passes.append((generators.capture(), rerun, self._labelled))
 
     def add(self, loss: torch.Tensor) -> None:
         self.losses.append(loss.detach().to(torch.float32, copy=True).mean())
@@ -89,8 +91,8 @@ class MicroBatches:
 
     def _replay(self) -> torch.Tensor | None:
         losses, weights = [], []
-        for generators, rerun, labelled in self._passes:
-            rng.restore(generators)
+        for randomness, rerun, labelled in self._passes:
+            generators.restore(randomness)
             if (loss := rerun()) is not None:
                 losses.append(loss.detach().float().mean())
                 weights.append(labelled)

@@ -72,9 +72,8 @@ class SyntheticRun:
             ],
         }
         clock = time.time if started is None else lambda: self._now
-        self.recorder = Recorder(
-            path, info=info, tensors=self.tensors, warn=self.warnings.append, clock=clock, **options
-        )
+        options.setdefault("warn", self.warnings.append)
+        self.recorder = Recorder(path, info=info, tensors=self.tensors, clock=clock, **options)
         self.recorder.update(mode=mode, layers=self.layers, bf16_layers=[])
         self.recorder.event(first_step, None, None, kind="start", message="guard attached")
 

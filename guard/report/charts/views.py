@@ -8,6 +8,7 @@ import numpy as np
 
 from fp8guard.incidents.incident import Incident
 from fp8guard.incidents.reader import RunReader
+from fp8guard.ranges import merged
 from fp8guard.record.jsonfiles import Json
 from fp8guard.record.series import TensorSeries
 from fp8guard.report.charts import layers, lines
@@ -146,7 +147,7 @@ class Charts:
             if low < high:
                 found.setdefault(span.layer, {}).setdefault(span.precision, []).append([low, high])
         gap = (stop - start) // POINTS
-        return {layer: {to: _joined(spans, gap) for to, spans in own.items()} for layer, own in found.items()}
+        return {layer: {to: merged(spans, gap) for to, spans in own.items()} for layer, own in found.items()}
 
 
 def is_sampled(signal: str) -> bool:
@@ -178,17 +179,7 @@ def _precision_rows(switched: dict[str, dict[str, list[list[int]]]], gap: int) -
     for label, members in groups:
         spans: dict[str, list[list[int]]] = {}
         for to, own in (pair for name in members for pair in switched[name].items()):
-            spans[to] = _joined(spans.get(to, []) + own, gap)
+            spans[to] = merged(spans.get(to, []) + own, gap)
         bf16 = spans.pop("bf16", [])
         rows.append({"label": label, "spans": bf16, **({"recipes": spans} if spans else {})})
     return rows
-
-
-def _joined(spans: list[list[int]], gap: int) -> list[list[int]]:
-    joined: list[list[int]] = []
-    for low, high in sorted(spans):
-        if joined and low <= joined[-1][1] + gap:
-            joined[-1][1] = max(joined[-1][1], high)
-        else:
-            joined.append([low, high])
-    return joined

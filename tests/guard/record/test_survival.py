@@ -137,13 +137,19 @@ print(*run.warnings, sep="\\n")
 
 
 def test_a_slow_disk_costs_resolution_but_not_peaks_or_memory(tmp_path, monkeypatch):
-    awake, drain = threading.Event(), Backlog.drain
+    awake, drain, sizes = threading.Event(), Backlog.drain, []
+
+    def slow_drain(backlog, **options):
+        awake.wait()
+        sizes.append(backlog.size)
+        return drain(backlog, **options)
+
     with SyntheticRun(tmp_path, layers=40, limits=Limits(backlog_bytes=50_000)) as run:
-        monkeypatch.setattr(Backlog, "drain", lambda self, **options: awake.wait() and drain(self, **options))
+        monkeypatch.setattr(Backlog, "drain", slow_drain)
         for step in range(400):
             run.record(tensors={"amax": {5: 1e9}} if step == 150 else None)
-        assert run.recorder._writer.tensors.size <= 50_000
         awake.set()
+    assert 25_000 < max(sizes) <= 50_000
     reader = RunReader(tmp_path)
     assert reader.tensor_series("amax", start=150, stop=151).values[0, 5] == 1e9
     assert len(run.warnings) == 1
@@ -175,8 +181,7 @@ def test_a_job_never_writes_into_its_successors_directory(tmp_path):
 
 
 def test_bad_values_and_a_raising_warn_never_reach_the_trainer(tmp_path):
-    with SyntheticRun(tmp_path) as run:
-        run.recorder._writer._warn = lambda message: run.warnings.append(message) or 1 / 0
+    with SyntheticRun(tmp_path, warn=lambda message: run.warnings.append(message) or 1 / 0) as run:
         run.recorder.record(0, {}, {"amax": np.zeros(2)}, incident=False)
         run.recorder.event(0, "r", "alert", value=np.float32("nan"), odd=object(), deep={1: [np.inf]})
         run.advance(3)
