@@ -8,6 +8,8 @@ import torch.nn.functional as F
 
 import fp8guard
 from fp8guard.hooks.storage import plain_parts
+from fp8guard.rules.loss_threshold import LossThreshold
+from fp8guard.training.decide.trial.comparison import Comparison
 from fp8guard.training.distributed import host_memory
 from tests.support.classifier import Classifier, lines
 from tests.support.parallel import LAYOUTS
@@ -302,3 +304,8 @@ def test_a_change_announced_on_one_rank_is_accepted_on_all(tmp_path):
 
     run_ranks(2, train)
     assert interventions(tmp_path) == []
+
+
+def test_a_loss_that_has_fallen_a_long_way_still_counts_while_it_is_many_times_its_level():
+    comparison = Comparison(LossThreshold(), level=0.006, spread=0.001, raised=12.0)
+    assert comparison.snapshot_wins(3.2, 0.006, 3) and not comparison.snapshot_wins(0.3, 0.006, 3)

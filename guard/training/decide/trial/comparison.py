@@ -17,7 +17,7 @@ _ONE_BATCH = (
 )
 _SHARE = 1 / 3  # of the rise: the most that the snapshot may have, and the least that must still stand
 _NEAR = 5  # margins: the most that the snapshot may be above the level
-_FAR_OFF = 100  # margins. Such a loss counts as lasting, however far it has come down.
+_FAR_OFF = 20  # margins. Such a loss counts as lasting, however far it has come down.
 
 
 class Result(enum.Enum):
