@@ -57,7 +57,7 @@ class Comparison:
         """Under other data, older weights can do better too. But not as well as the run has just done."""
         most = _SHARE * (present - self.level)
         if math.isfinite(present):
-            # After a turn on narrow data the present weights can be far worse on the rest, and still be sound.
+            # After a turn on narrow data, sound weights can be far worse on the rest.
             most = min(most, _NEAR * self.threshold.margin(self.level))
         return math.isfinite(earlier) and not earlier - self.level > max(most, self.spread)
 
