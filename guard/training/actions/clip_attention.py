@@ -97,7 +97,7 @@ class ClipAttention(Action, Callback):
         before, losses = self._probation
         if math.isfinite(loss := step.run.get("loss", math.nan)):
             losses.append(loss)
-        if len(losses) < (3 if "rollback" in step.proposed else _PROBATION):
+        if len(losses) < (1 if "rollback" in step.proposed else _PROBATION):
             return False
         ends = losses[:3], losses[-(len(losses) // 2) :]
         raised = all(self._level.is_raised(statistics.median(each), before) for each in ends)

@@ -111,26 +111,26 @@ def test_an_operator_starts_it_and_turns_it_off_for_good(guarded, ctl, run_dir):
 
 class NeedsLargeLogits(Job):
     def loss(self):
+        loss = super().loss()
         q, k, _ = self.model.layers[0].mixer.project(
             self.model.layers[0].norm(self.model.tokens.weight[None, :16])
         )
         shortfall = F.relu(self.needed - (q @ k.mT)[0, 1].abs().max().log())
-        return super().loss() + self.harm * shortfall
+        return loss + shortfall
 
 
 @pytest.mark.parametrize("rules", [None, "rules: [{name: start, when: step == 24, action: clip-attention}]"])
 def test_a_clip_that_raises_the_loss_is_undone_and_not_repeated(guarded, run_dir, rules):
     job = NeedsLargeLogits()
-    guard, job.needed, job.harm, job.growth = guarded(job, rules), 0.0, 1.0, 1
+    guard, job.needed, job.growth = guarded(job, rules), 0.0, 1
     job.train(guard, 20)
     job.queries[HEAD : 2 * HEAD] *= 1000
     job.needed, before, logit = 7.0, job.weights(), float(true_logits(job.model)[1])
     assert min(job.train(guard) for _ in range(50)) == pytest.approx(50)
     assert job.train(guard) == pytest.approx(logit, rel=1e-3)
     assert all(torch.allclose(job.weights()[name], was, rtol=1e-3) for name, was in before.items())
-    assert [each for each in acts(run_dir) if each[1] != "skip" and each[0] != "loss-spike"][1:] == [
-        ("attention-clip", "alert")
-    ]
+    done = [action for _, action in acts(run_dir) if action not in ("skip", "alert")]
+    assert done == ["clip-attention"] and acts(run_dir).count(("attention-clip", "alert")) == 1
 
 
 def test_on_a_device_only_the_steps_that_clip_wait_again(attach, run_dir):
