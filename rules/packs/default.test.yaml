@@ -26,6 +26,10 @@ tests:
     input: {loss: (2.4 2.6 2.5 2.45 2.55)x14 3.1 2.5x4 3.1x2}
     expect: {step: 76, rule: loss-spike, action: alert}
 
+  - name: one batch that is a quarter harder is no spike
+    input: {loss: (4.9 5.1 5 4.95 5.05)x14 6.35 5}
+    expect: []
+
   - name: a blow-up alerts even before the noise is known
     input: {loss: 11 10.8 10.5 10.1 9.8 70 9.6}
     expect: {step: 5, rule: loss-spike, action: alert}
@@ -73,6 +77,11 @@ tests:
     only: [loss-turned]
     input: {loss: 9-0.3x12 7x3, grad_norm: 1x12 12x3}
     expect: {step: 13, rule: loss-turned, action: rollback}
+
+  - name: gradients that are mostly zero have no tenfold
+    only: [loss-turned]
+    input: {loss: 0x20 0.5x3, grad_norm: 0x20 1x3}
+    expect: []
 
   - name: a tenfold gradient alone is not
     only: [loss-turned]

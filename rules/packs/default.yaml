@@ -9,7 +9,7 @@ extends: numerics
 
 let:
   spike_share: 0.15 # of the level
-  spike_sigmas: 15 # hard batches of healthy runs reach 8
+  spike_sigmas: 10
   rise_share: 0.1
   rise_sigmas: 2.5
   least_rise: 0.05 # a loss near zero moves by multiples of itself
@@ -26,8 +26,12 @@ let:
   earlier_loss_tail: fallback(previous(loss_tail, 16), 0)
   loss_is_steady: quantile(loss_excess, 256, 0.9, 3) < 0.1 * loss_size
 
-  # Until the noise is known, only a fourfold loss is a spike.
-  noise_bar: fallback(spike_sigmas * loss_noise, greater(3 * loss_size, 20 * least_rise))
+  # A quiet run's hard batches pass 10 sigma, so a spike of under 40% needs half as many again. Until the noise is
+  # known, only a fourfold loss counts.
+  noise_bar: >-
+    fallback(
+      greater(spike_sigmas * loss_noise, lesser(1.5 * spike_sigmas * loss_noise, 0.4 * loss_size)),
+      greater(3 * loss_size, 20 * least_rise))
   spike_bar: greater(spike_share * loss_size, least_rise)
   rise_bar: greater(greater(rise_share * loss_size, least_rise), greater(rise_sigmas * loss_noise, earlier_loss_tail / 2))
 
@@ -45,7 +49,7 @@ rules:
   - name: loss-spike
     when: >-
       loss_excess > spike_bar
-      and (loss_excess > noise_bar or lesser(loss_excess, previous(loss_excess, 1)) > noise_bar / 3)
+      and (loss_excess > noise_bar or lesser(loss_excess, previous(loss_excess, 1)) > spike_sigmas / 2 * loss_noise)
       and (loss_is_steady or loss_excess > 2 * loss_tail)
     baseline: all
     action: alert
@@ -81,10 +85,11 @@ rules:
     rollback: {trial: true, min_steps_back: 16} # the newest snapshot may be from within the climb
     cooldown: 16
 
-  # Early in a run, or in a log with few points, the level lags far behind a falling loss.
+  # Early in a run, or in a log with few points, the level lags far behind a falling loss. In reinforcement
+  # learning most gradients may be zero, hence the quantile.
   - name: loss-turned
     when: >-
-      grad_norm >= 10 * median(grad_norm, 64, 4)
+      grad_norm >= 10 * quantile(grad_norm, 64, 0.75, 4) > 0
       and loss - min(loss, 16, 4) > greater(greater(rise_share * loss_size, least_rise), earlier_loss_tail)
     for: 2
     action: rollback
