@@ -161,7 +161,8 @@ def judge(setting, faults, outcomes):
     """One row for each run."""
     twin = outcomes[None]
     common = dataclasses.asdict(setting)
-    failures = ["intervention on a healthy run"] if twin["actions"] else []
+    needed = {"clip-attention"} if setting.variant == "lr-x10" else set()  # its logits would pass 3,000
+    failures = ["intervention on a healthy run"] if {name for _, name in twin["actions"]} - needed else []
     yield {**common, "fault": None, **twin, "failures": failures}
     for fault in faults:
         outcome, failures = outcomes[fault.name], []
