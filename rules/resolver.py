@@ -17,7 +17,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from fp8guard.rules.budgets import Budgets
-from fp8guard.rules.catalog import ACTION_SPECS, PASSIVE
+from fp8guard.rules.catalog import ACTION_SPECS, DROPPING, PASSIVE
 from fp8guard.rules.intervention import Intervention, NotApplicable
 from fp8guard.rules.verdict import Verdict
 
@@ -63,6 +63,10 @@ class Resolver:
         ]
         proposals = self._overrule([each for each in proposals if not job.is_done(each)])
         plan = _around_a_rollback(self._try_first(self._settle(proposals)))
+        # Whatever the budgets have made of a rule that was to drop it, a non-finite update must not land.
+        asked = [each for each in proposals if each.action in DROPPING and not each.verdict.observes]
+        if job.nonfinite and asked and not any(each.would_drop for each in plan):
+            plan.append(replace(asked[0], action="skip", budget=""))
         for each in plan:
             if not each.verdict.observes and not _waits(each, plan):
                 self._budgets.charge(self._step, self._budget_of(each))
@@ -124,6 +128,9 @@ class Resolver:
         verdict = replace(
             each.verdict, escalated=True, reason="; ".join(filter(None, (each.verdict.reason, note)))
         )
+        if self._job.nonfinite and not verdict.rollback.trial and "rollback" not in verdict.actions:
+            # No rule has blamed the weights, and a long stretch of bad data looks the same.
+            verdict = replace(verdict, rollback=replace(verdict.rollback, trial="if-possible"))
         return replace(each, verdict=verdict, action=spent.then, target=None, budget=None)
 
     def _escalated(self, each: Intervention, after: Sequence[str], why: NotApplicable) -> list[Intervention]:
@@ -145,8 +152,9 @@ class Resolver:
         # The rollback would have dropped the update. While it waits, a bad one must not land.
         owed = [each for each in held if job.nonfinite or (job.on_trial and "skip" in each.verdict.actions)]
         if owed and not any(each.would_drop for each in plan):
-            budget = "" if job.on_trial else "rollback"
-            plan += self._settle([Intervention(owed[0].verdict, "skip", applied=True, budget=budget)])
+            # It must not escalate, since its rule's next stage may be another rollback that needs a trial.
+            verdict, budget = replace(owed[0].verdict, next_actions=()), "" if job.on_trial else "rollback"
+            plan += self._settle([Intervention(verdict, "skip", applied=True, budget=budget)])
         return plan
 
 
