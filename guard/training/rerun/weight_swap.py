@@ -1,11 +1,12 @@
 """Lend the model a snapshot's weights for a training pass. At all other times it holds its own."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.autograd import Variable
+from torch.nn import Module
 from torch.utils import _pytree as pytree
 
 from fp8guard.hooks.inert import InertInCopies
@@ -32,7 +33,7 @@ class WeightSwap(Callback):
     """
 
     def __init__(
-        self, model: torch.nn.Module, state: TrainingState, fp8: Fp8Layers, memory: MemoryPlan, ranks: Ranks
+        self, model: Module, state: TrainingState, fp8: Fp8Layers, memory: MemoryPlan, ranks: Ranks
     ) -> None:
         self._model, self._state, self._fp8, self._memory, self._ranks = model, state, fp8, memory, ranks
         self._own, self._own_amax = HostBuffers(), fp8.last_amax.copy()
@@ -83,6 +84,7 @@ class WeightSwap(Callback):
             if (source := saved.get(FP8 + name)) is not None and source.shape == tensor.shape:
                 tensor.copy_(source)
         self._state.weights_changed()
+        torch.clear_autocast_cache()  # an enclosing autocast would go on using its casts of the others
 
     def arm(self, snapshot: Snapshot) -> None:
         """Collective, between steps. The next step's passes are to run on this snapshot."""
@@ -95,8 +97,8 @@ class WeightSwap(Callback):
             self._hooks.enter_context(module.register_state_dict_pre_hook(net))
             self._hooks.enter_context(module.register_load_state_dict_pre_hook(net))
         if not self._declared:
-            for module in _callable_from_python(self._model):
-                self._hooks.enter_context(_intercepted(module, self))
+            for module, training in list(_callable_from_python(self._model)):
+                self._hooks.enter_context(_intercepted(module, _Interceptor(module, training, self)))
 
     @contextlib.contextmanager
     def training_pass(self) -> Iterator[None]:
@@ -160,22 +162,24 @@ class WeightSwap(Callback):
             self._fp8.last_amax[:] = self._own_amax
 
 
-def _callable_from_python(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """Every module that is not inside a compiled one."""
-    yield module
+def _callable_from_python(
+    module: Module, training: Sequence[Module] = ()
+) -> Iterator[tuple[Module, Sequence[Module]]]:
+    """Every module that is not inside a compiled one, and those on its path that are in training mode."""
+    training = [*training, module] if module.training else training
+    yield module, training
     if module._compiled_call_impl is None and "_orig_mod" not in module._modules:
         for child in module.children():
-            yield from _callable_from_python(child)
+            yield from _callable_from_python(child, training)
 
 
 class _Interceptor:
-    def __init__(self, module: torch.nn.Module, swap: WeightSwap) -> None:
-        self._module, self._swap, self._trains_in = module, swap, module.training
+    def __init__(self, module: Module, training: Sequence[Module], swap: WeightSwap) -> None:
+        self._training, self._swap = training, swap
         self._call = module._compiled_call_impl or module._call_impl
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        training = torch.is_grad_enabled() and self._module.training >= self._trains_in
-        if torch.compiler.is_compiling() or not training or not self._swap.begin_pass():
+        if torch.compiler.is_compiling() or not self._begins_pass():
             return self._call(*args, **kwargs)
         try:
             result = self._call(*args, **kwargs)
@@ -183,6 +187,13 @@ class _Interceptor:
             self._swap.end_pass(None)
             raise
         return self._swap.end_pass(result)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _begins_pass(self) -> bool:
+        training = torch.is_grad_enabled() and all(module.training for module in self._training)
+        # A reentrant recomputation has had its forward pass, and so its loss, without gradients.
+        late = torch._C._current_graph_task_id() != -1 and not self._swap.used
+        return training and not late and self._swap.begin_pass()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model has None in its place."""
@@ -194,10 +205,9 @@ torch._dynamo.eval_frame.skip_code(_Interceptor.__call__.__code__)
 
 
 @contextlib.contextmanager
-def _intercepted(module: torch.nn.Module, swap: WeightSwap) -> Iterator[None]:
+def _intercepted(module: Module, ours: _Interceptor) -> Iterator[None]:
     """Unlike a hook, this encloses the module's hooks and its compiled graph, and Megatron allows it."""
-    before = module._compiled_call_impl
-    module._compiled_call_impl = ours = _Interceptor(module, swap)
+    before, module._compiled_call_impl = module._compiled_call_impl, ours
     try:
         yield
     finally:
