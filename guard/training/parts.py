@@ -251,7 +251,7 @@ class Parts:
             self.reruns, facts, self.level, self.progress, warn, options.rerun_seconds
         )
         self.trials = Trials(self.mode, self.snapshots, self.store, self.swap, self.level, diagnosis, events)
-        self.restore_check = RestoreCheck(self.level, events)
+        self.restore_check = RestoreCheck(self.level, self.state, self.ranks, events)
         derived = DerivedSignals(
             options, self.fallbacks, self.rate, self.snapshots, self.divergences, self.interval
         )

@@ -121,6 +121,7 @@ class Rollback(Action):
         # A loop may draw its batches from the global generators. Restored, they would lead it into the same
         # data again. A rewound loader leaves out the bad batches, and `guard.rollback()` is there to repeat.
         repeats = route.rewinds or cause.source == "user"
+        self._check.before_rollback()
         with self._ranks.together("restore its state"):
             self._state.restore(saved.tensors, saved.values if repeats else {**saved.values, "rng": None})
         self._progress.roll_back(saved.position, data_rewound=route.rewinds)

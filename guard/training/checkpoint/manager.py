@@ -1,8 +1,8 @@
 """When a checkpoint is written, and of which state."""
 
-import atexit
 import importlib
 import os
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -54,7 +54,8 @@ class CheckpointManager:
         self._restored: int | None = None  # the origin of a trusted state that this step went back to
         self._asked = self._due = False
         self._first = True
-        self._pid = os.getpid()
+        # For a guard that is dropped, or still open at exit. The saver does not hold the model.
+        self._finish = weakref.finalize(self, _finish, self.saver, trust, ranks.size == 1, os.getpid())
         if self.every:
             importlib.import_module("fp8guard.training.checkpoint.writer")  # now, not in a step
 
@@ -177,9 +178,6 @@ class CheckpointManager:
         state = serialization.encode(snapshot.values, left_out)
         values = {"state": state, "guard": guard_state, "weights": self._state.weight_names()}
         places = shard_places(self._state.live()[0])
-        # Only now, or every guard that is dropped without `close` would stay in memory.
-        atexit.unregister(self._at_exit)
-        atexit.register(self._at_exit)
         self.saver.start(save, Contents(snapshot.tensors, places, values, {}))
 
     def export(self, output: Path) -> None:
@@ -187,17 +185,19 @@ class CheckpointManager:
 
         export_live(self._state, self._ranks, self.store.path, output)
 
-    def _at_exit(self) -> None:
-        if os.getpid() == self._pid:
-            self.close()
-
     def close(self) -> None:
-        """Not collective. Other ranks may be gone, but a lone process can still finish what it began."""
-        atexit.unregister(self._at_exit)
-        if self._ranks.size == 1:
-            if self._trust.settled:
-                self.saver.trust_all()
-                self.saver.wait(last=True)
-            self.saver.drain()
-        self.saver.close()
+        """Not collective."""
+        self._finish()
         self._buffer = Snapshot()
+
+
+def _finish(saver: AsyncSaver, trust: Trust, alone: bool, pid: int) -> None:
+    """Other ranks may be gone, but a lone process can still finish what it began."""
+    if os.getpid() != pid:
+        return
+    if alone:
+        if trust.settled:
+            saver.trust_all()
+            saver.wait(last=True)
+        saver.drain()
+    saver.close()

@@ -4,6 +4,7 @@ Every rank keeps the same list. Only the lead rank changes the folder.
 """
 
 import uuid
+import weakref
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,7 +25,8 @@ class CheckpointStore:
         self, run_dir: Path, keep: int, state: TrainingState, ranks: Ranks, events: EventLog
     ) -> None:
         self.path = run_dir / folder.FOLDER
-        self._keep, self._state, self._ranks, self._events = keep, state, ranks, events
+        self._keep, self._ranks, self._events = keep, ranks, events
+        self._state = weakref.proxy(state)  # a save may outlive a dropped guard, and must not hold its model
         self.past: list[Entry] = []  # oldest first
         self._abandoned: list[Entry] = []  # removed once something newer is safe on disk
         self._pinned: Entry | None = None
