@@ -128,9 +128,6 @@ class Resolver:
         verdict = replace(
             each.verdict, escalated=True, reason="; ".join(filter(None, (each.verdict.reason, note)))
         )
-        if self._job.nonfinite and not verdict.rollback.trial and "rollback" not in verdict.actions:
-            # No rule has blamed the weights, and a long stretch of bad data looks the same.
-            verdict = replace(verdict, rollback=replace(verdict.rollback, trial="if-possible"))
         return replace(each, verdict=verdict, action=spent.then, target=None, budget=None)
 
     def _escalated(self, each: Intervention, after: Sequence[str], why: NotApplicable) -> list[Intervention]:

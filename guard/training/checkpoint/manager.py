@@ -1,5 +1,6 @@
 """When a checkpoint is written, and of which state."""
 
+import functools
 import importlib
 import os
 import weakref
@@ -55,7 +56,8 @@ class CheckpointManager:
         self._asked = self._due = False
         self._first = True
         # For a guard that is dropped, or still open at exit. The saver does not hold the model.
-        self._finish = weakref.finalize(self, _finish, self.saver, trust, ranks.size == 1, os.getpid())
+        self._finish = functools.partial(_finish, self.saver, trust, ranks.size == 1, os.getpid())
+        self._finalizer = weakref.finalize(self, self._finish)
         if self.every:
             importlib.import_module("fp8guard.training.checkpoint.writer")  # now, not in a step
 
@@ -187,6 +189,7 @@ class CheckpointManager:
 
     def close(self) -> None:
         """Not collective."""
+        self._finalizer.detach()
         self._finish()
         self._buffer = Snapshot()
 

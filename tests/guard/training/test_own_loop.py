@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import math
 import random
 import weakref
@@ -36,8 +37,14 @@ def own_mask(logits):
 
 
 @either_way
-@pytest.mark.parametrize("how", ["ignored labels", "own mask", "counted", "one micro-batch"])
-@pytest.mark.parametrize("count", [4, 50, 60])
+@pytest.mark.parametrize(
+    ("how", "count"),
+    [
+        *itertools.product(["ignored labels", "counted"], [4, 50, 60]),
+        # These look like any other NaN, so they spend the budget of skips.
+        *itertools.product(["own mask", "one micro-batch"], [4, 50]),
+    ],
+)
 def test_fully_masked_batches_are_only_skipped(trained, run_dir, count, how, replay):
     job, guard = trained(40)
     before, x = job.weights(), torch.randn(8, 16)
@@ -53,6 +60,15 @@ def test_fully_masked_batches_are_only_skipped(trained, run_dir, count, how, rep
     assert differing(job.weights(), before) == []
     assert job.train(guard, 20, replay)[-1].updated
     assert taken(run_dir) <= {"skip", "alert"} and len(lines(run_dir, action="alert")) <= 1
+
+
+@pytest.mark.parametrize("easy", [3, 5])
+def test_slightly_harder_data_that_ends_just_as_its_trial_begins_is_not_rolled_back(trained, run_dir, easy):
+    job, guard = trained(70)
+    for step in range(50):
+        job.noise = 2 if step % (6 + easy) < 6 else 1
+        job.train(guard, 1)
+    assert lines(run_dir, kind="trial") and not lines(run_dir, action="rollback")
 
 
 DRAWS = {

@@ -187,3 +187,10 @@ def test_a_trial_does_not_withhold_the_skip_of_its_rule(trained, snapshot_every)
     before = job.weights()
     assert not any(decision.updated for decision in nan_steps(job, guard, 3))
     assert differing(before, job.weights()) == []
+
+
+def test_trials_that_are_lost_again_and_again_on_nan_end_in_a_stop(trained):
+    job, guard = trained(40, "rules: [{name: r, when: nonfinite, action: rollback, rollback: {trial: true}}]")
+    with pytest.raises(fp8guard.TrainingStopped, match="rollback budget spent"):
+        list(nan_steps(job, guard, 100))
+    assert job.updates == 40

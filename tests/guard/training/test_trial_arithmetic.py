@@ -85,9 +85,12 @@ def test_equal_weights_hardly_ever_win_by_chance(hold):
     assert wins <= 20
 
 
-@pytest.mark.parametrize(("hard", "easy"), list(itertools.product(range(1, 4), range(2, 6))))
-def test_a_snapshot_that_only_drew_the_easy_batches_loses(hard, easy):
-    def loss(batch):
-        return LEVEL if batch % (easy + hard) < easy else 6
+@pytest.mark.parametrize(("raised", "longest"), [(6, 3), (3, 6)])
+def test_a_snapshot_that_only_drew_the_easy_batches_loses(raised, longest):
+    """The default rules ask for a trial after 3 steps of a doubled loss, and after 6 of a smaller rise."""
+    for hard, easy in itertools.product(range(1, longest + 1), range(2, 9)):
 
-    assert alternating(after_a_rise_to(6), loss, loss)[0] is Result.LOST
+        def loss(batch, hard=hard, easy=easy):
+            return LEVEL if batch % (easy + hard) < easy else raised
+
+        assert alternating(after_a_rise_to(raised), loss, loss)[0] is Result.LOST

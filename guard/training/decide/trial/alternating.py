@@ -8,7 +8,7 @@ from fp8guard.training.decide.trial.comparison import LATEST, MOST_BATCHES, Comp
 _FEWEST_ON_SNAPSHOT, _MOST_ON_SNAPSHOT = 2, 4
 # If easy and hard data take turns, the snapshot may just have drawn the easy batches. So the present weights
 # must stay bad for longer than the snapshot was good.
-_FEWEST_ON_PRESENT = 6
+_MORE_ON_PRESENT = 4
 
 
 class AlternatingTrial:
@@ -39,11 +39,11 @@ class AlternatingTrial:
     def add_present(self, loss: float) -> Result:
         comparison, present = self._comparison, self._present
         present.append(typical([loss]))
-        if len(present) < _FEWEST_ON_PRESENT:
+        if len(present) < (fewest := len(self._earlier) + _MORE_ON_PRESENT):
             return Result.OPEN
         batches = 1 / (1 / len(present) + 1 / len(self._earlier))
-        # Two good batches in a row are as much as the snapshot may have shown.
-        least = min(map(max, pairwise(present[-_FEWEST_ON_PRESENT:])))
+        # Two good batches, in a row or around the bad ones, are as much as the snapshot may have shown.
+        least = min(map(max, pairwise([present[-1], *present[-fewest:]])))
         if comparison.lasts(least) and comparison.snapshot_wins(typical(present), self.losses[1], batches):
             return Result.WON
         return Result.LOST if len(present) == MOST_BATCHES else Result.OPEN

@@ -36,6 +36,7 @@ class _Request:
     known: bool  # an earlier trial has put a rise like this down to the data
     wait: int
     held: dict[tuple[str, str], Intervention] = field(default_factory=dict)  # by rule and action
+    replaces_skip: bool = False  # of a non-finite step, so no other budget ends a row of lost trials
     trial: PairedTrial | AlternatingTrial | None = None
 
     @property
@@ -90,6 +91,7 @@ class Trials(Callback):
             return self._without_trial(held, why)
         if (request := self._request) is None:
             return []
+        request.replaces_skip |= bool(run["nonfinite"]) and not any(each.would_drop for each in plan)
         request.held.update({(each.verdict.rule, each.action): each for each in held})
         return self._advance(request, judged, replay) if usable else []
 
@@ -153,7 +155,11 @@ class Trials(Callback):
             return [skip]
         if loss is None:
             return [skip, *self._without_trial(list(request.held.values()), "the guard is given no loss")]
-        return [skip, *self._conclude(request, request.trial.add_snapshot(loss), judged)]
+        released = self._conclude(request, request.trial.add_snapshot(loss), judged)
+        if request.replaces_skip and not self.is_open:
+            verdict = replace(request.rollback.verdict, next_actions=())
+            released.append(Intervention(verdict, "skip", applied=True, budget="rollback"))
+        return [skip, *released]
 
     def _without_trial(self, held: Sequence[Intervention], why: str) -> list[Intervention]:
         """A rollback that nothing has proved may throw away hours of sound training, so a person decides."""
