@@ -215,11 +215,10 @@ class Guard:
     def _close(self, error: BaseException | None, *, may_save: bool = True) -> None:
         if (parts := self._attached) is None:
             return
+        may_save = may_save and parts.runner.intact and parts.state.integrity.whole
         try:
             parts.trials.cancel()
-            parts.lifecycle.close(
-                error, may_save=may_save and parts.runner.intact and parts.state.integrity.whole
-            )
+            parts.lifecycle.close(error, may_save=may_save)
         finally:
             self._attached, self._open, self._last_epoch = None, None, parts.cursor.epoch
 
