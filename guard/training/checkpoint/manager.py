@@ -1,5 +1,6 @@
 """When a checkpoint is written, and of which state."""
 
+import atexit
 import functools
 import importlib
 import os
@@ -58,6 +59,7 @@ class CheckpointManager:
         # For a guard that is dropped, or still open at exit. The saver does not hold the model.
         self._finish = functools.partial(_finish, self.saver, trust, ranks.size == 1, os.getpid())
         self._finalizer = weakref.finalize(self, self._finish)
+        atexit.register(self._finalizer)  # a forked process may have cleared the hook of `weakref`
         if self.every:
             importlib.import_module("fp8guard.training.checkpoint.writer")  # now, not in a step
 
@@ -189,6 +191,7 @@ class CheckpointManager:
 
     def close(self) -> None:
         """Not collective."""
+        atexit.unregister(self._finalizer)
         self._finalizer.detach()
         self._finish()
         self._buffer = Snapshot()
