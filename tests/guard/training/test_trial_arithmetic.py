@@ -94,3 +94,8 @@ def test_a_snapshot_that_only_drew_the_easy_batches_loses(raised, longest):
             return LEVEL if batch % (easy + hard) < easy else raised
 
         assert alternating(after_a_rise_to(raised), loss, loss)[0] is Result.LOST
+
+
+def test_a_gap_that_just_misses_proof_earns_a_second_round():
+    close, wide = (alternating(after_a_rise_to(x, 0.75), lambda _, x=x: x, lambda _: LEVEL) for x in (3.2, 4))
+    assert close[0] is wide[0] is Result.WON and close[1] > wide[1]

@@ -16,6 +16,7 @@ class AlternatingTrial:
         self._comparison = comparison
         self._present: list[float] = []
         self._earlier: list[float] = []
+        self._round = 1
         self.wants_snapshot = True
         """For the next step's passes."""
 
@@ -32,7 +33,9 @@ class AlternatingTrial:
             return Result.OPEN
         if comparison.is_hopeless(earlier):
             return Result.LOST
-        enough = len(earlier) == _MOST_ON_SNAPSHOT or comparison.is_decisive(comparison.raised, max(earlier))
+        enough = len(earlier) >= self._round * _MOST_ON_SNAPSHOT or comparison.is_decisive(
+            comparison.raised, max(earlier)
+        )
         self.wants_snapshot = not enough
         return Result.OPEN
 
@@ -43,7 +46,14 @@ class AlternatingTrial:
             return Result.OPEN
         batches = 1 / (1 / len(present) + 1 / len(self._earlier))
         # Two good batches, in a row or around the bad ones, are as much as the snapshot may have shown.
-        least = min(map(max, pairwise([present[-1], *present[-fewest:]])))
-        if comparison.lasts(least) and comparison.snapshot_wins(typical(present), self.losses[1], batches):
+        least = min(map(max, pairwise([present[-1], *present[-min(fewest, MOST_BATCHES) :]])))
+        figures = typical(present[-MOST_BATCHES:]), self.losses[1]
+        if comparison.lasts(least) and comparison.snapshot_wins(*figures, batches):
             return Result.WON
-        return Result.LOST if len(present) == MOST_BATCHES else Result.OPEN
+        if len(present) < self._round * MOST_BATCHES:
+            return Result.OPEN
+        # A noisy run that diverges gives a gap that as many batches again would prove.
+        if self._round == 1 and comparison.snapshot_wins(*figures, 2 * batches):
+            self._round, self.wants_snapshot = 2, True
+            return Result.OPEN
+        return Result.LOST

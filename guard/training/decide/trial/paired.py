@@ -23,7 +23,8 @@ class PairedTrial:
         self._earlier.append(earlier)
         if len(self._present) < LATEST:
             return Result.OPEN
-        if comparison.snapshot_wins(*self.losses, len(self._present)):
+        overall = typical(self._present), typical(self._earlier)
+        if comparison.lasts(self.losses[0]) and comparison.snapshot_wins(*overall, len(self._present)):
             return Result.WON
         lost = len(self._present) == MOST_BATCHES or comparison.is_hopeless(self._earlier)
         return Result.LOST if lost else Result.OPEN
