@@ -42,18 +42,21 @@ class AlternatingTrial:
     def add_present(self, loss: float) -> Result:
         comparison, present = self._comparison, self._present
         present.append(typical([loss]))
-        if len(present) < (fewest := len(self._earlier) + _MORE_ON_PRESENT):
+        latest = present[(self._round - 1) * MOST_BATCHES :]
+        fewest = len(self._earlier) + _MORE_ON_PRESENT if self._round == 1 else MOST_BATCHES
+        if len(latest) < fewest:
             return Result.OPEN
         batches = 1 / (1 / len(present) + 1 / len(self._earlier))
         # Two good batches, in a row or around the bad ones, are as much as the snapshot may have shown.
-        least = min(map(max, pairwise([present[-1], *present[-min(fewest, MOST_BATCHES) :]])))
-        figures = typical(present[-MOST_BATCHES:]), self.losses[1]
+        least = min(map(max, pairwise([latest[-1], *latest[-fewest:]])))
+        figures = typical(latest), self.losses[1]
         if comparison.lasts(least) and comparison.snapshot_wins(*figures, batches):
             return Result.WON
-        if len(present) < self._round * MOST_BATCHES:
+        if len(latest) < MOST_BATCHES:
             return Result.OPEN
-        # A noisy run that diverges gives a gap that as many batches again would prove.
-        if self._round == 1 and comparison.snapshot_wins(*figures, 2 * batches):
+        # A noisy run that is still diverging gives a gap that as many batches again would prove.
+        close = comparison.lasts(min(latest[-LATEST:])) and comparison.snapshot_wins(*figures, 2 * batches)
+        if close and self._round == 1:
             self._round, self.wants_snapshot = 2, True
             return Result.OPEN
         return Result.LOST
