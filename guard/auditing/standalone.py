@@ -14,9 +14,9 @@ from fp8guard.errors import GuardError
 from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.training.console import Console
 from fp8guard.training.distributed.comm import Ranks
-from fp8guard.training.distributed.wrappers import without_megatron_wrappers
+from fp8guard.training.distributed.wrappers import as_module, without_megatron_wrappers
 from fp8guard.training.optim.refusals import refuse_unguardable
-from fp8guard.training.options import OptionError, Options, as_module, listed
+from fp8guard.training.options import OptionError, Options, listed
 from fp8guard.training.rerun.runner import RerunFailed, Runner
 
 

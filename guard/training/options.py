@@ -11,7 +11,6 @@ from dataclasses import field
 from typing import Annotated, Any, Literal
 
 import pydantic
-import torch
 from pydantic import BeforeValidator, Field, InstanceOf, StrictBool
 
 from fp8guard.errors import GuardError
@@ -132,13 +131,3 @@ def listed(value: Any) -> list[Any]:
     if value is None:
         return []
     return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def as_module(model: Any) -> torch.nn.Module:
-    chunks = listed(model)
-    if not chunks or not all(isinstance(chunk, torch.nn.Module) for chunk in chunks):
-        raise OptionError(
-            f"The model must be a torch.nn.Module or a list of them, not a {type(model).__name__}."
-        )
-    whole: torch.nn.Module = chunks[0] if len(chunks) == 1 else torch.nn.ModuleList(chunks)
-    return whole

@@ -52,6 +52,7 @@ from fp8guard.training.decide.trial.trials import Trials
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.distributed.replicas import Replicas
 from fp8guard.training.distributed.topology import Topology
+from fp8guard.training.distributed.wrappers import as_module
 from fp8guard.training.events import EventLog
 from fp8guard.training.guard_state import GuardState, Stateful
 from fp8guard.training.lifecycle import Lifecycle
@@ -69,7 +70,7 @@ from fp8guard.training.optim.learning_rate import LastingCuts, LearningRate
 from fp8guard.training.optim.optimizers import Optimization
 from fp8guard.training.optim.unjudged import UnjudgedUpdates
 from fp8guard.training.optim.update import Update
-from fp8guard.training.options import Options, as_module, listed
+from fp8guard.training.options import Options, listed
 from fp8guard.training.progress import Progress
 from fp8guard.training.recorded_pace import RecordedPace
 from fp8guard.training.recording.figures import Figures

@@ -76,7 +76,7 @@ tests:
   - name: a loss that turns upward under a tenfold gradient is tried, though it is below its early level
     only: [loss-turned]
     input: {loss: 9-0.3x12 7x3, grad_norm: 1x12 12x3}
-    expect: {step: 13, rule: loss-turned, action: rollback}
+    expect: {step: 14, rule: loss-turned, action: rollback}
 
   - name: gradients that are mostly zero have no tenfold
     only: [loss-turned]

@@ -38,6 +38,7 @@ let:
   # A warm-up, a re-warm or a restart of the schedule raises the loss by design, and older weights then do better.
   rate_is_rising: fallback(lr / min(lr, 32, 1), 1) > 1.05
 
+  loss_turn: loss - min(loss, 16, 4)
   recent_best_loss: min(loss_level, 32, 32)
   long_loss_level: median(loss, 64, 64)
   best_loss_level: min(long_loss_level, 2000, 1)
@@ -90,7 +91,8 @@ rules:
   - name: loss-turned
     when: >-
       grad_norm >= 10 * quantile(grad_norm, 64, 0.75, 4) > 0
-      and loss - min(loss, 16, 4) > greater(greater(rise_share * loss_size, least_rise), earlier_loss_tail)
+      and lesser(loss_turn, previous(loss_turn, 1))
+      > greater(greater(rise_share * loss_size, least_rise), 4 * fallback(loss_noise, 0))
     for: 2
     action: rollback
     rollback: {trial: true}

@@ -73,11 +73,8 @@ def run(args: argparse.Namespace) -> int:
             "A launcher goes first, as in: torchrun ... -m fp8guard run SCRIPT"
         )
     options = {name: value for name in _flags() if (value := getattr(args, name)) is not None}
-    for name in options.keys() & {
-        "rules",
-        "run_dir",
-        "pace_from",
-    }:  # the script may change its working directory
+    # The script may change its working directory.
+    for name in options.keys() & {"rules", "run_dir", "pace_from"}:
         path = os.path.expanduser(options[name])
         if name != "rules" or os.path.isfile(path):
             options[name] = os.path.abspath(path)

@@ -11,6 +11,17 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from fp8guard.errors import GuardError
+from fp8guard.training.options import OptionError, listed
+
+
+def as_module(model: Any) -> torch.nn.Module:
+    chunks = listed(model)
+    if not chunks or not all(isinstance(chunk, torch.nn.Module) for chunk in chunks):
+        raise OptionError(
+            f"The model must be a torch.nn.Module or a list of them, not a {type(model).__name__}."
+        )
+    whole: torch.nn.Module = chunks[0] if len(chunks) == 1 else torch.nn.ModuleList(chunks)
+    return whole
 
 
 def without_megatron_wrappers(module: Any) -> Any:

@@ -38,7 +38,8 @@ def test_each_train_call_gets_a_guard_and_close_leaves_the_trainer_as_it_was(run
     ] * 2
     attachment.close()
     assert attachment not in built.callback_handler.callbacks
-    assert not [name for name in set(vars(built)) - before if hasattr(Trainer, name)]
+    left = [name for name in set(vars(built)) - before if hasattr(Trainer, name)]
+    assert left == ["push_to_hub"]  # a later push must not publish the run directory either
     assert "clip_grad_norm_" not in vars(built.accelerator)
 
 
