@@ -74,7 +74,7 @@ class WeightSwap(Callback):
         if self._lent:
             with self._state.integrity.restoring("The return from a snapshot's weights", everything=False):
                 self._write(self._own.tensors)
-                self._lent = False
+            self._lent = False
 
     @torch.no_grad()
     def _write(self, saved: Mapping[str, torch.Tensor]) -> None:
