@@ -1,4 +1,5 @@
 import os
+import signal
 import time
 from types import SimpleNamespace
 
@@ -30,6 +31,13 @@ def _fresh_fp8_state():
     from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
 
     FP8GlobalStateManager.reset()
+
+
+@pytest.fixture(autouse=True)
+def _default_signals():
+    """A trainer or guard that an earlier test left open keeps its handlers, which forks inherit."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

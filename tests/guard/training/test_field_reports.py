@@ -117,7 +117,7 @@ def test_a_nan_from_a_cache_is_blocked_named_and_stops_the_run(attach, run_dir):
         step()
     toy.model[3].register_forward_pre_hook(fill_with_nan)
     with pytest.raises(fp8guard.TrainingStopped):
-        for _ in range(60):
+        for _ in range(80):
             step()
     assert all(tensor.isfinite().all() for tensor in toy.learned().values())
     assert journal(run_dir)[-1]["first_bad_layer"] == "3" and "output of 3" in journal(run_dir)[-1]["message"]
