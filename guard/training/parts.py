@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -362,6 +363,7 @@ class Parts:
             events,
             self._release,
         )
+        weakref.finalize(self.lifecycle, preemption.close)  # a dropped guard must not hold up SIGTERM
         self.update = Update(self.optimization, self.gradients, self.rate, self.mode)
         self.runner = StepRunner(
             progress=progress,

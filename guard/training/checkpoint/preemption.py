@@ -32,6 +32,9 @@ class Preemption:
     @property
     def fatal(self) -> bool:
         """Whether `pass_on` ends the process without returning or raising."""
+        earlier = getattr(self._previous, "__self__", None)
+        if isinstance(earlier, Preemption) and not earlier._active:
+            return earlier.fatal
         return bool(self._previous == signal.SIG_DFL)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:

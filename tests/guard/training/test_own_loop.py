@@ -5,6 +5,7 @@ import gc
 import itertools
 import math
 import random
+import signal
 import weakref
 
 import numpy as np
@@ -197,6 +198,7 @@ def test_a_closed_or_dropped_guard_frees_the_model_and_the_optimizer(run_dir, ma
     del job
     gc.collect()
     assert not any(each() is not None for each in held)
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     assert bool(list(run_dir.glob("checkpoints/*-step-1[01]"))) == bool(checkpoint_every)
 
 
