@@ -78,6 +78,18 @@ class Language:
         return lambda: F.cross_entropy(self.model(words), targets)
 
 
+def pretrained(steps, size):
+    """A language whose model has been trained, with a rate that decays to nothing."""
+    text = Language()
+    optimizer = adam(text.model, 3e-2)
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = 3e-2 * (1 - step / steps)
+        text.batch(size)().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return text
+
+
 class Clusters:
     """Points around one centre for each class. `spread` sets how much the classes overlap."""
 
@@ -252,13 +264,7 @@ def long_warm_up():
 @kind
 def re_warm():
     """Continued pretraining: an annealed model warms up again, to a rate that its guard has never seen."""
-    text = Language()
-    optimizer = adam(text.model, 3e-2)
-    for step in range(200):
-        optimizer.param_groups[0]["lr"] = 3e-2 * (1 - step / 200)
-        text.batch(256)().backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    text = pretrained(200, 256)
     optimizer = adam(text.model, 8e-2)
     schedule = lr_scheduler.LambdaLR(optimizer, lambda n: min(n / 50, (STEPS - n) / (STEPS - 50)))
     return Workload(text.model, optimizer, lambda _: text.batch(256), goal=1.05, scheduler=schedule)
@@ -314,13 +320,7 @@ def memorisation():
 @kind
 def converged_start():
     """Fine-tuning a trained model with a fresh optimizer, whose first updates make the loss worse."""
-    text = Language()
-    optimizer = adam(text.model, 3e-2)
-    for step in range(150):
-        optimizer.param_groups[0]["lr"] = 3e-2 * (1 - step / 150)
-        text.batch(512)().backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    text = pretrained(150, 512)
     text.successors[:2] = text.successors[:2].roll(1, 1)
     return Workload(text.model, adam(text.model, 5e-3), lambda _: text.batch(), goal=0.95)
 
