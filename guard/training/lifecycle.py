@@ -1,5 +1,6 @@
 """The one owner of how a run ends: by a `stop`, by SIGTERM, or by `close`."""
 
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 
@@ -37,6 +38,10 @@ class Lifecycle(Callback):
         self._ranks, self._events, self._release = ranks, events, release
         self.closed = False
         self._stopped = False
+        preemption.on_received = weakref.WeakMethod(self._note_sigterm)
+
+    def _note_sigterm(self) -> None:
+        self._events.publish(sigterm_step=self._progress.step)
 
     def flags(self) -> Flags:
         return {Flag.SIGTERM: self._preemption.received}
@@ -45,6 +50,7 @@ class Lifecycle(Callback):
         """May end the process, or raise TrainingStopped."""
         if step.votes.any(Flag.SIGTERM):
             self._preemption.hold()
+            self._note_sigterm()  # it may have come to another rank
             self._checkpoints.save_last(self._progress.position, "SIGTERM")
             if self._preemption.fatal:
                 self._shut("stopped")

@@ -19,6 +19,8 @@ class Preemption:
         self._previous: Any = None
         self._on_child: Any = None
         self._active = False
+        # A weak reference, since the installed handler must not keep a dropped guard alive.
+        self.on_received: Callable[[], Callable[[], None] | None] = lambda: None
         if grace and threading.current_thread() is not threading.main_thread():
             warn("SIGTERM will not save a checkpoint, because attach was not called from the main thread")
         elif grace:
@@ -42,6 +44,8 @@ class Preemption:
             self.pass_on(frame)
         elif self._deadline is None:
             self._deadline = time.monotonic() + self._grace
+            if tell := self.on_received():
+                tell()
             # Sent to a process group it also ends the loader's workers, and torch would raise at that.
             self._on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             self._timer = threading.Timer(self._grace, os.kill, (self._pid, number))
