@@ -14,11 +14,17 @@ class Figures:
     def __init__(self, fallbacks: LayerPrecisions) -> None:
         self._fallbacks = fallbacks
         self._counts = dict.fromkeys(_COUNTS, 0)
-        self._fp8_layers = 0.0
+        self._latest = {"fp8_layers": 0.0, "applied_lr": 0.0, "lr_factor": 1.0}
 
     def count(self, step: Step) -> None:
         counts = self._counts
-        self._fp8_layers = step.run.get("fp8_layers", 0.0)
+        factor = step.run["lr_factor"]
+        # A trainer logs its schedule's rate, since a cut is in the optimizer only during the update.
+        self._latest = {
+            "fp8_layers": step.run.get("fp8_layers", 0.0),
+            "applied_lr": step.run.get("lr", 0.0) * factor,
+            "lr_factor": factor,
+        }
         counts["nonfinite_steps"] += bool(step.run.get("nonfinite"))
         if step.verdicts or step.plan or step.commanded:
             counts["flagged_steps"] += bool(step.proposed)
@@ -26,7 +32,7 @@ class Figures:
             counts["skipped_steps"] += step.dropped
 
     def values(self) -> dict[str, float]:
-        now = {"fp8_layers": self._fp8_layers, "bf16_layers": len(self._fallbacks.real.active)}
+        now = {**self._latest, "bf16_layers": len(self._fallbacks.real.active)}
         return {name: float(value) for name, value in (self._counts | now).items()}
 
     def state_dict(self) -> dict[str, int]:

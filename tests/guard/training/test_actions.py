@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fp8guard
+from fp8guard.record import RunReader
 from fp8guard.rules import RuleError
 from tests.support.toys import Toy, differing, interventions, journal
 
@@ -125,6 +126,27 @@ def test_a_rollback_leaves_the_step_count_and_the_schedule(attach):
     guard = attach(toy, rule("step == 9", "rollback"), scheduler=scheduler)
     assert [decision.step for decision in toy.guarded(guard, 11)] == list(range(11))
     assert toy.optimizer.param_groups[0]["lr"] == pytest.approx(3e-3 * 0.9**11)
+
+
+def test_two_rules_that_ask_for_a_rollback_on_one_step_get_one(attach, run_dir):
+    toy = Toy()
+    guard = attach(toy, rule("step == 9", "rollback") + "\n  - {name: s, when: step == 9, action: rollback}")
+    toy.guarded(guard, 11)
+    (line,) = [line for line in journal(run_dir) if line["action"] == "rollback"]
+    guard.close()
+    health = RunReader(run_dir).health()
+    assert (health.actions["rollback"], health.steps_lost) == (1, line["steps_lost"])
+    assert line["steps_lost"] == 9 - line["restored_step"]
+
+
+def test_the_figures_give_the_rate_that_was_applied(attach):
+    toy = Toy()
+    rates = rates_used(toy)
+    guard = attach(toy, rule("step == 1", "lr", "lr: {factor: 0.25, steps: never}"))
+    toy.guarded(guard, 3)
+    figures = guard.figures()
+    assert (figures["fp8guard/applied_lr"], figures["fp8guard/lr_factor"]) == (rates[-1], 0.25)
+    assert rates[-1] == rates[0] / 4
 
 
 def test_cooldown_and_escalation(attach, run_dir):
