@@ -65,6 +65,9 @@ class ActionSpec:
     takes_layers: bool = False
 
 
+# Healthy runs on an H100 passed a ratio of 1 on 98% of their steps, and this one on 0.2% or fewer.
+LARGE_OVERFLOW = 4
+
 OUTLIER = (
     "An outlier and the other values do not fit one scale. Keep the layer in BF16, or use a recipe with "
     "block scales, such as MXFP8."
@@ -137,6 +140,9 @@ _SIGNALS = (
            per_rank=True),
     Signal("overflow", "run", "1 if any tensor's `overflow_ratio` is above 1, else 0.",
            per_rank=True, spreads=True, user_may_log=True),
+    Signal("large_overflow", "run",
+           f"1 if any tensor's `overflow_ratio` is above {LARGE_OVERFLOW}, else 0. Every new record amax "
+           "sets `overflow`, so most healthy steps do.", per_rank=True, spreads=True),
     Signal("fp8_layers", "run", "Layers that ran in FP8 this step.", per_rank=True),
     Signal("fp8_attention", "run", "1 once attention has run in FP8, which makes it a layer. Else missing.",
            per_rank=True),

@@ -33,8 +33,8 @@ from fp8guard.training.state.corruption import Corruption
 _BITS, _LOSS_WEIGHT, _FP8_LAYERS = f"{FACT}bits", f"{FACT}loss weight", f"{FACT}recorded FP8 layers"
 # What differs between the ranks of most jobs.
 _DIFFERING = (
-    *("loss", "grad_norm", "overflow", "adam_rms", "step_seconds", "guard_seconds", "memory_bytes"),
-    *(_BITS, _LOSS_WEIGHT, _FP8_LAYERS),
+    *("loss", "grad_norm", "overflow", "large_overflow", "adam_rms", "step_seconds", "guard_seconds"),
+    *("memory_bytes", _BITS, _LOSS_WEIGHT, _FP8_LAYERS),
 )
 
 

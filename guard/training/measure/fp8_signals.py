@@ -10,6 +10,7 @@ from fp8guard.hooks.capture import CAPTURED
 from fp8guard.hooks.inert import InertInCopies
 from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.protocol import Array, Numerics
+from fp8guard.rules.catalog import LARGE_OVERFLOW
 
 
 class Fp8Checks:
@@ -54,6 +55,7 @@ class Fp8Checks:
         found["recomputed_outside_fp8"] = float(numerics.recomputed_outside_fp8)
         if (ratio := numerics.signals.get("overflow_ratio")) is not None:
             found["overflow"] = float((ratio > 1.000001).any())
+            found["large_overflow"] = float((ratio > LARGE_OVERFLOW).any())
         if (scale := numerics.signals.get("scale")) is not None and numerics.fp8_layers:
             # Scales start at 1. Seeing that after training has begun means a load has lost them.
             fresh = bool(np.fmin.reduce(scale) == 1 == np.fmax.reduce(scale))
