@@ -26,6 +26,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 import fp8guard.hooks.samples
 
 WAIT, TO_HOST, TO_DEVICE, LAUNCH = "wait", "copy to the host", "copy to the device", "launch"
+# For something that was queued before the latest passes, so that the device has those to go on with.
+WAIT_BEHIND = "wait behind"
 # A CPU build of torch refuses "cuda" in a factory call before any mode sees it.
 DEVICE, HOST = torch.device("cpu", 1), torch.device("cpu")
 
@@ -139,11 +141,12 @@ def _for_guard(owner, name, simulated):
 class SimulatedDevice(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.pinned = []  # the size of each allocation
+        self.pinned = []  # the size of each block of bytes. The small frames are not among them.
         self.free_bytes, self.peak_bytes = 2**36, 2**30
         self.generator = torch.Generator()
         self._activity, self._faults = Activity(), collections.Counter()
         self._in_flight = {}  # pinned storages that a queued copy uses, and whether it writes them
+        self._passes = 0  # operations of backward passes
         self._patches = contextlib.ExitStack()
 
     @classmethod
@@ -216,6 +219,7 @@ class SimulatedDevice(TorchDispatchMode):
             return func(*args, **kwargs)
         inputs = list(_tensors((*args, *kwargs.values())))
         origin, _ = _origin()
+        self._passes += torch._C._current_graph_task_id() != -1
         there = any(map(on_device, inputs))
         # These ask for the device of their arguments, which to them is the CPU.
         there |= origin in ("kernels", "torch.nn") and (not inputs or name == "lift_fresh")
@@ -231,7 +235,8 @@ class SimulatedDevice(TorchDispatchMode):
             if there and _storage(tensor) not in old:
                 _mark(tensor, on_device=True)
         if pin:
-            self.pinned.append(_mark(result, pinned=True).nbytes)
+            _mark(result, pinned=True)
+            self.pinned += [result.nbytes] * (result.dtype is torch.uint8)
         return result
 
     def _check(self, func, name, args, inputs, there):
@@ -312,8 +317,19 @@ class SimulatedDevice(TorchDispatchMode):
 
         def record_event():
             """Waiting for copies that an earlier wait has seen finish takes no time."""
-            queued = self._in_flight
-            return SimpleNamespace(synchronize=lambda: queued is self._in_flight and self._count(WAIT))
+            queued, copies, passes = self._in_flight, list(self._in_flight), self._passes
+
+            def synchronize():
+                if queued is not self._in_flight:
+                    return
+                if passes == self._passes:
+                    self._count(WAIT)
+                    return
+                self._count(WAIT_BEHIND)
+                for storage in copies:
+                    queued.pop(storage, None)
+
+            return SimpleNamespace(synchronize=synchronize)
 
         cuda = {
             "is_available": lambda: True,

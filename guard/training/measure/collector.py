@@ -109,7 +109,6 @@ class Collector(Callback):
         queued = {name: queue(value) for name, value in values.items() if value is not None}
         micro = [(queue(each), queue(tokens)) for each, tokens in self._losses]
         self._losses, self._logged = [], {}
-        self._snapshots.collect(transfer)
         collected = False
         with self._tolerating("read the FP8 layers"):
             self._fp8.collect(transfer)
@@ -144,7 +143,7 @@ class Collector(Callback):
                 numerics = self._fp8.decode(transfer)
         scaler_skips = self._judge_finite(run, numerics)
         self._fp8.remember(numerics)
-        corruption = self._snapshots.corruption(transfer)
+        corruption = self._snapshots.corruption()
         # Skipping cures a bad batch but never bad weights, so look at them once trouble has begun.
         if corruption is None and (run["nonfinite"] or self._progress.dropped_in_a_row == 1):
             corruption = self._snapshots.check_live()

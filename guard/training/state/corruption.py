@@ -20,7 +20,7 @@ _SQUARES = ("exp_avg_sq", "square_avg")
 
 
 class Bounds:
-    """The least and greatest value of each tensor, computed on its device."""
+    """The least and greatest value of each tensor, computed on its device and on their way to the host."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         trained = flat({n: t for n, t in tensors.items() if n.startswith(OPTIMIZER) or t.requires_grad})
@@ -31,14 +31,14 @@ class Bounds:
                 by_kind.setdefault((part.device, part.dtype), {})[name] = torch.aminmax(part)
         self.names = [name for group in by_kind.values() for name in group]
         self.trained = set(trained)
-        self._stacks = [torch.stack([end for ends in g.values() for end in ends]) for g in by_kind.values()]
-        self._tickets: list[int] = []
+        stacks = (torch.stack([end for ends in group.values() for end in ends]) for group in by_kind.values())
+        self._transfer = Transfer()
+        self._tickets = [self._transfer.add(stack) for stack in stacks]
+        self._transfer.start()
 
-    def collect(self, transfer: Transfer) -> None:
-        self._tickets = [transfer.add(stack) for stack in self._stacks]
-
-    def decode(self, transfer: Transfer) -> dict[str, tuple[float, float]]:
-        ends = [end for ticket in self._tickets for end in transfer[ticket].tolist()]
+    def read(self) -> dict[str, tuple[float, float]]:
+        self._transfer.run()
+        ends = [end for ticket in self._tickets for end in self._transfer[ticket].tolist()]
         return dict(zip(self.names, zip(ends[::2], ends[1::2], strict=True), strict=True))
 
 
@@ -60,10 +60,10 @@ class CorruptionCheck:
     def __init__(self) -> None:
         self._peaks: dict[str, float] = {}
 
-    def judge(self, bounds: Bounds, transfer: Transfer) -> Corruption | None:
+    def judge(self, bounds: Bounds) -> Corruption | None:
         """Name the first impossible value. A sane state becomes the reference for the next."""
         peaks = {}
-        for name, (low, high) in bounds.decode(transfer).items():
+        for name, (low, high) in bounds.read().items():
             peak = peaks[name] = max(abs(low), abs(high))
             before = self._peaks.get(name)
             if name not in bounds.trained and (before is None or not before < _ABSURD):
@@ -78,8 +78,5 @@ class CorruptionCheck:
         return None
 
     def check(self, tensors: Mapping[str, torch.Tensor]) -> Corruption | None:
-        """The same at once, with a device-to-host copy of its own."""
-        bounds, transfer = Bounds(tensors), Transfer()
-        bounds.collect(transfer)
-        transfer.run()
-        return self.judge(bounds, transfer)
+        """The same at once, which waits for the device."""
+        return self.judge(Bounds(tensors))

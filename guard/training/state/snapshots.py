@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from fp8guard.hooks.transfer import Transfer
 from fp8guard.training.progress import Position
 from fp8guard.training.recorded_pace import RecordedPace
 from fp8guard.training.state.corruption import Bounds, Corruption, CorruptionCheck
@@ -136,14 +135,14 @@ class Snapshots:
         self._state.capture(snapshot, position, self._guard_state(position))
         self.by_hand = snapshot
 
-    def collect(self, transfer: Transfer) -> None:
-        if self._bounds is not None:
-            self._bounds.collect(transfer)
+    def check_soon(self) -> None:
+        """Have the next step's rules hear what is wrong with the present state, without waiting for it."""
+        self._bounds = self._bounds or Bounds(self._state.live()[0])
 
-    def corruption(self, transfer: Transfer) -> Corruption | None:
+    def corruption(self) -> Corruption | None:
         """What is wrong with the snapshot just taken, if anything."""
         bounds, found, self._bounds, self._found = self._bounds, self._found, None, None
-        return found if bounds is None else self._check.judge(bounds, transfer) or found
+        return found if bounds is None else self._check.judge(bounds) or found
 
     def check_live(self) -> Corruption | None:
         """What is wrong with the present state. It makes a device-to-host copy of its own."""

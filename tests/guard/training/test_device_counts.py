@@ -68,7 +68,7 @@ def test_snapshots_go_to_a_few_pinned_blocks_and_add_no_wait(attach):
             step = device.take()
             assert (step.count(WAIT), step.count(TO_DEVICE)) == (1, 0), step
             largest = max(largest, step.count(TO_HOST))
-        assert largest == 1 + len(job.state()) and len(device.pinned) == allocated
+        assert largest == 2 + len(job.state()) and len(device.pinned) == allocated
         held = sum(tensor.nbytes for tensor in job.state().values())
         assert 3 * held <= sum(device.pinned) <= 1.05 * 3 * held
         saved = guard._parts.snapshots.trusted[-1].tensors

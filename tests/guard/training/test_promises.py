@@ -329,7 +329,7 @@ def test_a_healthy_step_makes_one_copy_to_the_host(attach, monkeypatch):
     toy.optimizer.step = lambda: None  # AdamW reads its own step count, which lives on the host
     toy.guarded(guard, 2)
     reads = []
-    for name in ("cpu", "item", "tolist", "__float__", "__bool__", "__int__"):
+    for name in ("cpu", "numpy", "item", "tolist", "__float__", "__bool__", "__int__"):
         real = getattr(torch.Tensor, name)
 
         def counted(self, *args, name=name, real=real):
@@ -339,5 +339,5 @@ def test_a_healthy_step_makes_one_copy_to_the_host(attach, monkeypatch):
             return real(self, *args)
 
         monkeypatch.setattr(torch.Tensor, name, counted)
-    toy.guarded(guard, 10)  # two snapshots fall in these
-    assert reads == ["cpu"] * 10
+    toy.guarded(guard, 10)
+    assert reads == ["numpy"] * (10 + 2)  # two snapshots fall in these, and each is checked
