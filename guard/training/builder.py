@@ -9,11 +9,11 @@ import torch
 
 from fp8guard.errors import GuardError
 from fp8guard.training.commands import introduce_rules
-from fp8guard.training.distributed import host_memory
 from fp8guard.training.guard import Guard
 from fp8guard.training.measure.checks.setup import unoptimized_warning
 from fp8guard.training.options import Options
 from fp8guard.training.parts import Parts
+from fp8guard.training.state.memory import describe
 
 G = TypeVar("G", bound=Guard)
 
@@ -39,15 +39,15 @@ def _introduce(parts: Parts) -> None:
         parts.memory,
         parts.events,
     )
-    layers, size = topology.layers, topology.ranks[0].snapshot_bytes
+    layers, size = topology.layers, topology.ranks[0].size
     events.publish(layers=layers, bf16_layers=[], recipes={}, mode=options.mode)
-    kept = f"up to {memory.slots} snapshots of {host_memory.describe(size)} in host memory"
+    kept = f"up to {memory.slots} snapshots of {describe(size)} in host memory"
     events.note(
         "start",
         f"{'guarding' if options.mode == 'enforce' else 'observing'} {len(layers)} FP8 layers with "
         f"{len(rules.rules)} rules; {kept if memory.slots else 'no snapshots'}; "
         f"run directory {parts.run_dir}",
-        snapshot_bytes=size,
+        snapshot_bytes=size.snapshot,
         rules_digest=rules.digest,
     )
     memory.report_shortage()

@@ -11,6 +11,7 @@ class Flag(enum.IntEnum):
     ON_SNAPSHOT = enum.auto()  # the passes ran on a snapshot's weights
     CHANGE_EXPECTED = enum.auto()
     SNAPSHOT_DUE = enum.auto()
+    SNAPSHOT_STALE = enum.auto()  # the last one shares a frozen weight that had changed
     SAMPLE_LESS = enum.auto()  # the turns take more than their share of the time
     SAMPLE_MORE = enum.auto()
     SAVE_READY = enum.auto()  # the checkpoint being written can go on to its next stage

@@ -24,6 +24,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 import fp8guard.hooks.samples
+from fp8guard.training.state import pinned, staging
 
 WAIT, TO_HOST, TO_DEVICE, LAUNCH = "wait", "copy to the host", "copy to the device", "launch"
 # For something that was queued before the latest passes, so that the device has those to go on with.
@@ -51,8 +52,12 @@ def on_device(tensor):
     return (storage := _storage(tensor)) is None or getattr(storage, "on_device", False)
 
 
+_REGISTERED = {}  # sizes by address
+
+
 def is_pinned(tensor):
-    return getattr(_storage(tensor), "pinned", False)
+    storage = _storage(tensor)
+    return storage is not None and (getattr(storage, "pinned", False) or storage.data_ptr() in _REGISTERED)
 
 
 def _mark(tensor, **marks):
@@ -331,23 +336,40 @@ class SimulatedDevice(TorchDispatchMode):
 
             return SimpleNamespace(synchronize=synchronize)
 
+        def register(address, size, flags):
+            _REGISTERED[address] = size
+            self.pinned.append(size)
+            return 0
+
+        def stream(*_):
+            return SimpleNamespace(record_event=record_event, wait_event=id, wait_stream=id)
+
         cuda = {
+            "cudart": lambda: SimpleNamespace(cudaHostRegister=register),
+            "set_device": id,
+            "Stream": stream,
+            "stream": contextlib.nullcontext,
+            "get_allocator_backend": lambda: "native",
+            "memory_stats": lambda _: {"reserved_bytes.all.freed": 0},
             "is_available": lambda: True,
             "is_initialized": lambda: True,
             "is_current_stream_capturing": lambda: False,
             "current_device": lambda: 0,
             "get_device_properties": lambda _: SimpleNamespace(uuid="simulated"),
-            "current_stream": lambda *_: SimpleNamespace(record_event=record_event),
+            "current_stream": stream,
             "synchronize": lambda *_: self._count(WAIT),
             "get_rng_state": self.generator.get_state,
             "set_rng_state": self.generator.set_state,
-            "mem_get_info": lambda: (self.free_bytes, 2**36),
+            "mem_get_info": lambda *_: (self.free_bytes, 2**36),
             "memory_allocated": lambda: 0,
             "memory_reserved": lambda: 0,
             "max_memory_allocated": lambda: self.peak_bytes,
         }
         for name, simulated in cuda.items():
             yield _for_guard(torch.cuda, name, simulated)
+        # Pinned memory may be released after the simulation has ended.
+        yield mock.patch.object(pinned, "_unpin", lambda area, address, *_: _REGISTERED.pop(address))
+        self._patches.callback(staging.staging_on.cache_clear)
         for name in ("tensor", "as_tensor"):
             yield _for_guard(torch, name, from_data(getattr(torch, name)))
         # The guard takes its samples outside all dispatch modes, where they would go uncounted.

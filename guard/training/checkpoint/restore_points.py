@@ -38,6 +38,7 @@ class RestorePoints(Callback):
     def flags(self) -> Flags:
         return {
             Flag.SNAPSHOT_DUE: self._snapshots.wanted(self._progress.step),
+            Flag.SNAPSHOT_STALE: self._snapshots.stale,
             Flag.SAVE_READY: self._checkpoints.saver.ready,
             Flag.MEMORY_MISJUDGED: self._snapshots.misjudged(),
         }
@@ -54,6 +55,8 @@ class RestorePoints(Callback):
         corrupt = bool(step.run["corrupt_state"])
         if corrupt or not step.run.get("empty_batch"):  # which says nothing about the weights
             self._trust.follow(healthy=step.healthy)
+        if step.votes.any(Flag.SNAPSHOT_STALE):
+            self._snapshots.take_again()
         self._snapshots.follow(self._progress.position.step, corrupt=corrupt)
         self._checkpoints.follow(corrupt=corrupt, all_ready=step.votes.all(Flag.SAVE_READY))
 

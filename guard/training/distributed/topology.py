@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +22,13 @@ from fp8guard.training.distributed.comm import Ranks
 MEMORY_SHARE = 0.8
 
 
+class StateSize(NamedTuple):
+    """In bytes."""
+
+    snapshot: int
+    frozen: int  # weights that all snapshots share
+
+
 @dataclass(frozen=True)
 class RankInfo:
     host: str
@@ -30,7 +37,7 @@ class RankInfo:
     layers_digest: str
     settings: Mapping[str, Any]
     run_dir: str
-    snapshot_bytes: int
+    size: StateSize
     free_bytes: int | None
 
 
@@ -49,14 +56,14 @@ class Topology:
         fp8: Fp8Layers,
         settings: Mapping[str, Any],
         run_dir: str,
-        snapshot_bytes: int,
+        size: StateSize,
         plain: Sequence[TensorId] = (),
     ) -> None:
         """`plain` are the weights of layers that have no FP8. They follow the FP8 layers' tensors."""
         self.own_fp8_tensors, self.own_tensors = fp8.tensors, [*fp8.tensors, *plain]
         digest = hashlib.sha256(repr(self.own_tensors).encode()).hexdigest()
         free = host_memory.available()
-        own = RankInfo(ranks.host, os.getpid(), _gpu_uuid(), digest, settings, run_dir, snapshot_bytes, free)
+        own = RankInfo(ranks.host, os.getpid(), _gpu_uuid(), digest, settings, run_dir, size, free)
         self.rank, self.ranks = ranks.rank, ranks.all_gather_object(own)
         self._require_agreement()
         self.ranks_on_this_host = sum(each.host == ranks.host for each in self.ranks)
@@ -123,7 +130,7 @@ class Topology:
                         f"{first[name]}), so they would act differently. Give every rank the same {name}."
                     )
 
-    def room(self, sizes: Sequence[float]) -> int:
+    def room(self, sizes: Sequence[StateSize]) -> int:
         """How many copies of its state, of these sizes by rank, a rank can keep on the fullest node."""
         nodes: dict[str, list[int]] = {}
         for rank, member in enumerate(self.ranks):
@@ -131,8 +138,9 @@ class Topology:
         copies = sys.maxsize
         for here in nodes.values():
             free = [size for rank in here if (size := self.ranks[rank].free_bytes) is not None]
-            if free and (need := sum(sizes[rank] for rank in here)):
-                copies = min(copies, int(MEMORY_SHARE * min(free) // need))
+            if free and (need := sum(sizes[rank].snapshot for rank in here)):
+                left = MEMORY_SHARE * min(free) - sum(sizes[rank].frozen for rank in here)
+                copies = min(copies, max(int(left // need), 0))
         return copies
 
     def describe(self) -> list[dict[str, Any]]:

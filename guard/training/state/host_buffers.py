@@ -2,75 +2,83 @@
 
 import time
 from collections.abc import Mapping
+from concurrent.futures import Future
 
 import torch
 
-# A copy from a GPU cannot be timed without waiting for it. This is PCIe 4's practical rate.
-_BYTES_PER_SECOND = 20e9
-_ALIGNMENT = 64
+from fp8guard.training.state import pinned
+from fp8guard.training.state.staging import staging_on
 
-
-def pack(sizes: Mapping[str, int]) -> list[tuple[int, dict[str, int]]]:
-    """Divide tensors of these sizes among a few blocks. Returns each block's size, and the offsets in it.
-
-    torch rounds every pinned allocation up to a power of two, so those are the only sizes that waste nothing.
-    """
-    left = {n: -(-sizes[n] // _ALIGNMENT) * _ALIGNMENT for n in sorted(sizes, key=lambda n: -sizes[n])}
-    blocks = []
-
-    def filled(block: int) -> tuple[int, int, dict[str, int]]:
-        used, offsets = 0, {}
-        for name, size in left.items():
-            if used + size <= block:
-                offsets[name], used = used, used + size
-        return used, block, offsets
-
-    while left:
-        least, most = ((max(size, 1) - 1).bit_length() for size in (max(left.values()), sum(left.values())))
-        trials = [filled(1 << bits) for bits in range(most, least - 1, -1)]
-        tight = (trial for trial in trials if trial[0] >= 0.99 * trial[1])
-        _, block, offsets = next(tight, None) or max(trials, key=lambda trial: trial[0] / trial[1])
-        blocks.append((block, offsets))
-        left = {name: size for name, size in left.items() if name not in offsets}
-    return blocks
-
-
-def _allocate(sources: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    made = {n: torch.empty(t.shape, dtype=t.dtype, device="cpu") for n, t in sources.items() if not t.is_cuda}
-    for size, offsets in pack({name: t.nbytes for name, t in sources.items() if name not in made}):
-        block = torch.empty(size, dtype=torch.uint8, pin_memory=True, device="cpu")
-        for name, offset in offsets.items():
-            source = sources[name]
-            made[name] = block[offset : offset + source.nbytes].view(source.dtype).view(source.shape)
-    return made
+# A copy on a GPU cannot be timed without waiting for it. These are practical rates, in bytes a second.
+_TO_THE_HOST, _WITHIN_THE_GPU = 20e9, 500e9
 
 
 class HostBuffers:
     def __init__(self) -> None:
         self._tensors: dict[str, torch.Tensor] = {}
-        self._copies: list[torch.cuda.Event] = []
+        self._next: dict[str, torch.Tensor] = {}  # what the next `fill` writes to
+        self._pinning: list[Future[None]] = []
+        self._copies: dict[torch.device, torch.cuda.Event] = {}
         self.copy_seconds = 0.0
-        """About how long the device spends on the last copy, which the host does not wait for."""
+        """About how long the last copy holds up training on the device. The host does not wait for it."""
         self.allocation_seconds = 0.0
         """How much of the last `fill` the next will not repeat."""
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
-        for event in self._copies:
+        for event in self._copies.values():
             event.synchronize()
-        self._copies = []
+        self._copies = {}
         return self._tensors
 
-    def fill(self, sources: Mapping[str, torch.Tensor]) -> None:
-        """Copy on the training stream, so that nothing which comes later can change a source half-way."""
+    @property
+    def ready(self) -> bool:
+        """Whether what `prepare` began has finished."""
+        return all(work.done() for work in self._pinning)
+
+    def prepare(self, sources: Mapping[str, torch.Tensor]) -> None:
+        """Begin to get the memory for a `fill` with tensors like these. The present contents stay."""
         forms = {name: (source.shape, source.dtype) for name, source in sources.items()}
-        self._tensors = {n: t for n, t in self.tensors.items() if forms.get(n) == (t.shape, t.dtype)}
-        started = time.monotonic()
+        self._next = {n: t for n, t in self._next.items() if forms.get(n) == (t.shape, t.dtype)}
+        missing = {name: source for name, source in sources.items() if name not in self._next}
         with torch.inference_mode(False):  # or they could not be refilled outside that mode
-            self._tensors |= _allocate({n: t for n, t in sources.items() if n not in self._tensors})
-        self.allocation_seconds = time.monotonic() - started
+            for name in [name for name, source in missing.items() if not source.is_cuda]:
+                self._next[name] = torch.empty(forms[name][0], dtype=missing.pop(name).dtype, device="cpu")
+            made, work = pinned.allocate(missing)
+        self._next |= made
+        self._pinning += work
+
+    def fill(self, sources: Mapping[str, torch.Tensor], *, staged: bool = False) -> None:
+        """Copy the sources as they are at this point of the training stream.
+
+        `staged` lets the copy go through free GPU memory, which is plentiful only between steps.
+        """
+        started = time.monotonic()
+        self.prepare(sources)
+        while self._pinning:
+            self._pinning.pop().result()
+        self.allocation_seconds, self.copy_seconds = time.monotonic() - started, 0.0
+        self._tensors = dict(self._next)
+        by_device: dict[torch.device, dict[str, torch.Tensor]] = {}
         for name, source in sources.items():
-            self._tensors[name].copy_(source, non_blocking=source.is_cuda)
-        on_device = [source for source in sources.values() if source.is_cuda]
-        self._copies = [torch.cuda.current_stream(d).record_event() for d in {t.device for t in on_device}]
-        self.copy_seconds = sum(source.nbytes for source in on_device) / _BYTES_PER_SECOND
+            if source.is_cuda:
+                by_device.setdefault(source.device, {})[name] = source
+            else:
+                self._tensors[name].copy_(source)
+        for device, there in by_device.items():
+            if earlier := self._copies.get(device):
+                torch.cuda.current_stream(device).wait_event(earlier)
+            aside = staging_on(device).choose(there) if staged else {}
+            self._copy_directly(device, {name: t for name, t in there.items() if name not in aside})
+            if aside and (arrived := staging_on(device).send(aside, self._tensors)):
+                self._copies[device] = arrived
+                self.copy_seconds += sum(source.nbytes for source in aside.values()) / _WITHIN_THE_GPU
+            elif aside:
+                self._copy_directly(device, aside)
+
+    def _copy_directly(self, device: torch.device, sources: Mapping[str, torch.Tensor]) -> None:
+        """On the training stream, so that nothing which comes later can change a source half-way."""
+        for name, source in sources.items():
+            self._tensors[name].copy_(source, non_blocking=True)
+        self._copies[device] = torch.cuda.current_stream(device).record_event()
+        self.copy_seconds += sum(source.nbytes for source in sources.values()) / _TO_THE_HOST

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from fp8guard.training.distributed import host_memory
-from fp8guard.training.distributed.topology import MEMORY_SHARE, Topology
+from fp8guard.training.distributed.topology import MEMORY_SHARE, StateSize, Topology
 from fp8guard.training.events import EventLog
 from fp8guard.training.options import Options
 
@@ -22,6 +22,11 @@ def device_shortage(factor: float) -> int:
     return max(int(factor * (torch.cuda.max_memory_allocated() - held)) - free, 0)
 
 
+def describe(size: StateSize) -> str:
+    frozen = f" beside {host_memory.describe(size.frozen)} of frozen weights" if size.frozen else ""
+    return host_memory.describe(size.snapshot) + frozen
+
+
 class MemoryPlan:
     """The same on every rank."""
 
@@ -32,7 +37,7 @@ class MemoryPlan:
         self.buffered = True
         """Whether there is room for a copy to write checkpoints from."""
         self._enforcing = options.mode == "enforce"
-        self._sizes: Sequence[float] = [member.snapshot_bytes for member in topology.ranks]
+        self._sizes: Sequence[StateSize] = [member.size for member in topology.ranks]
         self._divide()
 
     @property
@@ -40,7 +45,7 @@ class MemoryPlan:
         every = self._options.snapshot_every
         return every != 0 and (self._enforcing or bool(every))
 
-    def _plan(self, sizes: Sequence[float]) -> tuple[int, bool]:
+    def _plan(self, sizes: Sequence[StateSize]) -> tuple[int, bool]:
         """Two snapshots come first, then the copy that checkpoints are written from, then a third."""
         room = self._topology.room(sizes)
         slots = FEWEST_SLOTS if self._wanted and room >= FEWEST_SLOTS else 0
@@ -53,18 +58,20 @@ class MemoryPlan:
         if self._options.checkpoint_every and not self.buffered:
             self._events.warn("host memory has no room for another copy, so steps wait for each checkpoint")
 
-    def would_change(self, size: int) -> bool:
+    def would_change(self, size: StateSize) -> bool:
         """Whether the plan would differ if every rank's estimate were as far off as this one's."""
-        growth = size / max(self._sizes[self._topology.rank], 1)
-        return self._plan([growth * each for each in self._sizes]) != (self.slots, self.buffered)
+        before = self._sizes[self._topology.rank]
+        growth, more_frozen = size.snapshot / max(before.snapshot, 1), size.frozen - before.frozen
+        sizes = [StateSize(int(growth * each), max(frozen + more_frozen, 0)) for each, frozen in self._sizes]
+        return self._plan(sizes) != (self.slots, self.buffered)
 
-    def plan_again(self, sizes: Sequence[int]) -> None:
+    def plan_again(self, sizes: Sequence[StateSize]) -> None:
         self._sizes, had_slots = sizes, self.slots
         self._divide()
         if had_slots:
             self.report_shortage()
         if self.slots and self.slots != had_slots:
-            size = host_memory.describe(max(sizes))
+            size = describe(max(sizes))
             self._events.note(
                 "memory", f"a snapshot turns out to take {size}, so up to {self.slots} are kept"
             )
@@ -83,7 +90,7 @@ class MemoryPlan:
 
     def report_shortage(self) -> None:
         if self._wanted and not self.slots:
-            size = host_memory.describe(max(self._sizes))
+            size = describe(max(self._sizes))
             self._events.alert(
                 "snapshots-do-not-fit",
                 f"two snapshots of {size} a rank do not fit in the node's free memory, so a rollback must "

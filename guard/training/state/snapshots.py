@@ -1,6 +1,6 @@
 """When to take a snapshot, when to trust it, and which one a rollback gets.
 
-The ranks exchange `wanted`, `misjudged` and the check for corruption. The rest follows from shared facts.
+The ranks exchange `wanted`, `misjudged`, `stale` and the check for corruption. The rest follows from those.
 """
 
 import sys
@@ -10,14 +10,16 @@ from typing import Any
 
 import torch
 
+from fp8guard.training.distributed.topology import StateSize
 from fp8guard.training.progress import Position
 from fp8guard.training.recorded_pace import RecordedPace
 from fp8guard.training.state.corruption import Bounds, Corruption, CorruptionCheck
+from fp8guard.training.state.frozen import Comparison, FrozenWeights
 from fp8guard.training.state.memory import MemoryPlan
 from fp8guard.training.state.training_state import Snapshot, TrainingState
 from fp8guard.training.state.trust import LONGEST_PROBATION, Trust, snapshot_probation
 
-TIME_SHARE = 0.005
+TIME_SHARE = 0.002
 # A young run has little to fall back on, so it gets snapshots at this age, at twice that, and so on.
 _FIRST_AGE = 4
 # Snapshots that are closer together than both of these would save less work than they cost.
@@ -43,19 +45,44 @@ class Snapshots:
         self._spare: list[Snapshot] = []
         self._candidate: Snapshot | None = None
         self._bounds: Bounds | None = None
+        self._comparison: Comparison | None = None
+        self.stale = False
+        """Whether the last snapshot shares a frozen weight that had changed on this rank."""
         self._found: Corruption | None = None  # which the next step has yet to report
         self._probation = 0  # healthy steps in a row that the candidate needs
         self._passed = 0  # those that directly followed it
         self._first_step = self._last_step = -1  # of the snapshots since the start or a load
         self._extra_step = -1
         self._last_time = self._seconds_apart = 0.0
-        self._measured = False
+        self._measured, self._frozen_bytes = False, state.frozen_bytes()
+        self._prepared: Snapshot | None = None
         self._failed_until = -1  # a rollback up to this step means that the last one failed
+        if memory.slots:
+            state.prepare(self._reusable()[0])
+
+    def _reusable(self) -> list[Snapshot]:
+        """The list whose first member is overwritten next."""
+        if not self._spare and len(self.trusted) + (self._candidate is not None) < self._memory.slots:
+            self._spare.append(Snapshot())
+        return self._spare or self.trusted
 
     def wanted(self, step: int) -> bool:
         """Whether this rank would take one at the end of `step`."""
-        if not self._memory.slots:
-            return False
+        return bool(self._memory.slots) and self._is_due(step) and self._has_memory()
+
+    def _has_memory(self) -> bool:
+        """A snapshot is put off until threads have pinned its memory, so that training does not wait."""
+        snapshot = self._reusable()[0]
+        if snapshot is not self._prepared:
+            if (frozen := self._state.frozen_bytes()) != self._frozen_bytes:
+                self._measured, self._frozen_bytes = False, frozen
+                if self._memory.would_change(self._state.size()):
+                    return False
+            self._state.prepare(snapshot)
+            self._prepared = snapshot
+        return snapshot.host.ready and self._state.frozen.next.ready
+
+    def _is_due(self, step: int) -> bool:
         if self._last_step < 0 or self._is_young(step + 1) or self._last_step < self._extra_step <= step:
             return True
         if self._every is None:
@@ -68,18 +95,19 @@ class Snapshots:
         return (step + 1) // self._every > self._last_step // self._every
 
     def misjudged(self) -> bool:
-        """Whether the first update has shown the state to be of a size that calls for another plan."""
+        """Whether the first update, or a change of the frozen weights, calls for another plan."""
         if self._measured or not self._state.optimizer_state.exists:
             return False
         self._measured = True
         return self._memory.would_change(self._state.size())
 
-    def plan_again(self, gather: Callable[[int], list[int]]) -> None:
+    def plan_again(self, gather: Callable[[StateSize], list[StateSize]]) -> None:
         """Collective. `gather` exchanges the ranks' sizes."""
         self._memory.plan_again(gather(self._state.size()))
         if not self._memory.slots:
             self._drop_candidate()
         room = self._memory.slots - (self._candidate is not None)
+        self._prepared = None
         self._spare, self.trusted = [], self.trusted[max(len(self.trusted) - room, 0) :]
 
     def take_one_soon(self, step: int) -> None:
@@ -113,13 +141,17 @@ class Snapshots:
         if self._candidate is not None:
             return
         started = time.monotonic()
-        reusable = self._spare if len(self.trusted) < self._memory.slots or self._spare else self.trusted
-        if reusable and reusable[0].lent:
+        reusable = self._reusable()
+        if reusable[0].lent:
             return
         if not before_update:
             self._state.complete_update()
-        snapshot = reusable.pop(0) if reusable else Snapshot()
-        self._bounds = Bounds(self._state.capture(snapshot, position, self._guard_state(position)))
+        snapshot, self._prepared = reusable.pop(0), None
+        self._comparison = None if before_update else self._state.compare_frozen()
+        live = self._state.capture(
+            snapshot, position, self._guard_state(position), compared=not before_update
+        )
+        self._bounds = Bounds(live)
         if self._last_step < 0:
             self._first_step = self._last_step = position.step
         interval = position.step - self._last_step
@@ -128,6 +160,11 @@ class Snapshots:
         now = time.monotonic()
         seconds = now - started - snapshot.host.allocation_seconds + snapshot.host.copy_seconds
         self._last_time, self._seconds_apart = now, seconds / TIME_SHARE
+
+    def take_again(self) -> None:
+        """The last snapshot is `stale` on some rank."""
+        self._drop_candidate()
+        self._extra_step = max(self._extra_step, self._last_step + 1)
 
     def take_by_hand(self, position: Position) -> None:
         self._state.complete_update()
@@ -141,6 +178,8 @@ class Snapshots:
 
     def corruption(self) -> Corruption | None:
         """What is wrong with the snapshot just taken, if anything."""
+        if self._comparison is not None:
+            self.stale, self._comparison = self._comparison.found_change(), None
         bounds, found, self._bounds, self._found = self._bounds, self._found, None, None
         return found if bounds is None else self._check.judge(bounds) or found
 
@@ -168,7 +207,8 @@ class Snapshots:
     def _drop_candidate(self) -> None:
         if self._candidate is not None:
             self._spare.append(self._candidate)
-        self._candidate = self._bounds = self._found = None
+        self._candidate = self._bounds = self._comparison = self._found = None
+        self.stale = False
 
     def failed(self, step: int) -> bool:
         """Whether trouble at `step` means that the last rollback did not help."""
@@ -204,3 +244,6 @@ class Snapshots:
         self._spare += self.trusted
         self.trusted, self.by_hand, self._last_step, self._failed_until = [], None, -1, -1
         self._check, self._extra_step = CorruptionCheck(), -1
+        self._state.frozen, self._prepared = FrozenWeights(), None
+        for snapshot in self._spare:
+            snapshot.frozen = {}

@@ -14,9 +14,11 @@ from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.names import clean, unwrapped
 from fp8guard.hooks.products import is_plain
 from fp8guard.hooks.storage import assigned, flat, refresh_caches
+from fp8guard.training.distributed.topology import StateSize
 from fp8guard.training.optim.optimizers import Optimization
 from fp8guard.training.progress import Position
 from fp8guard.training.state import rng
+from fp8guard.training.state.frozen import Comparison, FrozenWeights
 from fp8guard.training.state.host_buffers import HostBuffers
 from fp8guard.training.state.integrity import Integrity
 from fp8guard.training.state.leaves import is_lifted, lift, overwrite, revive
@@ -29,6 +31,7 @@ MODEL, BUFFER, OPTIMIZER, FP8, EXTRA = "model/", "buffer/", "optimizer/", "fp8/"
 @dataclass
 class Snapshot:
     host: HostBuffers = field(default_factory=HostBuffers)
+    frozen: Mapping[str, HostBuffers] = field(default_factory=dict)  # where it shares each frozen weight
     values: dict[str, Any] = field(default_factory=dict)  # all that is no tensor
     position: Position = field(default_factory=Position)
     guard_state: dict[str, Any] = field(default_factory=dict)  # as plain data
@@ -37,7 +40,9 @@ class Snapshot:
 
     @property
     def tensors(self) -> Mapping[str, torch.Tensor]:
-        return self.host.tensors if self.in_place is None else self.in_place
+        if self.in_place is not None:
+            return self.in_place
+        return {name: host.tensors[name] for name, host in self.frozen.items()} | self.host.tensors
 
 
 def _has_extra_state(module: torch.nn.Module) -> bool:
@@ -105,6 +110,7 @@ class TrainingState:
         self._displaced: dict[tuple[str, torch.Size], torch.Tensor] = {}  # buffers that a graph may hold
         self._first_storages: dict[str, StorageWeakRef] = {}
         self.integrity = Integrity()
+        self.frozen = FrozenWeights()
         self.rule_bytes = 0
         """What the rules' windows can add to a snapshot."""
 
@@ -208,21 +214,53 @@ class TrainingState:
             self._has_stayed(key, tensors[key])
         return tensors, values
 
-    def size(self) -> int:
-        """Bytes in a snapshot, with an estimate for an optimizer that has not run yet."""
+    def _frozen_parts(self) -> dict[str, torch.Tensor]:
+        """Only the model's own. An average among the extras needs no gradient either, but always changes."""
+        self.reshard()
+        named = self._roots[""].named_parameters()
+        return self.frozen.shareable(flat({MODEL + clean(n): p for n, p in named if not p.requires_grad}))
+
+    def frozen_bytes(self) -> int:
+        return sum(part.nbytes for part in self._frozen_parts().values())
+
+    def compare_frozen(self) -> Comparison:
+        return self.frozen.compare(self._frozen_parts())
+
+    def size(self) -> StateSize:
+        """With an estimate for an optimizer that has not run yet."""
         held = sum(part.nbytes for part in flat(self.live()[0]).values())
         rules = self.rule_bytes if self.rule_bytes > 1e6 else 0  # less is lost among Python's own objects
-        return held + self.optimizer_state.bytes_to_come() + rules
+        frozen = self.frozen_bytes()
+        return StateSize(held - frozen + self.optimizer_state.bytes_to_come() + rules, frozen)
+
+    def prepare(self, snapshot: Snapshot) -> None:
+        """Begin to get the host memory that `capture` would otherwise wait for."""
+        frozen = self._frozen_parts()
+        self.frozen.prepare(frozen)
+        snapshot.host.prepare({n: part for n, part in flat(self.live()[0]).items() if n not in frozen})
 
     def capture(
-        self, into: Snapshot, position: Position, guard_state: dict[str, Any], *, in_place: bool = False
+        self,
+        into: Snapshot,
+        position: Position,
+        guard_state: dict[str, Any],
+        *,
+        in_place: bool = False,
+        compared: bool = False,
     ) -> dict[str, torch.Tensor]:
-        """Fill a snapshot. Returns the live tensors that were copied."""
+        """Fill a snapshot. Returns the live tensors that were copied.
+
+        It waits to learn which frozen weights have changed. A caller that has `compared` them itself must
+        discard the snapshot if one turns out to have.
+        """
         tensors, into.values = self.live()
         parts = flat(tensors)
         into.in_place = parts if in_place else None
         if not in_place:
-            into.host.fill(parts)
+            if not compared:
+                self.compare_frozen().found_change()
+            into.frozen = self.frozen.share(self._frozen_parts())
+            into.host.fill({n: part for n, part in parts.items() if n not in into.frozen}, staged=True)
         into.position, into.guard_state = position, guard_state
         return tensors
 

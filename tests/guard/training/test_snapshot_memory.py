@@ -1,7 +1,8 @@
 """Snapshots are whole, and take the memory that was planned."""
 
 import gc
-import types
+import threading
+import weakref
 from unittest import mock
 
 import pytest
@@ -10,66 +11,154 @@ import transformer_engine.pytorch as te
 
 import fp8guard
 from fp8guard.training.distributed import host_memory
-from fp8guard.training.state import host_buffers
+from fp8guard.training.state import pinned
+from fp8guard.training.state.host_buffers import HostBuffers
 from fp8guard.training.state.training_state import Snapshot
 from tests.support import optimizers
+from tests.support.device_jobs import DeviceJob
+from tests.support.simulated_device import WAIT, SimulatedDevice
 from tests.support.toys import interventions, journal
 
 
-def dense(layers, width, inner, kv, vocabulary):
-    block = [(width, width)] * 2 + [(width, kv)] * 2 + [(width, inner)] * 3 + [(width, 1)] * 2
-    return block * layers + [(vocabulary, width)] * 2
-
-
-MODELS = {
-    "Llama 3 70B": dense(80, 8192, 28672, 1024, 128256),
-    "Qwen2.5 7B": dense(28, 3584, 18944, 512, 152064),
-    "Qwen2.5 32B": dense(64, 5120, 27648, 1024, 152064),
-    "Qwen3 14B": dense(40, 5120, 17408, 1024, 151936),
-    "GPT-3": [(12288, 36864), (12288, 12288), (12288, 49152), (12288, 49152)] * 96,
-    "DeepSeek-V3 experts": [(7168, 4096), (7168, 2048)] * 256,
-}
-
-
-@pytest.mark.parametrize("ranks", [1, 64])
-@pytest.mark.parametrize("name", MODELS)
-def test_pinned_memory_is_a_few_blocks_that_torch_need_not_round_up(name, ranks):
-    sizes = {str(i): 4 * rows * columns // ranks for i, (rows, columns) in enumerate(3 * MODELS[name])}
-    blocks = host_buffers.pack(sizes)
-    assert len(blocks) <= 16 and all(size.bit_count() == 1 for size, _ in blocks)
-    assert sum(size for size, _ in blocks) <= 1.02 * sum(sizes.values())
-    assert sorted(key for _, offsets in blocks for key in offsets) == sorted(sizes)
+def test_pinned_memory_is_in_blocks_that_waste_nothing():
+    sizes = [2**31 + 4, 0, 6, *[4 * 8192 * 1024 + 2] * 80]
+    blocks = pinned.pack(dict(enumerate(sizes)))
+    assert len(blocks) == 7 and sum(size for size, _ in blocks) <= sum(sizes) + 64 * len(sizes)
+    assert [key for _, offsets in blocks for key in offsets] == list(range(len(sizes)))
     for size, offsets in blocks:
-        edges = [
-            edge
-            for key in sorted(offsets, key=offsets.get)
-            for edge in (offsets[key], offsets[key] + sizes[key])
-        ]
+        edges = [edge for key, offset in offsets.items() for edge in (offset, offset + sizes[key])]
         assert edges == sorted(edges) and edges[-1] <= size
 
 
-def test_copies_from_a_gpu_share_blocks_and_are_ordered_before_later_writes():
-    log, pinned = [], []
-
-    def empty(*args, pin_memory=False, real=torch.empty, **options):
-        pinned.extend(args[:pin_memory])
-        return real(*args, **options)
-
-    event = types.SimpleNamespace(synchronize=lambda: log.append("host waits"))
-    stream = types.SimpleNamespace(record_event=lambda: log.append("queued on the training stream") or event)
+@pytest.mark.parametrize(
+    ("spare", "refused", "staged"), [(2**35, False, 3), (100, False, 2), (-1, False, 0), (2**35, True, 0)]
+)
+def test_a_copy_goes_through_as_much_gpu_memory_as_is_plentiful(monkeypatch, spare, refused, staged):
     kinds = {"a": ((3, 5), torch.bfloat16), "b": ((), torch.float64), "c": ((0,), torch.int16)}
-    sources = {name: (10 * torch.rand(shape)).to(dtype) for name, (shape, dtype) in kinds.items()}
-    buffers = host_buffers.HostBuffers()
-    with (
-        mock.patch("torch.Tensor.is_cuda", True),
-        mock.patch("torch.empty", empty),
-        mock.patch("torch.cuda.current_stream", lambda _: stream),
-    ):
+    kinds["d"] = ((9, 9), torch.float32)
+    sources = {name: (10 * torch.rand(shape)).to(dtype).t() for name, (shape, dtype) in kinds.items()}
+    buffers, on_gpu = HostBuffers(), []
+
+    def empty(*shape, device, real=torch.empty, **options):
+        if refused:
+            raise torch.OutOfMemoryError
+        on_gpu.append(weakref.ref(made := real(*shape, device=device, **options)))
+        return made
+
+    with SimulatedDevice() as device:
+        device.free_bytes = 0.2 * 2**36 + spare
+        monkeypatch.setattr(torch, "empty", empty)
+        buffers.fill({name: device.place(source) for name, source in sources.items()}, staged=True)
+        assert len(on_gpu) == staged and not any(each() is not None for each in on_gpu)
         buffers.fill(sources)
-        assert log == ["queued on the training stream"]
-        buffers.fill(sources)
-    assert pinned == [128]
-    assert all(torch.equal(buffers.tensors[name], source) for name, source in sources.items())
+        assert device.take().count(WAIT) == 0 and len(device.pinned) == 1
+        copies = buffers.tensors
+    assert all(torch.equal(copies[name], source) for name, source in sources.items())
+
+
+def test_a_snapshot_is_put_off_until_its_memory_is_pinned(attach, monkeypatch):
+    gate, pin = threading.Event(), pinned._pin
+    monkeypatch.setattr(pinned, "_WORTH_A_THREAD", 0)
+    monkeypatch.setattr(pinned, "_pin", lambda *args: gate.wait(30) and pin(*args))
+    with SimulatedDevice() as device:
+        job = DeviceJob(device, "bf16")
+        gate.set()
+        guard = attach(job, snapshot_every=4, expect_fp8=False)
+        job.guarded(guard)
+        gate.clear()
+        for _ in range(9):
+            job.guarded(guard)
+        assert [each.position.step for each in guard._parts.snapshots.trusted] == [0]
+        gate.set()
+        for thread in threading.enumerate():
+            if thread.name.startswith("fp8guard-pin"):
+                thread.join()
+        for _ in range(3):
+            job.guarded(guard)
+        assert [each.position.step for each in guard._parts.snapshots.trusted] == [0, 11]
+
+
+class Adapted:
+    """A frozen layer and a small one that trains."""
+
+    def __init__(self, run_dir, place=lambda model: model):
+        torch.manual_seed(0)
+        self.base = torch.nn.Linear(64, 67, bias=False).requires_grad_(False)
+        self.model, self.place = place(torch.nn.Sequential(self.base, torch.nn.Linear(67, 1))), place
+        optimizer = torch.optim.Adam(self.model.parameters(), 1e-4)
+        self.guard = fp8guard.attach(self.model, optimizer, None, run_dir, snapshot_every=4, expect_fp8=False)
+        self.weights = [self.base.weight.detach().clone()]  # by step
+
+    def train(self, steps, change=lambda weight: None):
+        for _ in range(steps):
+            change(self.base.weight)
+            (loss := self.model(self.place(torch.ones(64))).sum()).backward()
+            self.guard.step(1.0 + 0 * loss)
+            self.weights.append(self.base.weight.detach().clone())
+
+    def kept(self):
+        return {each.position.step: each.tensors[BASE] for each in self.guard._parts.snapshots.trusted}
+
+
+BASE = "model/0.weight"
+CHANGES = {
+    "unfrozen": lambda weight: weight.requires_grad_(),
+    "loaded": lambda weight: weight.data.normal_(std=0.1),
+    "one bit": lambda weight: weight.data.view(torch.int32)[7, 3].bitwise_xor_(1),
+    "last bit": lambda weight: weight.data.view(torch.int32)[-1, -1].bitwise_xor_(1),
+    "rows swapped": lambda weight: weight.data[:2].copy_(weight.data[:2].flip(0)),
+    "signs": lambda weight: weight.data.neg_(),
+}
+
+
+def test_frozen_weights_are_copied_once_and_compared_without_a_wait(run_dir):
+    with SimulatedDevice() as device:
+        job = Adapted(run_dir, device.place)
+        with job.guard:
+            job.train(2)
+            device.take()
+            job.train(17)
+            assert {line.split(":")[0] for line in device.take().lines(WAIT)} <= {"hooks/transfer.py"}
+            job.guard.snapshot()
+            assert len(job.kept()) == 3 and sum(device.pinned) < 1.4 * job.base.weight.nbytes
+            job.base.weight.data.zero_()
+            job.guard.rollback()
+    assert torch.equal(job.base.weight, job.weights[0])
+    assert journal(run_dir)[0]["snapshot_bytes"] < 0.1 * job.base.weight.nbytes
+
+
+@pytest.mark.parametrize("times", [1, 9])
+@pytest.mark.parametrize("change", CHANGES)
+def test_each_snapshot_holds_a_frozen_weight_as_it_was_then(run_dir, change, times):
+    job = Adapted(run_dir)
+    with job.guard:
+        job.train(7)
+        for step in range(13):
+            job.train(1, CHANGES[change]) if step < times else job.train(1)
+            assert all(torch.equal(weight, job.weights[at]) for at, weight in job.kept().items())
+        assert max(job.kept()) >= 16
+
+
+def test_a_snapshot_by_hand_holds_a_frozen_weight_that_has_just_changed(run_dir):
+    job = Adapted(run_dir)
+    with job.guard:
+        job.train(2)
+        job.train(1, CHANGES["one bit"])
+        job.guard.snapshot()
+        job.base.weight.data.zero_()
+        job.guard.rollback()
+    assert torch.equal(job.base.weight, job.weights[3])
+
+
+def test_memory_is_planned_again_when_weights_are_unfrozen(run_dir, monkeypatch):
+    monkeypatch.setattr(host_memory, "available", lambda: 1.5 * 4 * 64 * 67 / 0.8)
+    job = Adapted(run_dir)
+    with job.guard:
+        job.train(15)
+        assert len(job.kept()) == 3 and not interventions(run_dir)
+        job.train(6, CHANGES["unfrozen"])
+        assert not job.kept()
+    assert [rule for _, rule, _ in interventions(run_dir)] == ["snapshots-do-not-fit"]
 
 
 class Hoarder(torch.optim.Adam):
