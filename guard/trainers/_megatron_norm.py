@@ -29,6 +29,18 @@ class WholeNorm:
     def forget(self) -> None:
         self._main = None
 
+    def anew(self) -> Any:
+        """Of other gradients than the step's, whose own figures stay as they are."""
+        kept = vars(self._optimizer).get("grad_norms_by_group")
+        self.forget()
+        try:
+            if kept is not None:
+                self._optimizer.grad_norms_by_group = {}
+            return self()
+        finally:
+            if kept is not None:
+                self._optimizer.grad_norms_by_group = kept
+
     @torch.no_grad()
     def __call__(self) -> Any:
         """Collective, once the step's gradients are ready."""

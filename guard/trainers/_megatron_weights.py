@@ -22,6 +22,17 @@ class MegatronCopies(WeightCopies):
     def note_end_of_pass(self) -> None:
         """From now on a buffer that the gradients share holds those."""
 
+    def before_rerun(self, chunks: list[Any]) -> None:
+        """What the loop does to the buffers before a pass."""
+        for chunk in chunks:
+            chunk.zero_grad_buffer()
+
+
+def bucket_groups(chunks: list[Any]) -> list[Any]:
+    return [
+        group for chunk in chunks for group in (*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups)
+    ]
+
 
 def master_shards(wrappers: list[Any]) -> dict[int, tuple[torch.Tensor, int]]:
     """The distributed optimizer holds runs of the flattened parameters."""
@@ -52,8 +63,8 @@ class _OverlappedGather(MegatronCopies):
     """
 
     def __init__(self, chunks: list[Any], wrappers: list[Any]) -> None:
+        self._groups = bucket_groups(chunks)
         self._chunks = chunks
-        self._groups = [g for c in chunks for g in (*c.bucket_groups, *c.expert_parallel_bucket_groups)]
         shared = chunks[0].ddp_config.reuse_grad_buf_for_mxfp8_param_ag
         self._fillers = [each for each in wrappers if shared and hasattr(each, _FILL)]
         self._filled = False  # the loop has filled the buffer for a pass that has not ended
@@ -66,6 +77,13 @@ class _OverlappedGather(MegatronCopies):
 
     def note_end_of_pass(self) -> None:
         self._filled = False
+
+    def before_rerun(self, chunks: list[Any]) -> None:
+        super().before_rerun(chunks)
+        if chunks[
+            0
+        ].remove_forward_pre_hook_handles:  # with no hook to gather it, it would pass for gradients
+            self._fill()
 
     def _note(self, filled: bool, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._filled = filled

@@ -1,41 +1,50 @@
 """Guard a Megatron Core training loop."""
 
 import copy
-import functools
-import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from megatron.core import parallel_state
 from megatron.core.optimizer import MegatronOptimizer
-from megatron.core.pipeline_parallel import schedules
 
 from fp8guard.errors import GuardError
-from fp8guard.hooks import capture
 from fp8guard.trainers import settings
+from fp8guard.trainers._megatron_checks import NanChecks
+from fp8guard.trainers._megatron_losses import Losses
 from fp8guard.trainers._megatron_norm import WholeNorm
 from fp8guard.trainers._megatron_passes import Passes
+from fp8guard.trainers._megatron_reruns import Reruns
 from fp8guard.trainers._megatron_weights import QkClipping, master_shards, weight_copies
 from fp8guard.trainers.trainer_guard import TrainerGuard, attach_guard
 from fp8guard.training.distributed.wrappers import without_megatron_wrappers
 from fp8guard.training.options import OptionError, listed
 
 
-def attach(model: Any, optimizer: Any, *, scheduler: Any = None, **options: Any) -> TrainerGuard:
+def attach(
+    model: Any, optimizer: Any, *, scheduler: Any = None, replay: bool = True, **options: Any
+) -> TrainerGuard:
     """Guard every `optimizer.step()`, on every rank. It reports failure for a step that the guard drops.
 
     `model` is the chunk or the list of chunks that the optimizer was made for, and `scheduler` the
-    `OptimizerParamScheduler`. The options are those of `fp8guard.attach`.
+    `OptimizerParamScheduler`. `replay=False` keeps the guard from running a step's passes again to find an
+    incident's cause. The options are those of `fp8guard.attach`.
     """
-    return attach_to(model, optimizer, scheduler, options, [])
+    return attach_to(model, optimizer, scheduler, options, replay=replay)
 
 
 def attach_to(
-    model: Any, optimizer: Any, scheduler: Any, options: dict[str, Any], switches: list[tuple[Any, str]]
+    model: Any,
+    optimizer: Any,
+    scheduler: Any,
+    options: dict[str, Any],
+    *,
+    replay: bool,
+    counters: Sequence[Any] = (),
 ) -> TrainerGuard:
-    """`switches` are the attributes, each with its owner, that turn on the loop's own checks for NaN."""
+    """`counters` are the loop's own objects that a pass adds to, and that a rerun must leave as they were."""
+    settings.check_replay(replay)
     if not isinstance(optimizer, MegatronOptimizer):
         raise OptionError(
             f"attach takes what get_megatron_optimizer returns, not a {type(optimizer).__name__}. "
@@ -60,34 +69,15 @@ def attach_to(
         options["cuda_graphs"] = True
     # The inner optimizers hold the FP32 masters, so a rollback restores those with the model's weights.
     guard = attach_guard(_named_stages(chunks), [each.optimizer for each in wrappers], options)
-    _Steps(guard, chunks, optimizer, schedule, _Losses(guard, chunks), Passes(guard, chunks, copies))
+    checks = NanChecks(guard, chunks, enforcing=options.get("mode") != "observe")
+    losses, norm, reruns = Losses(guard, chunks), WholeNorm(guard.patches, optimizer, wrappers), None
+    # A loss scaler has moved on by the time of the verdict, and FSDP's gradients cannot be set aside.
+    if replay and not scalers and not options.get("cuda_graphs") and hasattr(chunks[0], "bucket_groups"):
+        parts = {"optimizer": optimizer, "norm": norm, "losses": losses, "checks": checks, "copies": copies}
+        reruns = Reruns(guard, chunks, counters=counters, **parts)
+    _Steps(guard, chunks, optimizer, schedule, losses, Passes(guard, chunks, copies), norm, reruns)
     copies.follow(guard.patches)
-    switches = [*switches, *((getattr(c, "ddp_config", None), "check_for_nan_in_grad") for c in chunks)]
-    if options.get("mode") != "observe":
-        _take_over_nan_checks(guard, [each for each in switches if getattr(*each, False)])
     return guard
-
-
-def _take_over_nan_checks(guard: TrainerGuard, switches: list[tuple[Any, str]]) -> None:
-    """Megatron's own checks end the job before the verdict. This one comes after it."""
-    if not switches:
-        return
-    names = " and ".join(dict.fromkeys(name for _, name in switches))
-
-    def judge(original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
-        allowed = original(*args, **kwargs)
-        if allowed and guard.pending is not None and guard.pending.signals.get("nonfinite"):
-            raise GuardError(
-                f"Step {guard.steps} has a NaN or Inf loss or gradient, and no rule dropped it. Enforce a "
-                f"rule on `nonfinite`, or turn off {names} to let it land."
-            )
-        return allowed
-
-    for owner, name in switches:
-        setattr(owner, name, False)
-        guard.patches.on_undo(functools.partial(setattr, owner, name, True))
-    guard.patches.wrap(guard, "judge", judge)
-    guard.warn(f"the guard takes over {names}, so that a step with a NaN is dropped and the job goes on")
 
 
 def _wrappers(optimizer: Any) -> Iterator[Any]:
@@ -109,54 +99,6 @@ def _named_stages(chunks: list[Any]) -> Any:
     )
 
 
-class _Losses:
-    """The schedules call the loss function on the last stage only. The vote takes it to the others."""
-
-    def __init__(self, guard: TrainerGuard, chunks: list[Any]) -> None:
-        self._guard, self._models = guard, [without_megatron_wrappers(chunk) for chunk in chunks]
-        self._copies = parallel_state.get_tensor_model_parallel_world_size()
-        self._captured: list[tuple[Any, ...]] = []
-        self._replayed = False
-        if hasattr(schedules, "forward_step_calc_loss"):
-            self._signature = inspect.signature(schedules.forward_step_calc_loss)
-            guard.patches.wrap(schedules, "forward_step_calc_loss", self._calc_loss)
-
-    def _calc_loss(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        call = self._signature.bind(*args, **kwargs)
-        loss_func, given = call.arguments["loss_func"], call.arguments
-        training = (
-            torch.is_grad_enabled()
-            and given["model"].training
-            and without_megatron_wrappers(given["model"]) in self._models
-        )
-
-        def observed(output: Any) -> Any:
-            outputs = loss_func(output)
-            if len(outputs) == 3:  # a sum over tokens, and their number
-                self._note(outputs[0].detach() / outputs[1].clamp(min=1), outputs[1] / self._copies)
-            else:
-                self._note(outputs[0].detach().clone())
-            return outputs
-
-        if training and loss_func is not None and not given["collect_non_loss_data"]:
-            given["loss_func"] = observed
-        return original(*call.args, **call.kwargs)
-
-    def _note(self, *values: Any) -> None:
-        if capture.capturing():
-            if self._replayed:  # a new capture replaces the graph
-                self._captured, self._replayed = [], False
-            self._captured.append(values)
-        else:
-            self._guard.observe(*values)
-
-    def observe_replayed(self) -> None:
-        """A full-iteration graph calls no loss function, but a replay refills its capture's tensors."""
-        self._replayed = True
-        for values in self._captured:
-            self._guard.observe(*values)
-
-
 class _Steps:
     """`step` copies `main_grad` to the masters, unscales, clips and then calls `step_with_ready_grads`."""
 
@@ -166,14 +108,16 @@ class _Steps:
         chunks: list[Any],
         optimizer: Any,
         schedule: "_Schedule | None",
-        losses: _Losses,
+        losses: Losses,
         passes: Passes,
+        norm: WholeNorm,
+        reruns: Reruns | None,
     ) -> None:
         self._guard, self._schedule, self._losses, self._passes = guard, schedule, losses, passes
         self._allowed = True
         self._clipping = QkClipping(guard, chunks, guard.settle)
         self._wrappers = list(_wrappers(optimizer))
-        self._norm = WholeNorm(guard.patches, optimizer, self._wrappers)
+        self._norm, self._reruns = norm, reruns
         guard.patches.wrap(optimizer, "step_with_ready_grads", self._update)
         guard.patches.wrap(optimizer, "step", self._step)
         guard.patches.wrap(optimizer, "zero_grad", self._zero_grad)
@@ -181,9 +125,14 @@ class _Steps:
             guard.patches.wrap(schedule.scheduler, "step", schedule.note_increment)
 
     def _update(self, original: Callable[[], bool]) -> bool:
-        self._guard.unclipped_norm = self._norm()
-        self._allowed = self._guard.judge()
+        self._judge(self._norm())
         return self._allowed and original()
+
+    def _judge(self, norm: Any) -> None:
+        reruns, self._guard.unclipped_norm = self._reruns, norm
+        self._allowed = self._guard.judge(replay=reruns if reruns is not None and reruns.possible else None)
+        if reruns is not None:
+            reruns.forget()
 
     def _step(self, original: Callable[[], Any]) -> Any:
         guard = self._guard
@@ -194,8 +143,7 @@ class _Steps:
         result = original()
         if guard.pending is None:
             # Megatron has left the update out: for a norm above its threshold, or else for an overflow.
-            guard.unclipped_norm = math.inf if result[1] is None else self._norm()
-            self._allowed = guard.judge()
+            self._judge(math.inf if result[1] is None else self._norm())
         for wrapper in self._wrappers:
             _give_back_gradients(wrapper)
         if not self._clipping.follows(dropped=not self._allowed):

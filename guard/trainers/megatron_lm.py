@@ -24,16 +24,17 @@ _LAYOUT = (
 )
 
 
-def install(**options: Any) -> "Pretraining":
-    """Guard every `pretrain()` from now on, on every rank. The options are those of `fp8guard.attach`."""
-    return Pretraining(settings.checked(options))
+def install(*, replay: bool = True, **options: Any) -> "Pretraining":
+    """Guard every `pretrain()` from now on, on every rank. The options are those of `megatron.attach`."""
+    settings.check_replay(replay)
+    return Pretraining(settings.checked(options), replay=replay)
 
 
 class Pretraining:
     """Each call of Megatron's `train` gets a guard. `pretrain` loads before that, and saves after it."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
-        self._options = options
+    def __init__(self, options: dict[str, Any], *, replay: bool) -> None:
+        self._options, self._replay = options, replay
         self._training = training = importlib.import_module("megatron.training.training")
         checkpointing = importlib.import_module("megatron.training.checkpointing")
         self._signatures = {n: inspect.signature(getattr(training, n)) for n in ("train", "training_log")}
@@ -68,8 +69,7 @@ class Pretraining:
         args = self._training.get_args()
         run_dir = settings.run_dir_under(args.save or args.tensorboard_dir)
         options = settings.placed(self._options, run_dir, getattr(args, "wandb_exp_name", None))
-        switches = [(args, "check_for_nan_in_loss_and_grad")]
-        guard = trainers.megatron.attach_to(model, optimizer, scheduler, options, switches)
+        guard = trainers.megatron.attach_to(model, optimizer, scheduler, options, replay=self._replay)
         if args.iteration:
             self._resume(guard)
         return guard

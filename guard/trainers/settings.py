@@ -20,6 +20,11 @@ def checked(
     return given
 
 
+def check_replay(replay: object) -> None:
+    if not isinstance(replay, bool):
+        raise OptionError(f"replay must be True or False, not {replay!r}.")
+
+
 def clipped_once(options: Mapping[str, Any], trainers: float | None, setting: str) -> dict[str, Any]:
     """Both would scale by the norm from before clipping, and so clip twice."""
     ours = options.get("clip_grad_norm")

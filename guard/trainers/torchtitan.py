@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.api import CheckpointException
 from torchtitan.components.optim import Optim
 
 from fp8guard.errors import GuardError
@@ -15,6 +15,7 @@ from fp8guard.trainers.averages import InPlace, with_averages
 from fp8guard.trainers.side_effects import fresh, undone
 from fp8guard.trainers.trainer_guard import TrainerGuard, UpdateDropped, attach_guard
 from fp8guard.training.callbacks import LossClosure
+from fp8guard.training.console import logger
 from fp8guard.training.options import OptionError
 
 
@@ -30,8 +31,7 @@ def attach(trainer: Any, *, replay: bool = True, **options: Any) -> TrainerGuard
             f"attach takes a torchtitan Trainer or Optim, not a {type(trainer).__name__}. For an "
             "OptimizersContainer alone, use fp8guard.attach(model_parts, optimizers)."
         )
-    if not isinstance(replay, bool):
-        raise OptionError(f"replay must be True or False, not {replay!r}.")
+    settings.check_replay(replay)
     if optim.config.enable_cuda_graph and optim._run_update != optim._update:
         raise GuardError(
             "The optimizer's step runs from a CUDA graph, where the guard cannot drop an update. "
@@ -168,12 +168,15 @@ class _Saved:
         guard.patches.on_undo(lambda: engine.checkpointer.states.pop("fp8guard"))
 
     def _load(self, original: Callable[..., None], states: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        """Ours goes in a call of its own, since each kind of storage has its own way to lack a key."""
+        original({name: state for name, state in states.items() if name != "fp8guard"}, *args, **kwargs)
         if "fp8guard" in states:
-            folder = args[0] if args else kwargs["checkpoint_id"]
-            if f"fp8guard.{self._key}" not in FileSystemReader(folder).read_metadata().state_dict_metadata:
+            try:
+                original({"fp8guard": self}, *args, **kwargs)
+            except (Exception, CheckpointException) as error:
+                logger.debug("the guard's state did not load", exc_info=error)
+                folder = args[0] if args else kwargs["checkpoint_id"]
                 self._guard.warn(f"{folder} holds no state of the guard, which starts afresh")
-                states = {name: state for name, state in states.items() if name != "fp8guard"}
-        original(states, *args, **kwargs)
 
     def state_dict(self) -> dict[str, bytes]:
         torch.save(self._guard.state_dict(), buffer := io.BytesIO())

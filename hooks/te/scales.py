@@ -66,7 +66,7 @@ class ScaleState:
 
         def load(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             if private.fp8_enabled():
-                private.create_state(module, len(saved[f"{name}.{private.FORWARD}.scale"]) // 3)
+                private.create_state(module, private.gemms(module))
                 _write(self._live(name, module), saved)
                 self._waiting.pop(name)[1]()
             return forward(*args, **kwargs)
@@ -81,13 +81,14 @@ class ScaleState:
 
 
 def _write(live: Mapping[str, torch.Tensor], saved: Mapping[str, torch.Tensor]) -> None:
+    """What was saved for another number of experts is left out. Only the trainer can reshard that."""
     for key, tensor in live.items():
         source = saved.get(key)
         if source is None:  # TE created this state after the save
             tensor.fill_(1 if key.endswith(".scale") else 0)
         elif source.shape == tensor.shape:
             tensor.copy_(source)
-        else:  # another history length: keep the newest rows that fit
+        elif source.shape[-1] == tensor.shape[-1]:  # another history length: keep the newest rows that fit
             rows = min(len(source), len(tensor)) - 1
             tensor.zero_()
             tensor[len(tensor) - rows :].copy_(source[len(source) - rows :])

@@ -86,7 +86,7 @@ def _megatron_lm(session: Session, _module: Any) -> None:
         with session.starting():
             return original(*args)
 
-    Patches().wrap(trainers.megatron_lm.install(**session.options), "start", start)
+    Patches().wrap(trainers.megatron_lm.install(replay=session.replay, **session.options), "start", start)
 
 
 class _Accelerators:
@@ -140,7 +140,7 @@ class _MegatronLoops:
             scheduler = self._schedulers.pop(id(optimizer), None)
             if not self._session.guarded:
                 with self._session.starting(open_ended=True):
-                    options = self._session.options
+                    options = {"replay": self._session.replay, **self._session.options}
                     trainers.megatron.attach(model_chunks, optimizer, scheduler=scheduler, **options)
             original(*args, **kwargs)
 

@@ -35,8 +35,13 @@ class _Gradient:
         return grad
 
 
+def _megatrons(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    grads = (getattr(p, name, None) for p in parameters for name in ("main_grad", "decoupled_grad"))
+    return [grad for grad in grads if grad is not None]
+
+
 def gradient_bytes(parameters: Sequence[torch.Tensor]) -> int:
-    grads = (grad for p in parameters for grad in (p.grad, getattr(p, "main_grad", None)))
+    grads = (*(p.grad for p in parameters), *_megatrons(parameters))
     return sum(local(grad).nbytes for grad in grads if grad is not None and not grad.is_sparse)
 
 
@@ -48,7 +53,7 @@ def gradients_kept(
 
     `buffers`, and Megatron's `main_grad`, are filled by backward passes and so stay where they are.
     """
-    fixed = [*buffers, *(g for p in parameters if (g := getattr(p, "main_grad", None)) is not None)]
+    fixed = [*buffers, *_megatrons(parameters)]
     # What could not be made again is held here, and so stays.
     unusual = {p: p.grad for p in parameters if p.grad is not None and not _is_plain(p.grad)}
     kept = {p: _Gradient(p.grad) for p in parameters if p.grad is not None and not p.grad.is_sparse}

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.protocol import Array, Numerics
@@ -36,6 +37,12 @@ class Outcome:
 
     def __str__(self) -> str:
         return f"loss {self.loss:.4g}" + (", cast out of range" if self.out_of_range else "")
+
+
+class MeasuringReplay:
+    """A trainer's `replay` that also leaves the norm of the whole model's gradient, on every rank."""
+
+    grad_norm: float | torch.Tensor | None = None
 
 
 def is_out_of_range(signals: Mapping[str, Array], tensors: Sequence[int] | slice) -> bool:
@@ -86,11 +93,12 @@ class StepReruns:
     ) -> Outcome:
         """`suspects` are the tensors whose casts are looked at."""
         fp8, runner = self._fp8, self.runner
+        measuring = replay if isinstance(replay, MeasuringReplay) else None
 
         def inspect(numerics: Numerics) -> tuple[float, bool, bool, bool]:
             if fp8.ran_in_fp8 and not outside and numerics.hooks_fired and not numerics.fp8_layers:
                 raise RerunFailed("it ran no layer in FP8, unlike the step. Enter the FP8 autocast inside it")
-            norm = self._gradients.own_norm(runner.parameters())
+            norm = measuring.grad_norm if measuring else self._gradients.own_norm(runner.parameters())
             return (
                 0.0 if norm is None else float(norm) / runner.loss_scale,
                 is_out_of_range(numerics.signals, list(suspects)),
@@ -103,4 +111,5 @@ class StepReruns:
             replay, self._randomness, outside=outside, sample=sample, as_used=as_used, inspect=inspect
         )
         norms, *flags = zip(*rerun.findings, strict=True)
-        return Outcome(rerun.loss, self._gradients.whole_norm(norms), *map(any, flags))
+        whole = float(np.max(norms)) if measuring else self._gradients.whole_norm(norms)
+        return Outcome(rerun.loss, whole, *map(any, flags))

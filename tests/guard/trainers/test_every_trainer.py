@@ -25,7 +25,7 @@ def same(run, index, other):
     return run.weights[index].equal(run.weights[other])
 
 
-@every_but("megatron", "accelerate")  # test_run.py has those
+@every_but("megatron", "accelerate")  # test_megatron.py and test_run.py have those
 def test_without_replay_a_trial_takes_batches_of_its_own(runs):
     guarded = runs.train(36, guard={"replay": False}, faults={20: "ruin"})
 
@@ -59,7 +59,7 @@ def test_a_nan_micro_batch_is_dropped_and_counted_while_the_schedule_advances(ru
     assert run.figures["fp8guard/nonfinite_steps"] == run.figures["fp8guard/skipped_steps"] == 1
 
 
-@every_but("megatron")
+@every
 def test_the_whole_accumulation_window_is_replayed_to_find_the_cause(runs):
     runs.train(11, accumulate=2, faults={16: "nan", 20: "glitch"})
 

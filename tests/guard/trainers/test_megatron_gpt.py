@@ -199,3 +199,25 @@ def test_fp8_attention_leaves_fp8_alone_and_returns(runs, monkeypatch):
     run_ranks(2, lambda _: gpt.train(6, options, fp8_dot_product_attention=True))
     assert runs.series("fp8_layers") == [5, 5, 4, 4, 5, 5]
     assert [action for _, _, action in interventions(runs.run_dir)] == ["bf16", "fp8"]
+
+
+def test_reruns_find_causes_and_one_that_fails_on_one_rank_costs_nothing(runs):
+    faults = {3: "glitch", 6: "no-memory", 12: "nan", 21: "ruin"}
+    options = runs.job(0).guard
+    ranks = run_ranks(2, lambda _: gpt.train(26, options, faults=faults, rerun=True, overlap=True))
+    causes = runs.causes()
+
+    assert [causes[step] for step in faults] == ["transient", "unknown", "data", "weights"]
+    assert rollback(runs)[0] < 24 and not lent_steps(runs) and all(run.losses[-1] < 1 for run in ranks)
+
+
+def test_reruns_leave_an_observed_run_bit_identical(runs):
+    """test_pretrain.py has more layouts."""
+    options = runs.job(0, guard={"mode": "observe", "snapshot_every": 2}).guard
+    how = {"faults": {19: "ruin"}, "rerun": True, "hidden_dropout": 0.1, **gpt.MXFP8_WEIGHTS}
+    plain = run_ranks(2, lambda _: gpt.train(22, **how))
+    observed = run_ranks(2, lambda _: gpt.train(22, options, **how))
+
+    assert runs.causes()[19] == "weights"
+    for alone, run in zip(plain, observed, strict=True):
+        assert run.losses == alone.losses and differing(run.held[-1], alone.held[-1]) == []

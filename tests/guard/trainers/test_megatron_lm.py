@@ -74,7 +74,7 @@ def test_the_state_goes_through_its_checkpoints_and_the_figures_to_its_loggers(r
     second = runs.job(4, folder=runs.folder)
     ((_, _, (figures, iteration)),) = run_ranks(1, lambda _: pretrain(second, checkpoint))
 
-    assert interventions(runs.run_dir) == [(1, "nonfinite", "skip")] and runs.name() == "trial"
+    assert interventions(runs.run_dir)[0] == (1, "nonfinite", "skip") and runs.name() == "trial"
     assert scalar == ("fp8guard/flagged_steps", 1, 2) and (figures["fp8guard/skipped_steps"], iteration) == (
         1,
         4,

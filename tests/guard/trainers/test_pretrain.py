@@ -30,6 +30,9 @@ LAYOUTS = {
     "tensor": f"{SHARDED} --tensor-model-parallel-size 2",
     "interleaved": f"{OVERLAPPED} --pipeline-model-parallel-size 2 --num-layers 4 "
     "--num-layers-per-virtual-pipeline-stage 1",
+    "experts": f"{OVERLAPPED} --num-experts 4 --expert-model-parallel-size 2 --moe-grouped-gemm "
+    "--disable-bias-linear --moe-aux-loss-coeff 0.01 --moe-router-enable-expert-bias "
+    "--moe-router-score-function sigmoid",
     "mxfp8": f"{OVERLAPPED} --fp8-recipe mxfp8 --fp8-format e4m3 --fp8-param-gather "
     "--reuse-grad-buf-for-mxfp8-param-ag --hidden-size 64 --lr 1e-3",
 }
@@ -84,7 +87,7 @@ def test_it_recovers_logs_saves_and_resumes(tmp_path, monkeypatch):
 def test_ruined_weights_are_rolled_back_and_no_evaluation_meets_a_trials(layout, tmp_path):
     flags = [*LAYOUTS[layout].split(), "--train-iters", 46, "--eval-interval", 1]
     jobs = {"only": (flags, {5: "nan", 13: "nan-weights", 29: "ruin"})}
-    run = pretrain(tmp_path, jobs, "--snapshot-every", 4, "--run-dir", "run")["only"][1]
+    run = pretrain(tmp_path, jobs, "--snapshot-every", 4, "--run-dir", "run", "--no-replay")["only"][1]
     first, second = (event for event in journal(tmp_path / "run") if event["action"] == "rollback")
     lent = [step for step in range(29, second["step"] + 1) if run.losses[step] < 2 * run.losses[28]]
 
@@ -105,7 +108,7 @@ def test_a_nan_gradient_in_detached_prediction_heads_is_dropped(clip, tmp_path):
     jobs = {"only": ([*flags.split(), "--clip-grad", clip], {2: ("mtp", (0, 1))})}
     ranks = pretrain(tmp_path, jobs, "--run-dir", "run")["only"]
 
-    assert interventions(tmp_path / "run") == [(2, "nonfinite", "skip")]
+    assert set(actions(tmp_path / "run")) == {(2, "skip")}
     assert all(np.isfinite(weight).all() for run in ranks for weight in run.weights.values())
 
 
@@ -122,10 +125,20 @@ def test_an_interrupted_job_is_freed_and_is_not_recorded_as_finished(tmp_path):
         assert RunReader(tmp_path / name / "fp8guard").state()["status"] not in ("finished", "running")
 
 
-@pytest.mark.parametrize("layout", ["overlapped", "fsdp"])
-def test_observing_is_bit_identical(layout, tmp_path):
+@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "fsdp-2"])
+def test_observing_is_bit_identical_though_reruns_find_the_cause(layout, tmp_path):
     jobs = {"only": (["--train-iters", 22, *LAYOUTS[layout].split()], {19: "ruin"})}
     plain = pretrain(tmp_path, jobs, command=[sys.executable])
     observed = pretrain(tmp_path, jobs, "--mode", "observe", "--snapshot-every", 4, "--run-dir", "run")
 
     assert interventions(tmp_path / "run") and plain == observed and plain["only"][0].weights
+    causes = {event["step"]: event.get("cause") for event in journal(tmp_path / "run") if event.get("cause")}
+    assert causes.get(19) == (None if layout == "fsdp" else "weights")
+
+
+def test_megatrons_own_error_injection_still_ends_the_job_with_its_code(tmp_path):
+    flags = [*SHARDED.split(), "--train-iters", 30, "--error-injection-rate", 10]
+    ranks = pretrain(tmp_path, {"only": (flags, {})}, "--run-dir", "run")["only"]
+
+    assert [run.exit_code for run in ranks] == [17, 17]
+    assert sum("may be faulty" in event["message"] for event in journal(tmp_path / "run")) >= 3

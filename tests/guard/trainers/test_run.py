@@ -47,7 +47,7 @@ def test_unedited_scripts_recover_from_ruined_weights_and_none_is_guarded_twice(
         assert run.losses[20] > 10 and max(run.losses[step] for step in range(31, 36)) < 2.5, name
         assert RunReader(run_dir).state()["status"] == "finished", name
         assert RunReader(run_dir).run_series("fp8_layers").values.tolist() == [3] * 36, name
-        if name in ("accelerate", "megatron"):  # with no replay, a trial takes batches of its own
+        if name == "accelerate":  # with no replay, a trial takes batches of its own
             assert rollback["step"] == 30 and rollback["present_loss"] > 10 > 2.5 > rollback["snapshot_loss"]
         else:
             assert (rollback["step"], rollback["cause"]) == (20, "weights"), name

@@ -1,3 +1,4 @@
+import functools
 import gc
 import weakref
 
@@ -7,10 +8,16 @@ import torch
 from tests.support.trainers.torchtitan import build, on_cpu, train_here
 
 # isort: split
+from torchtitan.components.checkpointer import CheckpointManager, torch_checkpointing
+from torchtitan.components.checkpointer.torch_checkpointing import (
+    LocalFileSystemStorageConfig,
+    TorchCheckpointingManager,
+)
 from torchtitan.components.optim import EMA
 
 import fp8guard
 from tests.support.processes import run_ranks
+from tests.support.toys import journal
 from tests.support.trainers.task import batch
 
 
@@ -113,3 +120,27 @@ def test_a_rollback_leaves_the_emas_tensors_where_they_are(runs):
         ].max() < 7
 
     assert run_ranks(1, train) == [(True, True)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "guarded_first"),
+    [("remote", True), ("torch_checkpointing", True), ("torch_checkpointing", False)],
+)
+def test_it_resumes_from_checkpoints_that_have_no_local_metadata_file(runs, kind, guarded_first, monkeypatch):
+    rules = "rules: [{name: drop, when: step == 1, action: skip}]"
+    first = runs.job(3, rules, guard=guarded_first, save_at=2)
+    second = runs.job(4, rules, save_at=2, resume=True, folder=runs.folder)
+    remote = functools.partial(CheckpointManager.Config, folder="memory://bucket/run")
+    checkpointer = remote if kind == "remote" else TorchCheckpointingManager.Config
+    buffered = LocalFileSystemStorageConfig(use_direct_io=False)  # which not every file system has
+    init = functools.partialmethod(TorchCheckpointingManager.__init__, storage_config=buffered)
+    monkeypatch.setattr(TorchCheckpointingManager, "__init__", init)
+    monkeypatch.setattr(torch_checkpointing, "_async_save_config", torch_checkpointing._sync_save_config)
+
+    def train(_):
+        train_here(first, checkpointer=checkpointer)
+        return train_here(second, checkpointer=checkpointer)
+
+    (resumed,) = run_ranks(1, train)
+    assert list(resumed.losses) == [2, 3] and len(runs.series("loss")) == (4 if guarded_first else 2)
+    assert any("afresh" in event["message"] for event in journal(runs.run_dir)) != guarded_first

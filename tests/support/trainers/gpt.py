@@ -135,6 +135,11 @@ def weights(gpt, chunk):
     return {name: value.detach().clone() for name, value in plain.items()}
 
 
+def _run_out(hook):
+    hook.remove()
+    raise torch.OutOfMemoryError("no memory")
+
+
 def _held(optimizer):
     inner = [each.optimizer for each in getattr(optimizer, "chained_optimizers", [optimizer])]
     parameters = [(o, p) for o in inner for group in o.param_groups for p in group["params"]]
@@ -145,27 +150,33 @@ def _held(optimizer):
     }
 
 
-def train(steps, guard=None, *, faults=None, after=None, ruined="output_layer.weight", **how):
+def train(steps, guard=None, *, faults=None, after=None, ruined="output_layer.weight", rerun=False, **how):
     """On each rank. A fault is `nan`, on the last rank only, or a ruin that the step is first to meet.
 
-    `after(guard, step)` ends a step.
+    `after(guard, step)` ends a step. With `rerun`, the guard can run a step again. A `glitch` is then a NaN
+    that does not recur, and `no-memory` one whose reruns raise in the backward pass.
     """
     history, rank, faults = History(), torch.distributed.get_rank(), faults or {}
     with on_cpu():
         gpt, chunk, optimizer = build(**how)
         replica = parallel_state.get_data_parallel_rank()
 
-        def forward_step(_, model):
-            step = len(history.losses)
+        def forward_step(batches, model):
+            step = next(batches, len(history.losses))
+            again = step < len(history.losses)
+            fault = faults.get(step) if rank == torch.distributed.get_world_size() - 1 else None
             first = torch.randint(
                 VOCABULARY, (2, 1), generator=torch.Generator().manual_seed(2 * step + replica)
             )
             tokens = (first + torch.arange(LENGTH + 1)) % VOCABULARY
             losses = model(tokens[:, :-1], torch.arange(LENGTH).expand(2, -1), None, labels=tokens[:, 1:])
-            if faults.get(step) == "nan" and rank == torch.distributed.get_world_size() - 1:
+            if fault == "nan" or (fault in ("glitch", "no-memory") and not again):
                 losses = losses * math.nan
-            history.losses.append(losses.mean().item())
-            history.weights.append(weights(gpt, chunk))
+            if not again:
+                history.losses.append(losses.mean().item())
+                history.weights.append(weights(gpt, chunk))
+            elif fault == "no-memory":
+                hook = gpt.embedding.word_embeddings.weight.register_hook(lambda _: _run_out(hook))
             return losses, lambda each: (each.sum(), torch.tensor(each.numel(), dtype=torch.int), {})
 
         schedule = get_forward_backward_func()  # before the guard comes, as under `fp8guard run`
@@ -178,9 +189,9 @@ def train(steps, guard=None, *, faults=None, after=None, ruined="output_layer.we
                     optimizer.zero_grad()
                     if chunk.ddp_config.reuse_grad_buf_for_mxfp8_param_ag and how.get("overlap"):
                         optimizer.chained_optimizers[0]._copy_main_params_to_param_buffer()
-                    schedule(
+                    (get_forward_backward_func() if rerun else schedule)(
                         forward_step_func=forward_step,
-                        data_iterator=iter(()),
+                        data_iterator=iter([step] * rerun),
                         model=[chunk],
                         num_microbatches=1,
                         seq_length=LENGTH,

@@ -10,6 +10,11 @@ from megatron.core.enums import ModelType
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.rerun_state_machine import (
+    RerunDataIterator,
+    get_rerun_state_machine,
+    initialize_rerun_state_machine,
+)
 from megatron.core.transformer import MegatronModule, TransformerConfig
 
 import fp8guard.trainers
@@ -85,7 +90,7 @@ def build(job, *, dtype=torch.bfloat16, sharded=False, stages=1, **ddp):
     return model, optimizer, scheduler
 
 
-def train_here(job, *, chained=True, **options):
+def train_here(job, *, chained=True, machine=None, **options):
     with on_cpu():
         model, optimizer, scheduler = build(job, **options)
         wrapper = optimizer.chained_optimizers[0]
@@ -94,19 +99,24 @@ def train_here(job, *, chained=True, **options):
         if job.guard is not None:
             guard = fp8guard.trainers.megatron.attach([model], optimizer, scheduler=scheduler, **job.guard)
         data = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
-        batches = iter(job.batches(*data))
+        batches = RerunDataIterator(iter(job.batches(*data)))
+        initialize_rerun_state_machine(**machine or {})
+        machine = get_rerun_state_machine()
         with guard or contextlib.nullcontext():
             for _ in range(job.steps):
-                model.zero_grad_buffer()
-                optimizer.zero_grad()
-                get_forward_backward_func()(
-                    forward_step_func=forward_step,
-                    data_iterator=batches,
-                    model=[model],
-                    num_microbatches=job.accumulate,
-                    seq_length=ROWS,
-                    micro_batch_size=1,
-                )
+                while machine.should_run_forward_backward(batches):
+                    model.zero_grad_buffer()
+                    optimizer.zero_grad()
+                    get_forward_backward_func()(
+                        forward_step_func=forward_step,
+                        data_iterator=batches,
+                        model=[model],
+                        num_microbatches=job.accumulate,
+                        seq_length=ROWS,
+                        micro_batch_size=1,
+                    )
+                if code := machine.should_checkpoint_and_exit()[2]:
+                    return code
                 if optimizer.step()[0]:
                     scheduler.step(increment=1)
         scaler = types.SimpleNamespace(get_scale=optimizer.get_loss_scale().item)

@@ -73,6 +73,7 @@ class Outcome:
     losses: dict  # by iteration, on the last stage
     evaluations: dict  # by the number of iterations before each
     weights: dict  # this rank's last, as lists
+    exit_code: int | None = None
     freed: bool = False  # the model and the optimizer, once `pretrain` was over
 
 
@@ -119,7 +120,10 @@ def pretrain(script, arguments, faults, rank):
             contextlib.suppress(Restart),
             warnings.catch_warnings(),
         ):  # whose handler holds the script's globals
-            runpy.run_path(script, run_name="__main__")
+            try:
+                runpy.run_path(script, run_name="__main__")
+            except SystemExit as ended:
+                outcome.exit_code = ended.code
         if "restart" in faults.values():
             training.destroy_global_state()
             gc.collect()

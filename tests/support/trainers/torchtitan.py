@@ -109,7 +109,7 @@ class NoTokenizer(Configurable):
         pass
 
 
-def build(job, **optim):
+def build(job, checkpointer=CheckpointManager.Config, **optim):
     saving = {"interval": job.save_at, "keep_latest_k": 0, "load_step": job.save_at if job.resume else -1}
     return Trainer.Config(
         model=Model.Config(faults=job.faults),
@@ -118,7 +118,7 @@ def build(job, **optim):
         tokenizer=NoTokenizer.Config(),
         dump_folder=str(job.folder),
         activation_remat=None,
-        checkpointer=CheckpointManager.Config(**saving) if job.save_at else None,
+        checkpointer=checkpointer(**saving) if job.save_at else None,
         metrics=MetricsProcessor.Config(log_freq=1),
         parallelism=ParallelismConfig(),
         training=TrainingConfig(
