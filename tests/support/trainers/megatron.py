@@ -12,6 +12,7 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.rerun_state_machine import (
     RerunDataIterator,
+    destroy_rerun_state_machine,
     get_rerun_state_machine,
     initialize_rerun_state_machine,
 )
@@ -100,6 +101,7 @@ def train_here(job, *, chained=True, machine=None, **options):
             guard = fp8guard.trainers.megatron.attach([model], optimizer, scheduler=scheduler, **job.guard)
         data = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
         batches = RerunDataIterator(iter(job.batches(*data)))
+        destroy_rerun_state_machine()
         initialize_rerun_state_machine(**machine or {})
         machine = get_rerun_state_machine()
         with guard or contextlib.nullcontext():
