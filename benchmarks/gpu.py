@@ -1,179 +1,251 @@
-"""What does the guard add to the step of a model of about 1B parameters, in real FP8 on a GPU?
+"""What does an enforcing guard, with every default, add to the step of a real FP8 job on a GPU?
 
-FP8 comes from a compiled Transformer Engine if there is one, and from torchao otherwise. Plain and guarded
-rounds alternate on one model. Snapshots are timed apart and counted at the share of time that the guard
-allows them, since a young run takes far more than a long one. Each round's guard is new and so samples on
-every step, where a long run's would space its turns. BF16 and TE's own statistics logging follow.
+Each job has a process. All import and compile side by side, and are then timed one at a time: plain steps,
+guarded steps and plain steps again, on one model. The guard's first steps are counted apart, as start-up.
+`te-logging` is `te-delayed` with TE's own statistics on every step, and no guard.
 
-The exit code is 1 if the guard adds 1% or more. It has never run on a GPU; with small sizes it runs on a CPU.
+The exit code is 1 if a job fails or misses the target. Without a GPU the jobs are tiny, as a rehearsal.
 """
 
 import argparse
-import contextlib
-import importlib.util
+import functools
+import gc
+import itertools
+import json
 import multiprocessing
+import os
+import signal
+import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from unittest import mock
 
 import torch
-import torch.nn.functional as F
+from gpu_jobs import GPU, JOBS, CannotRun
 
-import fp8guard
-from fp8guard.hooks import reference
-from fp8guard.training.state.snapshots import TIME_SHARE
+from fp8guard.training.measure import sampling_interval
+from fp8guard.training.state.snapshots import Snapshots
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-VOCABULARY, HEAD_WIDTH, WARM_UP, TARGET = 1024, 64, 10, 1.01
-
-
-class Block(torch.nn.Module):
-    def __init__(self, linear, width):
-        super().__init__()
-        self.attention_norm, self.mlp_norm = torch.nn.LayerNorm(width), torch.nn.LayerNorm(width)
-        self.qkv, self.out = linear(width, 3 * width, bias=False), linear(width, width, bias=False)
-        self.up, self.down = linear(width, 4 * width, bias=False), linear(4 * width, width, bias=False)
-
-    def forward(self, x):
-        heads = self.qkv(self.attention_norm(x)).unflatten(-1, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
-        x = x + self.out(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
-        return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
+TARGET = 1.005
+AFTER_A_SNAPSHOT = 4  # steps that it may slow, while its copy travels and the host regains its lead
+BLOCK = 8  # steps whose mean is one observation, since samples are taken in turns
 
 
-def build(library, args):
-    """The model, and the context that its forward pass needs."""
-    linear, context = torch.nn.Linear, contextlib.nullcontext
-    if library == "te":
-        import transformer_engine.pytorch as te
-        from transformer_engine.common.recipe import DelayedScaling
-
-        linear, recipe = te.Linear, DelayedScaling()
-
-        def context():
-            return (
-                te.autocast(recipe=recipe)
-                if hasattr(te, "autocast")
-                else te.fp8_autocast(True, False, recipe)
-            )
-
-    torch.manual_seed(0)
-    with torch.device(DEVICE):
-        blocks = torch.nn.Sequential(*(Block(linear, args.width) for _ in range(args.depth)))
-        head = torch.nn.Sequential(torch.nn.LayerNorm(args.width), torch.nn.Linear(args.width, VOCABULARY))
-        model = torch.nn.Sequential(torch.nn.Embedding(VOCABULARY, args.width), blocks, head)
-    if library == "torchao":
-        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-
-        convert_to_float8_training(blocks, config=Float8LinearConfig(emulate=DEVICE == "cpu"))
-    return model, context
+def mark():
+    if not GPU:
+        return time.perf_counter()
+    (event := torch.cuda.Event(enable_timing=True)).record()
+    return event
 
 
-def timed(function):
-    """Seconds until the device has finished too."""
-    synchronize = torch.get_device_module(DEVICE).synchronize
-    synchronize()
-    started = time.perf_counter()
-    function()
-    synchronize()
-    return time.perf_counter() - started
+def timed(count, guard=None, *, reads_loss=False):
+    """Has the job take steps. Returns the milliseconds of each, as the device sees them."""
+    marks = [mark()]
+    for _ in range(count):
+        yield guard, reads_loss
+        marks.append(mark())
+    if GPU:
+        marks[-1].synchronize()
+    return [a.elapsed_time(b) if GPU else 1e3 * (b - a) for a, b in itertools.pairwise(marks)]
 
 
-class Job:
-    def __init__(self, library, args, after=lambda: None):
-        self.model, self.context = build(library, args)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
-        self.args, self.after = args, after
-
-    def step(self, guard):
-        tokens = torch.randint(VOCABULARY, (self.args.batch, self.args.length + 1), device=DEVICE)
-        with torch.autocast(DEVICE, torch.bfloat16), self.context():
-            loss = F.cross_entropy(self.model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
-        loss.backward()
-        if guard:
-            assert guard.step(loss).updated, "a dropped update would flatter the guard"
-            return
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        self.after()
-
-    def seconds_a_step(self, guard=None):
-        for _ in range(WARM_UP):
-            self.step(guard)
-        return timed(lambda: [self.step(guard) for _ in range(self.args.steps)]) / self.args.steps
-
-    @contextlib.contextmanager
-    def guard(self):
-        options = {"clip_grad_norm": 1.0, "snapshot_every": 0}
-        with (
-            tempfile.TemporaryDirectory() as run_dir,
-            fp8guard.attach(self.model, self.optimizer, run_dir=run_dir, **options) as guard,
-        ):
-            yield guard
+def error_of_mean(times):
+    means = [statistics.mean(times[at : at + BLOCK]) for at in range(0, len(times) - BLOCK + 1, BLOCK)]
+    return statistics.stdev(means) / len(means) ** 0.5 if len(means) > 1 else float("nan")
 
 
-def compare_guard(library, args):
-    """The plain step's seconds, and the guarded step's ratio to it with snapshots counted in."""
-    job, plain, guarded = Job(library, args), [], []
-    for _ in range(args.rounds):
-        plain.append(job.seconds_a_step())
-        with job.guard() as guard:
-            guarded.append(job.seconds_a_step(guard))
-        print(f"FP8 {1e3 * plain[-1]:.2f} ms, guarded {1e3 * guarded[-1]:.2f} ms", flush=True)
-    ratio = sum(guarded) / sum(plain)
-    print(f"slowest / fastest plain round: {max(plain) / min(plain):.4f}")
-    print(
-        f"guarded / plain: {ratio:.4f}, and {ratio + TIME_SHARE:.4f} with snapshots (target: under {TARGET})"
-    )
-    with job.guard() as guard:
-        first, second, back = timed(guard.snapshot), timed(guard.snapshot), timed(guard.rollback)
-    print(f"snapshot: {second:.2f} s, the first {first:.2f} s; rollback: {back:.2f} s", flush=True)
-    return sum(plain) / len(plain), ratio + TIME_SHARE
+def guarded_steps(attach, args, run_dir):
+    """Returns the seconds of `attach`, each step's milliseconds, and the steps that ended in a snapshot."""
+    snapshots, take, longest = [], Snapshots.take, sampling_interval._longest_interval
+
+    def noted(self, position, **options):
+        take(self, position, **options)
+        if self._last_step == position.step:
+            snapshots.append(max(position.step - 1, 0))
+
+    with (
+        mock.patch.object(Snapshots, "take", noted),
+        mock.patch.object(sampling_interval, "_longest_interval", lambda age: longest(age + args.age)),
+    ):
+        started = time.perf_counter()
+        guard = attach(run_dir=run_dir)
+        seconds = time.perf_counter() - started
+        times = yield from timed(args.start_up + args.steps, guard)
+        guard.close()
+    return seconds, times, sorted(set(snapshots))
 
 
-def seconds_with_te_logging(args):
-    """In a new process, since TE must learn of the logging before it builds any module."""
-    from overhead import start_te_logging
-
-    with tempfile.TemporaryDirectory() as scratch:
-        return Job("te", args, after=start_te_logging(1, scratch)).seconds_a_step()
-
-
-def compare_others(library, args, plain):
-    print(f"BF16 / plain FP8: {Job(None, args).seconds_a_step() / plain:.4f}", flush=True)
-    if library != "te" or importlib.util.find_spec("nvdlfw_inspect") is None:
-        print("TE's logging was not timed: it needs a compiled TE and nvdlfw-inspect.")
+def compare(name, args, report, attach):
+    yield from timed(5)
+    gc.collect()
+    gc.freeze()  # a full collection takes a step's time, and would fall into one side by chance
+    if name == "te-logging":
+        report({"plain_ms": statistics.mean((yield from timed(3)))})
         return
-    torch.cuda.empty_cache()
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        print(f"TE's logging / plain: {pool.submit(seconds_with_te_logging, args).result() / plain:.4f}")
+    reading = [] if name.startswith("megatron") else (yield from timed(BLOCK + 2, reads_loss=True))[2:]
+    before = (yield from timed(args.plain + 2))[2:]
+    run_dir = args.keep / name
+    attaching, times, snapshots = yield from guarded_steps(attach, args, run_dir)
+    after = (yield from timed(args.plain + 2))[2:]
+
+    plain, late = statistics.mean(before + after), range(args.start_up, len(times))
+    slowed = {step + behind for step in snapshots for behind in range(AFTER_A_SNAPSHOT)}
+    between = [times[step] for step in late if step not in slowed] or times[args.start_up :]
+    guarded = statistics.mean(between)
+    spans = [times[step : step + AFTER_A_SNAPSHOT] for step in snapshots if step]
+    lines = map(json.loads, (run_dir / "events.jsonl").read_text().splitlines())
+    result = {
+        "plain_ms": plain,
+        "ratio": guarded / plain,
+        "error": (error_of_mean(between) ** 2 + error_of_mean(before + after) ** 2) ** 0.5 / plain,
+        "ratio_of_medians": statistics.median(between) / statistics.median(before + after),
+        "with_snapshots": statistics.mean(times[args.start_up :]) / plain,
+        "plain_after_to_before": statistics.mean(after) / statistics.mean(before),
+        "reading_its_loss": statistics.mean(reading) / plain if reading else None,
+        "attach_s": attaching,
+        "start_up_s": (sum(times[: args.start_up]) - args.start_up * plain) / 1e3,
+        "snapshot_steps": snapshots,
+        "snapshot_ms": [round(sum(span) - len(span) * guarded) for span in spans],
+        "waits": json.loads((run_dir / "state.json").read_text()).get("waits"),
+        "events": [line["message"][:160] for line in lines if line["action"] or line["kind"] == "warning"],
+    }
+    (args.keep / f"{name}.json").write_text(json.dumps({"before": before, "guarded": times, "after": after}))
+    report(result)
 
 
-def fastest_library():
+def work(name, args, pipe):
+    """One job's process. Its output goes to a file."""
+    os.setpgid(0, 0)  # so that its compile workers end with it
+    with open(args.keep / f"{name}.log", "w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+
+    def wait_for_turn():
+        if GPU:
+            torch.cuda.empty_cache()
+        pipe.send("ready")
+        pipe.recv()
+
+    def few_steps(_):
+        yield from timed(2)
+        pipe.send("ready")
+
+    if args.fill_caches and name.startswith("megatron"):  # which compiles during its first step
+        JOBS[name](few_steps, lambda: None, shallow=True)
+        return
     try:
-        # The reference kernels only emulate FP8, and their speed would flatter the guard.
-        return "torchao" if reference.install() else "te"
-    except ImportError:
-        return "torchao"
+        JOBS[name](functools.partial(compare, name, args, pipe.send), wait_for_turn)
+    except CannotRun as reason:
+        wait_for_turn()
+        pipe.send({"skipped": str(reason)})
+
+
+class Worker:
+    def __init__(self, name, args):
+        self.name, self._log = name, args.keep / f"{name}.log"
+        self._pipe, theirs = multiprocessing.Pipe()
+        self._process = multiprocessing.get_context("spawn").Process(target=work, args=(name, args, theirs))
+        self._process.start()
+        theirs.close()
+
+    def answer(self, deadline):
+        """None, after showing why, if the job has failed or is too slow."""
+        try:
+            if self._pipe.poll(max(deadline - time.monotonic(), 0)):
+                return self._pipe.recv()
+            how = "took too long"
+        except EOFError:
+            how = "failed"
+        self.end()
+        tail = self._log.read_text(errors="replace").splitlines()[-14:] if self._log.exists() else []
+        print(f"{self.name} {how}:", *(line[:200] for line in tail), sep="\n    ", flush=True)
+        return None
+
+    def result(self, seconds):
+        self._pipe.send("go")
+        return self.answer(time.monotonic() + seconds)
+
+    def end(self):
+        if self._process.is_alive():
+            try:
+                os.killpg(self._process.pid, signal.SIGKILL)
+            except ProcessLookupError:  # it has no group of its own yet
+                self._process.kill()
+        self._process.join()
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add(
+        "jobs",
+        nargs="*",
+        metavar="JOB",
+        help=f"{', '.join(JOBS)}. By default all; Megatron's need MEGATRON_LM.",
+    )
+    add("--plain", type=int, default=32 if GPU else 2, help="plain steps before the guard, and as many after")
+    add("--start-up", type=int, default=24 if GPU else 2, help="guarded steps that are counted apart")
+    add("--steps", type=int, default=72 if GPU else 6, help="guarded steps that are compared")
+    add("--age", type=int, default=512, help="let samples be as far apart as in a run of this many steps")
+    add("--fill-caches", action="store_true", help="only compile, in little memory, and time nothing")
+    add(
+        "--patience",
+        type=float,
+        nargs=2,
+        default=(300, 120),
+        metavar="S",
+        help="to get ready, and for a turn",
+    )
+    add(
+        "--keep", type=Path, metavar="DIR", help="a new folder for logs, run directories and each step's time"
+    )
+    args = parser.parse_args()
+    if unknown := set(args.jobs) - set(JOBS):
+        parser.error(f"there is no job {unknown.pop()}")
+    args.jobs = args.jobs or [n for n in JOBS if "MEGATRON_LM" in os.environ or not n.startswith("megatron")]
+    return args
+
+
+def run(args):
+    """Whether every job ran and met the target."""
+    started, results = time.monotonic(), {}
+    workers = [Worker(name, args) for name in args.jobs]
+    try:
+        ready = [worker for worker in workers if worker.answer(started + args.patience[0])]
+        print(
+            f"{len(ready)} of {len(workers)} jobs ready after {time.monotonic() - started:.0f} s", flush=True
+        )
+        if args.fill_caches:
+            return len(ready) == len(workers)
+        for worker in ready:
+            started = time.monotonic()
+            if result := worker.result(args.patience[1]):
+                worker.end()
+                if worker.name == "te-logging" and "ratio" in results.get("te-delayed", ()):
+                    result["to_te_delayed"] = result["plain_ms"] / results["te-delayed"]["plain_ms"]
+                results[worker.name] = result
+                shown = {k: round(v, 4) if isinstance(v, float) else v for k, v in result.items()}
+                print(f"{worker.name} ({time.monotonic() - started:.0f} s): {json.dumps(shown)}", flush=True)
+    finally:
+        for worker in workers:
+            worker.end()
+    missed = [name for name, result in results.items() if GPU and result.get("ratio", 0) > TARGET]
+    if GPU:
+        print(f"Over the target of {TARGET}: {', '.join(missed) or 'none'}")
+    return len(results) == len(workers) and not missed
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    sizes = {"width": 2048, "depth": 20, "batch": 4, "length": 2048, "steps": 20, "rounds": 3}
-    for name, default in sizes.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--library", choices=["te", "torchao"])
-    parser.add_argument("--guard-only", action="store_true", help="skip BF16 and TE's logging")
-    parser.add_argument("--no-target", action="store_true", help="exit with 0 whatever the ratio")
-    args = parser.parse_args()
-    fastest = fastest_library()
-    library, size = args.library or fastest, 12 * args.width**2 * args.depth / 1e9
-    print(f"{size:.2f}B parameters, {args.batch * args.length} tokens a step, {library} on {DEVICE}")
-    plain, ratio = compare_guard(library, args)
-    if not args.guard_only:
-        compare_others(library, args, plain)
-    return int(ratio >= TARGET and not args.no_target)
+    args = parse_arguments()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the jobs end too
+    with tempfile.TemporaryDirectory() as scratch:
+        args.keep = args.keep or Path(scratch)
+        args.keep.mkdir(parents=True, exist_ok=True)
+        return int(not run(args))
 
 
 if __name__ == "__main__":

@@ -20,12 +20,10 @@ from gpu.stages import ROOT, Stage, run_all, tests
 MOST_RANKS = 4
 QUICK = ("training", "step-time", "nccl", "nccl-alone")
 MEGATRON_GRAPHS = ("transformer_engine", "full_iteration", "local")
-TINY_MODEL = ("--width=128", "--depth=1", "--batch=2", "--length=32", "--steps=3")
 
 
 def plan(gpus: int) -> list[Stage]:
     """The most valuable first. With no GPU, sizes are cut for a rehearsal."""
-    step_time = ["benchmarks/gpu.py", *(() if gpus else (*TINY_MODEL, "--no-target"))]
     faults = ["benchmarks/faults.py", "--only-guarded", "--no-healthy", "--seeds", "0"]
     on_ranks = tests("tests/gpu/on_ranks.py", "--exitfirst")  # after a failure the ranks are out of step
     # Other test files may import what this machine lacks, so they are not even collected.
@@ -36,7 +34,7 @@ def plan(gpus: int) -> list[Stage]:
     ]
     return [
         Stage("training", 110, tests("tests/guard/training/test_device_paths.py")),
-        Stage("step-time", 90, [*step_time, "--guard-only"]),
+        Stage("step-time", 90, ["benchmarks/gpu.py", "te-delayed"]),
         Stage("nccl", 60, on_ranks, ranks=min(max(gpus, 2), MOST_RANKS)),
         Stage("nccl-alone", 40, on_ranks, ranks=1),
         *(
@@ -45,7 +43,7 @@ def plan(gpus: int) -> list[Stage]:
         ),
         *(Stage(path.stem.removeprefix("test_"), 300, tests(str(path), "-m", "gpu")) for path in marked),
         Stage("failures", 600, ["benchmarks/failures.py", *(() if gpus else ("--tiny",))]),
-        Stage("comparison", 400, [*step_time, "--rounds=6"]),
+        Stage("comparison", 600, ["benchmarks/gpu.py"]),
         Stage("faults", 540, faults if gpus else [*faults, "--faults", "weight-flip"]),
     ]
 
