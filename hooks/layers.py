@@ -105,6 +105,10 @@ class Fp8Layers:
         likeliest, self._returned = itertools.chain(tensors, self._jumped, self._whole(self._returned)), []
         self._choose(self.rotation.next(likeliest, turn=turn).union(self._whole(layers)), listen_to_all)
 
+    def also_sample(self, layers: Iterable[str]) -> None:
+        """After `plan`."""
+        self._choose(self._chosen.union(self._whole(layers)), self.listened == set(self.layers))
+
     def begin_at(self, share: float) -> None:
         """Before the first step: begin the rotation this share of the way round."""
         self.rotation.start, self.rotation.position = share, 0

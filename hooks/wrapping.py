@@ -12,6 +12,10 @@ import torch
 
 Wrapper = Callable[..., Any]
 """`wrapper(forward, *args, **kwargs)` gives the result of the call."""
+_LIBRARIES = (
+    *("torch.nn.", "transformer_engine.", "torchao.", "torchtitan.", "transformers.pytorch_utils"),
+    *("torch._", "torch.amp.", "fp8guard.hooks."),  # whose wrappers leave the result as it is
+)
 
 
 class _Forward:
@@ -41,6 +45,18 @@ def own_forward(module: torch.nn.Module) -> Any:
     """What someone else has put in place of the `forward` of the module's class. Else None."""
     forward = vars(module).get("forward")
     return forward.own if isinstance(forward, _Forward) else forward
+
+
+def has_library_forward(module: torch.nn.Module) -> bool:
+    """Whether its `forward` is as a known library wrote it, with no subclass, patch or replacement."""
+    forward: Any = type(module).forward
+    while forward is not None:
+        # `functools.wraps` gives a patch the `__module__` of the original, but not its globals.
+        home = getattr(forward, "__globals__", {}).get("__name__") or getattr(forward, "__module__", "")
+        if not home.startswith(_LIBRARIES):
+            return False
+        forward = getattr(forward, "__wrapped__", None)
+    return own_forward(module) is None
 
 
 def unwrapped_forward(module: torch.nn.Module) -> Any:

@@ -74,21 +74,22 @@ OUTLIER = (
 )
 POISONED = (
     "One extreme batch set the scale for the steps after it. Run evaluation and warm-up passes inside "
-    "guard.bf16(), shorten amax_history_len, or use current scaling."
+    "guard.bf16(), or use current scaling. Shorten amax_history_len only for a new run."
 )
 STUCK = (
-    "The scale has stopped following the amax. Look for an Inf in the amax history, an enabled autocast "
-    "inside a disabled one, or a deep copy of a module that had already run."
+    "The scale has stopped following the amax. Look for an Inf in the amax history, an autocast inside a "
+    "reentrant te.checkpoint or inside a disabled autocast, or a deep copy of a module that had already run."
 )
 DAMAGED = (
     "Check the GPU for XID and ECC errors, and any code that writes to the weights or the optimizer state."
 )
 CLIPPED = (
     "The values outgrew a scale set by earlier steps. If this repeats, raise the recipe's margin, use "
-    'amax_compute_algo="max" with a longer history, or use current scaling.'
+    'amax_compute_algo="max", or use current scaling. Lengthen amax_history_len only for a new run.'
 )
 _LOSS = "Compare the learning rate and the batches at this step with those before it."
 _BALANCE = "See that the load-balancing loss, or the update of the expert bias, is on and reaches the router."
+_CHECKPOINT = "Use te.checkpoint in place of torch.utils.checkpoint, and keep the autocast outside it"
 _LOST_STATE = "Save guard.state_dict() with the checkpoint and load it too"
 
 # fmt: off
@@ -110,7 +111,7 @@ _SIGNALS = (
     Signal("divergences", "run",
            "Given only on the step after a trial has led to a rollback: how often that has now happened.",
            advice="Put the lower rate into the schedule, or mend what makes the higher one unstable: try a "
-           "longer warm-up, a lower beta2, or normalised queries and keys.",
+           "longer warm-up, a lower beta2 or, in a new run, normalised queries and keys.",
            symptom="The run could not bear its learning rate"),
     Signal("diverged_lr", "run", "Given only with `divergences`: the highest rate just before that trial."),
     Signal("nonfinite", "run", "1 if the loss or a gradient is NaN or Inf, else 0.",
@@ -119,7 +120,8 @@ _SIGNALS = (
            symptom="The loss or a gradient was NaN or Inf"),
     Signal("empty_batch", "run",
            "1 if the step is non-finite only because its batch, or a rank's, has no label, else 0.",
-           advice="See why the data has so many fully masked batches, and leave them out.",
+           advice="See why the data has so many fully masked batches, and filter them out of the data set, "
+           "so that all ranks still take the same steps.",
            symptom="The batches had no labels"),
     Signal("corrupt_state", "run", "1 if weights or optimizer state hold impossible values, else 0.",
            per_rank=True, spreads=True, is_cause=True, advice=DAMAGED,
@@ -128,7 +130,8 @@ _SIGNALS = (
            "1 if ranks that began with equal weights differ in the parameter whose turn it is, else 0.",
            symptom="Replicas no longer held the same weights",
            advice="See that gradients are synchronised on every step: DDP decides that in the forward pass. "
-           "If they are, check that rank's GPU for errors. Then restart from a checkpoint."),
+           "If they are, check that rank's GPU for errors. Then restart from a checkpoint from before they "
+           "parted."),
     Signal("step_seconds", "run", "Wall time of this step.", per_rank=True),
     Signal("tokens", "run", "Tokens, as counted through `guard.observe`.",
            per_rank=True, across_ranks="sum", user_may_log=True),
@@ -155,8 +158,10 @@ _SIGNALS = (
     Signal("snapshot_age", "run", "Steps since the newest trusted snapshot."),
     Signal("fp8_inactive", "run", "1 if FP8 is expected but no layer runs in it, else 0.", per_rank=True,
            blindness="No layer ran in FP8 at the latest step.",
-           hint="no layer ran in FP8. Run the model inside the FP8 autocast, or pass expect_fp8=False",
-           advice="Run the forward pass inside the FP8 autocast, or pass expect_fp8=False.",
+           hint="no layer ran in FP8. Run the model inside the FP8 autocast. Only a run that is meant to "
+           "be in BF16 should pass expect_fp8=False",
+           advice="Run the forward pass inside the FP8 autocast. Only a run that is meant to be in BF16 "
+           "should pass expect_fp8=False.",
            symptom="No layer ran in FP8"),
     Signal("hooks_silent", "run", "1 if the guard's hooks have stopped firing, else 0.", per_rank=True,
            blindness="The guard's hooks missed some or all layers at the latest step.",
@@ -168,8 +173,8 @@ _SIGNALS = (
            per_rank=True,
            blindness="Layers that ran in FP8 were recomputed outside it at the latest step.",
            hint="layers that ran in FP8 are recomputed outside it, so their gradients belong to another "
-           "forward pass. Use te.checkpoint in place of torch.utils.checkpoint",
-           advice="Use te.checkpoint in place of torch.utils.checkpoint.",
+           f"forward pass. {_CHECKPOINT}",
+           advice=f"{_CHECKPOINT}.",
            symptom="Layers that ran in FP8 were recomputed outside it"),
     Signal("scales_reset", "run", "1 if the FP8 scales went back to their initial values, else 0.",
            per_rank=True,
@@ -184,9 +189,9 @@ _SIGNALS = (
     Signal("scales_frozen", "run", "1 if FP8 layers ran but their scales were not updated, else 0.",
            per_rank=True,
            blindness="The FP8 scales are not being updated.",
-           hint="FP8 layers ran but their scales were not updated. Look for an enabled autocast inside a "
-           "disabled one, a deep copy of a module that had already run, or a change of recipe or history "
-           "length",
+           hint="FP8 layers ran but their scales were not updated. Look for an autocast inside a reentrant "
+           "te.checkpoint or inside a disabled autocast, and move it outside. Or for a deep copy of a module "
+           "that had already run, or a change of recipe or history length",
            advice=STUCK,
            symptom="The FP8 scales were not updated"),
     Signal("stale_scale", "run",
@@ -215,8 +220,8 @@ _SIGNALS = (
     }.items()),
 
     Signal("amax", "tensor", "Largest absolute value.",
-           advice="Find what makes this tensor grow. Normalising the layer's input or more weight decay can "
-           "hold it.",
+           advice="Find what makes this tensor grow. More weight decay can hold it, or, in a new run, a norm "
+           "before the layer.",
            symptom="Values were unusually large"),
     Signal("scale", "tensor", "The scale that the cast used.", worst="low"),
     Signal("overflow_ratio", "tensor",
@@ -246,7 +251,8 @@ _SIGNALS = (
            symptom="Values rounded to zero, which spoilt the output"),
     Signal("fp8_attention_logit", "tensor", "Largest logit of attention that runs in FP8, under that layer.",
            sampled=True, symptom="The logits grew too large for FP8",
-           advice="Normalise the queries and keys, lower the learning rate, or set fp8_dpa=False."),
+           advice="Set fp8_dpa and fp8_mha to False, or lower the learning rate. In a new run, normalise the "
+           "queries and keys."),
     Signal("kurtosis", "tensor", "Kurtosis of the elements. Outliers raise it.", sampled=True,
            advice="Outliers are growing in this layer. Consider block scales or BF16 for it before they "
            "crowd out its other values.",
@@ -278,7 +284,7 @@ _SIGNALS = (
     Signal("layer_gradient_error", "tensor", "After a probe: relative error of the gradient against BF16.",
            sampled=True, symptom="The low-precision gradient was far from the BF16 one",
            evidence="the low-precision gradient is {:.0%} away from the BF16 one",
-           advice="Use stochastic rounding, or keep these layers in BF16."),
+           advice="Keep these layers in BF16. Under NVFP4, first see that stochastic rounding is on."),
     Signal("layer_gradient_lost", "tensor", "After a probe: share of the BF16 gradient that FP8's lacks.",
            sampled=True, symptom="The low-precision gradient lacked much of the BF16 one",
            evidence="the low-precision gradient lacks {:.0%} of the BF16 one",
@@ -296,17 +302,54 @@ _SIGNALS = (
     Signal("layer_master_error", "tensor", "The update ratio if Adam's rate cannot explain it, else 0.",
            sampled=True, symptom="An update replaced the weights",
            evidence="one update moved the weight by {:.0%}, far more than Adam can",
-           advice="The master weights or the moments do not belong to these weights. Load weights before "
-           "building the optimizer, or reload its masters."),
+           advice="The weights and their masters have disagreed, and either may be the sound copy, so copy "
+           "neither over the other. If weights were just loaded, the masters missed that: start again from "
+           "that checkpoint, and load it before the masters are made. If not, check the copy from "
+           "the masters."),
+    Signal("layer_master_gap", "tensor", "After an update: relative distance of the weight from its master.",
+           sampled=True, symptom="The weights did not follow their masters",
+           evidence="after its update the weight is {:.0%} away from its master",
+           advice="The copy or gather from the masters is broken, so they are the only sound weights. Do not "
+           "reload them from the model, and keep the optimizer's state in every checkpoint. Look for a "
+           "buffer that is cleared or reused before the copy."),
+    Signal("layer_update_excess", "tensor", "`layer_master_error` for an optimizer that keeps no masters.",
+           sampled=True, symptom="An update was far larger than Adam's can be",
+           evidence="one update moved the weight by {:.0%}, far more than Adam can",
+           advice="Adam's second moments have probably rounded to zero. Keep them in BF16 or FP32 for these "
+           "layers."),
+    Signal("layer_weight_ratio", "tensor", "At the start and after a load: a weight's size over its peers'.",
+           sampled=True, symptom="A weight was far larger than its peers",
+           evidence="the loaded weight is {:.0f} times the size of its peers",
+           advice="A quantized checkpoint was probably read without its scales. Mend the loader and start "
+           "again from the original checkpoint, since any that this run saves has the fault too."),
+    Signal("layer_gradient_leftover", "tensor",
+           "Norm of what the gradient's buffer held before the step's backward pass, over the gradient's.",
+           sampled=True, symptom="The gradient's buffer was not empty when the step began",
+           evidence="before the backward pass, the gradient's buffer already holds {:.0%} of its final norm",
+           advice="Clear it, and any main_grad, once after each update and not between micro-batches. If it "
+           "also serves to gather the weights, clear it when they have been copied out."),
+    Signal("layer_gradient_flushed", "tensor",
+           "For an output's gradient: the lesser of `underflow_fraction` and `quantization_error`.",
+           sampled=True, symptom="The gradient's cast rounded most of it to zero",
+           evidence="the cast rounds so much of the gradient to zero that at least {:.0%} is lost",
+           advice="Look for a floor under the amax (amax_epsilon) or a scale that does not follow it. "
+           "Otherwise keep these layers in BF16."),
+    Signal("layer_scale_stuck", "tensor", "Casts for which a delayed scale has stayed at 1; missing below 8.",
+           sampled=True, symptom="Delayed scales never left 1",
+           evidence="the delayed scale is still 1 after {:.0f} casts",
+           advice="Look for code that resets or reloads the FP8 state on every step, and for a "
+           "scaling_factor_compute_algo that ignores the amax. Or use current scaling."),
     Signal("layer_broken_moments", "tensor", "Share of Adam's moments that no gradients could have given.",
            sampled=True, symptom="Adam's second moment was impossibly small",
            evidence="{:.0%} of Adam's second moments are impossibly small",
-           advice="A checkpoint has probably rounded them to zero. Save the optimizer's state in FP32, or "
-           "start it afresh with a warm-up."),
+           advice="A checkpoint has probably rounded them to zero. Save the optimizer's state in FP32. If "
+           "no such checkpoint is left, start the moments and their step count afresh with a warm-up, and "
+           "keep any master weights."),
     Signal("layer_attention_logit", "tensor", "Largest attention logit, under the query layer.",
            sampled=True, symptom="The attention logits grew",
            evidence="attention logits have grown to {:.0f}",
-           advice="Normalise or clip the queries and keys, or lower the learning rate."),
+           advice="Clip the heads with `fp8guard ctl DIR clip-attention`, or lower the learning rate. In a "
+           "new run, normalise the queries and keys."),
     Signal("layer_expert_share", "tensor", "Share of the tokens that chose the busiest expert.",
            sampled=True, symptom="One expert took most tokens",
            evidence="{:.0%} of the tokens choose one expert", advice=_BALANCE),

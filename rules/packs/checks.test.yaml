@@ -21,6 +21,29 @@ tests:
       - {step: 6, rule: output-wrong, action: alert, layers: [head, up]}
       - {step: 6, rule: cast-broken, action: bf16, layers: up}
 
+  - name: a cast that flushes gradients moves the layer, and NVFP4 may lose more
+    input:
+      format_bits: {up/grad_output: 8x9, down/grad_output: 4x9}
+      layer_gradient_flushed: {up/grad_output: 0.3x9, down/grad_output: 0.3x9}
+    expect:
+      - {step: 5, rule: gradient-flushed, action: alert, layers: up}
+      - {step: 5, rule: gradient-cast-flushes, action: bf16, layers: up}
+
+  - name: a buffer that is never empty, unlike one that is emptied on every fourth step
+    input: {layer_gradient_leftover: {up/weight: 0.5x12, head/weight: (0 0.5x3)x3}}
+    expect: {step: 5, rule: gradient-leftover, action: alert, layers: up}
+
+  - name: weights without their scale, scales that stay at 1, and moments that a format rounds
+    input: {layer_weight_ratio: 800 _ _, layer_scale_stuck: _ 8 9, layer_update_excess: 0 0 0.3}
+    expect:
+      - {step: 0, rule: weight-oversized, action: alert}
+      - {step: 1, rule: scales-stuck, action: alert}
+      - {step: 2, rule: moments-broken, action: alert}
+
+  - name: weights that stay away from their masters are one finding
+    input: {layer_master_gap: 1 0 1x12, layer_zero_gradients: 0 0 1x12}
+    expect: {step: 4, rule: master-not-copied, action: alert}
+
   - name: no gradient
     input: {layer_zero_gradients: 1x20}
     expect: {step: 7, rule: gradient-missing, action: alert}

@@ -5,6 +5,10 @@ let:
   most_fp8_output_error: 0.25
   most_gradient_lost: 0.8
   most_fp8_gradient_lost: 0.4
+  most_gradient_flushed: 0.45
+  most_fp8_gradient_flushed: 0.2
+  most_weight_ratio: 100
+  most_master_gap: 0.25
   most_update_lost: 0.5
   most_update_ratio: 0.1
   most_attention_logit: 100
@@ -16,6 +20,9 @@ let:
   gradient_shrank: 1 - 2 * layer_gradient_lost + layer_gradient_error * layer_gradient_error < 0.55
   output_is_wrong: >-
     layer_output_error > most_fp8_output_error and (layer_output_error > most_output_error or cast_to_8_bits)
+  gradient_is_flushed: >-
+    layer_gradient_flushed > most_fp8_gradient_flushed
+    and (format_bits == 8 or layer_gradient_flushed > most_gradient_flushed)
   # Pretrained models have logits in the hundreds from the start, so only growth counts.
   attention_logits_have_grown: >-
     layer_attention_logit > most_attention_logit and layer_attention_logit > 8 * min(layer_attention_logit, 64, 2)
@@ -41,9 +48,39 @@ rules:
     action: bf16
     cooldown: 100
 
-  # Behind a zero-initialised layer a gradient is zero for an update or two.
+  # Both many zeros and a large error. Healthy casts add under 0.1 in FP8, however many zeros they give.
+  - name: gradient-flushed
+    when: gradient_is_flushed
+    for: 6
+    <<: *once
+
+  # Outside FP8 there is no such cast.
+  - name: gradient-cast-flushes
+    when: gradient_is_flushed
+    for: 6
+    baseline: all
+    action: bf16
+    cooldown: 100
+
+  # It is 0 in a healthy run. Some loops update a few weights only on every second or fourth step.
+  - name: gradient-leftover
+    when: layer_gradient_leftover > 0.01
+    for: 6
+    <<: *once
+
+  # FP8 codes without their scale are about a thousand times too large.
+  - name: weight-oversized
+    when: layer_weight_ratio > most_weight_ratio
+    <<: *once
+
+  # A delayed scale leaves 1 after its first cast.
+  - name: scales-stuck
+    when: layer_scale_stuck > 0
+    <<: *once
+
+  # Behind a zero-initialised layer a gradient is zero for an update or two. Lost weights have their own alert.
   - name: gradient-missing
-    when: layer_zero_gradients == 1
+    when: layer_zero_gradients == 1 and fallback(max(layer_master_gap, 2, 1), 0) <= most_master_gap
     for: 8
     <<: *once
 
@@ -78,6 +115,12 @@ rules:
     when: layer_master_error > 0.15
     <<: *once
 
+  # A load that missed the masters parts them from the weights too, but only until the next update.
+  - name: master-not-copied
+    when: layer_master_gap > most_master_gap
+    for: 3
+    <<: *once
+
   # Small models at a high but healthy rate reach 0.07, and more in their first few steps.
   - name: update-too-large
     when: layer_update_ratio > most_update_ratio
@@ -86,7 +129,7 @@ rules:
 
   # Likewise for one update only.
   - name: moments-broken
-    when: layer_broken_moments > 0.01
+    when: layer_broken_moments > 0.01 or layer_update_excess > 0.15
     <<: *once
 
   # The `default` pack clips the heads before this has held four times.

@@ -9,8 +9,9 @@ from fp8guard.record.jsonfiles import Json, number
 from fp8guard.rules.catalog import CLIPPED, DAMAGED, DIAGNOSED, OUTLIER, POISONED, SIGNALS, STUCK
 
 _BY_CAUSE = {
-    "transient": "Nothing, if it happens once. If the same rank shows up again, check its GPU for XID and "
-    "ECC errors and take the node out of the job.",
+    "transient": "Nothing, if it happens once. If it returns, first see that replay recomputes the same "
+    "batch. If it does and the same rank shows up, check its GPU for XID and ECC errors and take the node "
+    "out of the job.",
     "data": "Inspect that batch for corrupt, empty or repetitive samples, and filter them out.",
     "weights": "If it returns at the same point, lower the learning rate or clip gradients harder. If one "
     "value jumped for no reason, suspect the GPU's memory.",
@@ -34,7 +35,7 @@ def advise(incident: Incident) -> str:
     if any(line.get("lasting_cut") for line in incident.events):
         advice = [SIGNALS["divergences"].advice, "`fp8guard ctl DIR restore-lr` undoes the cut."]
     if incident.outcome == "stopped":
-        advice.append("Mend the cause before resuming from the last checkpoint.")
+        advice.append("Mend the cause, and resume from a checkpoint from before the trouble began.")
     if is_replayed(incident):
         return " ".join(filter(None, advice))
     if not incident.applied and set(incident.actions) != {"alert"}:

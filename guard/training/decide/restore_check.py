@@ -119,5 +119,6 @@ class RestoreCheck(Callback):
                 "rollback-failed",
                 f"the rollback to step {pending.origin} did not take: {evidence}, so the guard no longer "
                 "rolls this job back. Something that it does not restore holds the damage, such as a second "
-                "copy of the weights. Pass that in state=, and restart from a checkpoint",
+                "copy of the weights. Pass that in state=, and restart from a checkpoint from before "
+                "the damage",
             )

@@ -53,4 +53,7 @@ class Sampling(Callback):
         )
         self._layer_checks.follow_fp8_attention(self._fp8.attention_in_fp8, self._fp8.sampled)
         pending = self._engine.pending(_IN_TURN)
-        self._layer_checks.plan(coming, pending, self._pace.turns if turn else None, self._start)
+        if suspects := self._layer_checks.plan(
+            coming, pending, self._pace.turns if turn else None, self._start
+        ):
+            self._fp8.also_sample(suspects)

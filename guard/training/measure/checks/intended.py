@@ -16,7 +16,7 @@ _LIBRARIES = ("torch.optim.", "transformer_engine.", "apex.", "torchao.", "bitsa
 _ADAM = re.compile(r"_?(Fused|Paged)?AdamW?(Base|Fp8|\d+bit)?")
 
 
-def _family(kind: type) -> str | None:
+def family_of(kind: type) -> str | None:
     """A subclass with a step of its own may do anything."""
     for base in kind.__mro__:
         if base.__module__.startswith(_LIBRARIES):
@@ -29,7 +29,7 @@ def _family(kind: type) -> str | None:
 
 def ingredients(slot: Slot, at: torch.Tensor) -> dict[str, Any]:
     """For `change`, right after the step. Empty if it cannot be known."""
-    optimizer, group, family = slot.optimizer, slot.group, _family(type(slot.optimizer))
+    optimizer, group, family = slot.optimizer, slot.group, family_of(type(slot.optimizer))
     # Stochastic rounding is right on average, but too few of a sample's elements move to show it.
     if group.get("amsgrad") or group.get("maximize") or getattr(optimizer, "bf16_stochastic_round", False):
         return {}

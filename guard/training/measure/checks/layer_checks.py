@@ -14,9 +14,11 @@ from fp8guard.hooks.stopwatch import SAMPLING
 from fp8guard.hooks.transfer import Transfer
 from fp8guard.training.measure.checks import setup
 from fp8guard.training.measure.checks.attention import AttentionCheck
+from fp8guard.training.measure.checks.casts import CastCheck
 from fp8guard.training.measure.checks.entries import Entries, has_compiled
 from fp8guard.training.measure.checks.experts import ExpertCheck
 from fp8guard.training.measure.checks.gradients import GradientCheck
+from fp8guard.training.measure.checks.leftovers import LeftoverCheck
 from fp8guard.training.measure.checks.logits import find_attention
 from fp8guard.training.measure.checks.matrices import Matrix, find_matrices
 from fp8guard.training.measure.checks.moments import check_moments
@@ -25,6 +27,7 @@ from fp8guard.training.measure.checks.passes import StepHooks
 from fp8guard.training.measure.checks.readings import Readings
 from fp8guard.training.measure.checks.repeats import RepeatedChecks
 from fp8guard.training.measure.checks.schedule import Schedule
+from fp8guard.training.measure.checks.sizes import SizeCheck
 from fp8guard.training.measure.checks.updates import UpdateCheck
 from fp8guard.training.optim.optimizers import Optimization
 from fp8guard.training.optim.slots import Slot
@@ -58,6 +61,8 @@ class LayerChecks:
         self.attention = AttentionCheck(hooks, readings, warn)
         self._experts = ExpertCheck(model, self.matrices, hooks, readings)
         self._updates = UpdateCheck(optimization, left_out, readings, warn)
+        self._leftovers = LeftoverCheck(self.matrices, left_out, optimization, hooks, readings, warn)
+        self._sizes, self._casts = SizeCheck(self.matrices, readings), CastCheck(tensors)
         self.entries = Entries(model, warn)
         self._repeats = RepeatedChecks(
             model, self.entries, self.matrices, tensors, self.attention, readings, warn
@@ -104,8 +109,11 @@ class LayerChecks:
         self.attention.in_fp8 = dict(self._cores[name] for name in in_fp8)
         self._sampled_cores = {self._cores[name][0] for name in in_fp8 if name in sampled}
 
-    def plan(self, step: int, pending: Iterable[int], turn: int | None, start: float) -> None:
+    def plan(self, step: int, pending: Iterable[int], turn: int | None, start: float) -> set[str]:
+        """Returns the layers whose FP8 casts must be sampled on that step too."""
         pending = set(pending)
+        flushed = self._casts.weights_of(pending)
+        pending.update(flushed)
         # A load checks all layers and reports a step later. No layer takes its turn before that report.
         chosen = [] if self._just_loaded else self._schedule.choose(step, pending, turn, start)
         self._chosen = [matrix for matrix in chosen if matrix.parameter is not None]
@@ -118,7 +126,7 @@ class LayerChecks:
         if (self._chosen or first or self._sampled_cores) and not self._hooks.tracing.happened:
             seen = dict.fromkeys(matrix for matrix in self._chosen if matrix.module not in hidden)
             with unnoticed(self._model, self._warn):
-                for check in (self._outputs, self._gradients, self._experts):
+                for check in (self._outputs, self._gradients, self._leftovers, self._experts):
                     check.watch(list(seen))
                 chosen_attention = (
                     each
@@ -126,6 +134,7 @@ class LayerChecks:
                     if first or each.matrix in seen or each.core in self._sampled_cores
                 )
                 self.attention.watch(each for each in chosen_attention if each.module not in hidden)
+        return {matrix.layer for matrix in self._chosen if flushed}
 
     def _find_entries(self) -> None:
         before = self.entries.of
@@ -161,6 +170,9 @@ class LayerChecks:
         with SAMPLING, torch.no_grad():
             self._gradients.measure(self._chosen)
             self._experts.measure()
+            self._leftovers.measure(self._slots)
+            if self._just_loaded:
+                self._sizes.measure()
             self._updates.begin(chosen, self._slots)
             for matrix in chosen:
                 held = getattr(matrix.parameter, "main_param", None)  # Megatron's master
@@ -181,6 +193,8 @@ class LayerChecks:
             signals |= self.readings.decode(transfer)
         self._gradients.excuse(signals, run)
         self._outputs.excuse(signals)
+        self._sizes.compare(signals)
+        self._casts.decode(signals, run)
 
     def _unhook(self) -> None:
         self.attention.leave()
@@ -191,5 +205,6 @@ class LayerChecks:
         self._unhook()
         self._lasting_hooks.remove()
         self._updates.close()
+        self._leftovers.close()
         for handle in self._handles:
             handle.remove()

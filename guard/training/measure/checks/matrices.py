@@ -1,5 +1,6 @@
 """The model's weight matrices, and the tensor under which each one's checks are reported."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +38,11 @@ class Matrix:
 def positions(tensor: torch.Tensor, most: int = ELEMENTS) -> torch.Tensor:
     shard = local(tensor)
     return spread(shard.numel(), shard.shape[-1], most, shard.device)
+
+
+def usual_size(weight: torch.Tensor) -> float:
+    """That of an element at initialisation, for a weight of this shape."""
+    return 0.5 / math.sqrt(max(weight.shape[1:].numel(), 1))
 
 
 def unquantized(weight: torch.Tensor) -> torch.Tensor | None:

@@ -11,14 +11,13 @@ import torch
 
 from fp8guard.hooks.products import Product, is_plain, product, some_rows
 from fp8guard.hooks.protocol import Array, TensorId
-from fp8guard.hooks.wrapping import own_forward
+from fp8guard.hooks.wrapping import has_library_forward
 from fp8guard.training.measure.checks.matrices import Matrix, unquantized
 from fp8guard.training.measure.checks.passes import StepHooks
 from fp8guard.training.measure.checks.readings import Readings
 
 SIGNAL = "layer_output_error"
-_KNOWN = ("torch.nn.", "transformer_engine.", "torchao.", "torchtitan.", "transformers.pytorch_utils")
-_MATCHES = 0.25
+_MATCHES = 0.2
 _CLIPS, _CRUSHES = 1.1, 8  # an overflow ratio, and bits of range
 
 
@@ -43,7 +42,7 @@ def is_te(kind: type) -> bool:
 class OutputCheck:
     def __init__(self, tensors: Sequence[TensorId], hooks: StepHooks, readings: Readings) -> None:
         self._tensors, self._hooks, self._readings = tensors, hooks, readings
-        self._matched: dict[Matrix, bool] = {}  # of classes that may rightly compute something else
+        self._matched: dict[Matrix, bool] = {}  # of layers that may rightly compute something else
         self._waiting: set[Matrix] = set()
 
     def watch(self, matrices: Sequence[Matrix]) -> None:
@@ -60,7 +59,7 @@ class OutputCheck:
     def _is_a_bare_product(self, matrix: Matrix) -> bool:
         """An adapter such as LoRA adds to the product. It has weights of its own, or freezes this one."""
         module = matrix.module
-        if type(module).forward.__module__.startswith(_KNOWN) and own_forward(module) is None:
+        if has_library_forward(module):
             return True
         extra = any(p.dim() > 1 and p is not matrix.parameter for p in module.parameters())
         adapted = not matrix.parameter.requires_grad or (extra and not matrix.part)
@@ -91,7 +90,7 @@ class OutputCheck:
         sizes = np.maximum(np.square(exact).sum(1), terms.sum(1)) + 0.01 * np.square(bias).sum(1)
         errors = np.sqrt(np.square(output - exact - bias).sum(1) / sizes)[sizes != 0]  # padding is all zeros
         error = float(np.median(errors)) if errors.size else math.nan
-        known = type(matrix.module).forward.__module__.startswith(_KNOWN)
+        known = has_library_forward(matrix.module)
         if math.isfinite(error) and not known and not self._matched.setdefault(matrix, error < _MATCHES):
             return {}
         return {SIGNAL: error}

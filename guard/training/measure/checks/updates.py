@@ -15,7 +15,7 @@ from fp8guard.hooks.protocol import Array
 from fp8guard.hooks.samples import unnoticed
 from fp8guard.hooks.storage import local
 from fp8guard.training.measure.checks import intended
-from fp8guard.training.measure.checks.matrices import Matrix, positions, unquantized, values
+from fp8guard.training.measure.checks.matrices import Matrix, positions, unquantized, usual_size, values
 from fp8guard.training.measure.checks.readings import Readings
 from fp8guard.training.optim.optimizers import Optimization
 from fp8guard.training.optim.slots import Slot
@@ -23,6 +23,7 @@ from fp8guard.training.optim.slots import Slot
 # Adam moves no element by much more than three times the rate.
 _BEYOND_ADAM = 10
 _FP32_STEP = 2.0**-21  # four units in the last place
+_PARTED = 0.25  # more than rounding to any format gives
 _SURE = 200  # elements that a full step would change, before it means something that none did
 
 
@@ -59,7 +60,8 @@ class UpdateCheck:
         for update in self._updates:
             if update.stepped:
                 if update.slot is None:
-                    update.taken["after"] = values(update.matrix.parameter, update.at)
+                    weight = update.matrix.parameter
+                    update.taken |= {"after": values(weight, update.at), **_main_param(weight, update.at)}
                 self._readings.add(update.matrix.tensor, _judge, **update.taken)
         self._updates = []
         for matrix in matrices:
@@ -75,7 +77,7 @@ class UpdateCheck:
                 "master_before": slot and slot.master(at),
                 "gradient": torch.take(gradient, at) if gradient.shape == local(weight).shape else None,
                 "resolution": 0.5 if stored is None else torch.finfo(stored.dtype).eps,
-                "usual_size": 0.5 / math.sqrt(weight.shape[1:].numel()),
+                "usual_size": usual_size(weight),
             }
             self._updates.append(_Update(matrix, slot, at, taken))
 
@@ -100,6 +102,7 @@ class UpdateCheck:
                         "master_after": slot.master(at),
                         "rate": rate.clone() if torch.is_tensor(rate) else rate,
                         "adam": "betas" in slot.group,
+                        "shows_masters": intended.family_of(type(optimizer)) is not None,
                         **(intended.ingredients(slot, at) if self._at_full_rate else {}),
                     }
                 else:
@@ -112,6 +115,16 @@ class UpdateCheck:
     def close(self) -> None:
         for handle in self._handles:
             handle.remove()
+
+
+def _main_param(weight: Any, at: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Megatron's master, or some of this rank's shard of it, whose place in the weight is not known."""
+    master = getattr(weight, "main_param", None)
+    if master is None or not is_plain(master) or master.device != at.device or not master.numel():
+        return {}
+    if master.numel() == local(weight).numel():
+        return {"master_after": torch.take(master, at)}
+    return {"master_shard": torch.take(master, positions(master))}
 
 
 def _rms(array: Array) -> float:
@@ -129,16 +142,27 @@ def _judge(
     usual_size: float,
     master_before: Array | None,
     master_after: Array | None = None,
+    master_shard: Array | None = None,
+    shows_masters: bool = False,
     **ingredients: Any,
 ) -> dict[str, float]:
     # A weight that begins at zero is held against the size that its shape would have at initialisation.
     size, moved = max(_rms(before), usual_size), _rms(after - before)
+    found = {}
+    if (master := master_shard if master_after is None else master_after) is not None:
+        # Against a shard, only a weight of all zeros is known to be wrong.
+        gap = _rms(after - master) if master_shard is None else _rms(master) * (not after.any())
+        found["layer_master_gap"] = gap / max(_rms(master), usual_size)
+        if found["layer_master_gap"] > _PARTED:
+            return found  # whatever the weight did, it was not the update's doing
     if master_before is not None and master_after is not None:
         before, after = master_before, master_after
-    change, found = after - before, {}
+    change = after - before
     rate = math.nan if rate is None else float(np.max(rate))
     if adam and rate >= 0:
-        found["layer_master_error"] = moved / size if moved > _BEYOND_ADAM * rate else 0.0
+        # The cures differ, and the one for stale masters overwrites them.
+        signal = "layer_update_excess" if shows_masters and master is None else "layer_master_error"
+        found[signal] = moved / size if moved > _BEYOND_ADAM * rate else 0.0
     found["layer_update_ratio"] = _rms(change) / size
     if ingredients:
         meant = intended.change(before, rate, **ingredients)

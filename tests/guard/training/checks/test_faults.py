@@ -181,7 +181,7 @@ def test_masters_that_missed_a_load_are_named(watch, kept_by):
         job.train(guard, 3, after=after)
         job.model.load_state_dict({name: value.flip(0) for name, value in job.model.state_dict().items()})
         job.train(guard, 3, after=after)
-    line = only(guard, "master-stale", "reload its masters")
+    line = only(guard, "master-stale", "load it before the masters are made")
     assert line["step"] == 4 and set(line["layers"]) >= LINEARS
 
 
