@@ -7,7 +7,7 @@ user. "Peak" is the worst over the last `PEAK_SECONDS` of steps, so that one bad
 from dataclasses import dataclass
 
 from fp8guard.incidents.concerns import KINDS
-from fp8guard.rules.catalog import SIGNALS, Signal
+from fp8guard.rules.catalog import LARGE_OVERFLOW, SIGNALS, Signal
 
 PEAK_SECONDS = 60.0
 THROTTLE_REASONS = ("power_cap", "hardware_slowdown", "thermal", "power_brake")
@@ -79,13 +79,14 @@ _ALL = [
         loss_peak="Peak training loss. +Inf if one was not finite.",
         grad_norm="Gradient norm before clipping, at the latest step.",
         grad_norm_peak="Peak gradient norm. +Inf if one was not finite.",
-        learning_rate="Learning rate at the latest step.",
+        learning_rate="Learning rate that the latest step applied, after any cut by the guard.",
+        scheduled_learning_rate="Learning rate that the schedule gave for that step.",
         step_duration_seconds="Mean duration of recent steps.",
         step_duration_peak_seconds="Peak duration of a step.",
         tokens_per_second="Mean throughput of recent steps.",
         mfu_ratio="Mean model FLOPs utilization of recent steps. Needs the model's FLOPs.",
         memory_bytes="Peak memory that the trainer reported.",
-        overflow_step_ratio="Share of recent steps in which any tensor had an overflow ratio above 1.",
+        overflow_step_ratio=f"Share of recent steps with an overflow ratio above {LARGE_OVERFLOW}.",
         guard_overhead_ratio="Share of recent step time spent in the guard.",
         snapshot_age_steps="Steps since the snapshot that a rollback would restore.",
         checkpoint_step="Step of the newest checkpoint.",
@@ -94,7 +95,7 @@ _ALL = [
         attention_clip_on="1 while the guard clips attention heads, else 0.",
         clipped_heads_total="Attention heads scaled down, each as often as it was.",
         steps_total="Steps taken, restarts included.",
-        overflow_steps_total="Steps in which any tensor had an overflow ratio above 1.",
+        overflow_steps_total=f"Steps in which any tensor had an overflow ratio above {LARGE_OVERFLOW}.",
         nonfinite_steps_total="Steps with a loss or gradient that was not finite.",
         loss_spikes_total="Times that the loss was raised, and six sigmas above its level.",
         tokens_total="Tokens trained on.",

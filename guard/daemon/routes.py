@@ -67,7 +67,8 @@ class Routes:
                 return Response(b"", "text/plain", HTTPStatus.FOUND, {"Location": location})
         else:
             watch = next((watch for watch in watches.values() if watch.path == self._runs.root), None)
-            if watch is None and route in _RUN_ROUTES:
+            # A run that holds others is listed with them, and keeps its JSON at the root.
+            if (watch is None and route in _RUN_ROUTES) or (not route and len(watches) > 1):
                 return self._folder(route)
         if watch is None or route not in _RUN_ROUTES:
             return failure(target, HTTPStatus.NOT_FOUND, "Nothing is here. Try / or /metrics.")

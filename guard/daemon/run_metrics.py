@@ -10,7 +10,8 @@ from fp8guard.daemon.watch import RunView
 from fp8guard.incidents import concerns
 from fp8guard.incidents import incident as incidents
 from fp8guard.incidents.explanation import explain
-from fp8guard.incidents.health import STATUSES
+from fp8guard.incidents.health import STATUSES, applied_rate
+from fp8guard.incidents.overflow import overflow_share
 from fp8guard.record import totals
 from fp8guard.record.jsonfiles import Json, number
 from fp8guard.record.table import SUMMARY, Array, Table
@@ -23,7 +24,7 @@ MAX_RULE_ACTIONS = 200
 _LATEST = {
     "loss": "loss",
     "grad_norm": "grad_norm",
-    "learning_rate": "lr",
+    "scheduled_learning_rate": "lr",
     "snapshot_age_steps": "snapshot_age",
 }
 _PEAKS = {
@@ -36,7 +37,7 @@ _MEANS = {
     "step_duration_seconds": "step_seconds",
     "tokens_per_second": "tokens_per_second",
     "mfu_ratio": "mfu",
-    "overflow_step_ratio": "overflow",
+    "overflow_step_ratio": "large_overflow",
 }
 _RANKS = {
     "rank_loss": "loss",
@@ -48,7 +49,8 @@ _SPEED = {
     *("step_duration_seconds", "step_duration_peak_seconds"),
     *("tokens_per_second", "mfu_ratio", "guard_overhead_ratio"),
 }
-_HAVE_METRICS = {*_LATEST.values(), *_PEAKS.values(), *_MEANS.values(), "guard_seconds", "tokens"}
+_HAVE_METRICS = {*_LATEST.values(), *_PEAKS.values(), *_MEANS.values(), "guard_seconds", "tokens", "overflow"}
+_TOTALS = [name for name in totals.NAMES if name != "large_overflow_steps"]
 
 
 def add_run(samples: Samples, run: str, look: RunView) -> None:
@@ -72,7 +74,10 @@ def add_run(samples: Samples, run: str, look: RunView) -> None:
         "clipped_heads_total": health.attention_clip.get("heads", 0),
         "world_size": _finite(info.get("world_size")),
         **{metric: health.signals.get(signal) for metric, signal in _LATEST.items()},
-        **{f"{name}_total": health.totals.get(name, 0) for name in totals.NAMES},
+        "learning_rate": applied_rate(health.signals),
+        **{f"{name}_total": health.totals.get(name, 0) for name in _TOTALS},
+        # A run of an earlier release has no signal for the window, and so gives the share of all its steps.
+        "overflow_step_ratio": overflow_share(health.totals) if "overflow" in health.signals else None,
         **(_over_window(look.signals.peak) if look.signals else {}),
     }
     halted = health.status in ("dead", "stalled")

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from fp8guard.incidents.alerts import StandingAlert, standing_alerts
 from fp8guard.incidents.incident import QUIET_STEPS, Incident, by_process, name_layers
 from fp8guard.incidents.levels import acceptance
+from fp8guard.incidents.words import figure, sentence
 from fp8guard.record.jsonfiles import Json, number
+from fp8guard.record.reader import RecordReader
 from fp8guard.rules.catalog import BLINDNESS_SIGNALS, SIGNALS
 
 KINDS = ("blind", "nonfinite", "loss-raised", "alert", "rate-cut", "rules-invalid")
@@ -20,18 +23,27 @@ class Concern:
     text: str
     rules: tuple[str, ...] = ()
     """Those whose latest alert is about it."""
+    incidents: tuple[str, ...] = ()
+    """The ids of those that led to it."""
 
 
-def standing(state: Json, events: Sequence[Json], incidents: Sequence[Incident]) -> list[Concern]:
+def standing(
+    record: RecordReader, state: Json, events: Sequence[Json], incidents: Sequence[Incident]
+) -> list[Concern]:
     """`events` and `incidents` are those of the present run."""
     signals, latest = state.get("run", {}), by_process(events)[-1]
-    return [
+    found = [
         *_blindness(signals, latest),
         *_nonfinite(signals),
         *_raised_loss(state, events, incidents),
-        *_alerts(state, incidents),
-        *_rate_cut(signals, events),
+        *_alerts(list(standing_alerts(record, state, events, incidents))),
+        *_rate_cut(signals, incidents),
         *_invalid_rules(latest),
+    ]
+    ids = {rule: one.id for one in incidents for rule in one.rules}
+    return [
+        replace(one, incidents=one.incidents or tuple(ids[rule] for rule in one.rules if rule in ids))
+        for one in found
     ]
 
 
@@ -71,7 +83,9 @@ def _raised_loss(state: Json, events: Sequence[Json], incidents: Sequence[Incide
             text = (
                 f"The loss stayed high after step {one.first_step}: {level:.4g}, from {one.loss.before:.4g}."
             )
-            yield Concern("loss-raised", f"{text} {why_accepted(line)}" if line else text)
+            yield Concern(
+                "loss-raised", f"{text} {why_accepted(line)}" if line else text, incidents=(one.id,)
+            )
             return
 
 
@@ -85,42 +99,44 @@ def why_accepted(line: Json) -> str:
     )
 
 
-def _alerts(state: Json, incidents: Sequence[Incident]) -> Iterator[Concern]:
-    """Those that nothing has answered, and whose rule is still cooling down."""
-    step, cured = state.get("step", 0), {*state.get("bf16_layers", ()), *state.get("recipes", ())}
-    clip = state.get("attention_clip", {})
-    found: dict[str, Json] = {}
-    for one in incidents:
-        if one.actions.get("rollback") and one.applied:
-            found = {rule: line for rule, line in found.items() if "loss" not in line["signals"]}
-        if set(one.actions) != {"alert"} or one.outcome == "raised":
-            continue
-        for line in one.events:
-            if line.get("cooldown", 0) > QUIET_STEPS and set(line["signals"]).isdisjoint(BLINDNESS_SIGNALS):
-                found[line["rule"]] = line
-    lines = [
-        line
-        for line in found.values()
-        if line["step"] <= step + QUIET_STEPS  # or a restart has taken its step back
-        and step <= line["step"] + line["cooldown"] + QUIET_STEPS
-        and not (line["layers"] and cured.issuperset(line["layers"]))
-        and not ("layer_attention_logit" in line["signals"] and clip.get("on") and not clip["refused"])
-    ]
-    names = [
-        line["rule"]
-        + (f" in {name_layers(line['layers'], 1)}" if line["layers"] else "")
-        + f" (step {line['step']})"
-        for line in lines
-    ]
-    if names:
-        these = "this alert" if len(names) == 1 else "these alerts"
-        text = f"Nothing has mended {these}: {name_layers(names, _ALERTS_NAMED)}."
-        yield Concern("alert", text, tuple(line["rule"] for line in lines))
+def _alerts(alerts: Sequence[StandingAlert]) -> Iterator[Concern]:
+    if alerts:
+        these = "this alert" if len(alerts) == 1 else "these alerts"
+        text = f"Nothing has mended {these}: {name_layers(list(map(_alert, alerts)), _ALERTS_NAMED)}."
+        rules, ids = tuple(one.line["rule"] for one in alerts), tuple(one.incident for one in alerts)
+        readings = [sentence(said) for one in alerts[:_ALERTS_NAMED] if (said := _reading(one))]
+        yield Concern("alert", " ".join([text, *readings]), rules, ids)
 
 
-def _rate_cut(signals: dict[str, float], events: Sequence[Json]) -> Iterator[Concern]:
-    if (factor := signals.get("lr_factor", 1)) < 1 and any(line.get("lasting_cut") for line in events):
-        yield Concern("rate-cut", f"The guard has cut the learning rate to {factor:.0%} of the schedule's.")
+def _alert(alert: StandingAlert) -> str:
+    line = alert.line
+    where = f" in {name_layers(line['layers'], 1)}" if line["layers"] else ""
+    return f"{line['rule']}{where} (step {line['step']})"
+
+
+def _reading(alert: StandingAlert) -> str:
+    if math.isnan(alert.reading):
+        return ""
+    name = str(alert.line["subject"]).removeprefix("layer_").replace("_", " ")
+    limit = number(alert.line["threshold"])
+    against = "" if limit == alert.reading else f", against a limit of {figure(limit, alert.reading)}"
+    return f"the latest {name} is {figure(alert.reading, limit)}{against}"
+
+
+def _rate_cut(signals: dict[str, float], incidents: Sequence[Incident]) -> Iterator[Concern]:
+    cuts = [(one, line) for one in incidents for line in one.events if line.get("lasting_cut")]
+    if (factor := signals.get("lr_factor", 1)) < 1 and cuts:
+        one, line = cuts[-1]
+        why = (
+            "the run diverged at the full rate"
+            if "divergences" in line["signals"]
+            else f"of the rule {line['rule']}"
+        )
+        text = (
+            f"The guard has cut the learning rate to {factor:.0%} of the schedule's, "
+            f"at step {line['step']}, because {why}."
+        )
+        yield Concern("rate-cut", text, incidents=(one.id,))
 
 
 def _invalid_rules(events: Sequence[Json]) -> Iterator[Concern]:

@@ -19,6 +19,7 @@ CLOSE_STEPS = 7
 _OPENING = frozenset(name for name, spec in ACTION_SPECS.items() if spec.opens_incident)
 _FOLLOWING = ("repeat", "trial", "recovered")
 _MAIN = ("faults", "")
+_COMMANDS = {"lr": "restore-lr", "clip": "stop-clipping", "expect-change": "expect-change"}
 
 
 def split_runs(events: list[Json], started: float | None) -> tuple[list[Json], list[Json]]:
@@ -68,8 +69,16 @@ def _is_warning(event: Json) -> bool:
     return own or event.get("source") == "guard"
 
 
+def _as_command(event: Json) -> Json:
+    """An operator's command that changes a setting is journalled as a note, and told like any other."""
+    kind = str(event.get("kind"))
+    name = ("arm" if event.get("mode") == "enforce" else "disarm") if kind == "mode" else _COMMANDS.get(kind)
+    return {**event, "action": name} if name and event.get("source") == "operator" else event
+
+
 def _matters(events: Sequence[Json]) -> dict[tuple[str, str], list[Json]]:
     """Each kind of command and each rule that only warns is a matter apart from the faults of training."""
+    events = list(map(_as_command, events))
     acts = [event for event in events if event["action"]]
     warning = {e["rule"] for e in acts} - {e["rule"] for e in acts if not _is_warning(e)}
     matters: dict[tuple[str, str], list[Json]] = {}

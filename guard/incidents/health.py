@@ -7,15 +7,18 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fp8guard.incidents.concerns import Concern
-from fp8guard.incidents.incident import Incident, name_layers
+from fp8guard.incidents.incident import Incident, by_process, name_layers
+from fp8guard.incidents.saved import Saved
 from fp8guard.record.ages import HEARTBEAT_SECONDS, Ages
 from fp8guard.record.jsonfiles import Json, jsonable, number
 from fp8guard.record.table import Array
 
 STATUSES = ("healthy", "incident", "stalled", "dead", "finished", "stopped")
+PAUSED = "Paused"
 STALL_SECONDS = 60.0
 STARTUP_SECONDS = 600.0  # the first steps may compile
 RECENT_STEPS = 128
+_SIGTERM_STEPS = 100  # a program that trains on for longer has ignored the signal
 _SPEED = ("step_seconds", "tokens_per_second", "mfu")
 _BAD = ("stalled", "dead", "stopped")
 _ATTENTION = ("stalled", "incident", "dead", "stopped", "unreadable", "finished")
@@ -48,7 +51,8 @@ class Health:
     signals: dict[str, float]
     """The latest value of every run signal. A dead or stalled run has no speed."""
     totals: dict[str, float]
-    """steps, loss_spikes, overflow_steps, nonfinite_steps, tokens, step_seconds and guard_seconds."""
+    """steps, loss_spikes, overflow_steps, nonfinite_steps, tokens, step_seconds and guard_seconds.
+    Only a large overflow counts."""
     layers: int
     bf16_layers: tuple[str, ...]
     worst_layers: tuple[LayerHealth, ...]
@@ -74,6 +78,10 @@ class Health:
     """The layers that the guard has moved to a safer recipe, such as "mxfp8", and not on to BF16."""
     attention_clip: Json = field(default_factory=dict)
     """Empty until it has started. Then `on`, `since`, why it `ended`, `heads` scaled and layers `refused`."""
+    clipped_share: float | None = None
+    """Of the values sampled in the last `RECENT_STEPS` steps. It is read only with `worst_layers`."""
+    checkpoint: Saved | None = None
+    """The newest good one."""
 
     def to_json(self) -> Json:
         """Strict JSON data. The last incident has its summary in place of its journal lines."""
@@ -100,36 +108,48 @@ def judge(
     stall_seconds: float | None,
     *,
     concerned: bool,
+    terminated: bool,
 ) -> tuple[str, str]:
     """The status, and a sentence that says why."""
     step, ended = state.get("step"), state.get("status")
     at = "before its first step" if step is None else f"at step {step}"
     if not state:  # its file is damaged or gone
         at = "at an unknown step"
+    stops = [event for one in incidents for event in one.events if event["action"] == "stop"]
+    by_rule = ended == "stopped" and stops and stops[-1]["step"] >= (step or 0)
+    if terminated and ended in ("finished", "stopped") and not by_rule:
+        return (
+            "stopped",
+            f"The run was ended {at} by SIGTERM, as a scheduler sends at a time limit or preemption.",
+        )
     if ended == "finished":
         return "finished", f"The run finished {at}."
     if ended == "stopped":
-        stops = [event for one in incidents for event in one.events if event["action"] == "stop"]
-        by_rule = stops and stops[-1]["step"] >= (step or 0)
         why = f" by rule {stops[-1]['rule']}" if by_rule else ""
         return "stopped", f"The run was stopped {at}{why}."
     if ended == "failed":
         error = f": {str(state['error']).removesuffix('.')}" if state.get("error") else ""
-        return "dead", f"The trainer ended with an error {at}{error}."
+        return "dead", f"The trainer ended with an error {at}{', after SIGTERM' * terminated}{error}."
     if not alive:
         silent = ages.heartbeat
         seen = f" It was last seen {duration(silent)} ago." if math.isfinite(silent) else ""
         why = "It left no error, as after a kill by the scheduler or for want of memory: see the job's log."
+        why = "It had received SIGTERM, and was ended before it could save." if terminated else why
         return "dead", f"The trainer died {at}, without closing the run.{seen} {why}"
     if stall_seconds is None:
-        floor = STARTUP_SECONDS if step == state.get("first_step") else STALL_SECONDS
-        stall_seconds = max(floor, 5 * number(state.get("slowest_step_seconds"), 0.0))
+        # An evaluation that comes again is no stall, but one earlier hang must not hide the next for long.
+        stall_seconds = max(_usual_wait(state), 2 * number(state.get("slowest_step_seconds"), 0.0))
     if ages.step > stall_seconds:
         text = f"The trainer is alive but has taken no step for {duration(ages.step)}, {at}."
         if ages.heartbeat >= HEARTBEAT_SECONDS:
             text += " Its heartbeat is late too: check the file system and the hosts' clocks."
         return "stalled", text
     training = "Waiting for the first step." if step is None else f"Training {at}."
+    waiting = step is not None and ages.step >= STALL_SECONDS / 2
+    if waiting:
+        training = f"The last step, {step}, ended {duration(ages.step)} ago."
+    if waiting and is_paused(state, ages):
+        training += f" The run counts as stalled after {duration(stall_seconds)}."
     if ongoing := _ongoing(incidents):
         where = f" in {name_layers(ongoing.layers, 1)}" if ongoing.layers else ""
         return (
@@ -138,14 +158,42 @@ def judge(
         )
     if concerned:
         return "incident", training
-    return "healthy", training if step is None else f"Training normally {at}."
+    return "healthy", training if step is None or waiting else f"Training normally {at}."
+
+
+def _usual_wait(state: Json) -> float:
+    floor = STARTUP_SECONDS if state.get("step") == state.get("first_step") else STALL_SECONDS
+    return max(
+        floor, 5 * number(state.get("usual_step_seconds", state.get("run", {}).get("step_seconds")), 0.0)
+    )
+
+
+def is_paused(state: Json, ages: Ages) -> bool:
+    """Whether a live run has gone without a step for longer than its usual pace explains."""
+    return ages.step > _usual_wait(state)
+
+
+def was_terminated(state: Json, events: Sequence[Json]) -> bool:
+    """Whether SIGTERM came shortly before the last step. Earlier releases named it only on a checkpoint."""
+    saves = (line for line in by_process(events)[-1] if line.get("kind") == "checkpoint")
+    steps = [line["step"] for line in saves if str(line.get("message")).endswith("(SIGTERM)")]
+    at = state.get("sigterm_step", max(steps, default=None))
+    return at is not None and bool(state.get("step", 0) <= at + _SIGTERM_STEPS)
+
+
+def where_to_resume(saved: Saved | None) -> str:
+    if saved is None:
+        return "The guard knows of no good checkpoint."
+    return f"Resume from the checkpoint of step {saved.step}: {saved.path}."
 
 
 def _ongoing(incidents: Sequence[Incident]) -> Incident | None:
     return next((one for one in reversed(incidents) if one.outcome == "ongoing"), None)
 
 
-def headline(status: str, incidents: Sequence[Incident], concerns: Sequence[Concern]) -> tuple[str, str]:
+def headline(
+    status: str, incidents: Sequence[Incident], concerns: Sequence[Concern], *, paused: bool
+) -> tuple[str, str]:
     """The tone and the title."""
     if status in _BAD:
         return "bad", status.capitalize()
@@ -154,12 +202,17 @@ def headline(status: str, incidents: Sequence[Incident], concerns: Sequence[Conc
     unresolved = any(one.outcome == "unresolved" for one in incidents[-1:])
     if concerns or unresolved or not all(one.applied for one in incidents):
         return "warn", "Finished, needs a look" if status == "finished" else "Needs a look"
-    return "good", status.capitalize()
+    return "good", PAUSED if paused and status == "healthy" else status.capitalize()
 
 
 def latest_signals(state: Json, status: str) -> dict[str, float]:
     gone = _SPEED if status in ("dead", "stalled") else ()
     return {name: value for name, value in state.get("run", {}).items() if name not in gone}
+
+
+def applied_rate(signals: Mapping[str, float]) -> float | None:
+    """The signal `lr` is the schedule's."""
+    return signals["lr"] * signals.get("lr_factor", 1.0) if "lr" in signals else None
 
 
 def moved_recipes(state: Json) -> dict[str, str]:

@@ -10,6 +10,8 @@ from fp8guard.incidents import incident as incidents
 from fp8guard.incidents.health import Health, LayerHealth
 from fp8guard.incidents.incident import Incident
 from fp8guard.incidents.levels import LossHistory
+from fp8guard.incidents.overflow import OverflowSteps, clipped_share
+from fp8guard.incidents.saved import newest_good
 from fp8guard.record.jsonfiles import Json
 from fp8guard.record.reader import RecordReader
 from fp8guard.record.state import run_started
@@ -28,6 +30,7 @@ class RunReader(RecordReader):
         super().__init__(run_dir, place=place)
         self._stall_seconds = stall_seconds
         self._grouped: tuple[object, list[Incident]] = (None, [])
+        self._overflow = OverflowSteps(self)
         self._losses = LossHistory(lambda: self.run_series("loss"))
 
     def run_events(self) -> list[Json]:
@@ -65,16 +68,21 @@ class RunReader(RecordReader):
         state, alive, ages = self._look()
         _, events = self._split_events(state)
         found = self._incidents(events, state, alive, by_hand=False)
-        standing = concerns.standing(state, events, found)
+        standing = concerns.standing(self, state, events, found)
+        terminated, checkpoint = health.was_terminated(state, events), newest_good(self.path, state, events)
         status, message = health.judge(
-            state, alive, found, ages, self._stall_seconds, concerned=bool(standing)
+            state, alive, found, ages, self._stall_seconds, concerned=bool(standing), terminated=terminated
         )
-        tone, title = health.headline(status, found, standing)
+        if status in ("dead", "stopped") and (checkpoint or terminated):
+            message += f" {health.where_to_resume(checkpoint)}"
+        tone, title = health.headline(status, found, standing, paused=health.is_paused(state, ages))
+        stop, clipped = state.get("step", 0) + 1, None
         layers, worst = state.get("layers", []), tuple[LayerHealth, ...]()
         if worst_layers:
             self.signal_names()  # notices damage
             layers = self.layers()
             worst = self._worst_layers(layers, state, found, worst_layers)
+            clipped = clipped_share(self, max(0, stop - health.RECENT_STEPS), max(1, stop))
         mode = state.get("mode") or self.info().get("mode")
         return Health(
             run=self.name,
@@ -84,7 +92,7 @@ class RunReader(RecordReader):
             step=state.get("step"),
             step_time=state.get("step_time"),
             signals=health.latest_signals(state, status),
-            totals=state.get("totals", {}),
+            totals=self._overflow.totals(state, running=alive),
             layers=len(layers),
             bf16_layers=tuple(state.get("bf16_layers", ())),
             worst_layers=worst,
@@ -98,6 +106,8 @@ class RunReader(RecordReader):
             problems=tuple(self._problems(state)),
             recipes=health.moved_recipes(state),
             attention_clip=state.get("attention_clip", {}),
+            clipped_share=clipped,
+            checkpoint=checkpoint,
             tone=tone,
             title=title,
             concerns=tuple(standing),

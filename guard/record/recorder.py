@@ -155,6 +155,7 @@ class Recorder:
             state["ranks"] = {name: np.array(signal) for name, signal in ranks.items()}
         pace = writer.pace.step(now)
         state.setdefault("first_step", step)
+        state["usual_step_seconds"] = writer.pace.usual_seconds
         state.update(step=step, step_time=now, slowest_step_seconds=pace, incident=incident, run=self._latest)
 
     def _record_precision(self, step: int, *, last: bool = False) -> None:

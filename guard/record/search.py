@@ -4,11 +4,14 @@ import errno
 import os
 from pathlib import Path
 
+from fp8guard.errors import GuardError
 from fp8guard.record import directory
+from fp8guard.record.summary import printable
 from fp8guard.record.worker import Worker, run_all
 
 PATIENCE_SECONDS = 1.5
 _DEPTH = 2
+_PARTS_OF_A_RUN = (directory.SIGNALS, directory.TENSORS, directory.INBOX, directory.DAEMON, "checkpoints")
 
 Stamp = tuple[int, int, int]
 
@@ -29,22 +32,23 @@ def no_answer(path: Path) -> str:
 class _Folder:
     """What was last learnt of a folder. One that has never answered counts as a run, so that it shows."""
 
-    def __init__(self, path: Path, depth: int) -> None:
-        self.path, self._depth = path, depth
+    def __init__(self, path: Path, depth: int, *, in_run: bool = False) -> None:
+        self.path, self._depth, self._in_run = path, depth, in_run
         self.written: Stamp | None = (0, 0, 0)  # None if it is no run
         self.children: dict[str, _Folder] = {}
         self.worker = Worker(self._examine, "fp8guard-search", quick=PATIENCE_SECONDS)
 
     def _examine(self) -> None:
-        if _may_be_run(self.path):
-            self.written, self.children = stamp(self.path / directory.STATE), {}
-            return
-        names = _names_in(self.path) if self._depth < _DEPTH else []
-        known = self.children
+        is_run = _may_be_run(self.path)
+        self.written = stamp(self.path / directory.STATE) if is_run else None
+        # A run's own folder may hold others, as the demo's does.
+        names = _names_in(self.path) if not self._in_run and (is_run or self._depth < _DEPTH) else []
+        known = {name: child for name, child in self.children.items() if child._in_run == is_run}
         self.children = {
-            name: known.get(name) or _Folder(self.path / name, self._depth + 1) for name in names
+            name: known.get(name) or _Folder(self.path / name, self._depth + 1, in_run=is_run)
+            for name in names
+            if not (is_run and name in _PARTS_OF_A_RUN)
         }
-        self.written = None
 
 
 def _may_be_run(path: Path) -> bool:
@@ -73,7 +77,7 @@ class Search:
         """How many the last search examined."""
 
     def runs(self) -> dict[str, Path]:
-        """The root if it is a run, or else the runs one or two levels below it, the latest written first."""
+        """Those down to two levels below the root, and those directly in a run. The latest written first."""
         root, level, found, self.folders = self._root.path, [self._root], [], 0
         while level:
             run_all([folder.worker for folder in level], PATIENCE_SECONDS)
@@ -84,3 +88,13 @@ class Search:
             Path(os.path.abspath(root)).name if path == root else path.relative_to(root).as_posix(): path
             for _, path in sorted(found, reverse=True)
         }
+
+
+def the_run(path: str | os.PathLike[str]) -> Path:
+    """The run at `path`, or the only one in that folder, as in a trainer's output directory."""
+    path = Path(path)
+    runs = [] if directory.is_run(path) else sorted(Search(path).runs().values())
+    if len(runs) > 1:
+        named = ", ".join(map(str, runs[:3])) + ", ..." * (len(runs) > 3)
+        raise GuardError(printable(f"{path} holds {len(runs)} runs. Name one of them: {named}"))
+    return runs[0] if runs else path

@@ -9,7 +9,7 @@ from fp8guard.rules.loss_threshold import LossThreshold
 
 _NUMBERS = (
     *("started", "run_started", "heartbeat", "step_time", "slowest_step_seconds", "idle_seconds"),
-    "loss_level",
+    *("usual_step_seconds", "loss_level"),
 )
 
 
@@ -31,7 +31,7 @@ def read_state(path: Path) -> Json:
     if "ranks" in state:
         ranks = _of(dict, state["ranks"])
         state["ranks"] = {key: [number(value) for value in _of(list, ranks[key])] for key in ranks}
-    for name in ("step", "first_step"):
+    for name in ("step", "first_step", "sigterm_step"):
         if type(state.get(name)) is not int:
             state.pop(name, None)
     for name in _NUMBERS:

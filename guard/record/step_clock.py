@@ -12,6 +12,8 @@ class StepClock:
         self._stepped = time.monotonic()
         self._slowest = 0.0
         self._times: deque[float] = deque(maxlen=4)
+        self.usual_seconds = 0.0
+        """The quickest of the last few steps. It is 0 until there have been three."""
 
     @property
     def idle_seconds(self) -> float:
@@ -26,4 +28,5 @@ class StepClock:
         self._times.append(wall_time)
         # A caller may date steps by a clock of its own. A jump lengthens one gap, and a slow pace them all.
         gaps = [later - earlier for earlier, later in pairwise(self._times)]
-        return max(self._slowest, min(gaps) if len(gaps) > 1 else 0.0)
+        self.usual_seconds = min(gaps) if len(gaps) > 1 else 0.0
+        return max(self._slowest, self.usual_seconds)

@@ -10,6 +10,7 @@ from fp8guard.rules.loss_threshold import LEVEL_STEPS, LossThreshold, noise_of
 
 _SUMS = {
     "overflow_steps": "overflow",
+    "large_overflow_steps": "large_overflow",
     "nonfinite_steps": "nonfinite",
     "tokens": "tokens",
     "step_seconds": "step_seconds",

@@ -12,9 +12,11 @@ from fp8guard.errors import GuardError
 from fp8guard.incidents.explanation import Explanation, explain, explain_run
 from fp8guard.incidents.explanation.actions import decisive, is_replayed, tensors_of
 from fp8guard.incidents.explanation.banner import key_figures, replay_figures, replay_verdict, verdict
-from fp8guard.incidents.explanation.words import counted
+from fp8guard.incidents.health import Health
 from fp8guard.incidents.incident import Incident, targets
 from fp8guard.incidents.reader import RunReader
+from fp8guard.incidents.words import counted
+from fp8guard.record import directory
 from fp8guard.record.jsonfiles import Json, number, publish
 from fp8guard.record.table import Array
 from fp8guard.report.charts import BINS, Charts, Detail, is_sampled
@@ -93,26 +95,25 @@ def write_page(html: str, path: Path) -> None:
 def _without_charts(reader: RunReader) -> tuple[Json, Charts]:
     health, incidents = reader.health(worst_layers=1), reader.incidents(by_hand=True)
     steps, state, earlier = reader.step_range(), reader.state(), reader.earlier_incidents()
-    listed, charts = explain_run(reader, incidents[-INCIDENTS_LISTED:]), Charts(reader, incidents)
-    replay, latest = state.get("replay"), listed[-1] if listed else None
+    listed, charts = explain_run(reader, incidents[-INCIDENTS_LISTED:], health), Charts(reader, incidents)
+    replay, concerned = state.get("replay"), {id_ for one in health.concerns for id_ in one.incidents}
+    older = [one for one in incidents[:-INCIDENTS_LISTED] if one.id in concerned]
+    told = [*explain_run(reader, older, health), *listed]
     points = reader.run_series("loss").steps if replay else None
     first = len(incidents) - len(listed) + 1
     cards = [
         _card(place, one, _around(one.incident, steps, points)) for place, one in enumerate(listed, first)
     ]
-    alerts = {rule: one.id for one in incidents if one.outcome == "quiet" for rule in one.rules}
-    standing = {alerts.get(rule) for concern in health.concerns for rule in concern.rules}
-    cards = [{**card, "standing": card["id"] in standing} for card in cards]
     maps = [name for name in charts.signals if name not in _HAVE_MAPS]
     audits = [event for event in reader.run_events() if event.get("kind") == "audit"]
     data = {
         "run": reader.name,
         "about": _about(reader.info() | state, "replay" if replay else health.mode),
         "time": time.time(),
-        "verdict": replay_verdict(replay, incidents, latest)
-        if replay
-        else verdict(health, incidents, latest),
+        "verdict": replay_verdict(replay, incidents, told) if replay else verdict(health, incidents, told),
         "figures": replay_figures(replay, health) if replay else key_figures(health),
+        "rate_note": _rate_note(health, listed),
+        "idle_rules": replay["idle_rules"] if replay else [],
         "steps": [steps.start, steps.stop],
         "restarts": replay["restarts"] if replay else [],
         "layers": health.layers,
@@ -173,7 +174,8 @@ def _card(place: int, explanation: Explanation, around: tuple[int, int]) -> Json
         "number": place,
         "title": explanation.title,
         "lines": list(explanation.lines.items()),
-        "journal": [str(line["message"]) for line in incident.events[:_JOURNAL_LINES] if line.get("message")],
+        "journal": _journal(incident),
+        "standing": explanation.standing,
         "outcome": incident.outcome,
         "ending": explanation.ending,
         "time": None if is_replayed(incident) else incident.start_time,
@@ -183,6 +185,29 @@ def _card(place: int, explanation: Explanation, around: tuple[int, int]) -> Json
         "signal": line["subject"] if math.isfinite(limit) else next(iter(line["signals"]), None),
         "limit": limit if math.isfinite(limit) else None,
     }
+
+
+def _journal(incident: Incident) -> list[str]:
+    lines = [str(line["message"]) for line in incident.events if line.get("message")]
+    if (hidden := len(lines) - _JOURNAL_LINES) <= 1:
+        return lines
+    end = _JOURNAL_LINES // 3
+    where = "fp8guard replay --json" if is_replayed(incident) else f"the run's {directory.JOURNAL}"
+    return [
+        *lines[: _JOURNAL_LINES - end],
+        f"\u2026 {hidden:,} more lines: see {where} \u2026",
+        *lines[-end:],
+    ]
+
+
+def _rate_note(health: Health, told: Sequence[Explanation]) -> str:
+    """Why the rate that was applied differs from the schedule's, and how to undo that."""
+    for concern in health.concerns:
+        if concern.kind == "rate-cut":
+            advice = (one.lines.get("Change", "") for one in told if one.incident.id in concern.incidents)
+            return " ".join([concern.text, *advice])
+    cuts = [one for one in told if one.incident.applied and "lr" in one.incident.actions]
+    return f"The latest cut: {cuts[-1].summary}" if cuts else ""
 
 
 def _blames_gradients(incidents: Sequence[Incident]) -> bool:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from html import escape
 from urllib.parse import quote
 
-from fp8guard.incidents.explanation.words import counted, listed
 from fp8guard.incidents.health import troubled_first
+from fp8guard.incidents.words import counted, listed
 from fp8guard.record.jsonfiles import Json
 from fp8guard.report.page import text_page
 

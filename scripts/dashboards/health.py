@@ -2,7 +2,7 @@
 
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
-from fp8guard.rules.catalog import FINDING_SIGNALS, SIGNALS
+from fp8guard.rules.catalog import FINDING_SIGNALS, LARGE_OVERFLOW, SIGNALS
 from scripts.dashboards.frame import Line, board, link
 from scripts.dashboards.incidents import actions, incident_count, incident_table
 from scripts.dashboards.panels import Column, Panel, lines, rates, stat, table, timeline
@@ -107,7 +107,11 @@ def _training() -> list[Line]:
         },
     )
     rate = lines(
-        "Learning rate", "As used, with any cut by the guard.", {"rate": _level("learning_rate")}, "sci"
+        "Learning rate",
+        "The two differ while the guard cuts the rate. `fp8guard status DIR` says why, and "
+        "`fp8guard ctl DIR restore-lr` undoes it.",
+        {"applied": _level("learning_rate"), "schedule": _level("scheduled_learning_rate")},
+        "sci",
     )
     step = lines("Progress", "The latest step.", {"step": _level("step")}, "locale")
     clipped = rates(
@@ -121,9 +125,14 @@ def _training() -> list[Line]:
 def _precision() -> list[Line]:
     overflowed = lines(
         "Steps that overflowed",
-        "Share of steps in which any tensor was clipped. Under delayed scaling every new record clips a "
-        "little, so look for a change.",
+        f"Share of steps with an overflow ratio above {LARGE_OVERFLOW}. A healthy run stays near zero.",
         {"share": _level("overflow_step_ratio")},
+        "percentunit",
+    )
+    clipped = lines(
+        "Worst share of clipped values",
+        "Share of a tensor's elements that saturated, over all layers.",
+        {"{{tensor}}": _worst("overflow_fraction", "tensor")},
         "percentunit",
     )
     worst = lines(
@@ -168,7 +177,7 @@ def _precision() -> list[Line]:
     )
     return [
         (7, [error, underflow, gap.no_value("Needs probe_every")]),
-        (7, [checks, worst.no_value(NEEDS_STORED_SCALE), overflowed.min(0)]),
+        (7, [checks, worst.no_value(NEEDS_STORED_SCALE), overflowed.min(0), clipped.min(0)]),
     ]
 
 

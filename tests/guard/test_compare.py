@@ -143,3 +143,17 @@ def test_a_plot_that_cannot_be_written_names_the_remedy(tmp_path, baseline, caps
     (tmp_path / "folder").mkdir()
     assert main(["compare", str(baseline), str(baseline), "-o", str(tmp_path / "folder")]) == 2
     assert "Is a directory. Name another file." in capsys.readouterr().err
+
+
+def test_speed_is_compared_over_the_shared_steps():
+    def run(name, steps, speeds):
+        return Curves(
+            name, {"loss": Curve(steps, BASE[steps]), "tokens_per_second": Curve(steps, speeds)}, []
+        )
+
+    long, short = (
+        run("a", STEPS, np.where(STEPS < 200, 1000, 2000)),
+        run("b", STEPS[:200], np.full(200, 1300)),
+    )
+    assert compare(long, short).tokens_per_second.ratio == pytest.approx(1.3)
+    assert compare(short, long).tokens_per_second.ratio == pytest.approx(1 / 1.3)

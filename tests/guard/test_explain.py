@@ -48,7 +48,8 @@ def test_an_incident_in_full(tmp_path):
         "Action: Skipped 1 update, reset the scales of up and rolled back to step 4.",
         "Cause: Weights: the batch is healthy on the last trusted snapshot.",
         "Evidence: Rerun: loss 9.",
-        "Lost: 1 skipped update (4,096 tokens) and 6 steps rolled back (24,576 tokens).",
+        "Lost: 8 steps: 2 skipped updates (8,192 tokens), 1 of them by a rollback, "
+        "and 6 steps rolled back (24,576 tokens).",
         "Outcome: Recovered by step 12. The loss was 3 before and 2.5 after.",
     ]
     assert "lower the learning rate" in explanation.lines["Change"]

@@ -133,3 +133,31 @@ def test_command_names_what_is_wrong_and_overwrites_nothing(tmp_path, capsys):
         assert main(["report", str(run), "-o", str(target)]) == 2
         assert f"cannot write the report to {target}" in capsys.readouterr().err
     assert RunReader(run).events()
+
+
+def test_a_long_journal_keeps_its_ends_and_says_what_is_left_out(tmp_path):
+    with SyntheticRun(tmp_path / "run") as run:
+        for _ in range(30):
+            run.fault("nan")
+    (card,) = data_of(run.path)["incidents"]
+    first, *middle, last = card["journal"]
+    assert first.startswith("step 0:") and last.startswith("step 29:") and len(middle) == 11
+    assert sum("18 more lines" in line for line in middle) == 1
+
+
+def test_the_steps_lost_are_the_sum_of_the_cards(tmp_path, capsys):
+    data = data_of(run := build_run(tmp_path / "run"))
+    lost = [int(dict(card["lines"])["Lost"].replace("No", "0").split()[0]) for card in data["incidents"]]
+    (tile,) = [figure for figure in data["figures"] if figure["label"] == "Steps lost"]
+    assert int(tile["value"]) == sum(lost) == 14
+    assert main(["status", str(run)]) == 0 and "14: 2 skipped, 12 rolled back" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", ["explain", "report", "ctl"])
+def test_a_command_takes_the_folder_that_holds_one_run_and_refuses_to_choose(tmp_path, capsys, command):
+    arguments = [command, str(tmp_path), *["checkpoint", "--timeout", "0"] * (command == "ctl")]
+    build_run(tmp_path / "_fp8guard", steps=5)
+    code, printed = main(arguments), capsys.readouterr()
+    assert "_fp8guard has no live trainer" in printed.err if command == "ctl" else code == 0
+    build_run(tmp_path / "_fp8guard-2", steps=5)
+    assert main(arguments) == 2 and "holds 2 runs" in capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -74,15 +75,46 @@ def second_run(run_dir):
 
 
 def commanded(run_dir):
-    with _guarded(Toy(), run_dir, snapshot_every=2) as (toy, guard), ThreadPoolExecutor(1) as pool:
+    with _guarded(Toy(), run_dir, snapshot_every=2) as (toy, guard):
         toy.guarded(guard, 12)
         for command, layers in (("rollback", []), ("bf16", ["normed"])):
-            sent = pool.submit(control.send, RunReader(run_dir), command, layers, 60)
-            while not wait([sent], timeout=0.3).done:
-                toy.guarded(guard, 1)
-            assert sent.result().outcome == "applied"
+            _command(run_dir, lambda: toy.guarded(guard, 1), command, layers)
         toy.guarded(guard, 3)
         fp8guard.audit(toy.model, toy.loss, 0.5)
+
+
+def rate_cut(run_dir, *, restored=False):
+    rules = run_dir.with_suffix(".yaml")
+    rules.write_text("rules: [{name: cut, when: step == 5, action: lr, lr: {factor: 0.25, steps: never}}]")
+    with _guarded(Classifier(), run_dir, rules=rules) as (job, guard):
+        job.train(guard, 20)
+        if restored:
+            _command(run_dir, lambda: job.train(guard, 1), "restore-lr")
+            job.train(guard, 5)
+
+
+def rate_restored(run_dir):
+    rate_cut(run_dir, restored=True)
+
+
+def _command(run_dir, step, name, layers=()):
+    with ThreadPoolExecutor(1) as pool:
+        sent = pool.submit(control.send, RunReader(run_dir), name, layers, 60)
+        while not wait([sent], timeout=0.3).done:
+            step()
+    assert sent.result().outcome == "applied"
+
+
+def preempted(run_dir):
+    """The trainer has a handler of its own, which ends its loop."""
+    before = signal.signal(signal.SIGTERM, lambda *_: None)
+    try:
+        with _guarded(Classifier(), run_dir, checkpoint_every=1000) as (job, guard):
+            job.train(guard, 30)
+            signal.raise_signal(signal.SIGTERM)
+            job.train(guard, 1)
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def crashed(run_dir):

@@ -116,7 +116,7 @@ class SyntheticRun:
                 values[3 * self.layers.index(layer) :][:3] = np.nan
         for signal, changes in (tensors or {}).items():
             for index, value in changes.items():
-                signals[signal][index] = value
+                signals.setdefault(signal, np.full_like(noise, np.nan))[index] = value
         values = {
             "step": self.step,
             "loss": 2 + 2.5 / math.sqrt(1 + self.step / 40) + self._rng.normal(0, 0.02),
@@ -124,6 +124,7 @@ class SyntheticRun:
             "lr": 3e-4,
             "nonfinite": 0,
             "overflow": float((signals["overflow_ratio"] > 1).any()),
+            "large_overflow": float((signals["overflow_ratio"] > 4).any()),
             "step_seconds": self._step_seconds,
             "tokens": 4096,
             "tokens_per_second": 4096 / self._step_seconds,

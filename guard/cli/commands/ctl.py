@@ -18,7 +18,7 @@ _AIMED = tuple(name for name, spec in ACTION_SPECS.items() if spec.takes_layers)
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.epilog = "commands:\n" + "\n".join(f"  {name:<16}{text}" for name, text in COMMANDS.items())
-    parser.add_argument("run_dir", metavar="DIR", help="the run directory")
+    parser.add_argument("run_dir", metavar="DIR", help="the run directory, or a folder that holds one")
     parser.add_argument("command", metavar="COMMAND", choices=COMMANDS, help="one of the commands below")
     parser.add_argument("layers", metavar="LAYER", nargs="*", help="a layer's name, or a pattern: '*.mlp.*'")
     parser.add_argument(
@@ -41,6 +41,7 @@ def run(args: argparse.Namespace) -> int:
     from fp8guard.cli.control import send
     from fp8guard.incidents.reader import RunReader
     from fp8guard.record.inbox import AUDIT_BUDGET
+    from fp8guard.record.search import the_run
     from fp8guard.record.summary import printable
 
     if args.layers and args.command not in _AIMED:
@@ -57,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         raise GuardError(f"{args.command} takes neither --budget nor --output. Only audit does.")
     if not 0 <= (budget := AUDIT_BUDGET if args.budget is None else args.budget) <= 1:
         raise GuardError(f"--budget must be a share of the FLOPs from 0 to 1, such as 0.15, not {budget:g}.")
-    reader = RunReader(args.run_dir)
+    reader = RunReader(the_run(args.run_dir))
     options = {"steps": args.steps, "reason": args.reason, "to": args.to or "safer", "budget": budget}
     reply = send(reader, args.command, args.layers, args.timeout, **options)
     audited = args.command == "audit" and reply.outcome == "applied"

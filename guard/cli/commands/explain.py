@@ -15,11 +15,12 @@ def run(args: argparse.Namespace) -> int:
     from fp8guard.incidents.explanation import explain, explain_run
     from fp8guard.incidents.explanation.banner import verdict
     from fp8guard.incidents.reader import RunReader
+    from fp8guard.record.search import the_run
     from fp8guard.record.summary import printable
 
-    reader = RunReader(args.run_dir)
+    reader = RunReader(the_run(args.run_dir))
     health, explanations = reader.health(worst_layers=1), explain_run(reader)
-    overall = verdict(health, [one.incident for one in explanations], None)
+    overall = verdict(health, [one.incident for one in explanations], [])
     earlier = reader.earlier_incidents() or []
     if args.json:
         report = {"run": health.run, "status": health.status, "message": overall["message"]}

@@ -12,10 +12,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from fp8guard.record.search import the_run
     from fp8guard.record.summary import printable
     from fp8guard.report import write_report
 
-    path = args.output or args.run_dir / "report.html"
-    write_report(args.run_dir, path)
+    run_dir = the_run(args.run_dir)
+    path = args.output or run_dir / "report.html"
+    write_report(run_dir, path)
     print(json.dumps({"report": str(path)}) if args.json else printable(f"Report: {path}"))
     return 0

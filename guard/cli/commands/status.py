@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from fp8guard.incidents.explanation import explain
+    from fp8guard.incidents.explanation import explain_run
     from fp8guard.incidents.explanation.status import summary_lines
     from fp8guard.incidents.health import troubled_first
     from fp8guard.incidents.reader import RunReader
@@ -30,10 +30,14 @@ def run(args: argparse.Namespace) -> int:
     runs = Search(args.run_dir).runs()
     if not runs or args.run_dir in runs.values():
         reader = RunReader(args.run_dir)
-        health, told = reader.health(), reader.incidents(by_hand=True)
-        lines = summary_lines(health, explain(told[-1]) if told else None)
-        print(json.dumps(health.to_json()) if args.json else "\n".join(lines))
-        return 0
+        health = reader.health()
+        if args.json:
+            print(json.dumps(health.to_json()))
+            return 0
+        print("\n".join(summary_lines(health, explain_run(reader, health=health))))
+        if not (runs := {place: path for place, path in runs.items() if path != args.run_dir}):
+            return 0
+        print("\nOther runs in its directory:")
     found = _summaries(dict(sorted(runs.items(), key=lambda run: run[1])), 5 if args.json else 0)
     if args.json:
         print(json.dumps({"runs": found}))

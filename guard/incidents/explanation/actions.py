@@ -2,10 +2,18 @@
 
 from collections.abc import Sequence
 
-from fp8guard.incidents.explanation.words import counted, listed, named, recipe_name
 from fp8guard.incidents.incident import Incident, by_hand, skipped_steps, targets, was_applied
+from fp8guard.incidents.words import counted, listed, named, recipe_name
 from fp8guard.record.jsonfiles import Json
 from fp8guard.rules.catalog import ACTION_SPECS
+
+_SETTINGS = {
+    "restore-lr": "returned the learning rate to its schedule",
+    "stop-clipping": "turned the attention clip off",
+    "expect-change": "announced a change of the loss",
+    "arm": "let the guard act",
+    "disarm": "told the guard only to observe",
+}
 
 
 def decisive(incident: Incident) -> Json:
@@ -79,7 +87,7 @@ def _phrase(action: str, events: Sequence[Json]) -> str:
     elif action in ACTION_SPECS:
         text = ACTION_SPECS[action].done.format(layers=named(layers, 2) or "all layers")
     else:
-        text = f"taken the action {action}"
+        text = _SETTINGS.get(action, f"taken the action {action}")
     if why := next((event["instead_of"] for event in events if event.get("instead_of")), None):
         text += f" (the guard {why})"
     return f"{text} (by hand)" if all(map(by_hand, events)) else text

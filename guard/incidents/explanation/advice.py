@@ -33,7 +33,10 @@ def advise(incident: Incident) -> str:
     if incident.cause == "precision" and advice[0] not in (CLIPPED, POISONED, STUCK):
         advice = [OUTLIER]
     if any(line.get("lasting_cut") for line in incident.events):
-        advice = [SIGNALS["divergences"].advice, "`fp8guard ctl DIR restore-lr` undoes the cut."]
+        advice = [
+            SIGNALS["divergences"].advice,
+            "While the run trains, `fp8guard ctl DIR restore-lr` undoes the cut.",
+        ]
     if incident.outcome == "stopped":
         advice.append("Mend the cause, and resume from a checkpoint from before the trouble began.")
     if is_replayed(incident):

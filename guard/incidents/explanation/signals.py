@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from fp8guard.incidents.explanation.actions import tensors_of
-from fp8guard.incidents.explanation.words import figure, listed, named, sentence
 from fp8guard.incidents.incident import LossLevels, by_hand
+from fp8guard.incidents.words import figure, listed, named, sentence
 from fp8guard.record.jsonfiles import Json, number
 from fp8guard.rules.catalog import SIGNALS, TENSOR_KINDS
 

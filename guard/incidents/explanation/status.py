@@ -1,11 +1,12 @@
 """A run's health as lines for a terminal."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from fp8guard.incidents.explanation.banner import behind_verdict, lost_figure, overflow_figure
 from fp8guard.incidents.explanation.story import Explanation
-from fp8guard.incidents.explanation.words import clip_state, counted
-from fp8guard.incidents.health import RECENT_STEPS, Health, duration
+from fp8guard.incidents.health import RECENT_STEPS, Health, applied_rate, duration
 from fp8guard.incidents.incident import name_layers
+from fp8guard.incidents.words import clip_state, counted
 from fp8guard.record.summary import printable
 
 _SIGNALS = {
@@ -23,13 +24,14 @@ def _counts(actions: Mapping[str, int]) -> str:
     return ", ".join(f"{name} x{count}" for name, count in actions.items())
 
 
-def summary_lines(health: Health, latest: Explanation | None) -> list[str]:
-    rows = []
+def summary_lines(health: Health, told: Sequence[Explanation]) -> list[str]:
+    rows, reason = [], behind_verdict(health, told)
+    signals = dict(health.signals)
+    if (rate := applied_rate(signals)) is not None:
+        signals["lr"] = rate
     if health.step is not None:
         ago = "" if health.idle_seconds is None else f", {duration(health.idle_seconds)} ago"
-        readings = [
-            form.format(health.signals[name]) for name, form in _SIGNALS.items() if name in health.signals
-        ]
+        readings = [form.format(signals[name]) for name, form in _SIGNALS.items() if name in signals]
         rows += [("step", f"{health.step}{ago}"), ("signals", ", ".join(readings))]
     bf16 = f", {len(health.bf16_layers)} in BF16: {name_layers(health.bf16_layers, 4)}"
     in_fp8 = max(0, health.layers - len(health.bf16_layers))
@@ -42,17 +44,22 @@ def summary_lines(health: Health, latest: Explanation | None) -> list[str]:
         rows.append(("recipe", f"{len(moved)} moved to {recipe}: {name_layers(moved, 4)}"))
     if clip := health.attention_clip:
         rows.append(("attention", f"{counted(clip['heads'], 'head')} clipped, {clip_state(clip)}"))
-    lost = f"; {health.steps_lost} steps lost" if health.steps_lost else ""
+    if overflow := overflow_figure(health):
+        rows.append(("overflow", " ".join(overflow)))
+    lost, how = lost_figure(health)
     rows += [
         ("mode", health.mode or ""),
-        ("actions", (_counts(health.actions) or "none") + lost),
+        ("actions", _counts(health.actions) or "none"),
+        ("steps lost", "" if lost == "0" else f"{lost}: {how}"),
         ("observed", _counts(health.observed_actions)),
         ("incidents", str(health.incidents)),
-        ("latest", latest.summary if latest else ""),
+        ("reason", reason.summary if reason else ""),
+        ("to do", reason.lines.get("Change", "") if reason else ""),
+        ("latest", told[-1].summary if told and told[-1] is not reason else ""),
         *(("problem", problem) for problem in health.problems),
     ]
     lines = [f"{health.run}: {health.title.upper()}. {health.message}", ""]
-    lines += [f"  {label:<11}{text}" for label, text in rows if text]
+    lines += [f"  {label:<12}{text}" for label, text in rows if text]
     return [printable(line) for line in lines + _layer_table(health)]
 
 

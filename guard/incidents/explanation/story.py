@@ -1,13 +1,13 @@
 """One incident in a few plain lines."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fp8guard.incidents.concerns import why_accepted
 from fp8guard.incidents.explanation import actions, signals
 from fp8guard.incidents.explanation.advice import advise
-from fp8guard.incidents.explanation.words import counted, listed, named, sentence
+from fp8guard.incidents.health import Health
 from fp8guard.incidents.incident import (
     QUIET_STEPS,
     Incident,
@@ -19,6 +19,7 @@ from fp8guard.incidents.incident import (
 )
 from fp8guard.incidents.levels import acceptance
 from fp8guard.incidents.reader import RunReader
+from fp8guard.incidents.words import counted, for_run, listed, named, sentence
 from fp8guard.record.jsonfiles import Json, jsonable
 from fp8guard.record.series import RunSeries
 
@@ -45,6 +46,8 @@ class Explanation:
     """Such as "Step 120: overflow in mlp.up"."""
     lines: dict[str, str]
     """By label: Signal, Then, Action, Cause, Evidence, Lost, Outcome and Change, as far as they are known."""
+    standing: bool = False
+    """It only raised an alert, and the alert still stands."""
 
     @property
     def text(self) -> str:
@@ -60,14 +63,19 @@ class Explanation:
     @property
     def ending(self) -> str:
         """The outcome in a word or three."""
-        outcome = self.incident.outcome
-        return "loss came back" if _has_passed(self.incident) else _ENDINGS.get(outcome, outcome)
+        return "not mended" if self.standing else ending_of(self.incident)
 
     def to_json(self) -> Json:
         facts = {name: getattr(self.incident, name) for name in _FIELDS}
         lines = {label.lower(): text for label, text in self.lines.items()}
         data: Json = jsonable({**facts, "title": self.title, "explanation": lines})
         return data
+
+
+def ending_of(incident: Incident) -> str:
+    if incident.outcome == "quiet" and not incident.applied and not _has_passed(incident):
+        return "only observed"
+    return "loss came back" if _has_passed(incident) else _ENDINGS.get(incident.outcome, incident.outcome)
 
 
 def explain(
@@ -91,7 +99,9 @@ def explain(
     return Explanation(incident, _title(incident, opening, turns), {k: v for k, v in lines.items() if v})
 
 
-def explain_run(reader: RunReader, incidents: list[Incident] | None = None) -> list[Explanation]:
+def explain_run(
+    reader: RunReader, incidents: list[Incident] | None = None, health: Health | None = None
+) -> list[Explanation]:
     """All of a run's incidents and commands, oldest first, or those given."""
     incidents = reader.incidents(by_hand=True) if incidents is None else incidents
     if not incidents:
@@ -100,7 +110,18 @@ def explain_run(reader: RunReader, incidents: list[Incident] | None = None) -> l
     start = max(0, min(incident.first_step for incident in incidents) - QUIET_STEPS)
     stop = max(incident.last_step for incident in incidents) + 2 * QUIET_STEPS
     loss, tokens = (reader.run_series(name, start=start, stop=stop) for name in ("loss", "tokens"))
-    return [explain(incident, distributed=distributed, loss=loss, tokens=tokens) for incident in incidents]
+    standing = {id_ for concern in (health or reader.health(0)).concerns for id_ in concern.incidents}
+    told = (explain(incident, distributed=distributed, loss=loss, tokens=tokens) for incident in incidents)
+    return [_in_run(one, reader, standing=one.incident.id in standing) for one in told]
+
+
+def _in_run(told: Explanation, reader: RunReader, *, standing: bool) -> Explanation:
+    lines, standing = dict(told.lines), standing and told.incident.outcome == "quiet"
+    if "Change" in lines:
+        lines["Change"] = for_run(lines["Change"], reader.path)
+    if standing and "Outcome" in lines:
+        lines["Outcome"] = "Nothing has mended it."
+    return replace(told, lines=lines, standing=standing)
 
 
 def _opening(incident: Incident) -> Json:
@@ -178,15 +199,20 @@ def _cause(incident: Incident) -> dict[str, str]:
 def _lost(incident: Incident, tokens: RunSeries | None) -> str:
     if not incident.applied or set(incident.actions) == {"alert"}:
         return ""
-    skipped = skipped_steps([event for event in incident.events if was_applied(event)])
+    skipped = skipped_steps(filter(was_applied, incident.events), by_rollbacks=True)
     parts = []
     if skipped:
         each = [tokens.values[_exact(tokens, s.start, s.stop)] for s in skipped] if tokens else []
         dropped = sum(float(values[np.isfinite(values)].sum()) for values in each)
-        parts.append(counted(sum(map(len, skipped)), "skipped update") + _tokens(dropped))
+        count = sum(map(len, skipped))
+        unasked = count - incident.actions.get("skip", 0)
+        text = counted(count, "skipped update") + _tokens(dropped)
+        parts.append(text + (f", {unasked:,} of them by a rollback," if 0 < unasked < count else ""))
     if incident.steps_lost:
         parts.append(f"{counted(incident.steps_lost, 'step')} rolled back{_tokens(incident.tokens_lost)}")
-    return sentence(listed(parts) or "no steps")
+    if len(parts) > 1:
+        return f"{counted(sum(map(len, skipped)) + incident.steps_lost, 'step')}: {listed(parts)}."
+    return sentence(listed(parts) or "no steps") if parts or incident.outcome != "commanded" else ""
 
 
 def _tokens(count: float) -> str:

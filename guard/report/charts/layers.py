@@ -1,10 +1,13 @@
 """All that the record holds of one layer."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from fp8guard.incidents.explanation.actions import describe
 from fp8guard.incidents.incident import Incident, by_hand, first_step, targets, was_applied
+from fp8guard.incidents.words import sentence
 from fp8guard.record.jsonfiles import Json
 from fp8guard.record.series import TensorSeries
 from fp8guard.record.table import worst
@@ -41,10 +44,16 @@ def actions(layer: str, incidents: Iterable[Incident], start: int, stop: int, wi
     for incident in incidents:
         for event in incident.events:
             step = max(start, first_step(event))
-            if event["action"] and step < stop and event["step"] >= start and _touches(event, layer):
+            if (
+                event["action"] in ACTION_SPECS
+                and step < stop
+                and event["step"] >= start
+                and _touches(event, layer)
+            ):
                 label = event["action"] if was_applied(event) else f"would {event['action']}"
-                rule = "by hand" if by_hand(event) else event["rule"]
-                found.setdefault((step // width, label), {"step": step, "label": label, "rule": rule})
+                said = describe(replace(incident, events=(event,)))
+                text = sentence(said if by_hand(event) else f"{said} ({event['rule']})")
+                found.setdefault((step // width, label), {"step": step, "label": label, "text": text})
     return sorted(found.values(), key=lambda action: action["step"])
 
 

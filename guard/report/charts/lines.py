@@ -1,10 +1,14 @@
 """Run signals as lines, and the marks above them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from fp8guard.incidents.explanation.actions import describe
+from fp8guard.incidents.explanation.story import ending_of
 from fp8guard.incidents.incident import Incident
+from fp8guard.incidents.words import sentence
 from fp8guard.record.jsonfiles import Json
 from fp8guard.record.series import RunSeries
 from fp8guard.report.page import thinned
@@ -31,6 +35,14 @@ def line(series: RunSeries, start: int, stop: int, stretches: int) -> Json:
     }
 
 
+def applied(rate: RunSeries, factor: RunSeries) -> RunSeries | None:
+    """The schedule's `rate` after the guard's cuts, or None if there was none."""
+    if not (factor.low < 1).any():
+        return None
+    low, high = (np.interp(rate.steps, factor.steps, values) for values in (factor.low, factor.high))
+    return replace(rate, low=rate.low * low, high=rate.high * high)
+
+
 def marks(incidents: Sequence[tuple[int, Incident]], width: int) -> list[Json]:
     """One mark for the numbered incidents of each `width` steps, after the most urgent of them."""
     groups: dict[object, list[tuple[int, Incident]]] = {}
@@ -40,19 +52,27 @@ def marks(incidents: Sequence[tuple[int, Incident]], width: int) -> list[Json]:
     found = []
     for group in groups.values():
         number, one = max(group, key=lambda pair: _URGENCY.index(pair[1].outcome))
-        mark = {"number": number, "step": one.first_step, "rule": one.rule, "actions": list(one.actions)}
+        mark = {"number": number, "step": one.first_step, "rule": one.rule, "ending": ending_of(one)}
+        mark["action"] = sentence(describe(one))
         urgency = _URGENCY.index(one.outcome)
         found.append({**mark, "outcome": one.outcome, "urgency": urgency, "others": len(group) - 1})
     return found
 
 
-def repeats(events: Sequence[Json], incidents: Sequence[Incident], start: int, stop: int) -> list[Json]:
-    """Alerts that were only journalled, because their rule had spoken not long before."""
+def notes(events: Sequence[Json], incidents: Sequence[Incident], start: int, stop: int) -> list[Json]:
+    """What has no incident: alerts that were only journalled, restarts, and a rate that returns by itself."""
     told = {id(event) for one in incidents for event in one.events}
     width = max(1, (stop - start) // POINTS)
     found = {
-        event["step"] // width: {"step": event["step"], "rule": str(event.get("repeats"))}
+        event["step"] // width: {"step": event["step"], "text": text}
         for event in events
-        if event.get("kind") == "repeat" and start <= event["step"] < stop and id(event) not in told
+        if start <= event["step"] < stop and id(event) not in told and (text := _note(event))
     }
     return list(found.values())
+
+
+def _note(event: Json) -> str:
+    if (kind := event.get("kind")) == "repeat":
+        return f"{event.get('repeats')} again, with no new alert"
+    shown = kind == "resume" or (kind in ("lr", "expect-change") and event.get("source") != "operator")
+    return str(event.get("message", "")).removeprefix(f"step {event['step']}: ") if shown else ""

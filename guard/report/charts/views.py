@@ -61,8 +61,11 @@ class Charts:
         """Each line is read once for all views, since in a long run even a narrow read is dear."""
         views = [self._view(detail) for detail in details]
         start, stop = min(one.start for one in details), max(one.stop for one in details)
-        for name in self._lines:
-            series = self._reader.run_series(name, points=points, start=start, stop=stop)
+        read = functools.partial(self._reader.run_series, points=points, start=start, stop=stop)
+        drawn = {name: read(name) for name in self._lines}
+        if "lr" in drawn and (applied := lines.applied(drawn["lr"], read("lr_factor"))):
+            drawn["lr"], drawn["schedule"] = applied, drawn["lr"]
+        for name, series in drawn.items():
             stretches = fine if name in _FINE_LINES else POINTS
             for view, detail in zip(views, details, strict=True):
                 view["lines"][name] = lines.line(series, detail.start, detail.stop, stretches)
@@ -110,7 +113,7 @@ class Charts:
             "stop": stop,
             "lines": {},
             "marks": lines.marks(inside, max(1, (stop - start) // BINS)),
-            "repeats": lines.repeats(self._events, self._incidents, start, stop),
+            "notes": lines.notes(self._events, self._incidents, start, stop),
             **standard,
             "maps": maps,
             "precision": _precision_rows(switched, (stop - start) // POINTS),

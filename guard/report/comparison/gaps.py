@@ -140,9 +140,13 @@ def _validation(a: Curves, b: Curves) -> Validation | None:
 
 
 def _figure(signal: str, a: Curves, b: Curves) -> Figure:
+    """Over the steps that both runs took, since speed and memory change as a run goes on."""
+    first = max(run.signals["loss"].steps[0] for run in (a, b))
+    last = min(run.signals["loss"].steps[-1] for run in (a, b))
+
     def typical(run: Curves) -> float | None:
-        values = run.signals[signal].values if signal in run.signals else np.empty(0)
-        values = values[np.isfinite(values) & (values > 0)]
+        steps, values = run.signals.get(signal, (np.empty(0), np.empty(0)))
+        values = values[np.isfinite(values) & (values > 0) & (steps >= first) & (steps <= last)]
         if not len(values):
             return None
         return float(values.max() if signal == "memory_bytes" else np.median(values))

@@ -100,9 +100,9 @@ function markTrace(marks) {
       line: { width: 0 },
     },
     hoverinfo: "text",
-    hovertext: marks.map(({ step, rule, actions, outcome, others }) => {
+    hovertext: marks.map(({ step, rule, action, ending, outcome, others }) => {
       const more = others ? `<br>and ${grouped(others)} more: click to zoom` : "";
-      return `<b>${stepsText(step, step)}: ${literal(rule)}</b><br>${literal(actions.join(", "))}; ${outcome}${more}`;
+      return `<b>${stepsText(step, step)}: ${literal(rule)}</b> (${outcome === "standing" ? "not mended" : ending})<br>${wrapped(action)}${more}`;
     }),
   };
 }
@@ -135,22 +135,21 @@ function drawLines(frame, lines, log, height) {
     y,
     customdata: x.map(ownStep),
     mode: x.length < 100 ? "lines+markers" : "lines",
-    line: { color: colour(index ? "second" : "line"), width: 1.4 },
+    line: { color: colour(index ? "second" : "line"), width: 1.4, dash: name === "schedule" ? "4px,3px" : "solid" },
     marker: { size: 4 },
     hovertemplate: `step %{customdata:,d}<br>${name} %{y:.5~g}<extra></extra>`,
   }));
   const marks = (node.marks = placedMarks(frame, plotWidth(node, frame)));
   const lanes = MARK_SIZE * Math.max(1, ...marks.map(({ lane }) => lane + 1));
   const total = height + lanes - MARK_SIZE;
-  const { repeats } = frame;
-  const again = repeats.map(({ rule }) => `${literal(rule)} again, with no new alert`);
+  const { notes } = frame;
   const restarts = embedded.restarts.map(([from]) => ({ x: [from - 0.5, from - 0.5], y: [0, total] }));
   const dotted = marks.length <= 40 ? marks.map(({ step, y }) => ({ x: [step, step], y: [y, total] })) : [];
   const beside = [
     { ...rulers(dotted, { dash: "2px,3px" }), opacity: 0.5 },
     rulers(restarts, { width: 2 }),
     crosses(lines[0].nonfinite, lanes + 10, "NaN or Inf"),
-    signTrace("repeats", repeats.map(({ step }) => step), lanes + 2, { symbol: "triangle-down", size: 7, color: colour("neutral") }, again),
+    signTrace("notes", notes.map(({ step }) => step), lanes + 2, { symbol: "triangle-down", size: 7, color: colour("neutral") }, notes.map(({ text }) => wrapped(text))),
     markTrace(marks),
   ];
   const above = (lanes + (lines[0].nonfinite.length ? 14 : 0)) / total;

@@ -22,7 +22,12 @@ function breakable(text) {
   return parts.flatMap((word) => word.flatMap((part, index) => (index ? [element("wbr"), part] : [part])));
 }
 
-const terms = (pairs) => pairs.flatMap(([label, text]) => [element("dt", {}, label), element("dd", {}, ...breakable(text))]);
+// A command is set apart, and one click selects it.
+function prose(text) {
+  return text.split(/`(fp8guard [^`]+)`/).flatMap((part, index) => (index % 2 ? [element("code", {}, part)] : breakable(part)));
+}
+
+const terms = (pairs) => pairs.flatMap(([label, text]) => [element("dt", {}, label), element("dd", {}, ...prose(text))]);
 
 function figureTile({ label, value, note }) {
   return element("div", { className: "figure" }, element("span", {}, label), element("b", {}, value), element("span", {}, note));
@@ -38,6 +43,9 @@ function tableOf([head, ...rows]) {
 function literal(text) {
   return String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 }
+
+// A hover label has no width of its own.
+const wrapped = (text) => (text.match(/\S.{0,47}(?=\s|$)|\S+/gs) ?? []).map(literal).join("<br>");
 
 function reading(value, digits = 3) {
   if (!Number.isFinite(value)) return value > 0 ? "inf" : value < 0 ? "-inf" : "NaN";

@@ -30,7 +30,7 @@ function actionLabels(actions, frame, width) {
 
 function actionTraces(actions, frame, width) {
   const labels = actionLabels(actions, frame, width);
-  const hovers = actions.map(({ label, rule }) => `${literal(label)} (${literal(rule)})`);
+  const hovers = actions.map(({ text }) => wrapped(text));
   return [
     rulers(actions.map(({ step }) => ({ x: [step, step], y: [LABEL_ROOM, LAYER_HEIGHT] })), { dash: "2px,3px" }),
     signTrace("actions", actions.map(({ step }) => step), LABEL_ROOM, { symbol: "triangle-down", size: 7, color: colour("ink") }, hovers),
@@ -146,7 +146,11 @@ function drawLayer(frame, view, layer, known, focus) {
   byId("layer-legend").replaceChildren(...layerKeys(layer, charted.includes(focus.signal) ? focus.limit : null));
   const facts = constant.map((name) => `${spoken(name)} ${reading(constantOf(layer.signals[name]))}`);
   const none = names.length ? "" : "Nothing was measured of this layer in these steps.";
-  byId("layer-note").textContent = facts.length ? `Unchanged in these steps: ${facts.join(", ")}.` : none;
+  const away = (layer.switched.bf16 ?? []).filter(([from, to]) => to > frame.range[0] && from < frame.range[1]);
+  const stays = away.length > 2 ? "in the shaded steps" : `in ${away.map(([from, to]) => stepsText(from, to)).join(" and ")}`;
+  const why = away.length ? `This layer ran in BF16 ${stays}, where it has no FP8 cast to measure.` : "";
+  const unchanged = facts.length ? `Unchanged in these steps: ${facts.join(", ")}.` : "";
+  byId("layer-note").textContent = [why || none, unchanged].join(" ").trim();
 }
 
 function clearLayer(note) {

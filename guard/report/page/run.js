@@ -9,6 +9,7 @@ const LINES = {
   tokens_per_second: "Tokens/s",
   precision_gap: "FP8 gap",
 };
+const BESIDE = { loss: ["val_loss", "validation in orange"], lr: ["schedule", "applied in blue, the schedule in orange"] };
 const UNDERFLOWS = { underflow: "Inputs and weights", gradient_underflow: "Gradients" };
 const NO_FOCUS = { signal: null, limit: null };
 
@@ -48,11 +49,12 @@ function frameOf(view, maps) {
   const visible = ({ step }) => inRange(step, range);
   const standing = new Set(data.incidents.filter((card) => card.standing).map(({ number }) => number));
   const marks = view.marks.filter(visible).map((mark) => (standing.has(mark.number) ? { ...mark, outcome: "standing" } : mark));
-  return { range, left: letter * longest + 14, right: 18, shortName, zoomTo, marks, repeats: view.repeats.filter(visible) };
+  return { range, left: letter * longest + 14, right: 18, shortName, zoomTo, marks, notes: view.notes.filter(visible) };
 }
 
 function drawLine(frame, view, tabs, name) {
-  const names = name === "loss" && view.lines.val_loss?.x.length ? ["loss", "val_loss"] : [name];
+  const [beside, legend] = BESIDE[name] ?? [];
+  const names = view.lines[beside]?.x.length ? [name, beside] : [name];
   const lines = names.map((name) => visiblePart({ name, ...view.lines[name] }, frame.range));
   const values = visibleValues(lines, frame.range);
   const canLog = values.some((value) => value > 0);
@@ -61,12 +63,13 @@ function drawLine(frame, view, tabs, name) {
   Object.assign(byId("log"), { ariaPressed: String(log), disabled: !canLog });
   byId("reset").disabled = !chosen.zoom;
   const hints = [
-    names[1] && "validation in orange",
+    names[1] && legend,
     lines[0].width > 1 && `extremes of every ${grouped(lines[0].width)} steps`,
     log && values.some((value) => value <= 0) && "values up to 0 are left out",
     TOUCH ? "tap to zoom" : "drag to zoom",
   ];
   byId("line-hint").textContent = hints.filter(Boolean).join(" · ");
+  fill("line-note", name === "lr" ? data.rate_note : "", prose);
   drawLines(isNarrow() ? { ...frame, left: 40 } : frame, lines, log, data.layer_names.length || isNarrow() ? 200 : 420);
 }
 
@@ -193,7 +196,8 @@ function show() {
   byId("audit").hidden = !data.audit?.plan;
   const layerButton = (name) => element("button", { className: "link", onclick: () => openLayer(name) }, ...breakable(name));
   if (data.audit?.plan) ifChanged("audit", data.audit, () => showAudit(data.audit, layerButton));
-  if (window.Plotly) ifChanged("charts", [data.views, data.steps, data.layers, data.audit, data.verdict.tone], drawCharts);
+  // Redrawing would end a drag. The text never waits, since a menu or another window can swallow the release.
+  if (window.Plotly && !dragging) ifChanged("charts", [data.views, data.steps, data.layers, data.audit, data.verdict.tone], drawCharts);
 }
 
 let timer;
@@ -233,7 +237,7 @@ async function refresh() {
   if (!fresh) {
     byId("connection").textContent = `${problem} This page shows the run as of ${moment(data.time)}.`;
     document.title = `No connection · ${data.run} · fp8guard`;
-  } else if (!dragging) {
+  } else {
     data = fresh;
     chosen.zoom = withinRun(chosen.zoom); // a new run in the directory may not reach it
     show();
@@ -246,8 +250,10 @@ byId("layer-close").onclick = () => choose({ layer: null, incident: null });
 byId("layer-name").onchange = ({ target }) => choose({ layer: target.value });
 byId("map-signal").onchange = ({ target }) => choose({ map: target.value });
 // Plotly covers the page while a button is down, and the click that it then sends on lacks a touch's place.
-byId("charts").addEventListener("pointerdown", (event) => ([press, dragging] = [event, true]), true);
-for (const type of ["pointerup", "pointercancel", "blur"]) addEventListener(type, () => (dragging = false));
+byId("charts").addEventListener("pointerdown", (event) => ([press, dragging] = [event, event.button === 0]), true);
+for (const type of ["pointerup", "pointercancel", "contextmenu", "blur"]) addEventListener(type, () => (dragging = false));
+addEventListener("pointermove", ({ buttons }) => (dragging &&= buttons > 0));
+byId("back").hidden = !(embedded.live && /\/runs\/[^/]+\/$/.test(location.pathname));
 byId("charts").addEventListener("click", ({ target }) => {
   const [chart, down] = [target.closest(".js-plotly-plot"), press];
   press = null;

@@ -34,7 +34,7 @@ function incidentCard(incident, position, { visit, select }) {
     {},
     element("span", { className: "number" }, String(number)),
     element("b", {}, ...breakable(title)),
-    element("span", { className: "outcome" }, standing ? "not mended" : ending),
+    element("span", { className: "outcome" }, ending),
   );
   const zoom = element("button", { onclick: () => visit(incident, layers[0]), disabled: around[0] >= around[1] }, "Zoom to it");
   const chip = (layer) => {
@@ -59,6 +59,8 @@ function showIncidents(data, handlers) {
   byId("incident-hint").textContent = data.incidents.length > 1 ? "newest first" : "";
   const unlisted = data.unlisted ? `fp8guard explain also lists the ${grouped(data.unlisted)} before these.` : "";
   byId("unlisted").textContent = data.incidents.length ? unlisted : "No rule has fired.";
+  byId("idle").hidden = !data.idle_rules.length;
+  fill("idle-rules", data.idle_rules.join(", "), breakable);
   byId("earlier").hidden = !data.earlier;
   if (!data.earlier) return;
   const count = data.earlier.length;

@@ -118,7 +118,7 @@ def test_names_stay_text(open_report, tmp_path):
     assert f"step 20: {HOSTILE}" in hover_text(page, "line", 20, 0.05)
     page.click(".incident .chip")
     assert page.input_value("#layer-name") == HOSTILE and layer_signals(page)
-    assert page.locator("#x, a, img, i").count() == 0
+    assert page.locator("#x, a:not(#back), img, i").count() == 0
     assert fetched(page) == [page.url]
 
 
@@ -133,6 +133,15 @@ def test_run_with_no_tensors_and_no_finite_loss(open_report, tmp_path):
     assert "observing only" in page.inner_text("#about")
     assert "No FP8 tensor" in page.inner_text("#absent")
     assert page.locator("#line .point").count() == 5
+
+
+def test_marks_of_an_observed_run_say_what_would_have_been_done(open_report, tmp_path):
+    page = open_report(build_run(tmp_path / "run", mode="observe", steps=120, layers=3))
+    assert "would have skipped" in hover_text(page, "line", 60, 0.05)
+    page.click("#incident-1 .chip")
+    traces = page.evaluate("document.querySelector('[data-signal=amax] .plot').data")
+    (hovers,) = [one["hovertext"] for one in traces if one.get("name") == "actions"]
+    assert len(hovers) == 2 and all("would have" in text for text in hovers)
 
 
 def test_live_page_follows_the_run_keeps_the_zoom_and_admits_a_lost_daemon(open_page, tmp_path):
@@ -160,6 +169,20 @@ def test_live_page_follows_the_run_keeps_the_zoom_and_admits_a_lost_daemon(open_
             page.locator("[data-signal=amax] .scatterlayer").first.wait_for()
             assert curve(page, "[data-signal=amax] .plot", "input")[1000] == 1e6
             assert all("/data.json" in url for url in fetched(page)[1:])
+
+            run.act("operator", ["checkpoint"], source="operator")
+            run.advance(1)
+            page.locator("#incident-2", has_text="by hand").wait_for()
+            assert re.search(r"overflow in blocks.*To do\s+The values", page.inner_text("#findings"), re.S)
+
+            page.click("#reset")
+            # The browser's menu swallows the release of the button.
+            page.mouse.move(*point_at(page, "line", 500))
+            page.mouse.down(button="right")
+            run.advance(1)
+            run.close("failed")
+            shows("#status", "Dead")
+            eventually(lambda: 1002 in curve(page, "#line", "loss"))
         shows("#connection", "The daemon does not answer")
         assert page.title().startswith("No connection")
 
@@ -167,9 +190,12 @@ def test_live_page_follows_the_run_keeps_the_zoom_and_admits_a_lost_daemon(open_
 def test_a_phone_keeps_names_apart_scrolls_on_a_swipe_and_shows_a_zoom(chromium, tmp_path):
     names = [f"module.module.decoder.layers.{block}.{kind}" for block in range(8, 14) for kind in MEGATRON]
     faults = {**FAULTS, 72: ("nan", 0), 84: ("overflow", 14)}
+    faults[295] = faults.pop(220)  # still open at the end
     write_report(build_run(tmp_path / "run", layers=names, faults=faults), tmp_path / "report.html")
     with browsers.pages(chromium, **PHONE) as open_page:
         page = open_page((tmp_path / "report.html").as_uri())
+        advice = page.locator("#findings dt", has_text="To do").locator("+ dd").bounding_box()
+        assert advice["y"] + advice["height"] < PHONE["viewport"]["height"]
         assert page.evaluate("document.documentElement.scrollWidth") == 390
         rows = ticks(page, "underflow")[:-1]
         assert len(set(rows)) == 15 and all(re.fullmatch(r"\d+\D+(qkv|proj|fc1|fc2)", row) for row in rows)
@@ -240,7 +266,10 @@ def test_a_replay_says_so_and_marks_every_spike_at_the_logs_own_step(open_page, 
     assert main(["replay", str(tmp_path / "log.csv"), "-o", str(tmp_path / "log.html")]) == 0
     page = open_page((tmp_path / "log.html").as_uri())
     assert page.inner_text("#status") == "Replay" and "finished" not in page.inner_text("#verdict")
-    assert re.search(r"Idle rules\s+The log lacks .* overflow,", page.inner_text("#findings"))
+    assert "overflow" not in page.inner_text("#verdict") and " overflow," in page.text_content("#idle")
+    assert re.search(r"the log lacks the signals of \d+", page.inner_text("#figures"))
+    page.mouse.move(marks(page)[0]["x"], marks(page)[0]["y"])
+    assert "Would have raised an alert" in page.locator("#line .hovertext").first.text_content()
 
     firsts = [steps[index] for index in spikes if index - 1 not in spikes]
     assert len(marks(page)) == 10 and [mark["step"] for mark in marks(page)[:9]] == firsts

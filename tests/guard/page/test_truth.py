@@ -14,7 +14,7 @@ from fp8guard.daemon.webhook import Webhook
 from fp8guard.record import RunReader
 from tests.support import browsers, mishaps
 from tests.support.daemons import eventually, serving, webhook
-from tests.support.runs import SyntheticRun
+from tests.support.runs import SyntheticRun, build_run
 
 chromium = browsers.chromium
 NEVER = 1e9  # seconds, so that a slow machine stalls no live run
@@ -25,6 +25,14 @@ VERDICTS = {
     "fp8_off": ("Needs a look", "No layer ran in FP8"),
     "crashed": ("Dead", "MemoryError: tried to allocate 2 GiB"),
     "killed": ("Dead", "It was last seen", "It left no error"),
+    "rate_cut": ("Finished, needs a look", "cut the learning rate to 25%", "because of the rule cut"),
+    "rate_restored": ("Finished",),
+    "preempted": (
+        "Stopped",
+        "at step 30 by SIGTERM",
+        "Resume from the checkpoint of step 31",
+        "/checkpoints/",
+    ),
     "flipped_weight": ("Finished",),
     "second_run": ("Finished", "at step 24"),
     "commanded": ("Finished",),
@@ -76,7 +84,7 @@ def page_of(chromium, daemon):
             page.evaluate("() => { chosen.layer = null; return refresh(); }")
             page.locator("#name", has_text=name).wait_for()
             title, *facts = VERDICTS[name]
-            tone = {"Finished": "good", "Healthy": "good", "Dead": "bad"}.get(title, "warn")
+            tone = {"Finished": "good", "Healthy": "good", "Dead": "bad", "Stopped": "bad"}.get(title, "warn")
             assert (page.inner_text("#status"), page.get_attribute("#verdict", "class")) == (title, tone)
             assert [fact for fact in facts if fact not in page.inner_text("#message")] == []
             return page
@@ -130,7 +138,15 @@ def test_notifications_give_that_verdict(notified):
 
 def test_troubled_runs_come_first(root, daemon, scrape, command):
     order = list(listed(daemon))
-    assert order[:5] == ["fp8_off", "crashed", "killed", "raised_loss", "three_faults"]
+    assert order[:7] == [
+        "fp8_off",
+        "crashed",
+        "killed",
+        "preempted",
+        "raised_loss",
+        "rate_cut",
+        "three_faults",
+    ]
     printed = command("status", root)
     assert sorted(order, key=printed.index) == order
     assert scrape.value("run_status", run="fp8_off", status="healthy") == 0
@@ -250,3 +266,52 @@ def test_the_page_shows_an_audit(root, page_of):
     assert plan["summary"] in page.inner_text("#audit")
     assert set(page.locator("#audit .link").all_inner_texts()) == {layer["name"] for layer in plan["layers"]}
     assert not page_of("second_run").is_visible("#audit")
+
+
+def rate_lines(page):
+    page.click("#line-tabs >> text=Learning rate")
+    traces = page.evaluate("document.getElementById('line').data")
+    return [one["y"] for one in traces if one.get("name") in ("lr", "schedule")]
+
+
+def test_a_cut_rate_is_drawn_beside_its_schedule_with_the_reason_and_a_command(
+    root, page_of, scrape, command
+):
+    page = page_of("rate_cut")
+    applied, schedule = rate_lines(page)
+    assert (applied, schedule) == ([0.01] * 5 + [0.0025] * 15, [0.01] * 20)
+    assert "because of the rule cut" in page.inner_text("#line-note")
+    assert page.inner_text("#line-note code") == f"fp8guard ctl {root / 'rate_cut'} restore-lr"
+    rates = [scrape.value(name, run="rate_cut") for name in ("learning_rate", "scheduled_learning_rate")]
+    assert rates == [0.0025, 0.01] and "lr 0.0025" in command("status", root / "rate_cut")
+
+
+def test_restoring_the_rate_leaves_a_mark_and_a_card(page_of):
+    page = page_of("rate_restored")
+    applied, _ = rate_lines(page)
+    _, restored = browsers.marks(page)
+    assert applied[restored["step"] :][:2] == [0.0025, 0.01]
+    assert "Returned the learning rate to its schedule (by hand)" in cards(page)[1]
+
+
+def test_the_page_says_why_a_layer_in_bf16_has_no_readings(page_of):
+    page = page_of("commanded")
+    page.click("#incident-2 .chip")
+    page.locator("#layer-note", has_text="ran in BF16").wait_for()
+    page.click("#reset")
+
+
+def test_a_page_links_back_to_the_list(page_of, daemon):
+    link = page_of("crashed").locator("#back")
+    assert link.is_visible() and link.evaluate("(link) => link.href") == daemon.url
+
+
+def test_a_run_inside_another_is_listed(tmp_path, command):
+    build_run(tmp_path / "demo", steps=5)
+    build_run(tmp_path / "demo" / "collapse", steps=5, status="failed")
+    for folder in (tmp_path, tmp_path / "demo"):
+        assert "collapse DEAD" in command("status", folder)
+        with serving(folder) as client:
+            page = client.request("")[1]
+            assert "1 run needs a look" in page and "collapse</a>" in page
+            assert len(client.scrape().find("run_info")) == 2

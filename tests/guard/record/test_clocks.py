@@ -55,6 +55,28 @@ def test_one_slow_step_sets_the_pace(monkeypatch):
     assert slowest == pytest.approx(90, rel=0.01)
 
 
+@pytest.mark.parametrize("steps_between", [3, 500])
+def test_one_hang_does_not_hide_the_next(tmp_path, monkeypatch, steps_between):
+    clocks = Clocks(monkeypatch)
+    recorder = Recorder(tmp_path, info={}, tensors=[], warn=pytest.fail, clock=clocks.trainer)
+    for step, seconds in enumerate([1] * 5 + [200] + [1] * steps_between):
+        clocks.elapsed += seconds
+        recorder.record(step, {"loss": 2.0}, {}, incident=False)
+
+    def after(seconds):
+        clocks.elapsed += seconds
+        recorder.flush()
+        health = RunReader(tmp_path).health()
+        return health.title, health.message
+
+    seen = [after(seconds) for seconds in (2, 38, 50, 330)]
+    recorder.close("finished")
+    assert [title for title, _ in seen] == ["Healthy", "Healthy", "Paused", "Stalled"]
+    said = ("Training normally", "ended 40 s ago", "ended 90 s ago", "no step for 7 min")
+    assert all(words in message for words, (_, message) in zip(said, seen, strict=True))
+    assert not any("normally" in message for _, message in seen[1:])
+
+
 @pytest.mark.parametrize("error", [7200, -7200])
 def test_a_follower_judges_a_released_trainer_on_a_host_with_another_time(tmp_path, monkeypatch, error):
     state = json.loads((build_run(tmp_path, steps=5) / "state.json").read_text())

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from fp8guard.incidents.explanation import explain_run
+from fp8guard.incidents.explanation.banner import key_figures
 from fp8guard.record import Recorder, RunReader
+from tests.support.daemons import serving
 from tests.support.runs import SyntheticRun, build_run
 
 SPIKE = ("loss-spike", ["alert"], [], "loss 4 > 3")
@@ -189,3 +191,80 @@ def test_a_signal_is_told_as_a_sentence_that_is_true_of_it(tmp_path, reason, fie
     with SyntheticRun(tmp_path) as run:
         run.act("mine", ["skip"], ["up"], reason, **fields)
     assert explain_run(RunReader(tmp_path))[0].lines["Signal"] == said
+
+
+def sample(run, steps, signal, value):
+    """As a check does, which comes to the second layer's weight on one step in 24."""
+    for _ in range(steps):
+        run.record(tensors={signal: {4: value if run.step % 24 == 0 else math.nan}})
+    run.recorder.flush()
+
+
+@pytest.mark.parametrize(
+    ("signal", "limit", "bad", "worse", "good"),
+    [
+        ("layer_attention_logit", 100, 138, 2800, 40),
+        ("layer_expert_usage", 0.3, 0.25, 0.125, 0.9),
+        ("layer_zero_gradients", 1, 1, 1, 0),
+    ],
+)
+def test_an_alert_stands_for_as_long_as_its_signal_is_out_of_bounds(
+    tmp_path, signal, limit, bad, worse, good
+):
+    with SyntheticRun(tmp_path, layers=2) as run:
+        sample(run, 48, signal, bad)
+        found = {"signals": [signal], "subject": signal, "value": bad, "threshold": limit}
+        run.act("mine", ["alert"], [run.layers[1]], cooldown=100, **found)
+        sample(run, 300, signal, worse)
+        health = RunReader(tmp_path).health()
+        assert health.title == "Needs a look" and f" is {worse:,}" in health.message
+        assert explain_run(RunReader(tmp_path))[0].ending == "not mended"
+        run.recorder.update(bf16_layers=[run.layers[1]])  # which does not help
+        sample(run, 24, signal, good)  # nor does one odd sample
+        assert concerns(run) == ["alert"]
+        sample(run, 48, signal, good)
+        assert concerns(run) == []
+
+
+def test_an_alert_on_growth_ends_where_the_signal_began_even_beyond_the_plain_limit(tmp_path):
+    found = {"signals": ["amax"], "subject": "amax", "value": 9000, "threshold": 100}
+    with SyntheticRun(tmp_path, layers=2) as run:
+        run.act("amax-rising", ["alert"], [run.layers[1]], cooldown=100, **found)
+        for _ in range(160):
+            run.record(tensors={"amax": {3: 200}})
+    assert concerns(run) == []
+
+
+def test_an_alert_on_a_signal_of_the_users_own_stands_likewise(tmp_path):
+    with SyntheticRun(tmp_path) as run:
+        run.act("drift", ["alert"], signals=["kl"], subject="kl", value=3, threshold=2)
+        run.advance(100, kl=4)
+        assert concerns(run) == ["alert"]
+        run.advance(10, kl=1)
+        assert concerns(run) == []
+
+
+def test_a_repeat_keeps_an_alert_standing_whose_signal_is_not_recorded(tmp_path):
+    with SyntheticRun(tmp_path) as run:
+        run.act("mine", ["alert"], cooldown=100)
+        run.advance(100)
+        run.recorder.event(run.step, None, None, kind="repeat", repeats="mine")
+        run.advance(100)
+        assert concerns(run) == ["alert"]
+        run.advance(60)
+        assert concerns(run) == []
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_only_a_large_overflow_counts(tmp_path, released):
+    with SyntheticRun(tmp_path, layers=1) as run:
+        for step in range(200):
+            readings = {"overflow_ratio": {0: 9 if step == 50 else 1.1}, "overflow_fraction": {0: 3e-5}}
+            run.record({"large_overflow": None} if released else {}, readings)
+    health = RunReader(tmp_path).health()
+    assert health.totals["overflow_steps"] == 1 and health.clipped_share == pytest.approx(1e-5)
+    (tile,) = [figure for figure in key_figures(health) if figure["label"] == "Overflow"]
+    assert tile["value"] == "0.5%" and "0.001% of values clipped" in tile["note"]
+    with serving(tmp_path) as daemon:
+        scrape = daemon.scrape()
+    assert (scrape.value("overflow_step_ratio"), scrape.value("overflow_steps_total")) == (0.005, 1)

@@ -1,7 +1,12 @@
 """Numbers and lists as people write them."""
 
 import math
+import re
+import shlex
 from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
 
 from fp8guard.record.jsonfiles import Json
 
@@ -39,3 +44,16 @@ def figure(value: float, beside: float = math.nan) -> str:
 
 def clip_state(clip: Json) -> str:
     return f"on since step {clip['since']:,}" if clip["on"] else f"off because {clip['ended']}"
+
+
+def share(value: float) -> str:
+    """Two digits however small it is, and never an exponent."""
+    return (
+        np.format_float_positional(100 * value, 2 if value < 0.995 else 3, fractional=False, trim="-") + "%"
+    )
+
+
+def for_run(text: str, run_dir: Path) -> str:
+    """With the run's directory in each command, so that it can be pasted."""
+    path = shlex.quote(str(run_dir.absolute()))
+    return re.sub(r"(?<=`fp8guard )([a-z]+) DIR\b", lambda found: f"{found[1]} {path}", text)
