@@ -1,7 +1,6 @@
 """Recognise what a path holds, and open it as a log."""
 
 import contextlib
-import csv
 import itertools
 import os
 import re
@@ -87,8 +86,6 @@ def open_log(
             log = _file_log(path, Vocabulary(loss_column, signals), stack)
         except GuardError as error:
             raise GuardError(f"{source}: {error}") from None
-        except csv.Error as error:
-            raise GuardError(f"{source}: this table has a quote that is never closed ({error}).") from error
         yield log
 
 

@@ -1,10 +1,11 @@
 """Rows from CSV and other tables."""
 
+import contextlib
 import csv
 import itertools
 import re
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from fp8guard.logs.names import VALIDATION, VALUE_KEYS, Vocabulary
@@ -15,14 +16,45 @@ from fp8guard.logs.rows import Row, Shape
 _DELIMITERS = (",", ";", "\t", "|", "  ", " ")
 _SINGLE = "\x1f"  # a delimiter that no file has, for a table of one column
 _LOOKAHEAD = 200
-_LONGEST_HEADER = 100_000
 _LABELLED_NUMBER = re.compile(r"[{}]|[:=]\s*[-+]?\d|^\S+\s+[-+]?\d[\d.,/]*$")
 
 
-def _split(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+def _cells(line: str, delimiter: str) -> list[str]:
+    """Of one line. If it leaves a quote open, the last cell ends in the line break."""
     if delimiter.startswith(" "):
-        return (re.split(r"\s{2,}|\t" if delimiter == "  " else r"\s+", line.strip()) for line in lines)
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        return re.split(r"\s{2,}|\t" if delimiter == "  " else r"\s+", line.strip())
+    if '"' in line:
+        with contextlib.suppress(csv.Error):  # an enormous cell
+            return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return line.rstrip("\n").split(delimiter)
+
+
+def _spanning(lines: Sequence[str], delimiter: str, width: int) -> tuple[list[str], int]:
+    """The row whose first line leaves a quote open, and how many lines it takes.
+
+    A quote that is never closed, or only by another stray one, must not swallow the rows below it.
+    """
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    with contextlib.suppress(csv.Error):
+        cells = next(reader)
+        inner = (_cells(line, delimiter) for line in lines[1 : reader.line_num - 1])
+        swallows = any(len(row) == width and any(parse_number(c) is not None for c in row) for row in inner)
+        if len(cells) == width and not swallows:
+            return cells, reader.line_num
+    cells = _cells(lines[0], delimiter)
+    return cells if len(cells) >= width else cells[:-1] + _cells(cells[-1].replace('"', ""), delimiter), 1
+
+
+def _split(lines: Iterable[str], delimiter: str, width: int) -> Iterator[list[str]]:
+    lines, ahead = iter(lines), deque[str]()
+    while (line := ahead.popleft() if ahead else next(lines, None)) is not None:
+        cells = _cells(line, delimiter)
+        if cells[-1].endswith("\n"):
+            ahead.extend(itertools.islice(lines, _LOOKAHEAD - len(ahead)))
+            cells, taken = _spanning([line, *ahead], delimiter, width)
+            for _ in range(taken - 1):
+                ahead.popleft()
+        yield cells
 
 
 @dataclass
@@ -35,10 +67,7 @@ class TextTable:
 
 
 def _header(line: str, delimiter: str) -> list[str]:
-    return [
-        " ".join(cell.strip("#'\" \t\n").split())
-        for cell in next(_split([line.lstrip("#")[:_LONGEST_HEADER]], delimiter), [])
-    ]
+    return [" ".join(cell.strip("#'\" \t\n").split()) for cell in _cells(line.lstrip("#"), delimiter)]
 
 
 def _losses(header: list[str], rows: Iterator[list[str]], vocabulary: Vocabulary) -> list[str]:
@@ -75,11 +104,8 @@ def find_table(lines: Iterator[str], vocabulary: Vocabulary, within: int | None)
         for delimiter in sorted(
             headers, key=lambda mark: 0 if mark.isspace() and mark != "\t" else -len(headers[mark])
         ):
-            try:
-                losses = _losses(headers[delimiter], _split(ahead, delimiter), vocabulary)
-            except csv.Error:  # a console log with a stray quote, or with an enormous line
-                continue
-            if losses:
+            rows = _split(ahead, delimiter, len(headers[delimiter]))
+            if losses := _losses(headers[delimiter], rows, vocabulary):
                 body = itertools.chain(ahead, lines)
                 return TextTable(headers[delimiter], delimiter, number, body, decimal_mark(losses))
     return None
@@ -130,12 +156,8 @@ class _Columns:
 
 def read_table(table: TextTable, vocabulary: Vocabulary, note: Note) -> Iterator[Row]:
     columns, tally, width = _Columns(table.header, vocabulary), FaultNotes(), 0
-    for number, cells in enumerate(_split(table.body, table.delimiter), table.header_line + 1):
-        if any(cell.count("\n") > 1 and table.delimiter in cell for cell in cells):
-            tally.add(
-                "A quoted cell spans several lines, and may hide rows if its quote is never closed",
-                f"in row {number}",
-            )
+    rows = _split(table.body, table.delimiter, len(table.header))
+    for number, cells in enumerate(rows, table.header_line + 1):
         short = 0 < len(cells) < min(width, len(columns.header)) and not table.delimiter.startswith(" ")
         if (
             short

@@ -165,10 +165,23 @@ def test_a_file_that_is_wrongly_named_as_an_archive_is_told_so(tmp_path):
         pass
 
 
-def test_a_quote_that_is_never_closed_is_reported(tmp_path):
-    text = "step,loss,note\n" + printed("{step},{loss},ok").replace("60,3.875,ok", '60,3.875,"oh')
-    with open_log(saved(tmp_path, text)) as log:
-        assert curve(log) == RUN[:6] and "never closed" in log.notes[0]
+@pytest.mark.parametrize("row", ["{step},{loss},{{}}", "{step},{{}},{loss}"])
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [
+        ("ok", {5: '"oh'}),
+        ("ok", {0: '"oh', 1: '"no', 11: '"'}),
+        ("ok", {2: '"oh', 9: 'a disk of 5"'}),
+        ('"all, well"', {5: '"oh'}),
+        ("x" * 20_000, {1: '"oh'}),
+        ("ok", {3: '"three\nlines, in\nall"', 4: '"oh'}),
+    ],
+    ids=["once", "often", "closed by chance", "among quotes", "long rows", "after a long cell"],
+)
+def test_a_quote_that_is_never_closed_hides_no_row(tmp_path, row, usual, odd):
+    header = row.format(step="step", loss="loss").format("note")
+    text = printed(row).format(*(odd.get(index, usual) for index in range(len(RUN))))
+    assert curve(read(tmp_path, f"{header}\n{text}")) == RUN
 
 
 @pytest.mark.parametrize("module", [gzip, bz2, lzma])
