@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fp8guard.hooks.reference.casts import emit, load
+from fp8guard.hooks.reference.casts import emit_activation, is_fused, load
 from fp8guard.hooks.reference.formats import rows
 
 Activation = Callable[[torch.Tensor], torch.Tensor]
@@ -50,14 +50,15 @@ def gradient(function: Activation, grad: Any, x: Any) -> torch.Tensor:
 
 def _kernels(name: str, function: Activation) -> dict[str, Callable[..., Any]]:
     def forward(x: torch.Tensor, quantizer: Any) -> Any:
-        return emit(function(load(x)), quantizer, x.dtype)
+        return emit_activation(function(load(x)), quantizer, x.dtype)
 
     def backward(grad: torch.Tensor, x: torch.Tensor, quantizer: Any) -> Any:
-        return emit(gradient(function, grad, x), quantizer, x.dtype)
+        return emit_activation(gradient(function, grad, x), quantizer, x.dtype)
 
     def backward_with_bias(grad: torch.Tensor, x: torch.Tensor, quantizer: Any) -> tuple[torch.Tensor, Any]:
         dx = gradient(function, grad, x)
-        return rows(dx).sum(0).to(x.dtype), emit(dx, quantizer, x.dtype)
+        summed = dx if is_fused(quantizer) else dx.to(x.dtype).float()
+        return rows(summed).sum(0).to(x.dtype), emit_activation(dx, quantizer, x.dtype)
 
     return {name: forward, f"d{name}": backward, f"dbias_d{name}": backward_with_bias}
 

@@ -68,6 +68,33 @@ def emit(values: torch.Tensor, quantizer: Any, dtype: torch.dtype, out: Any = No
     return out
 
 
+def is_fused(quantizer: Any) -> bool:
+    """Whether an activation's kernel casts its FP32 result itself.
+
+    A scale that follows from the whole result, or from a tile of it, takes a second kernel. That one reads
+    what the first has stored in the layer's type, so the values are rounded twice.
+    """
+    layout = quantizer is not None and _layout_for(quantizer)
+    return layout is mxfp8 or (layout is per_tensor and per_tensor.is_delayed(quantizer))
+
+
+def emit_activation(values: torch.Tensor, quantizer: Any, dtype: torch.dtype) -> Any:
+    if quantizer is None or is_fused(quantizer):
+        return emit(values, quantizer, dtype)
+    stored = values.to(dtype).float()
+    if _layout_for(quantizer) is not per_tensor:
+        return emit(stored, quantizer, dtype)
+    out = per_tensor.empty(quantizer, values.shape, dtype, values.device)
+    per_tensor.write(stored, quantizer, out, formats.amax_of(values))  # the first kernel takes the amax
+    return out
+
+
+def emit_norm(values: torch.Tensor, quantizer: Any, dtype: torch.dtype, out: Any) -> Any:
+    """Unlike an activation's, a norm's amax is of the stored values, and its MXFP8 cast is not fused."""
+    fused = is_fused(quantizer) and _layout_for(quantizer) is per_tensor
+    return emit(values if fused else values.to(dtype).float(), quantizer, dtype, out)
+
+
 def create_empty_quantized_tensor(
     quantizer: Any, shape: Sequence[int], dtype: torch.dtype, device: Any = None, pin_memory: bool = False
 ) -> Any:

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8guard.hooks.reference.casts import emit, load
+from fp8guard.hooks.reference.casts import emit, emit_norm, is_fused, load
 from fp8guard.hooks.reference.formats import rows, torch_dtype
+
+_TILE = 128
 
 
 def layernorm_fwd(
@@ -23,7 +25,8 @@ def layernorm_fwd(
     values = load(x)
     mean = values.mean(-1, keepdim=True)
     y, rstd = _normalize(values - mean, weight, eps, zero_centered)
-    return emit(y if bias is None else y + bias, quantizer, torch_dtype(otype), out), mean.flatten(), rstd
+    y = y if bias is None else y + bias
+    return emit_norm(y, quantizer, torch_dtype(otype), out), mean.flatten(), rstd
 
 
 def rmsnorm_fwd(
@@ -37,7 +40,9 @@ def rmsnorm_fwd(
     zero_centered: bool,
 ) -> tuple[Any, None, Tensor]:
     y, rstd = _normalize(load(x), weight, eps, zero_centered)
-    return emit(y, quantizer, torch_dtype(otype), out), None, rstd
+    # Only this norm has a kernel that casts to MXFP8, and only for whole tiles.
+    fused = is_fused(quantizer) and not any(size % _TILE for size in rows(y).shape)
+    return (emit if fused else emit_norm)(y, quantizer, torch_dtype(otype), out), None, rstd
 
 
 def layernorm_bwd(

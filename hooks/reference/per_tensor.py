@@ -19,8 +19,8 @@ def empty(quantizer: Any, shape: Sequence[int], dtype: torch.dtype, device: torc
     return buffers.construct(quantizer, "Float8Tensor", shape, dtype, device, **parts)
 
 
-def write(values: torch.Tensor, quantizer: Any, out: Any) -> None:
-    scale = _scale(quantizer, formats.amax_of(values))
+def write(values: torch.Tensor, quantizer: Any, out: Any, amax: torch.Tensor | None = None) -> None:
+    scale = _scale(quantizer, formats.amax_of(values) if amax is None else amax)
     data = formats.encode(values * scale.reshape(()), quantizer.dtype)
     rowwise, columnwise = quantizer.rowwise_usage, quantizer.columnwise_usage
     buffers.store(out, "_data", data if rowwise else None)
@@ -39,9 +39,13 @@ def read(tensor: Any, columnwise: bool | None) -> torch.Tensor:
     return values.movedim(0, -1) if columnwise else values
 
 
+def is_delayed(quantizer: Any) -> bool:
+    return not hasattr(quantizer, "amax_epsilon")
+
+
 def _scale(quantizer: Any, amax: torch.Tensor) -> torch.Tensor:
     """The scale for this cast. Delayed scaling records the amax and uses the scale it already has."""
-    if not hasattr(quantizer, "amax_epsilon"):
+    if is_delayed(quantizer):
         quantizer.amax.data.copy_(torch.fmax(quantizer.amax, amax))
         delayed: torch.Tensor = quantizer.scale
         return delayed
