@@ -61,7 +61,7 @@ class Fp8Layers:
         self._switched: set[str] = set()
         self._returned: list[str] = []
         self._silent_steps = 0
-        self.ran_in_fp8 = False  # on the last step
+        self.ran_in_fp8 = self.only_in_graphs = False  # on the last step
         self.restores = 0
         self.graphs = graphs or GraphedModules(model)
         self.plan()
@@ -109,6 +109,10 @@ class Fp8Layers:
         """After `plan`."""
         self._choose(self._chosen.union(self._whole(layers)), self.listened == set(self.layers))
 
+    def suspects(self, tensors: Iterable[int]) -> set[str]:
+        """The layers of these tensors, and those that have just jumped or returned to FP8."""
+        return {self.tensors[index][0] for index in (*tensors, *self._jumped)}.union(self._returned)
+
     def begin_at(self, share: float) -> None:
         """Before the first step: begin the rotation this share of the way round."""
         self.rotation.start, self.rotation.position = share, 0
@@ -151,6 +155,7 @@ class Fp8Layers:
             fp8_layers=sum(part.fp8_layers for part in found),
             hooks_fired=any(part.hooks_fired for part in found),
             layers_bypassed=any(part.layers_bypassed for part in found),
+            only_in_graphs=any(part.only_in_graphs for part in found),
             recomputed_outside_fp8=any(part.recomputed_outside_fp8 for part in found),
             scales_frozen=any(part.scales_frozen for part in found),
             recipe=", ".join(part.recipe for part in found if part.recipe),
@@ -168,7 +173,7 @@ class Fp8Layers:
         every_amax = "scale" in numerics.signals and len(self._adapters) == 1
         self.rotation.in_turn = IN_TURN_WITH_AMAX if every_amax else IN_TURN
         self._jumped = []
-        self.ran_in_fp8 = bool(numerics.fp8_layers)
+        self.ran_in_fp8, self.only_in_graphs = bool(numerics.fp8_layers), numerics.only_in_graphs
         self._silent_steps = 0 if numerics.hooks_fired else self._silent_steps + 1
         if (amax := numerics.signals.get("amax")) is not None:
             with np.errstate(all="ignore"):
@@ -264,11 +269,19 @@ class Fp8Layers:
             adapter.refresh_weights()
 
     @contextlib.contextmanager
+    def sampling(self, layers: Collection[str]) -> Iterator[None]:
+        """Passes inside sample these layers, in place of the step's."""
+        try:
+            self._sample(layers, set(self._whole(layers)))
+            yield
+        finally:
+            self._sample(self.listened, self._chosen)
+
+    @contextlib.contextmanager
     def rerun(self, *, as_used: bool, sample: Collection[str] = ()) -> Iterator[None]:
         """Extra passes inside leave no trace; `collect` and `decode` inside report on them alone."""
         with contextlib.ExitStack() as stack:
-            stack.callback(self._sample, self.listened, self._chosen)
-            self._sample(sample, self._whole(sample))
+            stack.enter_context(self.sampling(sample))
             for adapter in self._adapters:
                 stack.enter_context(adapter.rerun(as_used=as_used))
             yield

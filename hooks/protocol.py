@@ -46,6 +46,7 @@ class Numerics:
     fp8_layers: int = 0
     hooks_fired: bool = False
     layers_bypassed: bool = False  # some run in FP8 without their hooks
+    only_in_graphs: bool = False  # compiled, so that only an eager repeat can sample them
     recomputed_outside_fp8: bool = False
     scales_frozen: bool = False
     recipe: str = ""

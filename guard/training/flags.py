@@ -14,6 +14,7 @@ class Flag(enum.IntEnum):
     SNAPSHOT_STALE = enum.auto()  # the last one shares a frozen weight that had changed
     SAMPLE_LESS = enum.auto()  # the turns take more than their share of the time
     SAMPLE_MORE = enum.auto()
+    REPEAT_AGAIN = enum.auto()  # a suspect is inside a graph, and only all ranks together can repeat its call
     SAVE_READY = enum.auto()  # the checkpoint being written can go on to its next stage
     MEMORY_MISJUDGED = enum.auto()
     SIGTERM = enum.auto()

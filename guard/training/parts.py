@@ -130,7 +130,7 @@ class Parts:
         undo.enter_context(self.optimization.capture_refused())
         self.fp8 = undo.enter_context(contextlib.closing(Fp8Layers(model, warn, graphs)))
         self.state = TrainingState(model, self.optimization, self.fp8, options.state, options.gather_weights)
-        self.layer_checks = LayerChecks(model, self.optimization, self.fp8.tensors, warn)
+        self.layer_checks = LayerChecks(model, self.optimization, self.fp8, warn)
         undo.callback(self.layer_checks.close)
         self.rules = load_rules(options.rules)
         plain = self.layer_checks.plain_tensors

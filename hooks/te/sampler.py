@@ -9,7 +9,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from fp8guard.hooks.capture import capturing
-from fp8guard.hooks.compilation import Tracing, untraced
+from fp8guard.hooks.compilation import REPEATING, Tracing, untraced
 from fp8guard.hooks.samples import DynamicSample, Sample, SampleQueue, pick, pick_gains, unnoticed
 from fp8guard.hooks.te import private
 from fp8guard.hooks.te.layers import WEIGHT, Layer
@@ -86,6 +86,8 @@ class Sampler:
         self._handles, self._wanted = {}, {}
 
     def _on_forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        if REPEATING.active:
+            return
         if self._heard is not None:
             self._heard.add(module)
         if module not in self._wanted:

@@ -135,7 +135,7 @@ def before_cast(tensor: Any, ends: torch.Tensor | None = None) -> torch.Tensor |
     if isinstance(tensor, _GatheredInFp8):
         tensor = tensor._tensor
     if is_wrapped(tensor):
-        tensor = unwrapped(tensor) if torch.compiler.is_compiling() else tensor._data
+        tensor = tensor._data
     if is_mx(tensor) or not tensor.numel():
         return None
     if ends is None:

@@ -2,7 +2,8 @@
 
 Hooks will not do: a compiled graph ignores those added after it was traced, and one that differs from
 layer to layer gives each compiled block a graph of its own. A patch is the same for all layers of a class
-and at all times, and the compiler sees only one flag a layer.
+and at all times, and the compiler sees only one flag a layer. It adds nothing to a graph: a compiled layer
+is sampled when the guard repeats its call eagerly.
 """
 
 import functools
@@ -14,9 +15,8 @@ import torch
 import torch.nn.functional as F
 
 from fp8guard.hooks.capture import capturing
-from fp8guard.hooks.compilation import Tracing, forget_graphs
+from fp8guard.hooks.compilation import REPEATING, Tracing, compiled_functions, forget_graphs
 from fp8guard.hooks.scaling import Scaling
-from fp8guard.hooks.torchao import slots
 
 _ATTRIBUTE = "_fp8guard"
 INPUT, WEIGHT, GRAD_OUTPUT = range(3)
@@ -53,16 +53,12 @@ class Calls:
 class CastSampler:
     """What a patch knows about one layer."""
 
-    def __init__(self, scalings: tuple[Scaling | None, ...], calls: Calls, device: torch.device) -> None:
+    def __init__(self, scalings: tuple[Scaling | None, ...], calls: Calls) -> None:
         self.scalings, self.calls = scalings, calls
         self.switched = self.captured = False
         self.refusal: str | None = None  # why a pass has shown that the layer cannot be switched
         self.look: Look | None = None  # set while the layer is sampled
         self.gathered: torch.Tensor | None = None  # its whole weight, where FSDP keeps only a quantized one
-        self.move(device)
-
-    def move(self, device: torch.device) -> None:
-        self.slots = tuple(slots.empty(scaling, device) for scaling in self.scalings)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy of the model, such as an EMA, is neither watched nor switched
@@ -84,11 +80,9 @@ def watched(
 ) -> torch.Tensor:
     """Sample one GEMM, and return the output to go on with. A grouped one has the `ends` of its groups."""
     if torch.compiler.is_compiling():
-        _note_tracing()
-        if probe is not None and torch.is_grad_enabled():
-            return _in_graph(probe, input, weight, output, ends)
-    elif probe is not None and torch.is_grad_enabled():
-        probe.calls.seen = True
+        note_tracing()
+    elif probe is not None and (REPEATING.sampled if REPEATING.active else torch.is_grad_enabled()):
+        probe.calls.seen |= not REPEATING.active
         if capturing():
             probe.captured = True
         elif (look := probe.look) is not None and not probe.switched:
@@ -98,29 +92,6 @@ def watched(
             if output.requires_grad:
                 output.register_hook(lambda grad: look(GRAD_OUTPUT, grad, ends))
     return output
-
-
-def watch_weights(probe: CastSampler, weights: Iterable[torch.Tensor]) -> None:
-    """Inside a compiled graph, for a layer whose GEMMs are out of reach."""
-    _note_tracing()
-    if torch.is_grad_enabled():
-        for weight in weights:
-            slots.write(probe.slots[WEIGHT], weight, probe.scalings[WEIGHT])
-
-
-def _in_graph(
-    probe: CastSampler,
-    input: torch.Tensor,
-    weight: torch.Tensor | None,
-    output: torch.Tensor,
-    ends: torch.Tensor | None,
-) -> torch.Tensor:
-    slots.write(probe.slots[INPUT], input, None if probe.switched else probe.scalings[INPUT], ends)
-    if probe.switched:
-        return output
-    if weight is not None:
-        slots.write(probe.slots[WEIGHT], weight, probe.scalings[WEIGHT])
-    return slots.write_gradient(probe.slots[GRAD_OUTPUT], output, probe.scalings[GRAD_OUTPUT], ends)
 
 
 def _replace(site: Site) -> Callable[[], None]:
@@ -147,6 +118,8 @@ class Patch:
     def __init__(self) -> None:
         self.tracing = Tracing()
         self.probes: dict[Any, CastSampler] = {}
+        self.predated = False
+        """Graphs from before the patches may be in use. They serve until a layer is switched."""
         self._users = 0
         self._undo: dict[tuple[Any, str], Callable[[], None]] = {}
 
@@ -156,10 +129,19 @@ class Patch:
             (site.owner, site.name): site for site in sites if (site.owner, site.name) not in self._undo
         }:
             self._undo |= {key: _replace(site) for key, site in new.items()}
-            forget_graphs()
+            self.predated = bool(compiled_functions())
         self.probes = self.probes | probes
         for module, probe in probes.items():
             vars(module)[_ATTRIBUTE] = probe
+
+    @property
+    def in_graphs(self) -> bool:
+        return self.tracing.happened or self.predated
+
+    def reach_graphs(self) -> None:
+        if self.predated:
+            forget_graphs()
+            self.predated, self.tracing.happened = False, True
 
     def detach(self, probes: dict[Any, CastSampler]) -> None:
         for module, probe in probes.items():
@@ -174,8 +156,8 @@ class Patch:
                 self._undo.popitem()[1]()
             if self.tracing.happened:
                 forget_graphs()
-            self.tracing.happened = False
+            self.tracing.happened = self.predated = False
 
 
 PATCH = Patch()
-_note_tracing = PATCH.tracing.note
+note_tracing = PATCH.tracing.note

@@ -1,8 +1,8 @@
 """Modules whose weights `quantize_` has wrapped, so that each dense or grouped GEMM with them is quantized.
 
 The module is one layer, however many weights it has. The compiler looks neither into the wrapper's
-`__torch_function__` nor for overrides of a grouped GEMM. So of a compiled module other than `nn.Linear`, only
-the weights can be reached.
+`__torch_function__` nor for overrides of a grouped GEMM. So a compiled module other than `nn.Linear`
+cannot be switched.
 """
 
 from typing import Any
@@ -17,8 +17,8 @@ from fp8guard.hooks.torchao.sampler import (
     CastSampler,
     Family,
     Site,
+    note_tracing,
     plain_linear,
-    watch_weights,
     watched,
 )
 
@@ -37,7 +37,7 @@ def family(module: Any) -> Family | None:
     def cannot_switch(module: Any) -> str | None:
         if "forward" in vars(module):
             return "it has a forward of its own in place of its class's"
-        if owner is not torch.nn.Linear and PATCH.tracing.happened:
+        if owner is not torch.nn.Linear and PATCH.in_graphs:
             return "torch.compile hides its GEMMs with torchao's wrapped weights"
         if recipe == "mxfp8" and owner is torch.nn.Linear and module.bias is not None:
             return "torchao's MXFP8 wrapper may leave out its bias, which a switch would then bring in"
@@ -68,7 +68,7 @@ def _forward(real: Any) -> Any:
         if probe is None:
             return real(self, *args, **kwargs)
         if torch.compiler.is_compiling():
-            watch_weights(probe, [weight for weight in self.parameters(recurse=False) if weight.dim() > 1])
+            note_tracing()
             return real(self, *args, **kwargs)
         with _Gemms(probe):
             return real(self, *args, **kwargs)

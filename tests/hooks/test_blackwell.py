@@ -176,7 +176,7 @@ def test_rows_that_belong_to_no_expert_give_no_signal(watching, name):
 
 
 @pytest.mark.parametrize("name", ["ao-mxfp8", "ao-wrapped", "titan-mxfp8-grouped"])
-def test_a_compiled_layer_is_sampled_and_switched_under_activation_checkpointing(watching, name):
+def test_a_compiled_layer_is_switched_under_activation_checkpointing(watching, name):
     layer, x = layer_of(name), tokens()
     watch = watching(layer)
 
@@ -184,22 +184,16 @@ def test_a_compiled_layer_is_sampled_and_switched_under_activation_checkpointing
     def compiled(x):
         return torch.utils.checkpoint.checkpoint(call, layer, x, use_reentrant=False)
 
-    readings = []
-    for run in (lambda x: call(layer, x), compiled):
-        run(x).backward(tokens(1).detach())
-        readings.append(Seen(watch).signals)
-    np.testing.assert_equal(*(signals["amax"] for signals in readings))
-    np.testing.assert_allclose(*(signals["quantization_error"] for signals in readings), rtol=0.1)
+    torch.testing.assert_close(compiled(x), call(layer, x))
     with watch.outside_fp8(["model"]):
         torch.testing.assert_close(compiled(x), exactly(layer, x))
 
 
-def test_compiled_experts_with_wrapped_weights_show_their_weights_and_refuse_a_switch(watching):
+def test_compiled_experts_with_wrapped_weights_refuse_a_switch(watching):
     layer = layer_of("ao-wrapped-grouped")
     watch = watching(layer)
     torch.compile(lambda x: call(layer, x), backend="eager", fullgraph=True)(tokens())
-    seen = Seen(watch)
-    assert seen.numerics.hooks_fired and np.isnan(seen.signals["amax"]).tolist() == [True, False, True]
+    assert Seen(watch).numerics.only_in_graphs
     assert "torch.compile" in watch.cannot_switch("model")
 
 

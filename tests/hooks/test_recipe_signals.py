@@ -225,16 +225,16 @@ def test_every_kind_of_te_module_is_read(watching, name):
     assert (seen.numerics.fp8_layers, seen.numerics.recipe) == (4, TE_RECIPES[name])
 
 
-@pytest.mark.parametrize("name", ["delayed", "current", "tensorwise", "compiled"])
+@pytest.mark.parametrize("name", ["delayed", "current", "tensorwise"])
 @pytest.mark.parametrize("ignored", [True, False])
 def test_the_weighted_error_is_that_of_the_output_and_follows_much_underflow(watching, name, ignored):
-    layer, context = layer_of("tensorwise" if name == "compiled" else name, 64)
+    layer, context = layer_of(name, 64)
     watch, x = watching(layer), torch.randn(512, 64)
     x[:, 3] = 3e5
     layer.weight.data[:, 3] = 0 if ignored else 0.1
-    call, errors = torch.compile(layer, backend="aot_eager") if name == "compiled" else layer, []
+    errors = []
     for _ in range(3):
-        train(call, context, x)
+        train(layer, context, x)
         watch.remember((seen := Seen(watch)).numerics)
         watch.plan()
         errors.append(seen("weighted_quantization_error", "input"))

@@ -125,14 +125,12 @@ def test_tensor_parallel_layers_are_read_by_shard_and_switched_unless_fed_fp8():
         model = converted(torch.nn.ModuleList([torch.nn.Linear(32, 32), torch.nn.Linear(32, 32)]))
         plan = {"0": ColwiseParallel(), "1": Float8ColwiseParallel()}
         parallelize_module(model, init_device_mesh("cpu", (1,)), plan)
-        warnings, x, amaxes = [], torch.full((16, 32), 3.0), []
+        warnings, x = [], torch.full((16, 32), 3.0)
         watch = Fp8Layers(model, warnings.append)
-        for first in (model[0], torch.compile(model[0], backend="aot_eager", fullgraph=True)):
-            (first(x) + model[1](x)).sum().backward()
-            amaxes.append(Seen(watch).signals["amax"])
+        (model[0](x) + model[1](x)).sum().backward()
+        amaxes = Seen(watch).signals["amax"]
         return warnings, [watch.cannot_switch(layer) is None for layer in watch.layers], amaxes
 
     ((warnings, switchable, amaxes),) = run_ranks(1, rank)
     assert len(warnings) == 1 and "tensor parallelism" in warnings[0] and switchable == [True, False]
-    assert np.isnan(amaxes[0]).tolist() == [False, False, False, True, False, True] and amaxes[0][0] == 3
-    np.testing.assert_array_equal(*amaxes)
+    assert np.isnan(amaxes).tolist() == [False, False, False, True, False, True] and amaxes[0] == 3

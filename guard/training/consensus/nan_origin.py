@@ -4,9 +4,10 @@ By the end of a step, collectives have carried it to every rank, and TE's amax i
 layers keep a sum of what passes through them, which stays on the device unless the step goes wrong.
 """
 
+import contextlib
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +15,13 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from fp8guard.hooks.capture import capturing
-from fp8guard.hooks.inert import InertInCopies
+from fp8guard.hooks.compilation import REPEATING, Tracing, at_each_compile, starts_graph, untraced
 from fp8guard.hooks.names import clean, named_modules, unwrapped
 from fp8guard.hooks.protocol import Array, TensorId
 from fp8guard.hooks.samples import modeless
 from fp8guard.hooks.storage import plain_parts
 from fp8guard.hooks.transfer import Transfer
+from fp8guard.training.measure.checks.outputs import is_te
 
 _FORWARD, _LOSS, _BACKWARD, _GRADIENT = range(4)
 # After a non-finite step every layer is watched for this long, so that a lasting fault is placed exactly.
@@ -75,6 +77,15 @@ def _first(seen: Sequence[tuple[tuple[str, str], bool]], phase: int, stage: int)
     return None
 
 
+def _compiled(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """The modules that run inside a graph. TE's run between the graphs."""
+    if starts_graph(module):
+        yield from (each for each in module.modules() if not is_te(type(each)))
+    else:
+        for child in module.children():
+            yield from _compiled(child)
+
+
 class NanTracer:
     def __init__(
         self, model: torch.nn.Module, tensors: Sequence[TensorId], stage: int, *, always: bool
@@ -87,17 +98,25 @@ class NanTracer:
         self._handles: dict[str, RemovableHandle] = {}
         self._sums: dict[tuple[str, str], torch.Tensor] = {}  # in the order of the first micro-batch
         self._wide = 0
+        self._tracing, self._undo = Tracing(), contextlib.ExitStack()
         self._watch(self._ends)
+        self._undo.enter_context(at_each_compile(self._leave_graphs))
+
+    def _leave_graphs(self) -> None:
+        self._watch(set(self._handles))
 
     def _watch(self, layers: set[str]) -> None:
+        if layers:  # a hook would not run in a compiled block, and would give it a graph of its own
+            compiled = set(_compiled(self._model))
+            layers = {layer for layer in layers if self._modules[layer] not in compiled}
         for layer in self._handles.keys() - layers:
             self._handles.pop(layer).remove()
         for layer in layers - self._handles.keys():
-            hook = InertInCopies(functools.partial(self._see_call, layer))
+            hook = untraced(functools.partial(self._see_call, layer), self._tracing)
             self._handles[layer] = self._modules[layer].register_forward_hook(hook)
 
     def _see_call(self, layer: str, module: torch.nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        if torch.compiler.is_compiling() or capturing() or not (module.training or torch.is_grad_enabled()):
+        if REPEATING.active or capturing() or not (module.training or torch.is_grad_enabled()):
             return
         result = output[0] if isinstance(output, tuple) else output
         # A recompute repeats what was seen, and under torchtitan's remat its tensors may hold no data.
@@ -163,4 +182,5 @@ class NanTracer:
             self._watch(set(self._modules) if self._wide else self._ends)
 
     def close(self) -> None:
+        self._undo.close()
         self._watch(set())

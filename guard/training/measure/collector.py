@@ -109,6 +109,8 @@ class Collector(Callback):
         queued = {name: queue(value) for name, value in values.items() if value is not None}
         micro = [(queue(each), queue(tokens)) for each, tokens in self._losses]
         self._losses, self._logged = [], {}
+        with self._tolerating("check the layers"):
+            self._layer_checks.repeat()
         collected = False
         with self._tolerating("read the FP8 layers"):
             self._fp8.collect(transfer)

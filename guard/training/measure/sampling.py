@@ -1,10 +1,12 @@
 """Choose the layers whose elements the next step looks at."""
 
+import torch
+
 from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.rules.catalog import CHECK_SIGNALS
 from fp8guard.rules.engine import Engine
 from fp8guard.training.callbacks import Callback, Step
-from fp8guard.training.flags import Flags
+from fp8guard.training.flags import Flag, Flags
 from fp8guard.training.measure.checks.layer_checks import LayerChecks
 from fp8guard.training.measure.fp8_signals import Fp8Checks
 from fp8guard.training.measure.sampling_interval import SamplingInterval
@@ -35,7 +37,17 @@ class Sampling(Callback):
         fp8.begin_at(start)
 
     def flags(self) -> Flags:
-        return self._pace.flags()
+        return {**self._pace.flags(), Flag.REPEAT_AGAIN: bool(self._suspect_entries())}
+
+    def _suspect_entries(self) -> set[torch.nn.Module]:
+        """The compiled modules that hold a layer which should be looked at again at once."""
+        checks = self._layer_checks
+        if not checks.entries.of:
+            return set()
+        pending = set(self._engine.pending(_IN_TURN))
+        layers = self._fp8.suspects(self._engine.watched().tolist())
+        layers.update(matrix.layer for matrix in checks.matrices if matrix.tensor in pending)
+        return checks.repeats.holding(layers)
 
     def on_step_end(self, step: Step) -> None:
         numerics, healthy = step.numerics, step.healthy
@@ -44,6 +56,11 @@ class Sampling(Callback):
         self._searched = not healthy
         coming = self._progress.position.step
         turn = self._pace.is_turn(coming, step.votes)
+        # A repeat may communicate, so several ranks go only by what they have voted on.
+        if step.votes.ranks == 1:
+            urgent = self._suspect_entries()
+        else:
+            urgent = self._layer_checks.repeats.recent if step.votes.any(Flag.REPEAT_AGAIN) else set()
         self._fp8.plan(
             self._engine.watched().tolist(),
             self._fallbacks.due(coming),  # measured for new scales
@@ -57,3 +74,4 @@ class Sampling(Callback):
             coming, pending, self._pace.turns if turn else None, self._start
         ):
             self._fp8.also_sample(suspects)
+        self._layer_checks.plan_repeats(coming, self._pace.at_most(coming), None if search else urgent)

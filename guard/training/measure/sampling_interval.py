@@ -48,6 +48,10 @@ class SamplingInterval:
         self._measure(step)
         return True
 
+    def at_most(self, step: int) -> int:
+        """The longest interval that this step allows, whatever the clocks say."""
+        return self._every or _longest_interval(step)
+
     def _measure(self, step: int) -> None:
         last, now = self._last, (step, time.perf_counter(), SAMPLING.seconds)
         self._last = now

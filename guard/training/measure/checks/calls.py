@@ -1,32 +1,45 @@
 """Keep a few sequences of one call of a module, and repeat that call eagerly once the passes are over."""
 
 import contextlib
+import functools
 import importlib
 import math
 import sys
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.autograd.graph import GradientEdge
 from torch.utils import _pytree as pytree
 
 from fp8guard.hooks.capture import is_graphed
+from fp8guard.hooks.compilation import REPEATING, without_recompiles
 from fp8guard.hooks.names import unwrapped
+from fp8guard.hooks.samples import modeless
 from fp8guard.training.state import rng
 from fp8guard.training.state.training_state import buffers_kept
 
 _TOKENS = 1024
 _TITAN_MESH = "torchtitan.distributed.spmd_types"
+Cut = Callable[[torch.Tensor], torch.Tensor]
 
 
 class EndOfRepeat(Exception):
     """A hook raises it once it has seen all that the repeated call was for."""
 
 
-def _cut(main: torch.Tensor | None) -> Callable[[torch.Tensor], torch.Tensor] | None:
+class BackwardFailed(Exception):
+    """The forward pass of a repeat has run. The `__cause__` says why its backward pass has not."""
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [each for each in pytree.tree_leaves(value) if torch.is_tensor(each)]
+
+
+def _cut(main: torch.Tensor | None) -> Cut | None:
     """The shorter of the first two axes is taken for the batch. A wrong guess only shortens the sequences."""
     if main is None or (main.is_floating_point() and main.dim() < 3):
         return None
@@ -43,14 +56,21 @@ def _cut(main: torch.Tensor | None) -> Callable[[torch.Tensor], torch.Tensor] | 
     return cut
 
 
+def _copy(tensor: torch.Tensor, cut: Cut | None) -> torch.Tensor:
+    """Never a view, since a CUDA graph reuses the memory of its outputs."""
+    return (cut(tensor) if cut else tensor).detach().clone()
+
+
 @dataclass(frozen=True)
 class Call:
     module: torch.nn.Module
     function: Callable[..., Any]
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    is_cut: bool
+    cut: Cut | None
     autocast: tuple[str, torch.dtype, bool]
     mesh: Any  # torchtitan's layers take their collectives from the mesh that is current
+    gradients: dict[int, torch.Tensor] = field(default_factory=dict)
+    """Those that reached the call's result, by their place among its tensors."""
 
     @classmethod
     def of(
@@ -62,23 +82,40 @@ class Call:
         *,
         whole: bool,
     ) -> "Call":
-        tensors = (each for each in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(each))
-        main = next((each for each in tensors if each.dim() > 1), None)
+        main = next((each for each in tensors_in((args, kwargs)) if each.dim() > 1), None)
         cut = None if whole else _cut(main)
 
         def keep(value: Any) -> Any:
-            if torch.is_tensor(value):  # a copy, since a CUDA graph reuses the memory of its outputs
-                return (cut(value) if cut else value).detach().clone()
+            if torch.is_tensor(value):
+                return _copy(value, cut)
             return None if hasattr(value, "get_seq_length") else value  # Hugging Face's cache of keys
 
         device = "cpu" if main is None else main.device.type
         autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         titan = sys.modules.get(_TITAN_MESH)
         mesh = titan.current_spmd_mesh() if titan is not None else None
-        return cls(module, function, pytree.tree_map(keep, (args, kwargs)), cut is not None, autocast, mesh)
+        return cls(module, function, pytree.tree_map(keep, (args, kwargs)), cut, autocast, mesh)
 
-    def repeat(self) -> None:
-        """As an evaluation that leaves no trace. It is collective if the module communicates."""
+    def keep_gradients(self, result: Any) -> None:
+        """Of the real call's result, once the backward pass comes to it."""
+
+        def keep(place: int, gradient: torch.Tensor | None) -> None:
+            if gradient is not None and place not in self.gradients:
+                with modeless():
+                    self.gradients[place] = _copy(gradient, self.cut)
+
+        for place, tensor in enumerate(tensors_in(result)):
+            if tensor.grad_fn is not None:
+                tensor.register_hook(functools.partial(keep, place))
+
+    def repeat(
+        self, targets: Sequence[GradientEdge | torch.Tensor] | None = None, *, sampled: bool = False
+    ) -> None:
+        """As an evaluation that leaves no trace. It is collective if the module communicates.
+
+        With `targets`, to which hooks may add meanwhile, a backward pass follows as far as those.
+        Only if it is `sampled` do the FP8 layers look at their operands.
+        """
         args, kwargs = self.arguments
         with contextlib.ExitStack() as stack:
             stack.callback(rng.restore, rng.full_state())
@@ -86,15 +123,33 @@ class Call:
             stack.enter_context(buffers_kept(dict(self.module.named_modules())))
             stack.enter_context(_evaluating(self.module))
             stack.enter_context(warnings.catch_warnings(action="ignore"))
-            stack.enter_context(torch.autocast(*self.autocast, cache_enabled=False))
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(without_recompiles(eager=True))
+            stack.enter_context(REPEATING(sampled=sampled))
             if self.mesh is not None:
                 stack.enter_context(sys.modules[_TITAN_MESH].set_current_spmd_mesh(self.mesh))
             if "transformer_engine.pytorch" in sys.modules:
                 te = importlib.import_module("fp8guard.hooks.te.suspension")
                 stack.enter_context(te.fp8_suspended(self.module))
-            with contextlib.suppress(EndOfRepeat):
-                self.function(*args, **kwargs)
+            with contextlib.suppress(EndOfRepeat), torch.set_grad_enabled(targets is not None):
+                with torch.autocast(*self.autocast, cache_enabled=False):
+                    result = self.function(*args, **kwargs)
+                if targets:
+                    self._backward(tensors_in(result), targets)
+
+    def _backward(self, results: list[torch.Tensor], targets: Sequence[Any]) -> None:
+        """It touches no `grad`. A loss needs no gradient to start from."""
+        given = self.gradients or {at: torch.ones_like(t) for at, t in enumerate(results[:1]) if not t.dim()}
+        starts = [
+            (result, given[at])
+            for at, result in enumerate(results)
+            if at in given and result.requires_grad and result.shape == given[at].shape
+        ]
+        if starts:
+            outputs, gradients = zip(*starts, strict=True)
+            try:
+                torch.autograd.grad(outputs, targets, gradients, allow_unused=True)
+            except Exception as error:
+                raise BackwardFailed from error
 
 
 def eager_forward(module: torch.nn.Module) -> Callable[..., Any]:

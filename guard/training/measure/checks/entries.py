@@ -1,6 +1,7 @@
 """The modules through which a pass enters compiled or graphed code, where their calls can still be seen."""
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import inspect
@@ -11,12 +12,18 @@ import torch
 from torch._dynamo.eval_frame import OptimizedModule
 
 from fp8guard.hooks.capture import capturing, is_graphed
-from fp8guard.hooks.compilation import Tracing, untraced
+from fp8guard.hooks.compilation import (
+    Tracing,
+    compiled_functions,
+    is_compiled_function,
+    starts_graph,
+    untraced,
+)
 from fp8guard.hooks.names import unwrapped
 from fp8guard.hooks.samples import unnoticed
-from fp8guard.hooks.wrapping import own_forward
 from fp8guard.training.measure.checks.calls import Call, eager_forward, pre_hooks_from
 from fp8guard.training.measure.checks.logits import Attention, named_by_forward
+from fp8guard.training.measure.checks.traced_calls import TracedCalls
 
 # Megatron's layers pass their arguments to this method on every call, before a graph can skip their hooks.
 _MEGATRON_SWITCH = "_should_call_local_cudagraph"
@@ -31,36 +38,22 @@ def _is_megatron_graph(module: Any) -> bool:
     return [each for each in module.modules() if hasattr(type(each), _MEGATRON_SWITCH)] == [module]
 
 
-def _is_traced(function: Any) -> bool:
-    return hasattr(function, "_torchdynamo_orig_callable") and not hasattr(function, "_torchdynamo_disable")
-
-
-def _is_compiled(module: torch.nn.Module) -> bool:
-    traced = _is_traced(own_forward(module) or vars(type(module)).get("forward"))
-    is_te = type(module).__module__.startswith("transformer_engine.")
-    return (traced and not is_te) or isinstance(module, OptimizedModule) or bool(module._compiled_call_impl)
-
-
 def _calls_compiled(module: torch.nn.Module) -> bool:
     for each in module.modules():
         if not type(each).__module__.startswith(("transformer_engine.", "torch.nn.")):
             values = (*vars(each).values(), *(value for _, value in named_by_forward(type(each))))
-            if any(map(_is_traced, filter(inspect.isfunction, values))):
+            if any(map(is_compiled_function, filter(inspect.isfunction, values))):
                 return True
-    return any(map(_is_compiled, module.modules()))
+    return any(map(starts_graph, module.modules()))
 
 
 def _is_sharded(module: Any) -> bool:
     return hasattr(module, "_get_fsdp_state")
 
 
-def has_compiled() -> bool:
-    return bool(torch._dynamo.convert_frame.input_codes.seen)
-
-
 def _as_called(model: torch.nn.Module) -> torch.nn.Module:
     """A loop may give the guard its model, and call the wrapper that `torch.compile` made of it."""
-    if isinstance(model, OptimizedModule) or not has_compiled():
+    if isinstance(model, OptimizedModule):
         return model
     wrappers = (each for each in gc.get_objects() if issubclass(type(each), OptimizedModule))
     return next((each for each in wrappers if unwrapped(each) is unwrapped(model)), model)
@@ -69,7 +62,9 @@ def _as_called(model: torch.nn.Module) -> torch.nn.Module:
 class Entries:
     def __init__(self, model: torch.nn.Module, warn: Callable[[str], None]) -> None:
         self._model, self._tracing, self._warn = model, Tracing(), warn
-        self._root: torch.nn.Module | None = None
+        self._root, self._functions = model, 0
+        self.traced = TracedCalls(model)
+        self.ever_caught = False
         self.of: dict[torch.nn.Module, torch.nn.Module] = {}
         """The entry of each module in which a hook would not run, or would cost a compile."""
         self.graphed: set[torch.nn.Module] = set()
@@ -78,16 +73,21 @@ class Entries:
         self.calls: dict[torch.nn.Module, Call] = {}
         """Those that were caught on the last step."""
         self._caught: dict[torch.nn.Module, Call] = {}
+        self._open: dict[torch.nn.Module, Call] = {}  # caught, and yet to return
+        self.with_gradients: set[torch.nn.Module] = set()
+        """The entries whose repeats have a backward pass."""
         self._wanted: set[torch.nn.Module] = set()
         self._catches = contextlib.ExitStack()
-        self._outer: set[torch.nn.Module] = set()  # entries that hold other entries
+        self.outer: set[torch.nn.Module] = set()
+        """Entries that hold other entries, so that FSDP's hooks run in their repeats."""
         self._shards: dict[torch.nn.Module, Any] = {}
         self._whole: set[torch.nn.Module] = set()
         self._partly_compiled: set[torch.nn.Module] = set()
 
     def find(self, attentions: Iterable[Attention]) -> None:
         """After a pass, since a model is often compiled or captured after attach."""
-        self._root = _as_called(self._model) if self._root is None else self._root
+        if self._root is self._model and self._functions != compiled_functions():  # the search is slow
+            self._root, self._functions = _as_called(self._model), compiled_functions()
         self.of, self.graphed = {}, set()
         # Attention without a known core is seen through a function mode, which would cost a compile too.
         coreless = (each.module for each in attentions if each.core is None)
@@ -98,10 +98,10 @@ class Entries:
         if entry is None:
             if is_graphed(module) or _is_megatron_graph(module):
                 self.graphed.add(entry := module)
-            elif _is_compiled(module) or module in self._partly_compiled:
+            elif starts_graph(module) or self.traced.heard(module) or module in self._partly_compiled:
                 entry = module
         elif entry not in self.graphed and _is_sharded(module):
-            self._outer.add(entry)
+            self.outer.add(entry)
             entry = module  # FSDP's hooks break a compiled graph, so this call is made in Python
         self._shards[module] = shard = module if _is_sharded(module) else shard
         if entry is not None:
@@ -112,41 +112,61 @@ class Entries:
     def compiled(self, module: torch.nn.Module) -> torch.nn.Module | None:
         """The module's entry, if that is compiled and can be repeated to its end without FSDP's hooks."""
         entry = self.of.get(module)
-        return None if entry in self.graphed or entry in self._outer else entry
+        return None if entry in self.graphed or entry in self.outer else entry
 
     def catch(self, module: Any) -> None:
-        """Keep the module's first call in the coming step's training passes."""
-        # If a compiled function calls the model, each new hook would cost a compile.
-        if module in self._wanted or self._tracing.happened or self.never_gathered:
+        """Keep the module's first call in the coming step's training passes, with its result's gradients."""
+        if module in self._wanted or self.never_gathered:
             return
         self._wanted.add(module)
-        name = _MEGATRON_SWITCH if _is_megatron_graph(module) else None
-        if module._compiled_call_impl is not None and not _is_sharded(module):
-            name = "_compiled_call_impl"  # the compiler may have traced the module's own hooks
-        if name is None:
-            hook = untraced(functools.partial(self._see, eager_forward(module)), self._tracing)
-            self._catches.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-        else:
-            see = functools.partial(self._see, module._call_impl, module)
-            self._catches.enter_context(_announced(module, name, see))
+        see = functools.partial(self._see, module._call_impl, module)
+        if _is_megatron_graph(module):
+            self._catches.enter_context(_announced(module, _MEGATRON_SWITCH, see, lambda _: None))
+        elif module._compiled_call_impl is not None and not _is_sharded(module):
+            # The compiler may have traced the module's own hooks.
+            done = functools.partial(self._see_result, module, None)
+            self._catches.enter_context(_announced(module, "_compiled_call_impl", see, done))
+        # If a compiled function calls the module, each new hook would cost a compile.
+        elif module not in self.traced.listeners and not self._tracing.happened:
+            before = untraced(functools.partial(self._see, eager_forward(module)), self._tracing)
+            self._catches.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+            after = untraced(self._see_result, self._tracing)
+            self._catches.enter_context(module.register_forward_hook(after, prepend=True))
 
     def _see(self, function: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> None:
         if module not in self._caught and torch.is_grad_enabled() and not capturing():
             with unnoticed(module, self._warn):
-                self._caught[module] = self.call(module, function, args, kwargs)
+                self._caught[module] = self._open[module] = self.call(module, function, args, kwargs)
+
+    def _see_result(self, module: Any, _: Any, result: Any) -> None:
+        if (call := self._open.pop(module, None)) is not None and module in self.with_gradients:
+            call.keep_gradients(result)
 
     def end_step(self) -> None:
         self._catches.close()
-        self.calls, self._caught, self._wanted = self._caught, {}, set()
+        for module, listener in self.traced.listeners.items():
+            if module in self._wanted and module not in self._caught and listener.last is not None:
+                args, kwargs, autocasts = listener.last
+                with unnoticed(module, self._warn):
+                    call = self.call(module, eager_forward(module), args, kwargs)
+                    device = call.autocast[0]
+                    self._caught[module] = dataclasses.replace(call, autocast=(device, *autocasts[device]))
+        self.traced.end_step()
+        self.ever_caught |= bool(self._caught)
+        self.calls, self._caught, self._open, self._wanted = self._caught, {}, {}, set()
+
+    def close(self) -> None:
+        self._catches.close()
+        self.traced.close()
 
     def call(self, module: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Call:
         return Call.of(module, function, args, kwargs, whole=module in self._whole)
 
     def retry_whole(self, call: Call) -> bool:
         """After a repeat has failed: whether the next one may not, as it will be given the whole batch."""
-        if call.is_cut:
+        if call.cut is not None:
             self._whole.add(call.module)
-        return call.is_cut
+        return call.cut is not None
 
     @contextlib.contextmanager
     def gathered(self, module: torch.nn.Module) -> Iterator[None]:
@@ -164,12 +184,15 @@ class Entries:
 
 
 @contextlib.contextmanager
-def _announced(module: Any, name: str, see: Callable[..., None]) -> Iterator[None]:
+def _announced(
+    module: Any, name: str, see: Callable[..., None], done: Callable[[Any], None]
+) -> Iterator[None]:
     own, original = vars(module).get(name), getattr(module, name)
 
     def ours(*args: Any, **kwargs: Any) -> Any:
         see(args, kwargs)
-        return original(*args, **kwargs)
+        done(result := original(*args, **kwargs))
+        return result
 
     vars(module)[name] = ours
     try:

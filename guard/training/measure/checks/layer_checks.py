@@ -6,16 +6,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from fp8guard.hooks.compilation import compiled_functions
 from fp8guard.hooks.inert import InertInCopies
+from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.names import named_modules
-from fp8guard.hooks.protocol import ATTENTION_PARTS, Array, TensorId, attention_among
+from fp8guard.hooks.protocol import ATTENTION_PARTS, Array, attention_among
 from fp8guard.hooks.samples import unnoticed
 from fp8guard.hooks.stopwatch import SAMPLING
 from fp8guard.hooks.transfer import Transfer
 from fp8guard.training.measure.checks import setup
 from fp8guard.training.measure.checks.attention import AttentionCheck
 from fp8guard.training.measure.checks.casts import CastCheck
-from fp8guard.training.measure.checks.entries import Entries, has_compiled
+from fp8guard.training.measure.checks.entries import Entries
 from fp8guard.training.measure.checks.experts import ExpertCheck
 from fp8guard.training.measure.checks.gradients import GradientCheck
 from fp8guard.training.measure.checks.leftovers import LeftoverCheck
@@ -32,18 +34,21 @@ from fp8guard.training.measure.checks.updates import UpdateCheck
 from fp8guard.training.optim.optimizers import Optimization
 from fp8guard.training.optim.slots import Slot
 
+_STEPS_BETWEEN_SEARCHES = 256  # for newly compiled modules, once the run is older than this
+
 
 class LayerChecks:
-    """Each step: `plan` before its passes, `collect` after them, and `decode` once the copy has run."""
+    """Each step: `plan` before its passes, `repeat` and `collect` after them, `decode` after the copy."""
 
     def __init__(
         self,
         model: torch.nn.Module,
         optimization: Optimization,
-        fp8_tensors: Sequence[TensorId],
+        fp8: Fp8Layers,
         warn: Callable[[str], None],
     ) -> None:
         self._model, self._optimization, self._warn = model, optimization, warn
+        self._fp8, fp8_tensors = fp8, fp8.tensors
         self.matrices, self.plain_tensors = find_matrices(model, fp8_tensors)
         self._missing = np.full(len(self.plain_tensors), np.nan, np.float32)
         unoptimized = setup.unoptimized(model, optimization)
@@ -64,8 +69,9 @@ class LayerChecks:
         self._leftovers = LeftoverCheck(self.matrices, left_out, optimization, hooks, readings, warn)
         self._sizes, self._casts = SizeCheck(self.matrices, readings), CastCheck(tensors)
         self.entries = Entries(model, warn)
-        self._repeats = RepeatedChecks(
-            model, self.entries, self.matrices, tensors, self.attention, readings, warn
+        self._look_everywhere = self._warned = False
+        self.repeats = RepeatedChecks(
+            model, self.entries, fp8, self.matrices, tensors, self.attention, readings, warn
         )
         # TE's modules run in Python between a compiled model's graphs, where they take hooks that stay.
         self._lasting_hooks = StepHooks(warn)
@@ -120,8 +126,6 @@ class LayerChecks:
         first, hidden = self._steps == 1, self.entries.of  # the first look is at all attention
         if hidden:
             self._te_outputs.expect(self._chosen)
-            suspects = (matrix for matrix in self._chosen if pending)
-            self._repeats.plan(step, self._chosen, suspects, first=first)
         # In a compiled model, a hook that comes and goes would cost a compile each time.
         if (self._chosen or first or self._sampled_cores) and not self._hooks.tracing.happened:
             seen = dict.fromkeys(matrix for matrix in self._chosen if matrix.module not in hidden)
@@ -136,30 +140,49 @@ class LayerChecks:
                 self.attention.watch(each for each in chosen_attention if each.module not in hidden)
         return {matrix.layer for matrix in self._chosen if flushed}
 
+    def plan_repeats(self, step: int, interval: int, urgent: Collection[torch.nn.Module] | None) -> None:
+        """After `plan`. Entries that have just been found are all looked at."""
+        if self.entries.of:
+            self.repeats.plan(step, interval, self._chosen, None if self._look_everywhere else urgent)
+        self._look_everywhere = False
+
     def _find_entries(self) -> None:
         before = self.entries.of
         self.entries.find(self.attentions)
         if self.entries.of != before:
             self._hooks.tracing.happened = False
-            self._repeats.assign(self.attentions, self.matrices)
+            self.repeats.assign(self.attentions)
+            self._look_everywhere = True
             self._lasting_hooks.remove()
             compiled = (each for each in self.matrices if self.entries.compiled(each.module) is not None)
             self._te_outputs.listen(each for each in compiled if is_te(type(each.module)))
 
-    def collect(self, transfer: Transfer) -> None:
-        self._unhook()
-        self._repeats.measure()
-        self._steps += 1
-        if self._steps.bit_count() == 1:  # on the same steps on every rank
-            self._find_entries()
-        unseen = (
-            self._steps == 2 and self.attentions and not (self.attention.has_been_called or self.entries.of)
-        )
-        if unseen and has_compiled():
+    def _mind_unseen(self) -> None:
+        """A compiled function may call the model, or its parts, without passing through any entry."""
+        no_logits = self.attentions and not self.attention.has_been_called and compiled_functions()
+        if self._warned or self.entries.ever_caught or not (self._fp8.only_in_graphs or no_logits):
+            return
+        if self._fp8.only_in_graphs and not self.entries.traced.insistent:
+            self.entries.traced.insist()
+        elif not self.entries.of or self._steps >= 8:
+            self._warned = True
             self._warn(
-                "attention logits cannot be watched or clipped, since a graph calls the model. "
+                "FP8 casts and attention logits cannot be watched, since a graph calls the model. "
                 "Compile the model or its blocks, rather than a function that calls the model"
             )
+
+    def repeat(self) -> None:
+        """Before the FP8 layers are read, since this samples those that are compiled."""
+        self._unhook()
+        self.entries.end_step()
+        self.repeats.measure()
+        self._steps += 1
+        if self._steps.bit_count() == 1 or self._steps % _STEPS_BETWEEN_SEARCHES == 0:  # alike on all ranks
+            self._find_entries()
+            if self._steps > 1 and not self.entries.never_gathered:
+                self._mind_unseen()
+
+    def collect(self, transfer: Transfer) -> None:
         if self._parameters is not (parameters := self._optimization.parameters):
             self._parameters = parameters
             self._slots = {id(slot.parameter): slot for slot in self._optimization.slots()}
@@ -199,10 +222,10 @@ class LayerChecks:
     def _unhook(self) -> None:
         self.attention.leave()
         self._hooks.remove()
-        self.entries.end_step()
 
     def close(self) -> None:
         self._unhook()
+        self.entries.close()
         self._lasting_hooks.remove()
         self._updates.close()
         self._leftovers.close()

@@ -1,20 +1,30 @@
-"""Check the inside of compiled and graphed modules from outside, by repeating their calls eagerly.
+"""Sample and check compiled and graphed modules from outside, by repeating their calls eagerly.
 
 The user's graphs are never changed, so a step computes the same bits whether or not it is sampled.
 """
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
-from fp8guard.hooks.names import unwrapped
+from fp8guard.hooks.layers import Fp8Layers
+from fp8guard.hooks.names import named_modules, unwrapped
 from fp8guard.hooks.protocol import TensorId
 from fp8guard.hooks.samples import unnoticed
 from fp8guard.training.measure.checks.attention import AttentionCheck, repeated_scores
-from fp8guard.training.measure.checks.calls import Call, EndOfRepeat, eager_forward
+from fp8guard.training.measure.checks.calls import (
+    BackwardFailed,
+    Call,
+    EndOfRepeat,
+    eager_forward,
+    tensors_in,
+)
 from fp8guard.training.measure.checks.entries import Entries
 from fp8guard.training.measure.checks.experts import ExpertCheck
 from fp8guard.training.measure.checks.logits import Attention
@@ -23,14 +33,24 @@ from fp8guard.training.measure.checks.outputs import OutputCheck, is_te
 from fp8guard.training.measure.checks.passes import StepHooks
 from fp8guard.training.measure.checks.readings import Readings
 
+# A round is one turn of every entry. Like the rotation of eager layers, it takes a turn for two layers.
+_MOST_TURNS, _MOST_STEPS = 32, 256
+# Repeats out of turn are dear, so a suspect that lasts gets so many steps of them, and then one in so many.
+_SPARE_STEPS, _STEPS_FOR_A_SPARE = 32, 64
 
-def _round(step: int) -> int:
-    """Each entry has one turn in so many steps: 8 at first, 16 from step 32, 32 from 128, up to 256."""
-    return 8 << min(max((step.bit_length() - 4) // 2, 0), 5)
+
+@dataclass
+class _Contents:
+    """What one entry's repeat looks at."""
+
+    attentions: list[Attention] = field(default_factory=list)
+    mixtures: list[Matrix] = field(default_factory=list)
+    fp8_layers: dict[str, torch.nn.Module] = field(default_factory=dict)
+    due: set[Matrix] = field(default_factory=set)  # whose turn has come since the entry's last
 
 
 class _RepeatHooks(StepHooks):
-    """They see a repeated call, which runs without gradients."""
+    """They see a repeated call, which may run without gradients."""
 
     def _careful(self, hook: Callable[..., None]) -> Callable[..., None]:
         def call(module: torch.nn.Module, *rest: Any) -> None:
@@ -41,7 +61,12 @@ class _RepeatHooks(StepHooks):
 
 
 def attention_calls(
-    entries: Entries, call: Call, wanted: Collection[Attention], *, stop: bool
+    entries: Entries,
+    call: Call,
+    wanted: Collection[Attention],
+    *,
+    stop: bool,
+    targets: list[Any] | None = None,
 ) -> dict[Attention, Call]:
     """Repeat an entry's call, and keep those that it makes of these. With `stop`, it ends at the last."""
     found = {each: call for each in wanted if each.module is unwrapped(call.module)}
@@ -57,76 +82,134 @@ def attention_calls(
             for each in wanted:
                 hook = functools.partial(see, each)
                 hooks.enter_context(each.module.register_forward_pre_hook(hook, with_kwargs=True))
-            call.repeat()
+            call.repeat(targets, sampled=not stop)
     return found
 
 
 class RepeatedChecks:
-    """A repeat may communicate, so on several ranks its turn follows from the step's number alone."""
+    """A repeat may communicate, so on several ranks its turn follows only from what all of them know."""
 
     def __init__(
         self,
         model: torch.nn.Module,
         entries: Entries,
+        fp8: Fp8Layers,
         matrices: Sequence[Matrix],
         tensors: Sequence[TensorId],
         attention: AttentionCheck,
         readings: Readings,
         warn: Callable[[str], None],
     ) -> None:
-        self._entries, self._attention, self._warn = entries, attention, warn
+        self._entries, self._fp8, self._attention, self._warn = entries, fp8, attention, warn
+        self._modules, self._matrices = dict(named_modules(model)), matrices
         self._hooks = _RepeatHooks(warn)
         self._outputs = OutputCheck(tensors, self._hooks, readings)
         self._experts = ExpertCheck(model, matrices, self._hooks, readings)
-        self._held: dict[torch.nn.Module, tuple[list[Attention], list[Matrix]]] = {}
-        self._due: dict[torch.nn.Module, set[Matrix]] = {}  # whose turn has come since the entry's last
+        self._contents: dict[torch.nn.Module, _Contents] = {}
+        self._turns, self._spare = 1, float(_SPARE_STEPS)
         self._planned: list[torch.nn.Module] = []
+        self._recent: collections.deque[list[torch.nn.Module]] = collections.deque(maxlen=2)
+        self._targets: list[Any] = []  # of the backward pass of the repeat under way
 
-    def assign(self, attentions: Iterable[Attention], matrices: Iterable[Matrix]) -> None:
+    def assign(self, attentions: Iterable[Attention]) -> None:
         """Call whenever the entries have been found again."""
-        self._held, entry_of = {}, self._entries.of
+        entries, contents = self._entries, collections.defaultdict[torch.nn.Module, _Contents](_Contents)
         for attention in attentions:
-            if attention.module in entry_of:
-                self._held.setdefault(entry_of[attention.module], ([], []))[0].append(attention)
-        for matrix in matrices:
-            if (entry := self._entries.compiled(matrix.module)) is not None:
-                mixtures = self._held.setdefault(entry, ([], []))[1]
-                mixtures += [matrix] * self._experts.reports(matrix)
+            if attention.module in entries.of:
+                contents[entries.of[attention.module]].attentions.append(attention)
+        layers = set()
+        for matrix in self._matrices:
+            if (entry := entries.compiled(matrix.module)) is not None:
+                contents[entry].mixtures += [matrix] * self._experts.reports(matrix)
+            if matrix.module in entries.of:
+                layers.add(matrix.layer)
+        for layer in self._fp8.layers:
+            module = self._modules.get(layer)
+            # TE's modules are sampled and checked where they run, between the graphs.
+            if module in entries.of and entries.of[module] not in entries.graphed and not is_te(type(module)):
+                contents[entries.of[module]].fp8_layers[layer] = module
+        self._contents, self._planned = dict(contents), []
+        self._recent.clear()
+        self._turns = min(max(len(layers) // 2, 1), _MOST_TURNS)
+        # TE's backward pass may add to the run's gradients, and FSDP's hooks would reduce them.
+        entries.with_gradients = {
+            entry
+            for entry, held in contents.items()
+            if held.fp8_layers and entry not in entries.outer
+            if not any(map(is_te, set(map(type, entry.modules()))))
+        }
 
-    def plan(self, step: int, chosen: Iterable[Matrix], suspects: Iterable[Matrix], *, first: bool) -> None:
+    def holding(self, layers: Iterable[str]) -> set[torch.nn.Module]:
+        """The entries in whose repeats these layers are looked at."""
+        modules = filter(None, map(self._modules.get, layers))
+        return {
+            self._entries.of[each] for each in modules if each in self._entries.of
+        } & self._contents.keys()
+
+    @property
+    def recent(self) -> set[torch.nn.Module]:
+        """The entries from which the latest readings have come."""
+        return {entry for planned in self._recent for entry in planned}
+
+    def plan(
+        self, step: int, interval: int, chosen: Iterable[Matrix], urgent: Collection[torch.nn.Module] | None
+    ) -> None:
+        """`interval` is the steps from one turn to the next. If `urgent` is None, all entries are."""
         for matrix in chosen:
             if (entry := self._entries.compiled(matrix.module)) is not None:
-                self._due.setdefault(entry, set()).add(matrix)
-        alone = not torch.distributed.is_initialized() or torch.distributed.get_world_size() == 1
-        urgent = {self._entries.of.get(matrix.module) for matrix in suspects} if alone else set()
-        steps = _round(step)
-        for at, (entry, (attentions, _)) in enumerate(self._held.items()):
-            in_turn = step % steps == at * steps // len(self._held)
-            if in_turn or entry in urgent or (first and attentions):
-                self._entries.catch(entry)
-                self._planned.append(entry)
+                self._contents[entry].due.add(matrix)
+        self._spare = min(self._spare + 1 / _STEPS_FOR_A_SPARE, _SPARE_STEPS)
+        urgent = () if self._spare < 1 else self._contents if urgent is None else urgent
+        self._spare -= bool(urgent)
+        steps = min(self._turns * interval, max(interval, _MOST_STEPS))
+        self._planned = [
+            entry
+            for at, entry in enumerate(self._contents)
+            if step % steps == at * steps // len(self._contents) or entry in urgent
+        ]
+        for entry in self._planned:
+            self._entries.catch(entry)
 
     def measure(self) -> None:
-        planned, self._planned = dict.fromkeys(self._planned), []
+        planned, self._planned = self._planned, []
+        self._recent.append(planned)
         for call in filter(None, map(self._entries.calls.get, planned)):
             with unnoticed(call.module, self._warn), self._entries.gathered(call.module):
                 try:
-                    self._repeat(call)
-                except Exception:
-                    if not self._entries.retry_whole(call):
-                        raise
+                    self._repeat(call, self._contents[call.module])
+                except Exception as error:
+                    self._ask_less(call, error)
+            call.gradients.clear()
 
-    def _repeat(self, call: Call) -> None:
-        attentions, mixtures = self._held[call.module]
-        # TE's modules are checked where they run, since a repeat leaves out their casts.
-        due = [matrix for matrix in self._due.pop(call.module, ()) if not is_te(type(matrix.module))]
+    def _ask_less(self, call: Call, error: Exception) -> None:
+        """The next repeat gets the whole batch if the cut may be to blame, or else no backward pass."""
+        if not isinstance(error, BackwardFailed | torch.OutOfMemoryError) and self._entries.retry_whole(call):
+            return
+        if call.module not in self._entries.with_gradients:
+            raise error
+        self._entries.with_gradients.remove(call.module)
+        self._warn(f"cannot sample gradients inside compiled modules ({error.__cause__ or error})")
+
+    def _repeat(self, call: Call, held: _Contents) -> None:
+        due, held.due = [matrix for matrix in held.due if not is_te(type(matrix.module))], set()
+        targets = self._targets if call.module in self._entries.with_gradients else None
         try:
             self._outputs.watch(due)
-            self._experts.watch(mixtures)
-            stop = call.module in self._entries.graphed
-            inner = attention_calls(self._entries, call, attentions, stop=stop)
+            self._experts.watch(held.mixtures)
+            for module in {*held.fp8_layers.values(), *(matrix.module for matrix in due)}:
+                self._hooks.after(module, self._reach)
+            with self._fp8.sampling(held.fp8_layers):
+                stop = call.module in self._entries.graphed
+                inner = attention_calls(self._entries, call, held.attentions, stop=stop, targets=targets)
         finally:
             self._hooks.remove()
+            self._targets.clear()
         self._experts.measure()
         for attention, own in inner.items():
             self._attention.measure(attention, repeated_scores(attention, own))
+
+    def _reach(self, args: Any, _: Any, output: Any) -> None:
+        """Make the backward pass go through a layer."""
+        ends = tensors_in((args[:1], output))
+        with torch.enable_grad():
+            self._targets += [get_gradient_edge(each) for each in ends if each.requires_grad]

@@ -1,13 +1,19 @@
 """The checks see inside compiled and graphed models, whose graphs and results they leave as they are."""
 
+import numpy as np
 import pytest
 import torch
 import transformer_engine.pytorch as te
 from torch import nn
 from torch._dynamo.testing import CompileCounter
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
+import fp8guard
+from fp8guard.record import RunReader
 from tests.support import attention
 from tests.support.learners import Learner, Mixture, adamw, measured, said
+from tests.support.processes import run_ranks
 from tests.support.recipes import converted, te_recipe
 from tests.support.toys import WIDTH, differing
 
@@ -43,6 +49,14 @@ def wrapped_blocks(model, **how):
     return model, model
 
 
+def function(model, **how):
+    return model, torch.compile(lambda tokens: model(tokens).float(), **how)
+
+
+def eager(model, **_):
+    return model, model
+
+
 def graphed_blocks(model, **_):
     """Like a CUDA graph's replay, a call runs no Python of the modules inside, and so none of their hooks."""
 
@@ -56,36 +70,127 @@ def graphed_blocks(model, **_):
 
 
 class Job:
-    def __init__(self, prepare, rows=4):
+    def __init__(self, prepare, rows=4, fp8=False):
         torch.manual_seed(0)
-        self.plain, self.counter, self.rows = attention.own(depth=2), CompileCounter(), rows
-        self.model, self.called = prepare(self.plain, backend=self.counter, fullgraph=True)
-        self.optimizer = adamw(self.plain.parameters())
+        self.model = self.plain = attention.own(depth=2)
+        if fp8:
+            for layer in self.plain.layers:
+                converted(layer.mixer.into)
+        self.rows, self.graphs, self.optimizer = rows, [], adamw(self.plain.parameters())
+        self.compile(prepare)
+
+    def compile(self, prepare):
+        self.model, self.called = prepare(self.plain, backend=self.record, fullgraph=True)
+
+    def record(self, graph, _):
+        """Each operation with its operands, by place since names follow the traced code's variables."""
+        nodes = [node for node in graph.graph.nodes if node.op != "placeholder"]
+        places = {node: at for at, node in enumerate(nodes)}
+        operands = [[places.get(each, each.name) for each in node.all_input_nodes] for node in nodes]
+        self.graphs.append(([getattr(node.target, "__name__", node.target) for node in nodes], operands))
+        return graph
 
     def train(self, guard, steps):
         for step in range(steps):
             (loss := attention.loss_of(self.called, step, self.rows)).backward()
             if guard:
-                guard.step(loss)
+                guard.step(loss, replay=lambda at=step: attention.loss_of(self.called, at, self.rows))
             else:
                 self.optimizer.step()
                 self.optimizer.zero_grad()
         return dict(self.plain.named_parameters()) | {"rng": torch.get_rng_state()}
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-@pytest.mark.parametrize("prepare", [whole, unseen_wrapper, method, blocks, wrapped_blocks, graphed_blocks])
-def test_logits_are_sampled_with_the_same_graphs_and_the_same_bits(attach, prepare):
-    unguarded = Job(prepare)
-    expected = unguarded.train(None, 14)
+@pytest.mark.parametrize(
+    ("prepare", "attached"),
+    [
+        *((whole, "after"), (unseen_wrapper, "before"), (method, "after a pass")),
+        *((blocks, "before"), (wrapped_blocks, "after"), (function, "before")),
+    ],
+)
+def test_everything_is_sampled_with_the_same_graphs_and_the_same_bits(attach, prepare, attached):
+    unguarded = Job(prepare, fp8=True)
+    unguarded.train(None, attached == "after a pass")
+    expected = unguarded.train(None, 10)
     torch._dynamo.reset()
-    job = Job(prepare)
+    job = Job(eager if attached == "before" else prepare, fp8=True)
+    job.train(None, attached == "after a pass")
+    guard = attach(job, clip_grad_norm=None)
+    if attached == "before":
+        job.compile(prepare)
+    assert differing(job.train(guard, 10), expected) == [] and said(guard) == []
+    assert job.graphs == unguarded.graphs
+    assert list(measured(guard, "layer_attention_logit")) == list(measured(guard, "amax")) == QUERIES
+    assert any(layer.startswith("layers") for layer in measured(guard, "layer_output_error"))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_logits_are_sampled_around_a_cuda_graph(attach):
+    expected, job = Job(graphed_blocks).train(None, 14), Job(graphed_blocks)
     guard = attach(job, expect_fp8=False, clip_grad_norm=None)
     assert differing(job.train(guard, 14), expected) == [] and said(guard) == []
-    assert vars(job.counter) == vars(unguarded.counter)
     assert list(measured(guard, "layer_attention_logit")) == QUERIES
-    checked = any(layer.startswith("layers") for layer in measured(guard, "layer_output_error"))
-    assert checked == (prepare is not graphed_blocks)
+
+
+def test_a_repeat_reads_the_operands_and_the_gradients_that_an_eager_pass_reads(attach, tmp_path):
+    readings = []
+    for prepare in (eager, blocks):
+        job = Job(prepare, fp8=True)
+        for layer in job.plain.layers:
+            layer.drop.p = 0
+        with attach(job, run_dir=(run_dir := tmp_path / prepare.__name__)) as guard:
+            job.train(guard, 2)
+        series = RunReader(run_dir).tensor_series("amax")
+        readings.append(series.values[list(series.steps).index(1)])
+    assert (readings[0] > 0).sum() == 6
+    np.testing.assert_array_equal(*readings)
+
+
+def outlier_of(layer):
+    """Gives the first input channel an outlier once `size` is set, with no change to the graph."""
+    size = torch.zeros(attention.WIDTH)
+    layer.weight.data[:, 0] = 0
+    layer.weight.register_hook(lambda gradient: gradient.index_fill(1, torch.tensor(0), 0))
+    layer.register_forward_pre_hook(lambda _, args: (args[0] + size,))
+    return size[0]
+
+
+def parts_in_a_function(model, **how):
+    """As Lightning's `training_step` may do, this never calls the model itself."""
+    model.body = nn.Sequential(model.tokens, *model.layers)
+    return model, torch.compile(lambda tokens: model.head(model.body(tokens)), **how)
+
+
+@pytest.mark.parametrize("prepare", [function, parts_in_a_function])
+def test_an_outlier_inside_a_compiled_function_is_cured(attach, prepare):
+    job = Job(prepare, fp8=True)
+    size = outlier_of(job.plain.layers[1].mixer.into[0])
+    job.train(None, prepare is function)  # a graph from before attach knows nothing of the guard
+    guard = attach(job)
+    job.train(guard, 6)
+    size.fill_(1e7)
+    job.train(guard, 6)
+    assert guard.bf16_layers == QUERIES[1:]
+    assert attention.loss_of(job.called, 0).item() < 4
+
+
+def test_sharded_blocks_share_one_graph_and_an_outlier_on_one_rank_is_cured_on_both(run_dir):
+    def train(rank):
+        job = Job(blocks, fp8=True)
+        size, *_ = [outlier_of(layer.mixer.into[0]) for layer in job.plain.layers]
+        for part in (*job.plain.layers, job.plain):
+            fully_shard(part, mesh=init_device_mesh("cpu", (2,)))
+        job.optimizer = adamw(job.plain.parameters(), 0.0)
+        with fp8guard.attach(job.model, job.optimizer, run_dir=run_dir) as guard:
+            job.train(guard, 1)
+            graphs = len(job.graphs)
+            job.train(guard, 3)
+            assert len(job.graphs) == graphs == 1
+            size.fill_(1e7 * rank)
+            job.train(guard, 6)
+            return guard.bf16_layers
+
+    assert run_ranks(2, train) == [QUERIES[:1]] * 2
 
 
 def test_a_large_batch_is_cut_to_a_few_sequences_whose_logits_are_the_true_ones(attach):
@@ -147,14 +252,17 @@ def test_a_collapsed_router_in_a_compiled_model_is_named(attach):
 def test_a_compiled_function_inside_eager_attention_is_compiled_once(attach, monkeypatch):
     counter = CompileCounter()
     monkeypatch.setattr(attention, "rotated", torch.compile(attention.rotated, backend=counter))
-    job = Job(lambda model, **_: (model, model))
+    job = Job(eager)
     guard = attach(job, expect_fp8=False)
     job.train(guard, 4)
     assert counter.frame_count == 1 and list(measured(guard, "layer_attention_logit")) == QUERIES
 
 
-def test_a_model_inside_a_compiled_function_is_said_to_be_unseen(attach, capsys):
-    job = Job(lambda model, **how: (model, torch.compile(lambda tokens: model(tokens), **how)))
+def test_a_model_whose_input_the_graph_would_have_to_hand_out_is_said_to_be_unseen(attach, capsys):
+    def prepare(model, **how):
+        return (layer := model.layers[0]), torch.compile(lambda tokens: layer(model.tokens(tokens)), **how)
+
+    job = Job(prepare)
     guard = attach(job, expect_fp8=False)
     job.train(guard, 10)
-    assert "Compile the model or its blocks" in capsys.readouterr().err and job.counter.frame_count == 1
+    assert "Compile the model or its blocks" in capsys.readouterr().err and len(job.graphs) == 1
