@@ -56,6 +56,7 @@ class CastSampler:
     def __init__(self, scalings: tuple[Scaling | None, ...], calls: Calls) -> None:
         self.scalings, self.calls = scalings, calls
         self.switched = self.captured = False
+        self.ran_eagerly = self.in_older_graph = False
         self.refusal: str | None = None  # why a pass has shown that the layer cannot be switched
         self.look: Look | None = None  # set while the layer is sampled
         self.gathered: torch.Tensor | None = None  # its whole weight, where FSDP keeps only a quantized one
@@ -82,7 +83,8 @@ def watched(
     if torch.compiler.is_compiling():
         note_tracing()
     elif probe is not None and (REPEATING.sampled if REPEATING.active else torch.is_grad_enabled()):
-        probe.calls.seen |= not REPEATING.active
+        if not REPEATING.active:
+            probe.calls.seen = probe.ran_eagerly = True
         if capturing():
             probe.captured = True
         elif (look := probe.look) is not None and not probe.switched:
@@ -134,14 +136,10 @@ class Patch:
         for module, probe in probes.items():
             vars(module)[_ATTRIBUTE] = probe
 
-    @property
-    def in_graphs(self) -> bool:
-        return self.tracing.happened or self.predated
-
     def reach_graphs(self) -> None:
         if self.predated:
             forget_graphs()
-            self.predated, self.tracing.happened = False, True
+            self.predated = False
 
     def detach(self, probes: dict[Any, CastSampler]) -> None:
         for module, probe in probes.items():

@@ -37,7 +37,7 @@ def family(module: Any) -> Family | None:
     def cannot_switch(module: Any) -> str | None:
         if "forward" in vars(module):
             return "it has a forward of its own in place of its class's"
-        if owner is not torch.nn.Linear and PATCH.in_graphs:
+        if owner is not torch.nn.Linear and (PATCH.tracing.happened or module._fp8guard.in_older_graph):
             return "torch.compile hides its GEMMs with torchao's wrapped weights"
         if recipe == "mxfp8" and owner is torch.nn.Linear and module.bias is not None:
             return "torchao's MXFP8 wrapper may leave out its bias, which a switch would then bring in"
