@@ -7,7 +7,7 @@ import hashlib
 import html
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from urllib.parse import SplitResult, quote, urlencode, urlsplit
 
@@ -44,7 +44,8 @@ class Grafana:
     The `put_` methods return "created", "updated" or "unchanged".
     """
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, say: Callable[[str], None] | None = None) -> None:
+        """`say` is for a person who waits, and tells of pauses that the server asks for."""
         parts = _split(url)
         self._token = _token()
         try:
@@ -61,7 +62,7 @@ class Grafana:
             timeout=TIMEOUT_SECONDS,
         )
         # A redirect could take the token elsewhere, and turns a POST into a GET that seems to succeed.
-        with_retries(self._api.s).max_redirects = 0
+        with_retries(self._api.s, say).max_redirects = 0
         # A proxy from the environment has no business with a local Grafana's token.
         self._api.s.trust_env = not (parts.scheme == "http" and parts.hostname in _LOOPBACK)
 
@@ -87,9 +88,17 @@ class Grafana:
     def put_folder(self, uid: str, title: str) -> str:
         """An existing folder keeps its title."""
 
-        if self._find(f"/folders/{quote(uid, safe='')}") is not None:
+        # Grafana checks permission first, so only an Admin is told that a folder does not exist.
+        if self._find(f"/folders/{quote(uid, safe='')}", missing=(403, 404)) is not None:
             return "unchanged"
-        self._call("POST", "/folders", {"uid": uid, "title": title})
+        try:
+            self._call("POST", "/folders", {"uid": uid, "title": title})
+        except GrafanaError as error:
+            if error.status in (409, 412):
+                remedy = "Give the service account Edit permission on it, or choose another with --folder."
+                message = f"the folder {uid} exists, but this token may not see it. {remedy}"
+                raise GrafanaError(message, status=error.status) from None
+            raise
         return "created"
 
     def put_datasource(self, source: Json) -> str:
@@ -109,7 +118,7 @@ class Grafana:
     def put_dashboard(self, dashboard: Json, folder_uid: str) -> str:
         """Also returns "provisioned": Grafana reads that dashboard from a file, and refuses to change it."""
 
-        old = self._find(f"/dashboards/uid/{dashboard['uid']}")
+        old = self._find(f"/dashboards/uid/{dashboard['uid']}", missing=(403, 404))
         if old is not None:
             meta = old.get("meta", {})
             if meta.get("provisioned"):
@@ -121,11 +130,11 @@ class Grafana:
         self._call("POST", "/dashboards/db", {**body, "message": "fp8guard grafana push"})
         return "created" if old is None else "updated"
 
-    def _find(self, path: str) -> Json | None:
+    def _find(self, path: str, missing: Sequence[int] = (404,)) -> Json | None:
         try:
             found: Json = self._call("GET", path)
         except GrafanaError as error:
-            if error.status == 404:
+            if error.status in missing:
                 return None
             raise
         return found

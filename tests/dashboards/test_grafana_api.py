@@ -84,6 +84,20 @@ def test_an_editor_can_push_but_is_told_that_a_datasource_needs_admin(server, pu
     assert "Admin" in capsys.readouterr().err
 
 
+def test_a_folder_that_the_token_may_not_see_is_named(server, push, capsys):
+    push()
+    server.faults["GET"] = [403]
+    assert main(["grafana", "push", "--url", server.url]) == 2
+    assert "exists, but this token may not see it" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("seconds", "code", "pauses"), [(30, 0, [30]), (3600, 2, [])])
+def test_push_tells_of_a_pause_and_sits_out_only_a_short_one(server, capsys, no_sleep, seconds, code, pauses):
+    server.faults["GET"] = [(429, {"message": "slow down"}, {"Retry-After": str(seconds)})]
+    assert (main(["grafana", "push", "--url", server.url]), no_sleep) == (code, pauses)
+    assert f" {seconds} s" in capsys.readouterr().err
+
+
 def test_push_takes_the_url_from_the_environment_and_keeps_its_path(monkeypatch, capsys):
     with fake_grafana("/tools/grafana") as server:
         monkeypatch.setenv("FP8GUARD_GRAFANA_URL", server.url + "/")

@@ -41,6 +41,8 @@ class FakeGrafana:
                 return self._annotations(method, rest, parse_qs(url.query), body)
             case "GET", ["folders", uid] if uid in self.folders:
                 return 200, self.folders[uid]
+            case "GET", ["folders", _] if not self.admin:  # permission is checked before existence
+                return _refusal(403, "You'll need additional permissions to perform this action.")
             case "POST", ["folders"]:
                 if body["uid"] in self.folders:
                     return _refusal(409, "a folder with the same uid already exists")

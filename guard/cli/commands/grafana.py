@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import sys
 from pathlib import Path
 
 from fp8guard.daemon.settings import GRAFANA_VARIABLE
@@ -79,7 +80,7 @@ def _push(args: argparse.Namespace) -> None:
         raise GuardError(f"--folder is a uid of up to 40 letters, digits, - and _, not {args.folder!r}.")
     if args.prometheus_url is not None and not re.fullmatch(r"https?://[^\s@/]+(/\S*)?", args.prometheus_url):
         raise GuardError("--prometheus-url must be like http://127.0.0.1:9090, without a user or password.")
-    grafana, items = Grafana(url), []
+    grafana, items = Grafana(url, lambda text: print(f"fp8guard: {text}", file=sys.stderr)), []
 
     def report(kind: str, uid: str, outcome: str, page: str) -> None:
         items.append({"kind": kind, "uid": uid, "outcome": outcome, "url": grafana.url + page})
