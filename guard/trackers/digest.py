@@ -14,11 +14,9 @@ from fp8guard.incidents.incident import Incident
 from fp8guard.incidents.reader import RunReader
 from fp8guard.record.steps import StepRecord
 from fp8guard.record.table import Array, worst
-from fp8guard.trackers.protocol import INCIDENTS, LAYERS, Row
+from fp8guard.trackers.protocol import INCIDENTS, LAYERS, STRETCH, Row
 
 ALL_LAYERS = "worst_layer"
-STRETCH = 10
-"""Each layer series gets one point in this many steps: its worst reading, at the step that had it."""
 MAX_LAYERS = 16
 MAX_STORIES = 200
 _UNBLAMED_LAYERS = 4  # the other places are kept for layers that incidents name

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 RUN, LAYERS, INCIDENTS = "fp8guard", "fp8guard_layers", "fp8guard_incidents"
+STRETCH = 10
+"""Each layer series gets one point in this many steps: its worst reading, at the step that had it."""
 
 
 @dataclass(frozen=True)

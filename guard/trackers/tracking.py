@@ -1,17 +1,19 @@
 """Keep the trackers of one run supplied. The step path only queues a row."""
 
 import pkgutil
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 from fp8guard.record import Recorder
 from fp8guard.record.ending import status_after, uncaught_error
 from fp8guard.record.names import run_name
 from fp8guard.record.worker import Worker
-from fp8guard.trackers.digest import STRETCH, Digest
+from fp8guard.trackers.digest import Digest
 from fp8guard.trackers.feed import Feed
-from fp8guard.trackers.protocol import RUN, Row
+from fp8guard.trackers.protocol import RUN, STRETCH, Row
 
 DIGEST_SECONDS = 10.0
 CLOSE_SECONDS = 30.0
@@ -20,23 +22,35 @@ _THREAD = "fp8guard-tracking"
 _CLASSES = {"tensorboard": "TensorBoardTracker", "wandb": "WandbTracker", "mlflow": "MlflowTracker"}
 
 
+def written_here(trackers: Sequence[str], rank: int, gather: Callable[[bool], Sequence[bool]]) -> list[str]:
+    """Collective. The first rank writes, but to W&B the one with the user's run, as Megatron's last."""
+    has_run = gather("wandb" in trackers and getattr(sys.modules.get("wandb"), "run", None) is not None)
+    host = has_run.index(True) if any(has_run) else 0
+    return [tracker for tracker in trackers if rank == (host if tracker == "wandb" else 0)]
+
+
 class Tracking:
     def __init__(
-        self, trackers: Sequence[str], name: str | None, recorder: Recorder, warn: Callable[[str], None]
+        self,
+        trackers: Sequence[str],
+        name: str | None,
+        run_dir: Path,
+        recorder: Recorder | None,
+        warn: Callable[[str], None],
     ) -> None:
         self._recorder, self._warn = recorder, warn
-        name = run_name(recorder.path, {"name": name})
+        name = run_name(run_dir, {"name": name})
         self._feeds: list[Feed] = []
         for tracker in dict.fromkeys(trackers):
             try:
                 client = pkgutil.resolve_name(f"{__package__}.{tracker}:{_CLASSES[tracker]}")(
-                    name, recorder.path, warn
+                    name, run_dir, warn
                 )
             except Exception as error:
                 warn(f"training goes on without {tracker}, which cannot be imported: {error}")
             else:
                 self._feeds.append(Feed(tracker, client, warn))
-        self._digest = Digest(recorder.path)
+        self._digest = Digest(run_dir)
         self._steps = range(0)  # taken, but not digested yet
         self._settled = 0  # every rank has had the time to write the steps before this one
         self._mutex, self._closing, self._closed = threading.Lock(), threading.Lock(), threading.Event()
@@ -60,7 +74,8 @@ class Tracking:
     def _close_at_exit(self) -> None:
         while not self._closed.wait(0.2):
             if not any(t.is_alive() and not t.daemon and t.name != _THREAD for t in threading.enumerate()):
-                self._recorder.flush()
+                if self._recorder is not None:
+                    self._recorder.flush()
                 self.close(status_after(uncaught_error()))
 
     def _read(self) -> None:

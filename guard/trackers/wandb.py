@@ -5,32 +5,22 @@ the user's run, their own `log(step=...)` would be lost. So there it only adds t
 each section has a step axis of its own.
 """
 
+import uuid
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import wandb
 
-from fp8guard.record.table import worst
-from fp8guard.trackers.protocol import LAYERS, RUN, Row
+from fp8guard.trackers.protocol import RUN, Row
+from fp8guard.trackers.run_ids import RunId
+from fp8guard.trackers.thinning import merged
 
 _MAX_HELD = 20_000
 _SILENT_ROWS = 500
 _SPREAD = 64
-
-
-def _merged(old: Row, new: Row) -> Row:
-    """One row for two: the layers' worst readings, and the first step that the guard acted on or the last."""
-    if new.section == LAYERS:
-        shared = old.values.keys() & new.values.keys()
-        peaks = {
-            key: float(worst(key.rpartition("/")[2])(old.values[key], new.values[key])) for key in shared
-        }
-        return replace(new, values={**old.values, **new.values, **peaks})
-    kept, other = (old, new) if old.notable else (new, old)
-    return replace(kept, values={**other.values, **kept.values})
+_RESUME_ATTEMPTS = 3  # the earlier run may have been deleted
 
 
 class WandbTracker:
@@ -40,6 +30,7 @@ class WandbTracker:
         self._name, self._run_dir, self._warn = name, run_dir, warn
         self._users: Any = None
         self._own: Any = None
+        self._id, self._attempts = RunId(run_dir, "wandb"), 0
         self._defined: set[tuple[str, str]] = set()
         self._open: tuple[int, dict[str, Row]] = (0, {})  # the user's row, and what has been added to it
         self._held: deque[Row] = deque(maxlen=_MAX_HELD)  # until the user has opened a row for them
@@ -49,9 +40,7 @@ class WandbTracker:
 
     def write(self, rows: Sequence[Row]) -> None:
         if self._users is None and self._own is None:
-            # `create_new` leaves `wandb.run` to the user.
-            settings = wandb.Settings(console="off")
-            self._own = wandb.init(name=self._name, dir=self._run_dir, reinit="create_new", settings=settings)
+            self._own = self._start(rows[0].step)
         run = self._users or self._own
         if run is self._own or run.settings.mode == "shared":  # a shared run has no row counter
             self._log_each(run, rows)
@@ -65,6 +54,21 @@ class WandbTracker:
             return
         if texts := {f"{row.section}/{key}": text for row in rows for key, text in row.texts.items()}:
             run.summary.update(texts)
+
+    def _start(self, first_step: int) -> Any:
+        """The id is always given, since one in `WANDB_RUN_ID` belongs to the user's run."""
+        self._attempts += 1
+        earlier = self._id.earlier(first_step) if self._attempts <= _RESUME_ATTEMPTS else None
+        run = wandb.init(
+            id=earlier or uuid.uuid4().hex[:12],
+            resume="allow",
+            name=self._name,
+            dir=self._run_dir,
+            reinit="create_new",  # which leaves `wandb.run` to the user
+            settings=wandb.Settings(console="off"),
+        )
+        self._id.keep(run.id)
+        return run
 
     def _join(self, run: Any, rows: Sequence[Row]) -> None:
         """With no `rows`, add all that is held."""
@@ -84,7 +88,7 @@ class WandbTracker:
         room = {name: 0 if name in added else 1 + count // _SPREAD for name, count in counts.items()}
         for row in waiting:
             if row.section == RUN or room[row.section] > 0 or not rows:
-                added[row.section] = _merged(added[row.section], row) if row.section in added else row
+                added[row.section] = merged(added[row.section], row) if row.section in added else row
                 room[row.section] -= 1
             else:
                 self._held.append(row)

@@ -17,7 +17,7 @@ from fp8guard.rules import load_rules
 from fp8guard.rules.catalog import ACTIONS
 from fp8guard.rules.engine import Engine
 from fp8guard.rules.evaluator import state_bytes
-from fp8guard.trackers.tracking import Tracking
+from fp8guard.trackers.tracking import Tracking, written_here
 from fp8guard.training.actions.action import Action
 from fp8guard.training.actions.alert import Alert
 from fp8guard.training.actions.bad_batches import BadBatches
@@ -151,8 +151,8 @@ class Parts:
         if recorder is not None:
             undo.callback(lambda: recorder.close(self._status))
         self.tracking, listener = None, None
-        if options.trackers and recorder is not None and ranks.is_rank0:
-            self.tracking = tracking = Tracking(listed(options.trackers), options.name, recorder, warn)
+        if trackers := written_here(listed(options.trackers), ranks.rank, ranks.all_gather_object):
+            self.tracking = tracking = Tracking(trackers, options.name, run_dir, recorder, warn)
             daemon.callback(lambda: tracking.close(self._status))
         if options.on_event is not None and ranks.is_rank0:
             listener = daemon.enter_context(contextlib.closing(EventListener(options.on_event, warn))).send

@@ -39,6 +39,8 @@ class StepRecorder:
     def record(self, step: Step, run: Mapping[str, float], by_rank: Columns | None) -> None:
         self._follow_incident(step)
         self._figures.count(step)
+        if self._tracking is not None:
+            self._tracking.step(step.number, {**run, **self._figures.values()}, step.actions)
         if self._recorder is None:
             return
         numerics, trusted = step.numerics, self._snapshots.trusted
@@ -46,8 +48,6 @@ class StepRecorder:
         self._recorder.record(
             step.number, run, signals, incident=bool(step.plan or step.commanded), ranks=by_rank
         )
-        if self._tracking is not None:
-            self._tracking.step(step.number, {**run, **self._figures.values()}, step.actions)
         now = {
             "snapshot_step": trusted[-1].position.step if trusted else None,
             "recipe": numerics.recipe or self._published.get("recipe"),

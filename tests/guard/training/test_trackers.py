@@ -1,10 +1,13 @@
 """`name`, `on_event`, `figures` and the trackers, with the real clients working offline."""
 
 import math
+import os
 import random
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 
@@ -14,7 +17,8 @@ from fp8guard.trackers import digest, tracking
 from fp8guard.trackers.protocol import LAYERS, RUN, Row
 from fp8guard.training.recording import listener
 from tests.support.daemons import eventually, script
-from tests.support.runs import SyntheticRun
+from tests.support.processes import run_ranks
+from tests.support.runs import SyntheticRun, build_run
 from tests.support.toys import Toy, differing, journal
 from tests.support.trackers import offline, read_mlflow, read_tensorboard, read_wandb, wandb_records
 
@@ -165,6 +169,109 @@ def test_a_wandb_run_that_the_user_never_logs_to_gets_every_step_at_the_end(tmp_
     ):
         toy.guarded(guard, 6)
     assert list(read_wandb(tmp_path)[0]["fp8guard/loss"]) == list(range(6))
+
+
+def job(client, *steps):
+    client.follow()
+    with ThreadPoolExecutor(1) as feed:
+        feed.submit(client.write, [Row(RUN, step, 1.0, {"loss": step}) for step in steps]).result()
+        feed.submit(client.close, failed=False).result()
+
+
+def test_mlflow_leaves_the_run_in_the_variable_as_the_user_made_it(tmp_path, monkeypatch):
+    import mlflow
+
+    from fp8guard.trackers.mlflow import MlflowTracker
+
+    theirs = mlflow.MlflowClient().create_run("0", run_name="theirs").info.run_id
+    monkeypatch.setenv("MLFLOW_RUN_ID", theirs)
+    job(MlflowTracker("ours", tmp_path, pytest.fail), 0, 1)
+    info = mlflow.get_run(theirs).info
+    assert (info.run_name, info.status, os.environ["MLFLOW_RUN_ID"]) == ("theirs", "RUNNING", theirs)
+    assert read_mlflow(theirs)[0] == {"fp8guard/loss": {0: 0, 1: 1}}
+
+
+def test_a_restart_continues_the_mlflow_run_unless_that_is_gone(tmp_path):
+    import mlflow
+
+    from fp8guard.trackers.mlflow import MlflowTracker
+
+    def runs_after(*steps):
+        job(MlflowTracker("restarted", tmp_path, pytest.fail), *steps)
+        found = mlflow.search_runs(filter_string="run_name = 'restarted'", output_format="list")
+        assert {run.info.status for run in found} == {"FINISHED"}
+        return {run.info.run_id: list(read_mlflow(run.info.run_id)[0]["fp8guard/loss"]) for run in found}
+
+    runs_after(0, 1)
+    ((first, steps),) = runs_after(2, 3).items()
+    assert steps == [0, 1, 2, 3]
+    mlflow.delete_run(first)
+    assert list(runs_after(4).values()) == [[4]]
+    assert sorted(runs_after(0).values()) == [[0], [4]]
+
+
+def test_a_restart_continues_the_wandb_run_and_never_takes_the_users_id(tmp_path, monkeypatch):
+    import wandb
+
+    from fp8guard.trackers.wandb import WandbTracker
+
+    asked = []
+    monkeypatch.setenv("WANDB_RUN_ID", "theirs")
+    monkeypatch.setattr(wandb, "init", lambda **given: asked.append(given) or MagicMock(id=given["id"]))
+    for step in (0, 5, 0):
+        job(WandbTracker("run", tmp_path, pytest.fail), step)
+    first, resumed, afresh = (given["id"] for given in asked)
+    assert first == resumed != afresh and "theirs" not in (first, afresh) and asked[1]["resume"] == "allow"
+
+
+def test_wandb_is_written_on_the_rank_that_has_the_users_run(tmp_path):
+    import wandb
+
+    def train_on(rank):
+        if rank == 1:
+            wandb.init(dir=tmp_path / "theirs")
+        toy = Toy()
+        with fp8guard.attach(toy.model, toy.optimizer, run_dir=tmp_path / "run", trackers="wandb") as guard:
+            toy.guarded(guard, 4)
+        wandb.teardown()
+
+    wandb.teardown()
+    run_ranks(2, train_on)
+    assert list(read_wandb(tmp_path)[0]["fp8guard/loss"]) == list(range(4))
+
+
+def test_a_long_run_stays_under_the_cap_of_databricks_with_its_peaks_and_actions(tmp_path, monkeypatch):
+    import mlflow
+
+    from fp8guard.trackers.mlflow import MlflowTracker
+
+    points = []
+    monkeypatch.setenv("MLFLOW_RUN_ID", "theirs")
+    monkeypatch.setattr(mlflow, "get_tracking_uri", lambda: "databricks")
+    monkeypatch.setattr(mlflow, "MlflowClient", MagicMock())
+    mlflow.MlflowClient().log_batch = lambda _, metrics, **__: points.extend(metrics)
+    client = MlflowTracker("run", tmp_path, pytest.fail)
+    for first in range(0, 32_000, 500):
+        steps = range(first, first + 500)
+        rows = [Row(RUN, step, 0.0, {"loss": 2.0}, notable=step == 20_001) for step in steps]
+        client.write(rows + [Row(LAYERS, at, 0.0, {"a/amax": float(at == 20_010)}) for at in steps[::10]])
+    client.close(failed=False)
+    steps = [point.step for point in points if point.key == "fp8guard/loss"]
+    assert len(steps) == 1000 + 5 * 500 and {20_001, 31_999} <= set(steps)
+    peaks = [point.value for point in points if point.key.endswith("amax")]
+    assert len(peaks) <= 360 and sum(peaks) == 1
+
+
+def test_tensorboard_gets_an_earlier_point_for_each_mark_that_a_restart_took_back(tmp_path):
+    from fp8guard.trackers.tensorboard import TensorBoardTracker
+
+    build_run(tmp_path, steps=90, faults={10: ("underflow", 0), 70: ("nan", 0)})
+    (tmp_path / "tensorboard").mkdir()
+    job(TensorBoardTracker("run", tmp_path, pytest.fail), 40)
+    series, texts = read_tensorboard(tmp_path)
+    del series["fp8guard/loss"]
+    assert series == {"fp8guard/actions/skip": {40: 0}, "fp8guard_incidents/nonfinite": {40: 0}}
+    assert list(texts) == ["fp8guard_incidents/step 70"]
 
 
 def test_mlflow_takes_any_name_and_any_number(tmp_path):
