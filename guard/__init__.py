@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from fp8guard import trainers
-from fp8guard.errors import GuardError, TrainingStopped
+from fp8guard.errors import STOP_EXIT_CODE, GuardError, TrainingStopped
 
 if TYPE_CHECKING:
     from fp8guard.auditing import Plan
@@ -14,7 +14,17 @@ if TYPE_CHECKING:
     from fp8guard.training.guard import Guard
 
 __version__ = "0.1.0"
-__all__ = ["Decision", "Guard", "GuardError", "TrainingStopped", "__version__", "attach", "audit", "trainers"]
+__all__ = [
+    "STOP_EXIT_CODE",
+    "Decision",
+    "Guard",
+    "GuardError",
+    "TrainingStopped",
+    "__version__",
+    "attach",
+    "audit",
+    "trainers",
+]
 
 # Imported on first use, so that `import fp8guard` loads no torch.
 _LAZY = {"Decision": "fp8guard.training.decision", "Guard": "fp8guard.training.guard"}

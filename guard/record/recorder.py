@@ -212,6 +212,9 @@ def _keep_error(writer: Writer) -> None:
 
 
 def _close_unclosed(writer: Writer) -> None:
-    if (status := status_after(uncaught_error())) == "failed":
+    # Python keeps no trace of the exception of a `stop`, since that sets the exit code.
+    if (
+        status := "stopped" if "evidence_step" in writer.state else status_after(uncaught_error())
+    ) == "failed":
         _keep_error(writer)
     writer.close(status)

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from fp8guard.trainers import _accelerate_checkpoints as saves
 from fp8guard.trainers import _accelerate_shared as shared
 from fp8guard.trainers import settings
 from fp8guard.trainers._accelerate_run import Loss, Run
@@ -23,6 +24,7 @@ from fp8guard.trainers.averages import distance
 from fp8guard.trainers.patches import Patches
 from fp8guard.trainers.trainer_guard import STATE_FILE, TrainerGuard
 from fp8guard.training.callbacks import LossClosure
+from fp8guard.training.checkpoint.choice import Choice, choose
 from fp8guard.training.options import OptionError
 
 _OTHERS_FILE = "fp8guard-models.pt"
@@ -79,6 +81,7 @@ class Runs:
         self._step_patches: weakref.WeakSet[Patches] = weakref.WeakSet()
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers, and models that have none
         self._patches, self._judging = Patches(), False
+        self._plain_load_state = accelerator.load_state
         for name in ("prepare", "accumulate", "backward", "log", "save_state", "load_state", "free_memory"):
             self._patches.wrap(accelerator, name, getattr(self, f"_{name}"))
         self._patches.wrap(accelerator, "end_training", self._end_training)
@@ -169,11 +172,32 @@ class Runs:
                 run_dir = settings.run_dir_under(self._accelerator.project_dir)
                 run.options = self._family.place({"run_dir": run_dir, **run.given})
             run.open()
+            self._follow_saves()
         for other in self._runs:  # it may have taken this one's model for a teacher
             if not set(other.others).isdisjoint(run.trained):
                 other.others = [model for model in other.others if model not in run.trained]
                 self._reopen(other)
         return run.guard
+
+    @property
+    def _only_guard(self) -> TrainerGuard | None:
+        """A checkpoint of several models has no one verdict, and to load it would take them all back."""
+        prepared = self._accelerator._optimizers
+        runs = [run for run in self._runs if not set(run.optimizers).isdisjoint(prepared)]
+        return runs[0].guard if len(runs) == 1 else None
+
+    def _follow_saves(self, *, ending: bool = False) -> None:
+        only = self._only_guard
+        for guard in filter(None, (run.guard for run in self._runs)):
+            if guard is only:
+                saves.follow(self._accelerator, guard, self._plain_load_state, ending=ending)
+            else:
+                guard.checkpoints.follow("")
+
+    def _between_steps(self) -> None:
+        """By the next pass, the script has stepped its scheduler and its own counters."""
+        if (guard := self._only_guard) is not None and guard.pending is None:
+            guard.between_steps()
 
     def _reopen(self, run: Run, *, keep_state: bool = True) -> None:
         was_open = run.guard is not None
@@ -263,6 +287,7 @@ class Runs:
         for run in self._runs:
             if any(model is own for model in models for own in run.trained):
                 self._open(run)
+        self._between_steps()
         return original(*models)
 
     def _backward(self, original: Callable[..., None], loss: Any, **kwargs: Any) -> None:
@@ -270,6 +295,7 @@ class Runs:
             return original(loss, **kwargs)
         self._discover()
         self._end_steps()
+        self._between_steps()
         self._adopt()
         runs = self._runs
         several = sum(max(len(run.trained), len(run.optimizers)) for run in runs) > 1
@@ -332,6 +358,7 @@ class Runs:
         return original(*objects)
 
     def _end_training(self, original: Callable[[], None]) -> None:
+        self._follow_saves(ending=True)
         self.close()  # first: the process group goes with the original
         original()
 
@@ -342,7 +369,9 @@ class Runs:
             run for run in self._runs if not set(run.optimizers).isdisjoint(self._accelerator._optimizers)
         ]
 
-    def _save_state(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _save_state(
+        self, original: Callable[..., Any], output_dir: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         """Files of our own: `register_for_checkpointing` would make every earlier checkpoint fail to load."""
         accelerator = self._accelerator
 
@@ -357,13 +386,41 @@ class Runs:
         self._end_steps()
         runs = self._listed()
         with accelerator.register_save_state_pre_hook(save):
-            return original(*args, **kwargs)
+            guard = self._only_guard
+            folder = (
+                saves.next_folder(accelerator, guard)
+                if guard and saves.automatic_folder(accelerator)
+                else output_dir
+            )
+            if guard is None or folder is None:
+                return original(output_dir, *args, **kwargs)
+            # Under DDP a script may save on its main process alone, so no rank may wait for another.
+            with guard.checkpoints.saving(folder, guard.steps, together=False), guard.checkpoints.sparing():
+                saved = original(output_dir, *args, **kwargs)
+        self._follow_saves()
+        return saved
 
-    def _load_state(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _choose(self, given: Any) -> Choice:
+        automatic = saves.automatic_folder(self._accelerator)
+        path = saves.latest(automatic)[1] if given is None and automatic else given
+        if len(runs := self._listed()) != 1:
+            return Choice(path and os.fspath(path))
+        run_dir = settings.run_dir_under(self._accelerator.project_dir)
+        options = runs[0].options or {"run_dir": run_dir, **runs[0].given}
+        return choose(options, saves.WRITER, path, named=given is not None and saves.is_named(given))
+
+    def _load_state(
+        self, original: Callable[..., None], input_dir: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
         folders: list[str] = []
         self._end_steps()
+        choice = self._choose(input_dir)
+        if choice.path is None and choice.messages:  # the run starts afresh
+            if (guard := self._open(self._listed()[0])) is not None:
+                guard.checkpoints.resumed(choice)
+            return
         with self._accelerator.register_load_state_pre_hook(lambda _models, folder: folders.append(folder)):
-            original(*args, **kwargs)
+            original(choice.path, *args, **kwargs)
         if not (runs := self._listed()):
             return
         saved: dict[str, Any] = {"places": [], "states": []}
@@ -376,6 +433,9 @@ class Runs:
         first = parts[0][0]._fp8guard_run if parts and parts[0] else runs[0]
         if (guard := self._open(first)) is not None:
             guard.load_from(folders[0])
+            if guard is self._only_guard:
+                guard.checkpoints.resumed(choice)
+                self._follow_saves()
         for part, state in zip(parts[1:], saved["states"], strict=True):
             if part and state is not None and (run := part[0]._fp8guard_run) is not first:
                 self._reopen(run, keep_state=False)

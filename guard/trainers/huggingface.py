@@ -9,16 +9,20 @@ from typing import Any
 
 import torch
 from transformers import Trainer, TrainerCallback
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
-from fp8guard.errors import GuardError, TrainingStopped
+from fp8guard.errors import GuardError
 from fp8guard.trainers import _accelerate_shared as shared
 from fp8guard.trainers import _hub, settings
 from fp8guard.trainers.averages import Averages, in_callbacks, with_averages
 from fp8guard.trainers.micro_batches import MicroBatches, count_tokens
 from fp8guard.trainers.patches import Patches, silenced
 from fp8guard.trainers.side_effects import Generation, fresh, undone
-from fp8guard.trainers.trainer_guard import STATE_FILE, TrainerGuard
+from fp8guard.trainers.trainer_guard import STATE_FILE, TrainerGuard, read_state
+from fp8guard.training.checkpoint.choice import Choice, choose, is_spelt_out
 from fp8guard.training.options import OptionError
+
+_WRITER = "huggingface"
 
 
 def attach(trainer: Any, *, replay: bool = True, **options: Any) -> "Attachment":
@@ -68,6 +72,8 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
         self._running = False
         self._call: dict[str, Any] = {}
         patches = Patches()
+        self._choice = Choice(None)
+        patches.wrap(trainer, "train", self.choose)
         patches.wrap(trainer, "_inner_training_loop", self._train)
         trainer.add_callback(self)
         # The trainer holds both. A script may keep the attachment after it has dropped the trainer.
@@ -94,6 +100,36 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
         handler = self._trainer.callback_handler
         handler.callbacks = [callback for callback in handler.callbacks if callback is not self]
 
+    def _placed(self, trial: Any) -> dict[str, Any]:
+        args = self._trainer.args
+        return settings.placed(
+            settings.clipped_once(self._options, args.max_grad_norm, "max_grad_norm"),
+            _hub.default_run_dir(self._trainer._get_output_dir(trial)),
+            args.run_name if args.run_name != args.output_dir else None,  # its default, before transformers 5
+        )
+
+    def choose(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Encloses `train`. The trainer loads its weights before any callback hears of the training."""
+        call = dict(zip(("resume_from_checkpoint", "trial"), args, strict=False)) | kwargs
+        if call.get("trial") is not None:  # a search chooses its own checkpoints
+            return original(*args, **kwargs)
+        given, folder = call.get("resume_from_checkpoint") or None, self._trainer.args.output_dir
+        last = get_last_checkpoint(folder) if os.path.isdir(folder) else None
+        path = last if given is True else given
+        is_last = path is not None and last is not None and os.path.realpath(path) == os.path.realpath(last)
+        named = path is not None and given is not True and (not is_last or is_spelt_out(path))
+        self._choice = choice = choose(self._placed(None), _WRITER, path, named=named)
+        if choice.path != (path and os.fspath(path)):
+            args, kwargs = (
+                ((choice.path, *args[1:]), kwargs)
+                if args
+                else ((), kwargs | {"resume_from_checkpoint": choice.path})
+            )
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._choice = Choice(None)
+
     def _train(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._call = kwargs
         try:
@@ -114,11 +150,7 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
         trainer = self._trainer
-        options = settings.placed(
-            settings.clipped_once(self._options, args.max_grad_norm, "max_grad_norm"),
-            _hub.default_run_dir(trainer._get_output_dir(self._call.get("trial"))),
-            args.run_name if args.run_name != args.output_dir else None,  # its default, before transformers 5
-        )
+        options = self._placed(self._call.get("trial"))
         if options["run_dir"] is not None:
             _hub.refuse_to_push(trainer, options["run_dir"])
         options["scheduler"] = trainer.lr_scheduler
@@ -142,8 +174,15 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
         guard.patches.wrap(trainer, "_load_best_model", self._load_best_model)
         if hasattr(trainer, "_get_grad_norm"):  # with expert parallelism it clips without the accelerator
             guard.patches.wrap(trainer, "_get_grad_norm", self._get_grad_norm)
-        if checkpoint := self._call.get("resume_from_checkpoint"):
+        guard.patches.wrap(trainer, "_maybe_log_save_evaluate", self._after_step)
+        guard.checkpoints.follow(
+            _WRITER, save=self._save_now, load=None if args.save_only_model else self._load_now
+        )
+        checkpoint = self._call.get("resume_from_checkpoint")
+        if checkpoint := checkpoint and os.fspath(checkpoint):
             guard.load_from(checkpoint)
+        choice = self._choice if self._choice.path == checkpoint else Choice(checkpoint)
+        guard.checkpoints.resumed(choice, trainer.state.global_step)
 
     def _training_step(
         self,
@@ -201,12 +240,35 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
 
     def _save_checkpoint(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A callback ahead of this one may save before the step has ended, as Trainer's does on SIGTERM."""
-        try:
-            self.guard.settle()
-        except TrainingStopped:
-            original(*args, **kwargs)  # or the folder would stay marked as incomplete
-            raise
-        return original(*args, **kwargs)
+        guard, trainer = self.guard, self._trainer
+        guard.settle()
+        step = trainer.state.global_step
+        folder = os.path.join(
+            trainer._get_output_dir(self._call.get("trial")), f"{PREFIX_CHECKPOINT_DIR}-{step}"
+        )
+        with guard.checkpoints.saving(folder, step), guard.checkpoints.sparing():
+            result = original(*args, **kwargs)
+            trainer.accelerator.wait_for_everyone()  # each rank writes files of its own
+        return result
+
+    def _after_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if self._running:
+            self.guard.between_steps()
+        return result
+
+    def _save_now(self) -> None:
+        trainer = self._trainer
+        trainer._save_checkpoint(trainer.model_wrapped, self._call.get("trial"))
+        trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+
+    def _load_now(self, checkpoint: str) -> dict[str, Any] | None:
+        trainer = self._trainer
+        trainer._load_from_checkpoint(
+            checkpoint, *([trainer.model_wrapped] if trainer.is_fsdp_enabled else [])
+        )
+        trainer._load_optimizer_and_scheduler(checkpoint)
+        return read_state(checkpoint)
 
     def _save(self, original: Callable[[str], None], output_dir: str) -> None:
         """With the state that a resume needs, and before the checkpoint is complete or pushed."""

@@ -12,6 +12,7 @@ import torch
 
 from fp8guard.errors import GuardError
 from fp8guard.trainers import settings
+from fp8guard.trainers._lightning_checkpoints import LightningCheckpoints
 from fp8guard.trainers.averages import Averages, in_callbacks, with_averages
 from fp8guard.trainers.micro_batches import MicroBatches, count_tokens
 from fp8guard.trainers.patches import silenced
@@ -64,6 +65,7 @@ class GuardCallback(*_bases()):  # type: ignore[misc]
         self._options, self._replay = settings.checked(options), replay
         self._guard: TrainerGuard | None = None
         self._fit: _Fit | None = None
+        self._checkpoints: LightningCheckpoints | None = None
         self._state: dict[str, Any] = {}  # from a checkpoint before a fit, and for one after it
 
     @property
@@ -89,12 +91,19 @@ class GuardCallback(*_bases()):  # type: ignore[misc]
         if any(kind.__name__ == "MegatronStrategy" for kind in type(trainer.strategy).__mro__):
             raise GuardError(_OWN_BACKWARD)
         self._state = {}
+        self._follow_checkpoints(trainer)
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def _follow_checkpoints(self, trainer: Any) -> None:
+        self._checkpoints = LightningCheckpoints(trainer, lambda: self._placed(trainer), self.state_key)
+
+    def _placed(self, trainer: Any) -> dict[str, Any]:
         folder = _output_dir(trainer)
         given = settings.clipped_once(self._options, trainer.gradient_clip_val, "gradient_clip_val")
+        return settings.placed(given, settings.run_dir_under(folder), _run_name(trainer, folder))
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         options = {
-            **settings.placed(given, settings.run_dir_under(folder), _run_name(trainer, folder)),
+            **self._placed(trainer),
             "scheduler": [config.scheduler for config in trainer.lr_scheduler_configs],
             "scaler": getattr(trainer.precision_plugin, "scaler", None),
         }
@@ -107,6 +116,8 @@ class GuardCallback(*_bases()):  # type: ignore[misc]
             self._guard.load_state_dict(self._state)
         elif trainer.ckpt_path:
             self._guard.warn(f"{trainer.ckpt_path} holds no state of the guard, which starts afresh")
+        if self._checkpoints is not None:
+            self._checkpoints.follow(self._guard)
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         if trainer.fit_loop._skip_backward:  # training is over, and SWA is measuring its batch norms
@@ -119,7 +130,7 @@ class GuardCallback(*_bases()):  # type: ignore[misc]
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         if self._fit is None:
             return
-        self.guard.settle()
+        self.guard.between_steps()
         if trainer._logger_connector.should_update_logs:
             pl_module.log_dict(self.guard.figures(), on_step=True, on_epoch=False, batch_size=1)
 
@@ -144,6 +155,9 @@ class GuardCallback(*_bases()):  # type: ignore[misc]
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self.log = self.log_dict = None  # Lightning has bound these to the module, and will again
+        checkpoints, self._checkpoints = self._checkpoints, None
+        if checkpoints is not None and not trainer.interrupted:
+            checkpoints.patches.undo()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
@@ -163,7 +177,12 @@ class GuardCallback(*_bases()):  # type: ignore[misc]
         self._state = state_dict
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_guard": None, "_fit": None}  # spawning strategies pickle the trainer
+        return {
+            **vars(self),
+            "_guard": None,
+            "_fit": None,
+            "_checkpoints": None,
+        }  # spawning strategies pickle the trainer
 
 
 class _Fit:

@@ -27,6 +27,16 @@ class UpdateDropped(Exception):
     """Leaves a trainer's update at the point of decision. The integration that raises it catches it."""
 
 
+def read_state(checkpoint: str | Path) -> dict[str, Any] | None:
+    """The guard's part of a trainer's checkpoint folder."""
+    with contextlib.suppress(Exception):  # a damaged file can make torch.load raise anything
+        state: dict[str, Any] = torch.load(
+            Path(checkpoint, STATE_FILE), map_location="cpu", weights_only=True
+        )
+        return state
+    return None
+
+
 def attach_guard(model: Any, optimizer: Any, options: Mapping[str, Any]) -> "TrainerGuard":
     parsed = Options.parse(options)
     scaled = isinstance(parsed.scaler, torch.amp.GradScaler) and parsed.scaler.is_enabled()
@@ -42,6 +52,7 @@ class TrainerGuard(Guard):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self.patches = Patches()
+        self.checkpoints = parts.trainer
         self.pending: Decision | None = None
         """The decision on the step under way, from `judge` until `settle`."""
         self.unclipped_norm: Any = None
@@ -115,16 +126,23 @@ class TrainerGuard(Guard):
             self.fail(error)
             raise
 
+    def between_steps(self) -> None:
+        """Call after each step, where the trainer could save. It may be asked to, and then be stopped."""
+        self.settle()
+        try:
+            self._parts.lifecycle.between_steps()
+        except BaseException as error:
+            self.fail(error)
+            raise
+
     def load_from(self, checkpoint: str | Path) -> None:
         """The trainer has resumed from this folder. The run goes on even without the guard's part."""
-        path = Path(checkpoint, STATE_FILE)
-        try:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-        except Exception as error:  # a damaged file can make torch.load raise anything
-            problem = f"cannot be read ({type(error).__name__})" if path.exists() else "is missing"
-            self.warn(f"{path} {problem}, so the guard's budgets, baselines and BF16 layers start afresh")
-        else:
+        if (state := read_state(checkpoint)) is not None:
             self.load_state_dict(state)
+        else:
+            path = Path(checkpoint, STATE_FILE)
+            problem = "cannot be read" if path.exists() else "is missing"
+            self.warn(f"{path} {problem}, so the guard's budgets, baselines and BF16 layers start afresh")
 
     def fail(self, error: BaseException) -> None:
         self._close(error)

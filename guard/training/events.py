@@ -21,7 +21,7 @@ class EventLog:
         """`recorder` is None on every rank but the first. `listener` gets each entry that it records."""
         self._console, self._recorder, self._progress = console, recorder, progress
         self._listener = listener
-        self.warn = console.warn
+        self.say, self.warn = console.say, console.warn
 
     def note(self, kind: str, message: str, *, quiet: bool = False, **fields: Any) -> None:
         """Bookkeeping, such as a start or a rule reload."""

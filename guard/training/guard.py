@@ -172,10 +172,15 @@ class Guard:
             ) from None
         self._parts.checkpoints.end_step(self._progress.position)
 
-    def resume(self) -> int:
-        """Load the newest trusted checkpoint. Returns the steps of data it had consumed, or 0 if none."""
+    def resume(self, step: int | None = None) -> int:
+        """Load the newest checkpoint that is not bad, or that of `step`.
+
+        Returns the steps of data that it had consumed, or 0 if there is none.
+        """
+        if step is not None and (not isinstance(step, numbers.Integral) or step < 0):
+            raise OptionError(f"step must be a whole number from 0, not {step!r}.")
         self._require_between_steps()
-        return self._parts.resumer.resume()
+        return self._parts.resumer.resume(step)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the model's present weights alone, whole, to a `.safetensors` or `.pt` file."""

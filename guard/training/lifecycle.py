@@ -3,20 +3,35 @@
 import weakref
 from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 
 from fp8guard.errors import TrainingStopped
 from fp8guard.record.ending import status_after
+from fp8guard.rules.intervention import Intervention
+from fp8guard.rules.verdict import Verdict
+from fp8guard.training import launcher
+from fp8guard.training.actions.executor import Executor
 from fp8guard.training.callbacks import Callback, Step
+from fp8guard.training.checkpoint.ledger import Ledger
 from fp8guard.training.checkpoint.manager import CheckpointManager
 from fp8guard.training.checkpoint.preemption import Preemption
+from fp8guard.training.checkpoint.trainer import TrainerCheckpoints
 from fp8guard.training.distributed.comm import RankLost, Ranks
 from fp8guard.training.events import EventLog
 from fp8guard.training.flags import Flag, Flags
 from fp8guard.training.progress import Progress
 from fp8guard.training.recording.steps import StepRecorder
+from fp8guard.training.restarts import Restarts
 from fp8guard.training.state.data_loader import DataCursor
+from fp8guard.training.state.snapshots import Snapshots
+from fp8guard.training.state.trust import Trust
+
+
+def _names_a_device(each: Intervention) -> bool:
+    """A layer has computed wrongly on one rank, and rightly on its replicas."""
+    return "layer_rank_error" in each.verdict.signals
 
 
 class Lifecycle(Callback):
@@ -30,14 +45,23 @@ class Lifecycle(Callback):
         recorder: StepRecorder,
         ranks: Ranks,
         events: EventLog,
+        ledger: Ledger,
+        trainer: TrainerCheckpoints,
+        restarts: Restarts,
+        snapshots: Snapshots,
+        trust: Trust,
+        executor: Executor,
         release: Callable[[str], None],
     ) -> None:
         """`release` removes every hook, and closes the record and the trackers with its status."""
         self._run_dir, self._progress, self._checkpoints = run_dir, progress, checkpoints
         self._preemption, self._cursor, self._recorder = preemption, cursor, recorder
         self._ranks, self._events, self._release = ranks, events, release
+        self._ledger, self._trainer, self._restarts = ledger, trainer, restarts
+        self._snapshots, self._trust, self._executor = snapshots, trust, executor
         self.closed = False
-        self._stopped = False
+        self._stopped = self._excluded = False
+        self._stop: tuple[Intervention, str] | None = None  # which waits until the trainer can save
         preemption.on_received = weakref.WeakMethod(self._note_sigterm)
 
     def _note_sigterm(self) -> None:
@@ -55,15 +79,71 @@ class Lifecycle(Callback):
             if self._preemption.fatal:
                 self._shut("stopped")
             self._preemption.pass_on()
+        self._report_faulty_node(step)
+        if self._stop is not None:  # the trainer has not come to where it can save
+            self._raise_stop()
         if stop := next((e for e in (*step.plan, *step.commanded) if e.action == "stop" and e.applied), None):
             self._stopped = True
             self._recorder.save_evidence(step.number)
-            self._checkpoints.save_last(self._progress.position, "stopped")
             why = "; ".join(filter(None, (stop.verdict.reason, stop.instead_of)))
-            raise TrainingStopped(
-                f"Stopped at step {step.number} by {stop.verdict.rule}: {why}. "
-                f"`fp8guard explain {self._run_dir}` shows the evidence."
+            self._stop = stop, f"Stopped at step {step.number} by {stop.verdict.rule}: {why}."
+            self._checkpoints.save_last(
+                self._progress.position, "stopped", present=not self._is_damaged(stop)
             )
+            if not self._trainer.can_save():
+                self._raise_stop()
+
+    def _report_faulty_node(self, step: Step) -> None:
+        """The launcher acts on it at its next restart."""
+        for each in filter(_names_a_device, step.plan):
+            if each.applied and each.verdict.rank == self._ranks.rank and not self._excluded:
+                self._excluded = True
+                launcher.ask_fault_tolerant_launcher(
+                    "ExcludeThisNode", each.verdict.reason, self._events.warn
+                )
+
+    def _is_damaged(self, stop: Intervention) -> bool:
+        return stop.source == "rule" and not self._trust.settled
+
+    def between_steps(self) -> None:
+        """The trainer can save now. May raise TrainingStopped."""
+        trainer = self._trainer
+        if self._stop is not None:
+            if not self._is_damaged(self._stop[0]) or self._return_to_snapshot():
+                trainer.save_now()
+        elif trainer.asked or trainer.rolled_back:
+            trainer.save_now(only_if_it_saves=not trainer.asked)
+        trainer.asked = trainer.rolled_back = False
+        if self._stop is not None:
+            self._raise_stop()
+
+    def _return_to_snapshot(self) -> bool:
+        """The trainer saves only the live state, and a snapshot may hold progress that no checkpoint does."""
+        saved = (each.origin for each in self._trainer.known if each.verdict == "good")
+        newest, trusted = self._ranks.all_gather_object(max(saved, default=0))[0], self._snapshots.trusted
+        if not trusted or trusted[-1].position.step <= newest:
+            return False
+        verdict = Verdict("stop", ("rollback",), reason="the trainer is to save the newest trusted state")
+        self._executor.by_hand(Intervention(verdict, "rollback", "guard", applied=True))
+        return True
+
+    def _raise_stop(self) -> NoReturn:
+        assert self._stop is not None
+        (stop, why), self._stop = self._stop, None
+        message = f"{why} `fp8guard explain {self._run_dir}` shows the evidence."
+        self._events.say(message)
+        if (
+            not launcher.FAULTY_DEVICE_SIGNALS.isdisjoint(stop.verdict.signals)
+            and launcher.is_fault_tolerant()
+        ):
+            # The job is sound, and can go on without that node.
+            if stop.verdict.rank == self._ranks.rank:
+                launcher.ask_fault_tolerant_launcher("ExcludeThisNode", why, self._events.warn)
+        else:
+            self._restarts.stop(why)
+            launcher.ask_fault_tolerant_launcher("ShutdownWorkload", why, self._events.warn)
+        self._ranks.distinct(None)  # a launcher ends all ranks when one exits, and the record must be written
+        raise TrainingStopped(message)
 
     def close(self, error: BaseException | None, *, may_save: bool) -> None:
         """`error` is what has ended the loop. The other ranks may then be anywhere, so nothing is saved."""
@@ -86,13 +166,28 @@ class Lifecycle(Callback):
             return
         try:
             with self._cursor.taken_back():
-                self._checkpoints.save_last(self._progress.position, "end of the run")
+                self._checkpoints.save_last(
+                    self._progress.position, "end of the run", present=not self._stopped
+                )
+            if not self._stopped or self._stop is not None:
+                self._end_trainers()
         except RankLost:
             self._events.warn("the last steps are not saved, because another rank has already gone")
+
+    def _end_trainers(self) -> None:
+        """Good health at the end of a run is all the proof that there will be."""
+        trainer, step = self._trainer, self._progress.position.step
+        self._restarts.end_trouble()
+        if self._trust.settled:
+            trainer.proven = trainer.proven if trainer.proven and trainer.proven[0] == step else (step, step)
+            self._ledger.promote(reason="the run ended in good health")
+        if self._stop is not None or trainer.asked or not trainer.saves_at_end:
+            trainer.save_now(only_if_it_saves=self._stop is None and not trainer.asked)
 
     def _shut(self, status: str) -> None:
         self.closed = True
         try:
+            self._trainer.close()
             self._checkpoints.close()
             self._events.note("close", f"{status} after {self._progress.position.step} steps", quiet=True)
         finally:

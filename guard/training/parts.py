@@ -33,10 +33,13 @@ from fp8guard.training.actions.rollback import Rollback
 from fp8guard.training.actions.rollback_target import RollbackTargets
 from fp8guard.training.attention.heads import Heads
 from fp8guard.training.callbacks import Callbacks
+from fp8guard.training.checkpoint.ledger import Ledger
 from fp8guard.training.checkpoint.manager import CheckpointManager
 from fp8guard.training.checkpoint.preemption import Preemption
+from fp8guard.training.checkpoint.recall import Recall
 from fp8guard.training.checkpoint.restore_points import RestorePoints
 from fp8guard.training.checkpoint.store import CheckpointStore
+from fp8guard.training.checkpoint.trainer import TrainerCheckpoints
 from fp8guard.training.commands import Commands
 from fp8guard.training.consensus.reduce import Consensus
 from fp8guard.training.console import Console
@@ -82,6 +85,7 @@ from fp8guard.training.rerun.generators import StepRandomness
 from fp8guard.training.rerun.runner import Runner
 from fp8guard.training.rerun.step_reruns import StepReruns
 from fp8guard.training.rerun.weight_swap import WeightSwap
+from fp8guard.training.restarts import Restarts
 from fp8guard.training.resume import Resumer
 from fp8guard.training.state.data_loader import DataCursor
 from fp8guard.training.state.fallbacks import LayerPrecisions
@@ -146,6 +150,8 @@ class Parts:
         self.run_dir = run_dir = (
             Path(options.run_dir or self.topology.ranks[0].run_dir).expanduser().absolute()
         )
+        self.trust = Trust()
+        self.ledger = Ledger(run_dir, self.trust, ranks, self.console)  # a stopped run's record is left alone
         daemon = undo.enter_context(contextlib.ExitStack())  # outlives the record, to report the end
         self.recorder = recorder = open_recorder(run_dir, options, ranks, self.topology, warn)
         if recorder is not None:
@@ -168,13 +174,14 @@ class Parts:
 
     def _keep_state(self) -> None:
         options, ranks, events, warn = self.options, self.ranks, self.events, self.console.warn
-        self.engine, self.trust = Engine(self.rules, self.topology.own_tensors), Trust()
+        self.engine = Engine(self.rules, self.topology.own_tensors)
         self.fallbacks = LayerPrecisions()
         self.figures = Figures(self.fallbacks)
         self.cursor = DataCursor(keep_boundary=bool(options.checkpoint_every), warn=warn)
         self.store = store = CheckpointStore(
-            self.run_dir, options.keep_checkpoints, self.state, ranks, events
+            self.run_dir, options.keep_checkpoints, self.state, self.ledger, ranks, events
         )
+        self.trainer = TrainerCheckpoints(self.ledger, store, self.progress, self.mode, ranks, events)
         lasting = LastingCuts(
             lasting_cuts(self.run_dir, ranks), lambda: store.lineage, self.optimization.learning_rate
         )
@@ -199,6 +206,17 @@ class Parts:
             events,
         )
         self._undo.callback(self.checkpoints.close)
+        self.recall = Recall(
+            self.ledger,
+            store,
+            self.trainer,
+            self.state,
+            self.optimization,
+            self.fp8,
+            self.memory,
+            ranks,
+            self.guard_state.save,
+        )
 
     def _measure(self) -> None:
         options, undo, model, ranks, fp8 = self.options, self._undo, self.model, self.ranks, self.fp8
@@ -237,7 +255,7 @@ class Parts:
         self.consensus = Consensus(ranks, self.topology, model, gradients, self.rules.signals)
         undo.callback(self.consensus.close)
         self.randomness = undo.enter_context(contextlib.closing(StepRandomness(model)))
-        self.swap = WeightSwap(model, self.state, fp8, self.memory, ranks)
+        self.swap = WeightSwap(model, self.state, fp8, self.memory, ranks, self.run_dir)
         runner = Runner(model, fp8, ranks, self.optimization, self.memory.fits)
         self.reruns = StepReruns(runner, self.randomness, self.swap, gradients, fp8)
 
@@ -252,7 +270,20 @@ class Parts:
         self.diagnosis = diagnosis = Diagnosis(
             self.reruns, facts, self.level, self.progress, warn, options.rerun_seconds
         )
-        self.trials = Trials(self.mode, self.snapshots, self.store, self.swap, self.level, diagnosis, events)
+        self.trials = Trials(self.mode, self.snapshots, self.recall, self.swap, self.level, diagnosis, events)
+        self.restarts = Restarts(
+            self.ledger,
+            self.store,
+            self.recall,
+            self.trainer,
+            self.snapshots,
+            self.trust,
+            self.level,
+            self.cursor,
+            self.progress,
+            self.mode,
+            events,
+        )
         self.restore_check = RestoreCheck(self.level, self.state, self.ranks, events)
         derived = DerivedSignals(
             options, self.fallbacks, self.rate, self.snapshots, self.divergences, self.interval
@@ -284,7 +315,7 @@ class Parts:
             RecipeFallback(self.fallbacks.recipes, *needs),
         )
         self.bad_batches = BadBatches(self.cursor)
-        self.targets = RollbackTargets(self.snapshots, self.checkpoints, self.engine, ranks)
+        self.targets = RollbackTargets(self.snapshots, self.checkpoints, self.recall, self.engine, ranks)
         heads = Heads(self.layer_checks, self.optimization, self.state, ranks)
         self.clip = ClipAttention(heads, self.level, self.mode, progress, events)
         self.lower_rate = LowerRate(
@@ -311,12 +342,15 @@ class Parts:
                 self.restore_check,
                 ranks,
                 self.callbacks,
+                self.restarts.before_rollback,
             ),
             "lr": self.lower_rate,
             "clip-attention": self.clip,
-            "checkpoint": SaveCheckpoint(self.checkpoints),
+            "checkpoint": SaveCheckpoint(self.checkpoints, self.trainer),
         }
-        self.planner = Planner(self.engine, actions, self.mode, self.trials, self.console.warn)
+        self.planner = Planner(
+            self.engine, actions, self.mode, self.trials, self.restarts.review, self.console.warn
+        )
         self.executor = Executor(actions, progress, self.cursor, topology, events)
 
     def _loop(self) -> None:
@@ -361,6 +395,12 @@ class Parts:
             steps,
             ranks,
             events,
+            self.ledger,
+            self.trainer,
+            self.restarts,
+            self.snapshots,
+            self.trust,
+            self.executor,
             self._release,
         )
         weakref.finalize(self.lifecycle, preemption.close)  # a dropped guard must not hold up SIGTERM
@@ -390,6 +430,9 @@ class Parts:
             self.fp8_checks,
             ranks,
             events,
+            self.ledger,
+            self.restarts,
+            self.level.loss,
             named_run_dir=options.run_dir is not None,
         )
         self._register()
@@ -417,7 +460,7 @@ class Parts:
                 *(self.swap, self.update, unjudged, self.collector, self.consensus, self.judge, blindness),
                 *(self.restore_check, self.level, self.divergences, self.bad_batches, self.cursor),
                 *(self.recipes, self.bf16, self.clip, self.lower_rate, self.sampling, self.randomness),
-                *(restore_points, self.trials, self.lifecycle),
+                *(restore_points, self.restarts, self.trials, self.lifecycle),
             ]
         )
         self._saved |= {

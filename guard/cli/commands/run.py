@@ -14,6 +14,7 @@ import typing
 from typing import Any
 
 from fp8guard.errors import GuardError
+from fp8guard.training import launcher
 from fp8guard.training.options import Options
 
 
@@ -27,6 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-replay", dest="replay", action="store_false", help="Never run a training step a second time."
     )
+    parser.add_argument("--from-step", type=int, metavar="N", help="Resume from the checkpoint of this step.")
     parser.add_argument("script", metavar="SCRIPT [ARGS]", nargs=argparse.REMAINDER, help="passed to Python")
 
 
@@ -78,6 +80,8 @@ def run(args: argparse.Namespace) -> int:
         path = os.path.expanduser(options[name])
         if name != "rules" or os.path.isfile(path):
             options[name] = os.path.abspath(path)
+    if args.from_step is not None:
+        os.environ[launcher.FROM_STEP] = str(args.from_step)
     process.become(
         ["-m", *script] if args.as_module else script, settings.checked(options), replay=args.replay
     )

@@ -47,6 +47,7 @@ def _huggingface(
     loops.leave(trainer.accelerator)
     if session.guarded or integration.is_attached(trainer):
         return train(trainer, *args, **kw)
+    session.found_trainer()
     attachment = integration.attach(trainer, replay=session.replay, **session.options)
 
     def begin(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -56,7 +57,7 @@ def _huggingface(
 
     Patches().wrap(attachment, "on_train_begin", begin)
     try:
-        return train(trainer, *args, **kw)
+        return attachment.choose(functools.partial(train, trainer), *args, **kw)
     finally:
         attachment.close()
 

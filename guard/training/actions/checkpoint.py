@@ -1,4 +1,4 @@
-"""The `checkpoint` action: save the newest trusted state to disk."""
+"""The `checkpoint` action: save in the trainer's own format, or else in the guard's."""
 
 from collections.abc import Sequence
 
@@ -6,17 +6,20 @@ from fp8guard.rules.intervention import Intervention, NotApplicable
 from fp8guard.training.actions.action import Action
 from fp8guard.training.callbacks import LossClosure
 from fp8guard.training.checkpoint.manager import CheckpointManager
+from fp8guard.training.checkpoint.trainer import TrainerCheckpoints
 
 
 class SaveCheckpoint(Action):
-    def __init__(self, checkpoints: CheckpointManager) -> None:
-        self._checkpoints = checkpoints
+    def __init__(self, checkpoints: CheckpointManager, trainer: TrainerCheckpoints) -> None:
+        self._checkpoints, self._trainer = checkpoints, trainer
 
     def plan(self, wish: Intervention, replay: LossClosure | None) -> Intervention:
-        if wish.applied and (why := self._checkpoints.objection()):
+        if wish.applied and not self._trainer.can_save() and (why := self._checkpoints.objection()):
             raise NotApplicable(why)
         return wish
 
     def after_update(self, plan: Sequence[Intervention]) -> None:
         if any(each.applied for each in plan):
-            self._checkpoints.ask()
+            self._trainer.asked = True
+            if not self._trainer.can_save() or self._checkpoints.every:
+                self._checkpoints.ask()

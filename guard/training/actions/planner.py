@@ -14,6 +14,9 @@ from fp8guard.training.decide.judge import Judgement
 from fp8guard.training.decide.trial.trials import Trials
 from fp8guard.training.mode import Mode
 
+# Given the rules' verdicts and the run signals: the verdicts that count, and what is done in any case.
+Review = Callable[[Sequence[Verdict], Mapping[str, float]], tuple[list[Verdict], list[Intervention]]]
+
 
 @dataclass(frozen=True)
 class Planner:
@@ -21,16 +24,18 @@ class Planner:
     actions: Mapping[str, Action]
     mode: Mode
     trials: Trials
+    review: Review
     warn: Callable[[str], None]
 
     def plan(self, judged: Judgement, numerics: Numerics, replay: LossClosure | None) -> Step:
         """Collective."""
-        plan = self.engine.resolve(judged.step, judged.verdicts, _LiveJob(self, judged, replay))
+        verdicts, certain = self.review(judged.verdicts, judged.run)
+        plan = self.engine.resolve(judged.step, verdicts, _LiveJob(self, judged, replay)) + certain
         # A trial that has just ended knows better than the reruns of one batch.
         causes = [each.fields["cause"] for each in plan if "cause" in each.fields]
         cause = causes[0] if causes else judged.finding.cause if judged.finding else None
         troubled = judged.troubled or self.trials.is_open
-        return Step(judged.step, judged.run, judged.votes, numerics, judged.verdicts, plan, cause, troubled)
+        return Step(judged.step, judged.run, judged.votes, numerics, verdicts, plan, cause, troubled)
 
 
 class _LiveJob(Job):

@@ -1,7 +1,7 @@
 """The `rollback` action: where it goes, what it costs, and what becomes of the data."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fp8guard.rules.intervention import Intervention, NotApplicable
@@ -40,7 +40,10 @@ class Rollback(Action):
         check: RestoreCheck,
         ranks: Ranks,
         callbacks: Callback,
+        on_the_way: Callable[[int, bool], None],
     ) -> None:
+        """`on_the_way` is told the step that is about to be restored, and whether a rule asked for it."""
+        self._on_the_way = on_the_way
         self._targets, self._progress, self._state = targets, progress, state
         self._optimization, self._cursor, self._bad_batches = optimization, cursor, bad_batches
         self._check, self._ranks, self._callbacks = check, ranks, callbacks
@@ -77,7 +80,7 @@ class Rollback(Action):
         then, now, cursor = target.saved.position, self._progress.position, self._cursor
         able = counts = mark = None
         left_out = []
-        if cursor.in_use:
+        if cursor.in_use and target.saved.guard_state:  # a trainer's checkpoint has not been read yet
             mark = Mark(**serialization.decode(target.saved.guard_state["data"]["mark"]))
             able = target.same_ranks and cursor.can_rewind(mark)
             blamed = self._bad_batches.offending(mark.position) if each.source == "rule" else []
@@ -121,7 +124,9 @@ class Rollback(Action):
         # A loop may draw its batches from the global generators. Restored, they would lead it into the same
         # data again. A rewound loader leaves out the bad batches, and `guard.rollback()` is there to repeat.
         repeats = route.rewinds or cause.source == "user"
+        self._on_the_way(saved.position.step, cause.source == "rule")
         self._check.before_rollback()
+        self._targets.load(route.target)
         with self._ranks.together("restore its state"):
             self._state.restore(saved.tensors, saved.values if repeats else {**saved.values, "rng": None})
         self._progress.roll_back(saved.position, data_rewound=route.rewinds)

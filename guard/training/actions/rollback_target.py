@@ -1,46 +1,43 @@
 """Find the state that a rollback returns to, in memory or on disk."""
 
-import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
-
-import torch
 
 from fp8guard.rules.engine import Engine
 from fp8guard.rules.intervention import NotApplicable
-from fp8guard.training.checkpoint.folder import Incompatible
 from fp8guard.training.checkpoint.manager import CheckpointManager
+from fp8guard.training.checkpoint.recall import Recall, Recalled
 from fp8guard.training.distributed.comm import Ranks
-from fp8guard.training.progress import Position
 from fp8guard.training.state.snapshots import Snapshots
-
-
-class Saved(Protocol):
-    """A snapshot, or a checkpoint that has been fitted to this rank."""
-
-    position: Position
-    values: dict[str, Any]
-    guard_state: dict[str, Any]
-
-    @property
-    def tensors(self) -> Mapping[str, torch.Tensor]: ...
+from fp8guard.training.state.training_state import Snapshot
 
 
 @dataclass(frozen=True)
 class RollbackTarget:
-    saved: Saved
-    checkpoint: str | None = None
+    saved: Snapshot
     trusted: bool = True
-    same_ranks: bool = True
+
+    @property
+    def checkpoint(self) -> str | None:
+        return self.saved.name if isinstance(self.saved, Recalled) else None
+
+    @property
+    def same_ranks(self) -> bool:
+        return not isinstance(self.saved, Recalled) or self.saved.same_ranks
 
 
 class RollbackTargets:
     """Every method is collective."""
 
     def __init__(
-        self, snapshots: Snapshots, checkpoints: CheckpointManager, engine: Engine, ranks: Ranks
+        self,
+        snapshots: Snapshots,
+        checkpoints: CheckpointManager,
+        recall: Recall,
+        engine: Engine,
+        ranks: Ranks,
     ) -> None:
+        self._recall = recall
         self._snapshots, self._checkpoints, self._engine, self._ranks = snapshots, checkpoints, engine, ranks
         self._furthest = -1  # the most updates in any state that a rule has gone back to
         self._returns = 0  # rollbacks by a rule since that last grew
@@ -52,26 +49,22 @@ class RollbackTargets:
         newest = next(reversed(self._snapshots.trusted), None)
         snapshot = self._snapshots.choose(step, min_steps_back) if by_rule else newest
         latest = step - min_steps_back  # no state newer than this is good enough
-        if by_rule and self._snapshots.failed(step) and self._checkpoints.store.origin <= last_step:
+        if by_rule and self._snapshots.failed(step) and self._recall.newest_origin() <= last_step:
             latest = min(latest, last_origin - 1)
         if snapshot is None or snapshot.position.step > latest:
             before = step + 1 if snapshot is None else snapshot.position.step
             # While the disk hangs, a snapshot that is too new is better than waiting for it.
             answers = self._checkpoints.saver.wait() or snapshot is None
-            if answers and (found := self._find_on_disk(latest, before)):
-                return found
+            if answers and (
+                found := self._recall.find(latest, before, by_restart=by_rule and snapshot is None)
+            ):
+                return RollbackTarget(found)
         return None if snapshot is None else RollbackTarget(snapshot)
 
-    def _find_on_disk(self, latest: int, before: int) -> RollbackTarget | None:
-        """The newest that is old enough, or failing that the oldest."""
-        store = self._checkpoints.store
-        entries = [entry for entry in store.past if entry.origin < before]
-        old_enough = [entry for entry in entries if entry.origin <= latest]
-        for entry in (*reversed(old_enough), *entries[len(old_enough) :]):
-            with contextlib.suppress(Incompatible):  # the optimizer has gained a group since, say
-                if (loaded := store.open(entry)) is not None:
-                    return RollbackTarget(loaded, entry.name, same_ranks=not loaded.resharded)
-        return None
+    def load(self, target: RollbackTarget) -> None:
+        """A trainer's checkpoint can be read only now, between steps."""
+        if isinstance(target.saved, Recalled) and target.saved.trainers is not None:
+            self._recall.restore(target.saved)
 
     def require_progress(self, target: RollbackTarget) -> None:
         """Rollbacks that get the run no further share one budget, however far apart. Raises NotApplicable."""

@@ -15,6 +15,7 @@ from fp8guard.training.checkpoint.job import Job, JobQueue, Stages
 from fp8guard.training.checkpoint.store import CheckpointStore
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.events import EventLog
+from fp8guard.training.progress import Position
 from fp8guard.training.state.training_state import Snapshot
 from fp8guard.training.state.trust import SETTLED, Trust
 
@@ -31,17 +32,22 @@ LAST_PATIENCE, _SLOWEST_BYTES_PER_SECOND = 20.0, 10e6
 
 @dataclass(eq=False)
 class Save:
-    step: int
+    position: Position
     origin: int
     why: str
     probation: int  # healthy steps that must follow before it is trusted
     source: Snapshot | None = None  # which must not be refilled meanwhile
+    trusted: bool = True  # or else it is published only so that a run's last steps are not lost
     passed: int = 0
     entry: Entry | None = None  # given when it is trusted
     draft: Path = Path()
     size: int = 0
     given_up: bool = False
     overdue: bool = False  # a step has waited for it in vain, so no other will
+
+    @property
+    def step(self) -> int:
+        return self.position.step
 
 
 class AsyncSaver:
@@ -80,6 +86,7 @@ class AsyncSaver:
         if not save.probation:
             save.entry = self._store.next_entry(save.step, save.origin)
         contents.facts |= {"step": save.step, "origin": save.origin, "lineage": self._store.lineage}
+        contents.facts["trusted"] = save.trusted
         self._run(save, contents)
 
     def _run(self, save: Save, contents: "Contents | None") -> None:
@@ -193,7 +200,7 @@ class AsyncSaver:
         return False
 
     def _published(self, save: Save, entry: Entry) -> None:
-        self._remove(self._store.add(entry))
+        self._remove(self._store.add(entry, save.position, trusted=save.trusted))
         recovered = self._failed_at is not None and save.step > self._failed_at
         self._events.note(
             "checkpoint",
@@ -218,7 +225,7 @@ class AsyncSaver:
 
     def _remove(self, paths: list[Path]) -> None:
         if paths and self._ranks.is_rank0:
-            self._worker.submit(functools.partial(folder.remove, paths))
+            self._worker.submit(functools.partial(self._store.remove, paths, self._store.lineage))
 
     def drain(self) -> None:
         """Leave nothing on probation or half removed, and nothing under way that could still be published."""

@@ -124,35 +124,47 @@ class CheckpointManager:
                 self._last_step = position.step
                 self._save_present(position, "periodic", checkpoint_probation(self.every))
 
-    def save_last(self, position: Position, why: str) -> None:
-        """The run may end here: save as much as can be trusted, and wait for it."""
-        if self._trust.settled:
+    def save_last(self, position: Position, why: str, *, present: bool = True) -> None:
+        """The run may end here: save the newest trusted state and the `present` one, and wait for that."""
+        if settled := self._trust.settled:
             self.saver.trust_all()
         if not self.saver.wait(last=True):
             return
-        newest = self.store.past[-1].step if self.store.past else 0
-        if self.every and self._trust.settled and position.step > newest:
-            self._last_step = position.step
-            self._save_present(position, why, 0)
-            if not self.saver.wait(last=True):
-                return
+        if self.every and settled and not self._save_unless_saved(position, why, trusted=True):
+            return
         trusted = self._snapshots.trusted
         if (self.every or self._asked) and trusted and trusted[-1].position.step > self.saver.origin:
             self._save_trusted(why)
-            self.saver.wait(last=True)
+            if not self.saver.wait(last=True):
+                return
+        if self.every and present and not settled:
+            self._save_unless_saved(
+                position, f"{why}; suspect, as the last steps were not healthy", trusted=False
+            )
+
+    def _save_unless_saved(self, position: Position, why: str, *, trusted: bool) -> bool:
+        """Returns whether the disk has kept up."""
+        if position.step > (self.store.past[-1].step if self.store.past else 0):
+            self._last_step = position.step
+            self._save_present(position, why, 0, trusted=trusted)
+        return self.saver.wait(last=True)
 
     def _save_trusted(self, why: str) -> None:
         snapshot = self._snapshots.trusted[-1]
         step = snapshot.position.step
         if step > self.store.origin:
             self._write(
-                Save(step, step, why, 0, snapshot), snapshot, self._guard_state.amended(snapshot.guard_state)
+                Save(snapshot.position, step, why, 0, snapshot),
+                snapshot,
+                self._guard_state.amended(snapshot.guard_state),
             )
         else:
             name = self.store.past[-1].name
             self._events.note("checkpoint", f"checkpoint {name} already holds the newest trusted state")
 
-    def _save_present(self, position: Position, why: str, probation: int, origin: int | None = None) -> None:
+    def _save_present(
+        self, position: Position, why: str, probation: int, origin: int | None = None, *, trusted: bool = True
+    ) -> None:
         in_place = not self._memory.buffered
         self._state.complete_update()
         live = self._state.capture(
@@ -164,7 +176,7 @@ class CheckpointManager:
             message = f"warning: no checkpoint of step {position.step}: {corruption.text}"
             self._events.note("warning", message)
             return
-        save = Save(position.step, position.step if origin is None else origin, why, probation)
+        save = Save(position, position.step if origin is None else origin, why, probation, trusted=trusted)
         try:
             self._write(save, self._buffer, self._buffer.guard_state)
             if in_place:

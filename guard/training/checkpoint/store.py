@@ -3,6 +3,8 @@
 Every rank keeps the same list. Only the lead rank changes the folder.
 """
 
+import contextlib
+import os
 import uuid
 import weakref
 from collections.abc import Iterable
@@ -10,10 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fp8guard.errors import GuardError
+from fp8guard.record.checkpoints import GUARD, RECENT
 from fp8guard.training.checkpoint import folder
 from fp8guard.training.checkpoint.folder import Damaged, Entry
+from fp8guard.training.checkpoint.ledger import Ledger
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.events import EventLog
+from fp8guard.training.progress import Position
 from fp8guard.training.state.training_state import TrainingState
 
 if TYPE_CHECKING:
@@ -22,28 +27,31 @@ if TYPE_CHECKING:
 
 class CheckpointStore:
     def __init__(
-        self, run_dir: Path, keep: int, state: TrainingState, ranks: Ranks, events: EventLog
+        self, run_dir: Path, keep: int, state: TrainingState, ledger: Ledger, ranks: Ranks, events: EventLog
     ) -> None:
         self.path = run_dir / folder.FOLDER
-        self._keep, self._ranks, self._events = keep, ranks, events
+        self._keep, self._ledger, self._ranks, self._events = keep, ledger, ranks, events
         self._state = weakref.proxy(state)  # a save may outlive a dropped guard, and must not hold its model
         self.past: list[Entry] = []  # oldest first
         self._abandoned: list[Entry] = []  # removed once something newer is safe on disk
-        self._pinned: Entry | None = None
+        self._unread: list[Path] = []  # older than all that were surveyed, oldest first; on the first rank
         if ranks.is_rank0:
             folder.remove_leftovers(self.path)
-        found = ranks.all_gather_object((self._survey(), uuid.uuid4().hex) if ranks.is_rank0 else None)[0]
+        found = ranks.all_gather_object((self._survey(RECENT), uuid.uuid4().hex) if ranks.is_rank0 else None)[
+            0
+        ]
         assert found is not None
         (self._serial, self._earlier), self.lineage = found
 
-    def _survey(self) -> tuple[int, list[tuple[Path, Entry | GuardError]]]:
-        """What earlier jobs have left, newest first."""
+    def _survey(self, most: int | None) -> tuple[int, list[tuple[Path, Entry | GuardError]]]:
+        """The newest that earlier jobs have left, newest first."""
         try:
             paths = folder.published(self.path)
         except OSError as error:
             return 0, [(self.path, GuardError(f"Cannot list {self.path}: {error.strerror}."))]
         found: list[tuple[Path, Entry | GuardError]] = []
-        for serial, path in paths:
+        self._unread = [path for _, path in reversed(paths[len(paths[:most]) :])]
+        for serial, path in paths[:most]:
             try:
                 facts = folder.read_manifest(path)
                 found.append((path, Entry(serial, facts["step"], facts["origin"], facts["lineage"])))
@@ -57,19 +65,39 @@ class CheckpointStore:
         return self.past[-1].origin if self.past else -1
 
     @property
+    def may_hold_more(self) -> bool:
+        """Collective. Whether the last survey left some out."""
+        return self._ranks.all_gather_object(bool(self._unread))[0]
+
+    @property
     def ignored(self) -> Entry | None:
         """The newest checkpoint of an earlier job, if this one does not continue it."""
         newest = next((entry for _, entry in self._earlier if isinstance(entry, Entry)), None)
         return newest if newest and newest.lineage != self.lineage else None
 
-    def open_newest(self) -> "tuple[Entry, LoadedCheckpoint] | None":
-        """Collective. The newest checkpoint that is whole, whichever job wrote it."""
-        self._earlier = self._ranks.all_gather_object(self._survey()[1] if self._ranks.is_rank0 else [])[0]
+    def register(self, *, everything: bool) -> str | None:
+        """Collective. Put on record what the folder holds. Returns the path of the newest, if any."""
+        found, record = None, self._ledger.record
+        if self._ranks.is_rank0:
+            earlier = self._survey(None if everything else RECENT)[1]
+            record.add_unrecorded(path for path, entry in earlier if isinstance(entry, Entry))
+            found = earlier, record.checkpoints
+        self._earlier, record.checkpoints = self._ranks.all_gather_object(found)[0] or ([], [])
+        return next((str(path) for path, entry in self._earlier if isinstance(entry, Entry)), None)
+
+    def open_from(self, chosen: str | None, *, alone: bool) -> "tuple[Entry, LoadedCheckpoint] | None":
+        """Collective, after `register`. The chosen one, or unless `alone` the next that is sound."""
+        reached = False
         for path, entry in list(self._earlier):
+            is_chosen = chosen is not None and path.name == os.path.basename(chosen)
+            reached |= is_chosen
+            known = self._ledger.record.find(path)
             if isinstance(entry, Damaged):
                 self._report(path.name, str(entry))
             elif isinstance(entry, GuardError):
                 raise entry
+            elif not is_chosen and (alone or not reached or (known and known.verdict == "bad")):
+                continue
             elif (loaded := self.open(entry)) is not None:
                 return entry, loaded
         return None
@@ -92,6 +120,8 @@ class CheckpointStore:
             problem = self._ranks.first_problem(problem)
         if problem or stored is None:
             self._report(entry.name, str(problem))
+            if (known := self._ledger.record.find(path)) is not None:
+                known.condemn(f"it is damaged: {problem}")
             self.past = [each for each in self.past if each != entry]
             self._earlier = [each for each in self._earlier if each[1] != entry]
             return None
@@ -113,26 +143,40 @@ class CheckpointStore:
         self._abandoned += [entry for entry in self.past if entry.origin > origin]
         self.past = [entry for entry in self.past if entry.origin <= origin]
 
-    def pin_newest(self) -> Entry | None:
-        """Keep the newest one beyond `keep_checkpoints`, unless an earlier one is already kept so."""
-        if self._pinned not in self.past:
-            self._pinned = self.past[-1] if self.past else None
-        return self._pinned
-
     def next_entry(self, step: int, origin: int) -> Entry:
         self._serial += 1
         return Entry(self._serial, step, origin, self.lineage)
 
-    def add(self, entry: Entry) -> list[Path]:
+    def add(self, entry: Entry, position: Position, *, trusted: bool) -> list[Path]:
         """Take in a checkpoint that is now safe on disk. Returns those that it makes needless."""
+        path = str(self.path / entry.name)
+        added = self._ledger.add(GUARD, path, entry.step, entry.lineage, position, entry.origin)
+        if trusted:
+            self._ledger.vouch(added, "healthy steps have followed it, or led up to it at the end of a job")
+        own = self._ledger.record.newest_first(GUARD, self.lineage)
+        good = next((each.name for each in own if each.verdict == "good"), None)
         # One state saved twice, before and after a rollback, must not push out an older state.
         by_origin = {each.origin: each for each in sorted([*self.past, entry], key=lambda each: each.serial)}
         ordered = sorted(by_origin.values(), key=lambda each: each.serial)
-        kept = [each for each in ordered if each in ordered[-self._keep :] or each == self._pinned]
+        recent = set(ordered[-self._keep :])
+        kept = [each for each in ordered if each in recent or each.name == good]
         needless = {*self.past, *self._abandoned, entry}.difference(kept)
         self.past, self._abandoned = kept, []
         self._earlier = [each for each in self._earlier if each[1] not in needless]
-        return self._paths(needless)
+        surplus = max(len(self._unread) + len(kept) - self._keep, 0)
+        old, self._unread = self._unread[:surplus], self._unread[surplus:]
+        for each in needless:
+            self._ledger.forget(self.path / each.name)
+        self._ledger.flush()
+        return [*(self.path / each.name for each in needless), *(path for path in old if path.name != good)]
 
-    def _paths(self, entries: Iterable[Entry]) -> list[Path]:
-        return [self.path / entry.name for entry in entries]
+    @staticmethod
+    def remove(paths: Iterable[Path], lineage: str) -> None:
+        """For the writer's thread. Those that were never surveyed may turn out to be another run's."""
+
+        def is_anothers(path: Path) -> bool:
+            with contextlib.suppress(GuardError):
+                return path.suffix != folder.DRAFT and bool(folder.read_manifest(path)["lineage"] != lineage)
+            return False
+
+        folder.remove(path for path in paths if not is_anothers(path))

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.training.callbacks import Callback, Step
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.flags import Flag, Flags
+from fp8guard.training.state.disk_buffers import DiskBuffers
 from fp8guard.training.state.host_buffers import HostBuffers
 from fp8guard.training.state.memory import MemoryPlan
 from fp8guard.training.state.training_state import FP8, Snapshot, TrainingState
@@ -33,9 +35,16 @@ class WeightSwap(Callback):
     """
 
     def __init__(
-        self, model: Module, state: TrainingState, fp8: Fp8Layers, memory: MemoryPlan, ranks: Ranks
+        self,
+        model: Module,
+        state: TrainingState,
+        fp8: Fp8Layers,
+        memory: MemoryPlan,
+        ranks: Ranks,
+        run_dir: Path,
     ) -> None:
         self._model, self._state, self._fp8, self._memory, self._ranks = model, state, fp8, memory, ranks
+        self._run_dir = run_dir
         self._own, self._own_amax = HostBuffers(), fp8.last_amax.copy()
         self._armed: Snapshot | None = None
         self._scales: dict[str, torch.Tensor] = {}
@@ -55,6 +64,8 @@ class WeightSwap(Callback):
 
     def set_aside(self) -> None:
         """Copy the model's weights to the host. It does not communicate."""
+        if not self._own.tensors and not self._memory.fits(self.size):
+            self._own = DiskBuffers(self._run_dir)
         self._own.fill(self._state.weights())
 
     @contextlib.contextmanager

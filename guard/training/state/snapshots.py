@@ -41,6 +41,8 @@ class Snapshots:
         self._memory, self._trust, self._every, self._recorded = memory, trust, every, recorded
         self.trusted: list[Snapshot] = []  # oldest first
         self.by_hand: Snapshot | None = None
+        self.held_back = False
+        """None is taken, since the run was resumed from a checkpoint that has yet to earn trust."""
         self._check = CorruptionCheck()
         self._spare: list[Snapshot] = []
         self._candidate: Snapshot | None = None
@@ -68,7 +70,7 @@ class Snapshots:
 
     def wanted(self, step: int) -> bool:
         """Whether this rank would take one at the end of `step`."""
-        return bool(self._memory.slots) and self._is_due(step) and self._has_memory()
+        return bool(self._memory.slots) and not self.held_back and self._is_due(step) and self._has_memory()
 
     def _has_memory(self) -> bool:
         """A snapshot is put off until threads have pinned its memory, so that training does not wait."""
@@ -121,7 +123,7 @@ class Snapshots:
 
     @property
     def wants_first(self) -> bool:
-        return bool(self._memory.slots) and self._last_step < 0
+        return bool(self._memory.slots) and self._last_step < 0 and not self.held_back
 
     def settle_first(self, position: Position | None) -> None:
         """No step can vouch for the state from before the first update, so sane values are enough.
@@ -186,6 +188,11 @@ class Snapshots:
     def check_live(self) -> Corruption | None:
         """What is wrong with the present state. It makes a device-to-host copy of its own."""
         return self._check.check(self._state.live()[0])
+
+    def inspect_live(self) -> Corruption | None:
+        """Collective, and between steps."""
+        self._state.complete_update()
+        return self.inspect(self._state.live()[0])
 
     def inspect(self, tensors: Mapping[str, torch.Tensor]) -> Corruption | None:
         """What is wrong with these live tensors. The next step's rules hear of it too."""

@@ -166,6 +166,16 @@ class TrainingState:
     def buffers_kept(self) -> contextlib.AbstractContextManager[None]:
         return buffers_kept(self._modules)
 
+    @contextlib.contextmanager
+    def addresses_kept(self) -> Iterator[None]:
+        """Enclose a load by other code, which gives the optimizer new tensors."""
+        before = self.live()[0]
+        yield
+        with torch.no_grad():
+            for name, loaded in self.live()[0].items():
+                if name.startswith(OPTIMIZER) and loaded is not before.get(name):
+                    _move_back(loaded, before.get(name))
+
     def _prefixes(self, parameters: Mapping[str, torch.Tensor]) -> dict[int, str]:
         return {id(p): f"{OPTIMIZER}{name.removeprefix(MODEL)}/" for name, p in parameters.items()}
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from fp8guard.rules.intervention import Intervention
 from fp8guard.training.callbacks import Callback, LossClosure, Restore, Step
-from fp8guard.training.checkpoint.store import CheckpointStore
+from fp8guard.training.checkpoint.recall import Recall, Recalled
 from fp8guard.training.decide.diagnosis import Diagnosis
 from fp8guard.training.decide.judge import Judgement
 from fp8guard.training.decide.loss_level import LossLevel
@@ -38,6 +38,11 @@ class _Request:
     held: dict[tuple[str, str], Intervention] = field(default_factory=dict)  # by rule and action
     replaces_skip: bool = False  # of a non-finite step, so no other budget ends a row of lost trials
     trial: PairedTrial | AlternatingTrial | None = None
+    problem: str | None = None  # with reading a checkpoint
+
+    @property
+    def lacks_weights(self) -> bool:
+        return isinstance(self.snapshot, Recalled) and not self.snapshot.has_weights
 
     @property
     def rollback(self) -> Intervention:
@@ -49,13 +54,13 @@ class Trials(Callback):
         self,
         mode: Mode,
         snapshots: Snapshots,
-        store: CheckpointStore,
+        recall: Recall,
         swap: WeightSwap,
         level: LossLevel,
         diagnosis: Diagnosis,
         events: EventLog,
     ) -> None:
-        self._mode, self._snapshots, self._store, self._swap = mode, snapshots, store, swap
+        self._mode, self._snapshots, self._recall, self._swap = mode, snapshots, recall, swap
         self._level, self._diagnosis, self._events = level, diagnosis, events
         self._request: _Request | None = None
         self._losses: deque[float] = deque(maxlen=LATEST)  # of the present weights
@@ -99,13 +104,17 @@ class Trials(Callback):
         """Returns why there can be no trial."""
         if not self._losses:
             return "the guard is given no loss"
-        snapshot = self._snapshots.choose_for_trial(step, rollback.verdict.rollback.min_steps_back)
-        if snapshot is None:
-            return "no trusted snapshot is in memory"
+        back = rollback.verdict.rollback.min_steps_back
+        snapshot = self._snapshots.choose_for_trial(step, back)
         # A rerun sets the gradients aside too.
-        if not self._swap.has_room(copies=1 if replay is None else 2):
+        if snapshot is not None and not self._swap.has_room(copies=1 if replay is None else 2):
             return "host memory has no room for a copy of the present weights"
+        if (snapshot := snapshot or self._recall.find(step - back, step + 1, only_good=True)) is None:
+            return "there is no trusted snapshot, and no good checkpoint"
         comparison = Comparison.of(self._level, typical(self._losses), snapshot.position.loss)
+        if isinstance(snapshot, Recalled) and snapshot.position.loss is not None:
+            # It may be old, and cannot do better than the run did then.
+            comparison = replace(comparison, level=max(comparison.level, snapshot.position.loss))
         known = self._known.covers(step, comparison.raised)
         self._request = _Request(snapshot, comparison, max(self._rates), known, WAIT * known)
         return None
@@ -120,6 +129,10 @@ class Trials(Callback):
             if not comparison.lasts(typical(self._losses)):
                 self._known.add(judged.step, comparison.raised)
                 self.cancel()
+            return []
+        if request.problem is not None:
+            return self._without_trial(list(request.held.values()), request.problem)
+        if request.lacks_weights:
             return []
         if isinstance(trial, AlternatingTrial):
             if trial.wants_snapshot:
@@ -211,7 +224,7 @@ class Trials(Callback):
     def _alert(
         self, rollback: Intervention, text: str, fields: Mapping[str, Any], *, keep_checkpoint: bool
     ) -> Intervention:
-        if keep_checkpoint and (kept := self._store.pin_newest()) is not None:
+        if keep_checkpoint and (kept := self._recall.newest_good()) is not None:
             text += f"; checkpoint {kept.name} is kept, in case the weights are damaged"
             fields = {**fields, "kept_checkpoint": kept.name}
         verdict = replace(rollback.verdict, reason=f"{rollback.verdict.reason}; {text}")
@@ -241,6 +254,9 @@ class Trials(Callback):
     def on_step_end(self, step: Step) -> None:
         if not self._mode.enforcing:
             self.cancel()
+        if (request := self._request) and request.lacks_weights and not request.wait:
+            assert isinstance(request.snapshot, Recalled)
+            request.problem = self._recall.fetch_weights(request.snapshot)
         if (
             (request := self._request)
             and isinstance(request.trial, AlternatingTrial)

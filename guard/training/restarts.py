@@ -1,0 +1,222 @@
+"""What a job learns from the one before it, and leaves for the next: trouble, blamed data and a stop."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Mapping, Sequence
+
+from fp8guard.errors import GuardError
+from fp8guard.record.checkpoints import Checkpoint, Trouble
+from fp8guard.rules.intervention import Intervention
+from fp8guard.rules.verdict import RollbackOptions, Verdict
+from fp8guard.training import launcher
+from fp8guard.training.callbacks import Callback, Restore, Step
+from fp8guard.training.checkpoint.choice import Choice, wanted_step
+from fp8guard.training.checkpoint.ledger import Ledger
+from fp8guard.training.checkpoint.recall import Recall
+from fp8guard.training.checkpoint.store import CheckpointStore
+from fp8guard.training.checkpoint.trainer import LiveRun, TrainerCheckpoints
+from fp8guard.training.decide.loss_level import LossLevel
+from fp8guard.training.events import EventLog
+from fp8guard.training.flags import Flag
+from fp8guard.training.mode import Mode
+from fp8guard.training.progress import Progress
+from fp8guard.training.state.data_loader import DataCursor, merged
+from fp8guard.training.state.snapshots import Snapshots
+from fp8guard.training.state.trust import Trust
+
+_PROBATION = 8  # healthy steps that a suspect checkpoint needs once it has been resumed
+_RAISED = 2  # steps in a row with a raised loss that send it to trial
+_REMEMBERED = 64  # ranges of blamed data
+_MOST_BLAMED = 32  # steps of one spell of trouble. Later ones only show the damage that is already done.
+
+
+class Restarts(Callback):
+    """The same on every rank."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        store: CheckpointStore,
+        recall: Recall,
+        trainer: TrainerCheckpoints,
+        snapshots: Snapshots,
+        trust: Trust,
+        level: LossLevel,
+        cursor: DataCursor,
+        progress: Progress,
+        mode: Mode,
+        events: EventLog,
+    ) -> None:
+        self._ledger, self._record, self._store, self._recall = ledger, ledger.record, store, recall
+        self._snapshots, self._trust, self._level, self._cursor = snapshots, trust, level, cursor
+        self._trainer, self._progress, self._mode, self._events = trainer, progress, mode, events
+        ledger.is_raised = level.is_raised
+        trainer.live = LiveRun(
+            lambda: dataclasses.replace(progress.position, loss=level.loss()),
+            snapshots.inspect_live,
+            self.resumed,
+        )
+        self._start: tuple[Choice, Checkpoint | None] | None = None  # until training begins from it
+        self._trained = False
+        self._blamed: list[tuple[int, int]] = []  # steps of data, by earlier jobs
+        self._suspect: Checkpoint | None = None  # resumed from, and not yet trusted
+        self._raised = 0  # steps in a row since then. It stays at `_RAISED` once they have led to a trial.
+        self._passed = 0  # healthy ones
+        self._spell: Trouble | None = None
+        self.in_trouble = False
+        """Whether this spell has had impossible values, or a rule has asked to roll back or to stop."""
+
+    def resumed(self, choice: Choice, loaded: Checkpoint | None, *, same_ranks: bool = True) -> None:
+        """The record changes only once training begins, since a script may also load in order to evaluate."""
+        for message in choice.messages:
+            self._events.note("warning", message)
+        self._start, record = (choice, loaded), self._record
+        if choice.from_step is not None:
+            os.environ.pop(launcher.FROM_STEP, None)
+        if choice.failures > 1 and record.trouble is not None:
+            self._blame(record.trouble)
+        if self._mode.enforcing and (loaded is not None or (choice.checkpoint is None and choice.messages)):
+            self._blamed = list(record.blamed_steps)
+            self._cursor.leave_out(record.blamed_batches if same_ranks else ())
+        self._suspect, self._raised, self._passed = None, 0, 0
+        if loaded is not None and loaded.verdict != "good" and not loaded.passed:
+            if loaded.verdict == "suspect":
+                self._ledger.put_on_probation(loaded, _PROBATION)
+            if loaded.verdict == "suspect" and self._recall.newest_good() is not None:
+                self._suspect = loaded
+                self._events.note(
+                    "resume", f"{loaded.name} is suspect, and is not trusted until healthy steps follow"
+                )
+        self._snapshots.held_back = self._suspect is not None
+
+    def pre_step(self) -> None:
+        start, self._start, record = self._start, None, self._record
+        first, self._trained = not self._trained, True
+        if first and (step := wanted_step(record)) is not None:
+            raise GuardError(
+                f"--from-step {step} was not obeyed, since the script loads no checkpoint. Have it call "
+                "guard.resume(), or accelerator.load_state()."
+            )
+        choice, loaded = start or (Choice(None), None)
+        if loaded is None and not choice.messages:
+            if first and self._progress.step == 0 and record.checkpoints:  # a new run in the same directory
+                record.blamed_steps, record.blamed_batches, record.trouble = [], [], None
+                record.failures, record.had_sound, record.doubted = 0, False, False
+                self._ledger.flush()
+            return
+        if choice.failures and record.trouble is not None:
+            place = record.trouble.steps[0]
+            record.failed_at = max(place, record.failed_at) if choice.failures > 1 else place
+            record.failures = choice.failures
+        for each in record.checkpoints:
+            if each.path in choice.condemned:
+                each.condemn(f"the run failed again by step {record.failed_at} after it")
+            elif loaded is not None and each.lineage == loaded.lineage and each.origin > loaded.origin:
+                each.condemn(f"the run was resumed from {loaded.name}, behind it")
+        record.trouble, record.began, record.began_in = None, loaded and loaded.name, launcher.identity()
+        record.from_step = record.from_step if choice.from_step is None else choice.from_step
+        self._ledger.flush()
+
+    @property
+    def watchful(self) -> bool:
+        """Whether the next step may be dropped or tried, whatever the rules say."""
+        return self._suspect is not None or self._is_blamed()
+
+    def _is_blamed(self) -> bool:
+        now = self._progress.position.data_steps
+        return self._mode.enforcing and any(start <= now < end for start, end in self._blamed)
+
+    def review(
+        self, verdicts: Sequence[Verdict], run: Mapping[str, float]
+    ) -> tuple[list[Verdict], list[Intervention]]:
+        """The step's verdicts, and what is done in any case."""
+        if self._is_blamed() and not run["corrupt_state"]:
+            verdict = Verdict("blamed-data", ("skip",), reason="an earlier job blamed this step's data")
+            return [], [Intervention(verdict, "skip", "guard", applied=True, budget="")]
+        if (
+            self._suspect is None
+            or self._raised == _RAISED
+            or (usual := self._suspect.position["loss"]) is None
+        ):
+            return list(verdicts), []
+        # The rules' windows were saved with it, and may have got used to the damage.
+        loss = run.get("loss", math.nan)
+        self._raised = self._raised + 1 if self._level.is_raised(loss, usual) else 0
+        if self._raised != _RAISED:
+            return list(verdicts), []
+        reason = f"the loss is {loss:.4g} after {self._suspect.name}, and was {usual:.4g} before it"
+        trial = Verdict(
+            "suspect-checkpoint", ("rollback",), reason=reason, rollback=RollbackOptions(trial=True)
+        )
+        return [*verdicts, dataclasses.replace(trial, signals=("loss",))], []
+
+    def post_decision(self, step: Step) -> None:
+        if any("loss" in verdict.signals for verdict in step.verdicts):
+            self._ledger.doubt(step.number)
+        accepted = any(e.fields.get("accepted") and e.fields.get("cause") == "data" for e in step.plan)
+        if accepted or step.votes.any(Flag.CHANGE_EXPECTED):
+            self._record.doubted = False
+        if step.healthy:
+            return
+        # The update before the first bad step may have done the damage.
+        now, drawn = self._progress.position.data_steps, self._cursor.drawn
+        if (spell := self._spell) is None:
+            first = drawn[0] - len(drawn) if drawn else None
+            spell = self._spell = Trouble((now - 1, now), None if first is None else (first, first))
+        if now < spell.steps[0] + _MOST_BLAMED:
+            spell.steps = spell.steps[0], now + 1
+            spell.batches = spell.batches and (spell.batches[0], self._cursor.position)
+        serious = step.run["corrupt_state"] or not {"rollback", "stop"}.isdisjoint(step.proposed)
+        serious = serious or (step.run["nonfinite"] and not step.run["empty_batch"])
+        self.in_trouble |= bool(serious)
+        if serious and self._record.checkpoints:
+            opens, self._record.trouble = self._record.trouble is None, spell
+            self._ledger.flush(wait=opens)
+
+    def post_update(self, step: Step) -> None:
+        run = step.run
+        if not (step.votes.any(Flag.ON_SNAPSHOT) or run.get("empty_batch")):
+            self._ledger.follow(step.number, run.get("loss", math.nan), healthy=step.healthy)
+            self._passed += step.healthy
+        if self._suspect is not None and self._passed >= _PROBATION and self._trust.settled:
+            self._trust_again()
+        if self._spell is not None and self._trust.settled:
+            self.end_trouble()
+
+    def _trust_again(self) -> None:
+        self._suspect, self._raised, self._snapshots.held_back = None, 0, False
+
+    def end_trouble(self) -> None:
+        if self._spell is not None and self._record.trouble is self._spell:
+            self._record.trouble = None
+            self._ledger.flush(wait=False)
+        self._spell, self.in_trouble = None, False
+
+    def before_rollback(self, origin: int, by_rule: bool) -> None:
+        """The record comes first, since the job may not survive the rollback."""
+        if by_rule and self._spell is not None and self._spell.batches is None:
+            self._blame(self._spell)
+        why = f"the run went back behind it at step {self._progress.step}"
+        self._ledger.went_back(self._store.lineage, origin, why)
+
+    def on_rollback(self, restore: Restore | None) -> None:
+        if restore is not None:
+            self._record.blamed_batches = self._cursor.left_out[-_REMEMBERED:]
+            self._trust_again()
+            if restore.cause.source != "user":
+                # A restart then keeps the budgets spent, and need not meet the same data again.
+                self._trainer.proven = self._progress.position.step, restore.position.step
+                self._trainer.rolled_back = True
+        self.end_trouble()
+
+    def _blame(self, trouble: Trouble) -> None:
+        record = self._record
+        if trouble.batches is None:
+            record.blamed_steps = merged([*record.blamed_steps, trouble.steps])[-_REMEMBERED:]
+        else:
+            record.blamed_batches = merged([*record.blamed_batches, trouble.batches])[-_REMEMBERED:]
+
+    def stop(self, why: str) -> None:
+        self._record.stopped, self._record.stopped_in = why, launcher.identity()
+        self._ledger.flush()
