@@ -181,12 +181,17 @@ _RECORD, _CHECKPOINT = pydantic.TypeAdapter(CheckpointRecord), pydantic.TypeAdap
 def fingerprint(checkpoint: str) -> dict[str, tuple[int, str]]:
     """Enough of its largest files to tell it from another, at a cost that does not grow with their size.
 
-    Small files are left out, since trainers remove their markers after a save.
+    Small files are left out, since trainers remove their markers after a save. So is the guard's state,
+    which a resume can do without.
     """
     root, sizes = Path(checkpoint), {}
     with contextlib.suppress(OSError):
         for path in root.iterdir() if root.is_dir() else [root]:
-            if path.is_file() and (size := path.stat().st_size) >= _LEAST_BYTES:
+            if (
+                path.is_file()
+                and not path.name.startswith("fp8guard")
+                and (size := path.stat().st_size) >= _LEAST_BYTES
+            ):
                 sizes[os.path.relpath(path, root)] = size
     return {name: _sample(root / name) for name in sorted(sizes, key=lambda name: -sizes[name])[:_FILES]}
 

@@ -75,7 +75,7 @@ class Lifecycle(Callback):
         if step.votes.any(Flag.SIGTERM):
             self._preemption.hold()
             self._note_sigterm()  # it may have come to another rank
-            self._checkpoints.save_last(self._progress.position, "SIGTERM")
+            self._checkpoints.save_last(self._progress.position, "SIGTERM", present=self._seems_sound)
             if self._preemption.fatal:
                 self._shut("stopped")
             self._preemption.pass_on()
@@ -101,6 +101,11 @@ class Lifecycle(Callback):
                 launcher.ask_fault_tolerant_launcher(
                     "ExcludeThisNode", each.verdict.reason, self._events.warn
                 )
+
+    @property
+    def _seems_sound(self) -> bool:
+        """Sound enough to be saved as suspect. A few unusual steps are common in a healthy run."""
+        return bool(self._trust.streak) or not self._restarts.in_trouble
 
     def _is_damaged(self, stop: Intervention) -> bool:
         return stop.source == "rule" and not self._trust.settled
@@ -132,14 +137,8 @@ class Lifecycle(Callback):
         (stop, why), self._stop = self._stop, None
         message = f"{why} `fp8guard explain {self._run_dir}` shows the evidence."
         self._events.say(message)
-        if (
-            not launcher.FAULTY_DEVICE_SIGNALS.isdisjoint(stop.verdict.signals)
-            and launcher.is_fault_tolerant()
-        ):
-            # The job is sound, and can go on without that node.
-            if stop.verdict.rank == self._ranks.rank:
-                launcher.ask_fault_tolerant_launcher("ExcludeThisNode", why, self._events.warn)
-        else:
+        # Without the faulty node the job can go on, so then its launcher may restart it.
+        if not (_names_a_device(stop) and launcher.is_fault_tolerant()):
             self._restarts.stop(why)
             launcher.ask_fault_tolerant_launcher("ShutdownWorkload", why, self._events.warn)
         self._ranks.distinct(None)  # a launcher ends all ranks when one exits, and the record must be written
@@ -167,7 +166,7 @@ class Lifecycle(Callback):
         try:
             with self._cursor.taken_back():
                 self._checkpoints.save_last(
-                    self._progress.position, "end of the run", present=not self._stopped
+                    self._progress.position, "end of the run", present=self._seems_sound and not self._stopped
                 )
             if not self._stopped or self._stop is not None:
                 self._end_trainers()
@@ -177,6 +176,10 @@ class Lifecycle(Callback):
     def _end_trainers(self) -> None:
         """Good health at the end of a run is all the proof that there will be."""
         trainer, step = self._trainer, self._progress.position.step
+        if not self._seems_sound and self._checkpoints.every:
+            self._events.note(
+                "warning", "warning: the final weights are not saved, as the run ends in an incident"
+            )
         self._restarts.end_trouble()
         if self._trust.settled:
             trainer.proven = trainer.proven if trainer.proven and trainer.proven[0] == step else (step, step)

@@ -125,7 +125,7 @@ def choose_from(
                     f"warning: resuming from {each.name} ({each.verdict}), since {_fault(latest, choice)}"
                 )
             return choice
-    if not record.had_sound:
+    if not record.had_sound and (latest.verdict == "bad" or not latest.complete):
         choice.path = choice.checkpoint = None
         choice.messages.append(f"warning: starting afresh, since {_fault(latest, choice)}, and none is older")
     else:

@@ -173,9 +173,9 @@ def test_the_checkpoint_on_preemption_is_complete_and_resumes(runs, moment):
     built.callback_handler.callbacks.insert(0, type("Signal", (TrainerCallback,), {moment: request})())
     attach(built, **job.guard)
     built.train()
-    (saved,) = job.folder.glob("checkpoint-*")
+    saved = max(job.folder.glob("checkpoint-*"))  # a rollback after the save calls for another
 
-    assert not (saved / "checkpoint-is-incomplete.txt").exists()
+    assert not list(job.folder.glob("*/checkpoint-is-incomplete.txt"))
     if moment == "on_optimizer_step":  # the rollback comes first, so the weights and the guard's state agree
         assert load_file(saved / "model.safetensors")["head.weight"].equal(built.model.head.weight)
     attachment = attach(resumed := build(job), **job.guard)
