@@ -1,6 +1,7 @@
 """Lend the model a snapshot's weights for a training pass. At all other times it holds its own."""
 
 import contextlib
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -59,8 +60,11 @@ class WeightSwap(Callback):
         return sum(tensor.nbytes for tensor in self._state.weights().values())
 
     def has_room(self, copies: int) -> bool:
-        """Collective."""
-        return all(self._ranks.all_gather_object(self._memory.fits(copies * self.size)))
+        """Collective. The disk will do for the weights."""
+        room = self._memory.fits(copies * self.size)
+        with contextlib.suppress(OSError):
+            room = room or shutil.disk_usage(self._run_dir).free > self.size * self._ranks.size
+        return all(self._ranks.all_gather_object(room))
 
     def set_aside(self) -> None:
         """Copy the model's weights to the host. It does not communicate."""

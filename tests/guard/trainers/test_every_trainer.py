@@ -3,6 +3,7 @@
 import pytest
 
 import fp8guard
+from fp8guard.record.checkpoints import CheckpointRecord
 from tests.support.toys import differing, interventions, journal
 
 # Here once, rather than in each forked rank.
@@ -100,7 +101,7 @@ def test_alert_lr_rescale_bf16_fp8_and_checkpoint_take_effect(runs):
     moved = [(run.weights[step + 1] - run.weights[step]).abs().max() for step in (2, 3)]
     assert moved[0] < 1e-8 and moved[1] > 1e-3
     assert runs.series("fp8_layers")[5:] == [3, 3, 2, 2, 3, 3, 3]
-    assert any(path.is_file() for path in (runs.run_dir / "checkpoints").rglob("*"))
+    assert CheckpointRecord.read(runs.run_dir).listed()
 
 
 @every

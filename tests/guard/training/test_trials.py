@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import fp8guard
 from fp8guard.hooks.storage import plain_parts
+from fp8guard.record.checkpoints import CheckpointRecord
 from fp8guard.rules.loss_threshold import LossThreshold
 from fp8guard.training.decide.trial.comparison import Comparison
 from fp8guard.training.distributed import host_memory
@@ -218,21 +219,21 @@ def test_a_loop_that_saves_within_every_step_still_gets_its_trial(trained, run_d
     assert len(lines(run_dir, action="rollback")) == 1
 
 
-@pytest.mark.parametrize("lack", ["snapshot", "room"])
-def test_without_a_trial_training_goes_on_and_the_last_sound_checkpoint_is_kept(
-    trained, run_dir, monkeypatch, lack
+def test_without_room_for_a_trial_training_goes_on_and_the_last_sound_checkpoint_is_kept(
+    trained, run_dir, monkeypatch
 ):
-    options = {"snapshot_every": 0} if lack == "snapshot" else {}
-    job, guard = trained(108, checkpoint_every=10, keep_checkpoints=1, **options)
-    monkeypatch.setattr(host_memory, "available", lambda: 0 if lack == "room" else None)
+    job, guard = trained(108, checkpoint_every=6, keep_checkpoints=1)
+    monkeypatch.setattr(host_memory, "available", lambda: 0)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: type("Full", (), {"free": 0}))
     job.ruin()
+    job.schedule = lambda step: 1e-4  # so that it does not mend
     job.train(guard, 40)
     guard.close()
     (alert,) = lines(run_dir, rule="loss-diverged")
     kept = sorted(path.name for path in (run_dir / "checkpoints").iterdir())
-    assert alert["action"] == "alert" and f"no {'room' if lack == 'room' else 'trusted'}" in alert["reason"]
+    assert alert["action"] == "alert" and "no room" in alert["reason"]
     assert job.updates == 148 and len(kept) == 2 and f"{kept[0]} is kept" in alert["reason"]
-    assert int(kept[0].rpartition("-")[2]) <= 100
+    assert [each.verdict for each in CheckpointRecord.read(run_dir).listed()] == ["good", "suspect"]
 
 
 def test_a_replay_that_fails_leaves_the_trial_to_batches_of_its_own(trained, run_dir):

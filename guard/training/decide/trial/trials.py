@@ -106,11 +106,11 @@ class Trials(Callback):
             return "the guard is given no loss"
         back = rollback.verdict.rollback.min_steps_back
         snapshot = self._snapshots.choose_for_trial(step, back)
-        # A rerun sets the gradients aside too.
-        if snapshot is not None and not self._swap.has_room(copies=1 if replay is None else 2):
-            return "host memory has no room for a copy of the present weights"
         if (snapshot := snapshot or self._recall.find(step - back, step + 1, only_good=True)) is None:
             return "there is no trusted snapshot, and no good checkpoint"
+        # A rerun sets the gradients aside too.
+        if not self._swap.has_room(copies=1 if replay is None else 2):
+            return "host memory and the disk have no room for a copy of the present weights"
         comparison = Comparison.of(self._level, typical(self._losses), snapshot.position.loss)
         if isinstance(snapshot, Recalled) and snapshot.position.loss is not None:
             # It may be old, and cannot do better than the run did then.
