@@ -130,6 +130,7 @@ class Ledger:
             return
         record = self.record
         after = [loss for step, loss in self._losses if step >= checkpoint.origin][:_LOSSES]
+        after = after or [loss for _, loss in self._losses][-_LOSSES:]  # those that led up to it will do
         loss = statistics.median(after) if after else checkpoint.position["loss"]
         checkpoint.passed, checkpoint.loss, record.had_sound = True, loss, True
         good = (each for each in record.newest_first(None, checkpoint.lineage) if each.verdict == "good")
