@@ -90,6 +90,10 @@ CLIPPED = (
 _LOSS = "Compare the learning rate and the batches at this step with those before it."
 _BALANCE = "See that the load-balancing loss, or the update of the expert bias, is on and reaches the router."
 _CHECKPOINT = "Use te.checkpoint in place of torch.utils.checkpoint, and keep the autocast outside it"
+_BACKWARD = (
+    "Look for a gradient cast that saturates or rounds to zero (a fixed scale, a floor under the amax), "
+    "a stale transposed weight or saved input, or a broken kernel."
+)
 _LOST_STATE = "Save guard.state_dict() with the checkpoint and load it too"
 
 # fmt: off
@@ -276,6 +280,28 @@ _SIGNALS = (
            evidence="the output is {:.0%} away from the input times the weight",
            advice="Look for a cached FP8 weight that is never refreshed (is_first_microbatch), a wrong scale "
            "or a broken kernel."),
+    Signal("layer_input_gradient_error", "tensor",
+           "Relative distance of the input's gradient from the output's gradient x weight.",
+           sampled=True, symptom="The input's gradient did not match the output's gradient times the weight",
+           evidence="the input's gradient is {:.0%} away from the output's gradient times the weight",
+           advice=_BACKWARD),
+    Signal("layer_weight_gradient_error", "tensor",
+           "Relative distance of the weight's gradient from the output's gradient x input.",
+           sampled=True, symptom="The weight's gradient did not match the output's gradient times the input",
+           evidence="the weight's gradient is {:.0%} away from the output's gradient times the input",
+           advice=_BACKWARD),
+    Signal("layer_micro_batches_lost", "tensor",
+           "Share of the micro-batches that the weight's gradient lacks, or weighs far too little.",
+           sampled=True, symptom="Micro-batches were missing from the gradient",
+           evidence="{:.0%} of the micro-batches are missing from the weight's gradient",
+           advice="See that every micro-batch is added to the gradient, and that nothing overwrites or "
+           "clears it before the update: check is_first_microbatch, delayed weight gradients and hooks."),
+    Signal("layer_gradient_replaced", "tensor",
+           "0 if the optimizer's gradient has the signs of the sum of its parts, and 1 if it is unrelated.",
+           sampled=True, symptom="The optimizer's gradient was not that of the backward passes",
+           evidence="the optimizer's gradient is {:.0%} unrelated to that of the backward passes",
+           advice="Look for code that writes to the gradient or shares its buffer between the backward pass "
+           "and the update, and for a delayed weight gradient that takes another micro-batch's tensors."),
     Signal("layer_zero_gradients", "tensor", "Share of the weight's gradient that is zero; 1 if it has none.",
            sampled=True, symptom="The gradient was missing or zero",
            evidence="{:.0%} of the gradient is missing or zero",

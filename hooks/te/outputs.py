@@ -14,13 +14,9 @@ def product_of(module: Any, key: str, x: Any, splits: Any, output: Any) -> Produ
     if not (is_plain(x) and is_plain(output)) or _mixes_ranks(module):
         return None
     if isinstance(module, te.GroupedLinear):
-        expert = key.removeprefix("weight")
-        if not expert.isdigit() or (torch.is_tensor(splits) and not splits.is_cpu):
+        if (span := span_of(key, splits)) is None:
             return None
-        sizes = [int(size) for size in splits]
-        x, output = (recompute.rows(whole).split(sizes)[int(expert)] for whole in (x, output))
-        if not len(x):
-            return None
+        x, output = (recompute.rows(whole)[span] for whole in (x, output))
     elif not isinstance(module, te.Linear | te.LayerNormLinear | te.LayerNormMLP):
         return None
     tokens: torch.Tensor | None = some_rows(x)
@@ -34,6 +30,15 @@ def product_of(module: Any, key: str, x: Any, splits: Any, output: Any) -> Produ
     # Of a linear that splits its weight, this is the first piece, and so gives the first outputs.
     bias = getattr(module, key.replace("weight", "bias")) if module.apply_bias else None
     return product(tokens, weight, bias, some_rows(output))
+
+
+def span_of(key: str, splits: Any) -> slice | None:
+    """The tokens of one expert of a grouped linear. None if it has none, or only the GPU knows them."""
+    expert = key.removeprefix("weight")
+    if not expert.isdigit() or (torch.is_tensor(splits) and not splits.is_cpu):
+        return None
+    *before, own = (int(size) for size in splits[: int(expert) + 1])
+    return slice(sum(before), sum(before) + own) if own else None
 
 
 def _mixes_ranks(module: Any) -> bool:

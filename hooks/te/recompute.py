@@ -54,10 +54,10 @@ def activation(name: str) -> Function | None:
 
 def normed(x: torch.Tensor, norm: Any, gain: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """An RMS norm if there is no bias."""
-    gain = gain.float() + norm.zero_centered_gamma
+    gain = (gain.float() + norm.zero_centered_gamma).to(x.dtype)
     if bias is None:
         return F.rms_norm(x, x.shape[-1:], gain, norm.eps)
-    return F.layer_norm(x, x.shape[-1:], gain, bias.float(), norm.eps)
+    return F.layer_norm(x, x.shape[-1:], gain, bias.to(x.dtype), norm.eps)
 
 
 def values_of(weight: Any) -> torch.Tensor | None:

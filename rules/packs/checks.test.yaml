@@ -44,6 +44,25 @@ tests:
     input: {layer_master_gap: 1 0 1x12, layer_zero_gradients: 0 0 1x12}
     expect: {step: 4, rule: master-not-copied, action: alert}
 
+  - name: a wrong backward product moves an FP8 layer, and only alerts for a plain one
+    input:
+      format_bits: {up/weight: 8 _x6, down/weight: 4 _x6}
+      layer_input_gradient_error: {up/weight: _ 0.3x6, down/weight: _ 0.3x6}
+      layer_weight_gradient_error: {head/weight: _ 0.3x6}
+    expect:
+      - {step: 6, rule: gradient-wrong, action: alert, layers: [head, up]}
+      - {step: 6, rule: gradient-cast-broken, action: bf16, layers: up}
+
+  - name: a wrong output is the finding, though it spoils the gradients too
+    input: {layer_output_error: 0.6x8, layer_input_gradient_error: 0.7x8}
+    expect: {step: 5, rule: output-wrong, action: alert}
+
+  - name: the optimizer does not get the sum of the gradient's parts
+    input: {layer_micro_batches_lost: 0.125x8, layer_gradient_replaced: 0 0.9x7}
+    expect:
+      - {step: 5, rule: micro-batch-lost, action: alert}
+      - {step: 6, rule: gradient-replaced, action: alert}
+
   - name: no gradient
     input: {layer_zero_gradients: 1x20}
     expect: {step: 7, rule: gradient-missing, action: alert}

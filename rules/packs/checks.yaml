@@ -3,6 +3,9 @@
 let:
   most_output_error: 0.5
   most_fp8_output_error: 0.25
+  most_backward_error: 0.25
+  most_fp4_backward_error: 0.45
+  most_gradient_replaced: 0.25
   most_gradient_lost: 0.8
   most_fp8_gradient_lost: 0.4
   most_gradient_flushed: 0.45
@@ -23,6 +26,12 @@ let:
   gradient_is_flushed: >-
     layer_gradient_flushed > most_fp8_gradient_flushed
     and (format_bits == 8 or layer_gradient_flushed > most_gradient_flushed)
+  # A wrong output is the finding if there is one. Its error also shows how coarse a hand-written cast is.
+  backward_error: greater(fallback(layer_input_gradient_error, layer_weight_gradient_error), fallback(layer_weight_gradient_error, 0))
+  backward_bar: greater(most_backward_error, 2.5 * fallback(layer_output_error, 0))
+  backward_is_wrong: >-
+    (layer_input_gradient_error > backward_bar or layer_weight_gradient_error > backward_bar)
+    and (backward_error > most_fp4_backward_error or fallback(previous(format_bits, 1), 8) == 8)
   # Pretrained models have logits in the hundreds from the start, so only growth counts.
   attention_logits_have_grown: >-
     layer_attention_logit > most_attention_logit and layer_attention_logit > 8 * min(layer_attention_logit, 64, 2)
@@ -62,6 +71,32 @@ rules:
     action: bf16
     cooldown: 100
 
+  # Rounding alone gives up to 0.1 in FP8 and 0.2 in NVFP4.
+  - name: gradient-wrong
+    when: backward_is_wrong
+    for: 6
+    <<: *once
+
+  # Likewise for the casts of the backward pass.
+  - name: gradient-cast-broken
+    when: backward_is_wrong and previous(format_bits, 1) > 0
+    for: 6
+    baseline: all
+    action: bf16
+    cooldown: 100
+
+  # A loop may drop a step's passes now and then, but not on every step.
+  - name: micro-batch-lost
+    when: layer_micro_batches_lost > 0
+    for: 6
+    <<: *once
+
+  # Scaling, clipping and masking leave it at 0.
+  - name: gradient-replaced
+    when: layer_gradient_replaced > most_gradient_replaced
+    for: 6
+    <<: *once
+
   # It is 0 in a healthy run. Some loops update a few weights only on every second or fourth step.
   - name: gradient-leftover
     when: layer_gradient_leftover > 0.01
@@ -93,8 +128,9 @@ rules:
   # With `replay` and `probe_every`.
   - name: gradient-lost
     when: >-
-      (layer_gradient_lost > most_gradient_lost and (gradient_shrank or cast_to_8_bits))
-      or (layer_gradient_lost > most_fp8_gradient_lost and gradient_shrank and cast_to_8_bits)
+      ((layer_gradient_lost > most_gradient_lost and (gradient_shrank or cast_to_8_bits))
+      or (layer_gradient_lost > most_fp8_gradient_lost and gradient_shrank and cast_to_8_bits))
+      and fallback(previous(layer_micro_batches_lost, 1), 0) == 0
     for: 4
     <<: *once
 

@@ -8,15 +8,15 @@ from tests.support.simulated_device import LAUNCH, TO_DEVICE, TO_HOST, WAIT, Sim
 
 # The most kernels that the guard launches in a step of 1 and of 8 micro-batches, with the gradient norm.
 LAUNCHES = {
-    "delayed": (59, 174),
-    "current": (62, 189),
-    "block": (92, 367),
-    "2 experts": (49, 179),
-    "8 experts": (103, 581),
-    "16 experts": (103, 581),
-    "torchao": (62, 189),
-    "bf16": (58, 71),
-    "router": (45, 45),
+    "delayed": (80, 260),
+    "current": (83, 275),
+    "block": (113, 453),
+    "2 experts": (65, 266),
+    "8 experts": (119, 668),
+    "16 experts": (119, 668),
+    "torchao": (83, 275),
+    "bf16": (80, 165),
+    "router": (66, 132),
 }
 ATTENTION = "layer_attention_logit"
 STEPS = {1: 5, 8: 2}  # by micro-batches. Six steps give each matrix its turn.

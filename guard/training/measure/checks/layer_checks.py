@@ -16,15 +16,17 @@ from fp8guard.hooks.stopwatch import SAMPLING
 from fp8guard.hooks.transfer import Transfer
 from fp8guard.training.measure.checks import setup
 from fp8guard.training.measure.checks.attention import AttentionCheck
+from fp8guard.training.measure.checks.backward import BackwardCheck
 from fp8guard.training.measure.checks.casts import CastCheck
 from fp8guard.training.measure.checks.entries import Entries
 from fp8guard.training.measure.checks.experts import ExpertCheck
 from fp8guard.training.measure.checks.gradients import GradientCheck
 from fp8guard.training.measure.checks.leftovers import LeftoverCheck
+from fp8guard.training.measure.checks.linears import is_te
 from fp8guard.training.measure.checks.logits import find_attention
 from fp8guard.training.measure.checks.matrices import Matrix, find_matrices
 from fp8guard.training.measure.checks.moments import check_moments
-from fp8guard.training.measure.checks.outputs import OutputCheck, is_te
+from fp8guard.training.measure.checks.outputs import OutputCheck
 from fp8guard.training.measure.checks.passes import StepHooks
 from fp8guard.training.measure.checks.readings import Readings
 from fp8guard.training.measure.checks.repeats import RepeatedChecks
@@ -61,6 +63,7 @@ class LayerChecks:
         readings = self.readings = Readings(len(tensors))
         self._schedule = Schedule(self.matrices)
         self._outputs = OutputCheck(tensors, hooks, readings)
+        self._backward = BackwardCheck(self._outputs.linears, hooks, readings, optimization, warn)
         self._gradients = GradientCheck(left_out, hooks, readings)
         self.attentions = find_attention(model, self.matrices)
         self.attention = AttentionCheck(hooks, readings, warn)
@@ -71,11 +74,14 @@ class LayerChecks:
         self.entries = Entries(model, warn)
         self._look_everywhere = self._warned = False
         self.repeats = RepeatedChecks(
-            model, self.entries, fp8, self.matrices, tensors, self.attention, readings, warn
+            model, optimization, self.entries, fp8, self.matrices, tensors, self.attention, readings, warn
         )
         # TE's modules run in Python between a compiled model's graphs, where they take hooks that stay.
         self._lasting_hooks = StepHooks(warn)
         self._te_outputs = OutputCheck(tensors, self._lasting_hooks, readings)
+        self._te_backward = BackwardCheck(
+            self._te_outputs.linears, self._lasting_hooks, readings, optimization, warn
+        )
 
         modules = dict(named_modules(model))
         self._cores = {
@@ -126,11 +132,12 @@ class LayerChecks:
         first, hidden = self._steps == 1, self.entries.of  # the first look is at all attention
         if hidden:
             self._te_outputs.expect(self._chosen)
+            self._te_backward.expect(self._chosen)
         # In a compiled model, a hook that comes and goes would cost a compile each time.
         if (self._chosen or first or self._sampled_cores) and not self._hooks.tracing.happened:
             seen = dict.fromkeys(matrix for matrix in self._chosen if matrix.module not in hidden)
             with unnoticed(self._model, self._warn):
-                for check in (self._outputs, self._gradients, self._leftovers, self._experts):
+                for check in (self._outputs, self._backward, self._gradients, self._leftovers, self._experts):
                     check.watch(list(seen))
                 chosen_attention = (
                     each
@@ -155,7 +162,9 @@ class LayerChecks:
             self._look_everywhere = True
             self._lasting_hooks.remove()
             compiled = (each for each in self.matrices if self.entries.compiled(each.module) is not None)
-            self._te_outputs.listen(each for each in compiled if is_te(type(each.module)))
+            between_graphs = [each for each in compiled if is_te(type(each.module))]
+            self._te_outputs.listen(between_graphs)
+            self._te_backward.listen(between_graphs)
 
     def _mind_unseen(self) -> None:
         """A compiled function may call the model, or its parts, without passing through any entry."""
@@ -191,6 +200,8 @@ class LayerChecks:
         chosen = [matrix for matrix in dict.fromkeys(chosen) if matrix.parameter is not None]
         self._just_loaded, self._loaded = self._loaded, False
         with SAMPLING, torch.no_grad():
+            self._backward.measure()
+            self._te_backward.measure()
             self._gradients.measure(self._chosen)
             self._experts.measure()
             self._leftovers.measure(self._slots)
@@ -227,6 +238,8 @@ class LayerChecks:
         self._unhook()
         self.entries.close()
         self._lasting_hooks.remove()
+        self._backward.forget()
+        self._te_backward.forget()
         self._updates.close()
         self._leftovers.close()
         for handle in self._handles:

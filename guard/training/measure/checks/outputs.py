@@ -9,40 +9,38 @@ from typing import Any
 import numpy as np
 import torch
 
-from fp8guard.hooks.products import Product, is_plain, product, some_rows
+from fp8guard.hooks.custom.detection import looks_like_fp8
+from fp8guard.hooks.products import Product, product, some_rows
 from fp8guard.hooks.protocol import Array, TensorId
-from fp8guard.hooks.wrapping import has_library_forward
-from fp8guard.training.measure.checks.matrices import Matrix, unquantized
+from fp8guard.training.measure.checks.linears import Linears, is_te, main_tensors, plain_values
+from fp8guard.training.measure.checks.matrices import Matrix
 from fp8guard.training.measure.checks.passes import StepHooks
 from fp8guard.training.measure.checks.readings import Readings
 
 SIGNAL = "layer_output_error"
+PRODUCT_SIGNALS = (SIGNAL, "layer_input_gradient_error", "layer_weight_gradient_error")
 _MATCHES = 0.2
-_CLIPS, _CRUSHES = 1.1, 8  # an overflow ratio, and bits of range
+_CLIPS = 1.1  # an overflow ratio
+_CRUSHES, _CRUSHES_GRADIENTS = 8, 12  # bits of range
+_FEWEST_TO_FIT = 24
 
 
-def _plain_product(module: Any, x: Any, output: Any) -> Product | None:
-    transposed = type(module).__name__ == "Conv1D"  # the GPT-2 family's linear
-    if not (isinstance(module, torch.nn.Linear) or transposed) or "weight" not in module._parameters:
-        return None
-    # torchao and torchtitan wrap the weight. A DTensor's shard would give only a part of the product.
-    weight = None if hasattr(module.weight, "placements") else unquantized(module.weight)
-    if weight is None or not all(map(is_plain, (x, output, weight))):
-        return None
-    weight = weight.T if transposed else weight
-    if weight.dim() != 2 or output.shape != (*x.shape[:-1], len(weight)):
-        return None
-    return product(some_rows(x), weight, module._parameters.get("bias"), some_rows(output))
-
-
-def is_te(kind: type) -> bool:
-    return any(base.__module__.startswith("transformer_engine.") for base in kind.__mro__)
+def _is_scrambled(output: Array, exact: Array) -> bool:
+    """Whether no multiplier, cap or activation that a layer may apply to its product explains the output."""
+    left = []
+    for got, z in zip(output, exact, strict=True):
+        if (size := np.abs(z).max()) > 0:
+            z = z / size
+            curves = np.stack([z**0, z, np.abs(z), z * z, z * np.abs(z)], 1)
+            rest = got - curves @ np.linalg.lstsq(curves, got, rcond=None)[0]
+            left.append(rest.std() / got.std() if got.any() else 1.0)
+    return output.shape[1] >= _FEWEST_TO_FIT and bool(np.median(left) > _MATCHES)
 
 
 class OutputCheck:
     def __init__(self, tensors: Sequence[TensorId], hooks: StepHooks, readings: Readings) -> None:
         self._tensors, self._hooks, self._readings = tensors, hooks, readings
-        self._matched: dict[Matrix, bool] = {}  # of layers that may rightly compute something else
+        self.linears = Linears()
         self._waiting: set[Matrix] = set()
 
     def watch(self, matrices: Sequence[Matrix]) -> None:
@@ -50,58 +48,64 @@ class OutputCheck:
         self.listen(self._waiting)
 
     def expect(self, matrices: Iterable[Matrix]) -> None:
-        self._waiting = set(filter(self._is_a_bare_product, matrices))
+        self._waiting = set(filter(self.linears.may_be_a_product, matrices))
 
     def listen(self, matrices: Iterable[Matrix]) -> None:
         for matrix in matrices:
             self._hooks.after(matrix.module, functools.partial(self._see, matrix))
 
-    def _is_a_bare_product(self, matrix: Matrix) -> bool:
-        """An adapter such as LoRA adds to the product. It has weights of its own, or freezes this one."""
-        module = matrix.module
-        if has_library_forward(module):
-            return True
-        extra = any(p.dim() > 1 and p is not matrix.parameter for p in module.parameters())
-        adapted = not matrix.parameter.requires_grad or (extra and not matrix.part)
-        return not adapted and self._matched.get(matrix, True)
-
     def _see(self, matrix: Matrix, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        if matrix not in self._waiting:
-            return
-        module, output = matrix.module, output[0] if isinstance(output, tuple) else output
-        x = args[0] if args else kwargs.get("inp", kwargs.get("input"))
-        if not torch.is_tensor(x) or not torch.is_tensor(output):
+        x, splits, output = main_tensors(args, kwargs, output)
+        if matrix not in self._waiting or x is None:
             return
         with torch.autocast(x.device.type, enabled=False):
-            if is_te(type(module)):
-                te = importlib.import_module("fp8guard.hooks.te.outputs")
-                found = te.product_of(module, matrix.key, x, (*args[1:], kwargs.get("m_splits"))[0], output)
-            else:
-                found = _plain_product(module, x, output)
-        if found is not None:
+            products = self._products(matrix, x, splits, output)
+        for flip, found in products.items():
             self._waiting.discard(matrix)
-            error = functools.partial(self._error, matrix, len(found.output))
+            error = functools.partial(self._error, matrix, flip, list(products), len(found.output))
             self._readings.add(matrix.tensor, error, **found._asdict())
 
-    def _error(self, matrix: Matrix, tokens: int, **found: Array) -> dict[str, float]:
+    def _products(self, matrix: Matrix, x: Any, splits: Any, output: Any) -> dict[bool, Product]:
+        """For each way round in which the weight may be stored."""
+        module = matrix.module
+        if is_te(type(module)):
+            te = importlib.import_module("fp8guard.hooks.te.outputs")
+            found = te.product_of(module, matrix.key, x, splits, output)
+            return {} if found is None else {False: found}
+        flips, bias = self.linears.flips(matrix, x, output), module._parameters.get("bias")
+        if not flips or (weight := plain_values(matrix.parameter)) is None:
+            return {}
+        bias = bias if bias is not None and bias.shape == output.shape[-1:] else None
+        return {
+            flip: product(some_rows(x), weight.T if flip else weight, bias, some_rows(output))
+            for flip in flips
+        }
+
+    def _error(
+        self, matrix: Matrix, flip: bool, flips: list[bool], tokens: int, **found: Array
+    ) -> dict[str, float]:
         """That of the median token. In a healthy pretrained model a few hold outliers that NVFP4 blurs."""
         output, exact, bias, terms = (found[name].reshape(tokens, -1) for name in Product._fields)
         # Rounding errors grow with the terms of a sum, also where those cancel, and with the bias.
         sizes = np.maximum(np.square(exact).sum(1), terms.sum(1)) + 0.01 * np.square(bias).sum(1)
         errors = np.sqrt(np.square(output - exact - bias).sum(1) / sizes)[sizes != 0]  # padding is all zeros
         error = float(np.median(errors)) if errors.size else math.nan
-        known = has_library_forward(matrix.module)
-        if math.isfinite(error) and not known and not self._matched.setdefault(matrix, error < _MATCHES):
-            return {}
-        return {SIGNAL: error}
+        if math.isfinite(error) and not self.linears.is_a_product(matrix, flip):
+            # Fixed scales that do not suit a hand-written cast spoil even its first output.
+            bare = len(flips) == 1 and not matrix.module._modules and looks_like_fp8(matrix.module)
+            matches = error < _MATCHES or (bare and _is_scrambled(output, exact + bias))
+            self.linears.settle(matrix, flip, matches=matches, last=flip == flips[-1])
+        return {SIGNAL: error} if self.linears.is_a_product(matrix, flip) else {}
 
     def excuse(self, signals: dict[str, Array]) -> None:
-        """A scale that lags its tensor also spoils the output. That passes, and has rules of its own."""
-        if SIGNAL not in signals or "overflow_ratio" not in signals:
+        """A scale that lags its tensor also spoils the products. That passes, and has rules of its own."""
+        if "overflow_ratio" not in signals:
             return
-        lagging = (signals["overflow_ratio"] > _CLIPS) | (signals["range_bits"] < _CRUSHES)
-        named = (self._tensors[index] for index in np.flatnonzero(lagging).tolist())
-        layers = {layer for layer, kind, _ in named if kind != "grad_output"}
-        for index in np.flatnonzero(np.isfinite(signals[SIGNAL])).tolist():
-            if self._tensors[index][0] in layers:
-                signals[SIGNAL][index] = np.nan
+        for name in filter(signals.__contains__, PRODUCT_SIGNALS):
+            fewest = _CRUSHES if name == SIGNAL else _CRUSHES_GRADIENTS
+            lagging = (signals["overflow_ratio"] > _CLIPS) | (signals["range_bits"] < fewest)
+            named = (self._tensors[index] for index in np.flatnonzero(lagging).tolist())
+            layers = {layer for layer, kind, _ in named if kind != "grad_output" or name != SIGNAL}
+            for index in np.flatnonzero(np.isfinite(signals[name])).tolist():
+                if self._tensors[index][0] in layers:
+                    signals[name][index] = np.nan

@@ -18,6 +18,7 @@ from fp8guard.hooks.names import named_modules, unwrapped
 from fp8guard.hooks.protocol import TensorId
 from fp8guard.hooks.samples import unnoticed
 from fp8guard.training.measure.checks.attention import AttentionCheck, repeated_scores
+from fp8guard.training.measure.checks.backward import BackwardCheck
 from fp8guard.training.measure.checks.calls import (
     BackwardFailed,
     Call,
@@ -27,11 +28,13 @@ from fp8guard.training.measure.checks.calls import (
 )
 from fp8guard.training.measure.checks.entries import Entries
 from fp8guard.training.measure.checks.experts import ExpertCheck
+from fp8guard.training.measure.checks.linears import is_te
 from fp8guard.training.measure.checks.logits import Attention
 from fp8guard.training.measure.checks.matrices import Matrix
-from fp8guard.training.measure.checks.outputs import OutputCheck, is_te
+from fp8guard.training.measure.checks.outputs import OutputCheck
 from fp8guard.training.measure.checks.passes import StepHooks
 from fp8guard.training.measure.checks.readings import Readings
+from fp8guard.training.optim.optimizers import Optimization
 
 # A round is one turn of every entry. Like the rotation of eager layers, it takes a turn for two layers.
 _MOST_TURNS, _MOST_STEPS = 32, 256
@@ -92,6 +95,7 @@ class RepeatedChecks:
     def __init__(
         self,
         model: torch.nn.Module,
+        optimization: Optimization,
         entries: Entries,
         fp8: Fp8Layers,
         matrices: Sequence[Matrix],
@@ -104,6 +108,7 @@ class RepeatedChecks:
         self._modules, self._matrices = dict(named_modules(model)), matrices
         self._hooks = _RepeatHooks(warn)
         self._outputs = OutputCheck(tensors, self._hooks, readings)
+        self._backward = BackwardCheck(self._outputs.linears, self._hooks, readings, optimization, warn)
         self._experts = ExpertCheck(model, matrices, self._hooks, readings)
         self._contents: dict[torch.nn.Module, _Contents] = {}
         self._turns, self._spare = 1, float(_SPARE_STEPS)
@@ -195,6 +200,7 @@ class RepeatedChecks:
         targets = self._targets if call.module in self._entries.with_gradients else None
         try:
             self._outputs.watch(due)
+            self._backward.watch(due)
             self._experts.watch(held.mixtures)
             for module in {*held.fp8_layers.values(), *(matrix.module for matrix in due)}:
                 self._hooks.after(module, self._reach)
@@ -204,6 +210,7 @@ class RepeatedChecks:
         finally:
             self._hooks.remove()
             self._targets.clear()
+            self._backward.measure(accumulated=False)
         self._experts.measure()
         for attention, own in inner.items():
             self._attention.measure(attention, repeated_scores(attention, own))

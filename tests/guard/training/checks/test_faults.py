@@ -110,7 +110,8 @@ def test_probes_find_a_layer_that_loses_micro_batches_in_fp8(watch):
     job.backward = backward
     guard = watch(job, probe_every=2)
     job.train(guard, 11, replay=True)
-    assert only(guard, "gradient-lost", "micro-batch")["layers"] == ["block.up"]
+    assert only(guard, "micro-batch-lost", "micro-batch")["layers"] == ["block.up"]
+    assert measured(guard, "layer_gradient_lost")["block.up"] > 0.4
     assert max(v for name, v in measured(guard, "layer_gradient_error").items() if name != "block.up") < 0.25
 
 

@@ -1,0 +1,105 @@
+"""Which modules multiply their input by a matrix, and which way round they store it."""
+
+import importlib
+from typing import Any
+
+import torch
+
+from fp8guard.hooks.backward import LinearCall
+from fp8guard.hooks.custom.declarations import declaration
+from fp8guard.hooks.custom.detection import is_linear_shaped, looks_like_fp8
+from fp8guard.hooks.products import is_plain
+from fp8guard.hooks.wrapping import has_library_forward
+from fp8guard.training.measure.checks.matrices import Matrix, unquantized
+
+
+def is_te(kind: type) -> bool:
+    return any(base.__module__.startswith("transformer_engine.") for base in kind.__mro__)
+
+
+def is_alone() -> bool:
+    return not torch.distributed.is_initialized() or torch.distributed.get_world_size() == 1
+
+
+def main_tensors(args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> tuple[Any, Any, Any]:
+    """A call's input, a grouped linear's splits, and the output. The input is None if either is no tensor."""
+    output = output[0] if isinstance(output, tuple) else output
+    x = args[0] if args else next(filter(torch.is_tensor, kwargs.values()), None)
+    usable = torch.is_tensor(x) and torch.is_tensor(output)
+    return x if usable else None, (*args[1:], kwargs.get("m_splits"))[0], output
+
+
+def plain_values(weight: Any) -> torch.Tensor | None:
+    """torchao and torchtitan wrap the weight. A DTensor's shard would give only a part of the product."""
+    found = None if hasattr(weight, "placements") else unquantized(weight)
+    return found if found is not None and is_plain(found) and found.dim() == 2 else None
+
+
+def _is_known(module: torch.nn.Module) -> bool:
+    return has_library_forward(module) or declaration(module) is not None
+
+
+def _stated_flip(module: torch.nn.Module) -> bool | None:
+    if (declared := declaration(module)) is not None:
+        return declared.transposed
+    if isinstance(module, torch.nn.Linear) or is_te(type(module)):
+        return False
+    return True if type(module).__name__ == "Conv1D" else None  # the GPT-2 family's linear
+
+
+def _is_whole(module: Any, weight: torch.Tensor) -> bool:
+    """A tensor-parallel layer adds the other ranks' parts to the gradient of its input."""
+    size = getattr(module, "in_features", 0) * getattr(module, "out_features", 0)
+    return is_alone() or size == weight.numel() or (not size and _is_known(module))
+
+
+class Linears:
+    """A class with a `forward` of its own may rightly compute something else. Its first output tells."""
+
+    def __init__(self) -> None:
+        self._flips: dict[Matrix, bool | None] = {}  # None for what turned out to be no product
+
+    def may_be_a_product(self, matrix: Matrix) -> bool:
+        """An adapter such as LoRA adds to the product. It has weights of its own, or freezes this one."""
+        module, stated = matrix.module, _stated_flip(matrix.module) is not None
+        if _is_known(module):
+            return stated and ("weight" in matrix.key or is_linear_shaped(module))
+        extra = any(p.dim() > 1 and p is not matrix.parameter for p in module.parameters())
+        shaped = (
+            (not extra or bool(matrix.part)) and "weight" in matrix.key
+            if stated
+            else is_linear_shaped(module)
+        )
+        trains = matrix.parameter.requires_grad or looks_like_fp8(module)
+        return shaped and trains and self._flips.get(matrix, False) is not None
+
+    def flips(self, matrix: Matrix, x: torch.Tensor, output: torch.Tensor) -> list[bool]:
+        """The ways round that fit this call of a module that is not TE's. True means inputs first."""
+        if not (is_plain(x) and is_plain(output) and x.is_floating_point() and x.dim() == output.dim() > 0):
+            return []
+        settled, shape = self._flips.get(matrix, _stated_flip(matrix.module)), tuple(matrix.parameter.shape)
+        sides = (output.shape[-1], x.shape[-1]) if x.shape[:-1] == output.shape[:-1] else ()
+        ways = (False, True) if settled is None else (settled,)
+        return [flip for flip in ways if shape == (sides[::-1] if flip else sides)]
+
+    def settle(self, matrix: Matrix, flip: bool, *, matches: bool, last: bool) -> None:
+        """`last` says that no other way round is left to try."""
+        if matches or last:
+            self._flips.setdefault(matrix, flip if matches else None)
+
+    def is_a_product(self, matrix: Matrix, flip: bool) -> bool:
+        return _is_known(matrix.module) or self._flips.get(matrix) is flip
+
+    def call(self, matrix: Matrix, x: torch.Tensor, splits: Any, output: torch.Tensor) -> LinearCall | None:
+        module, weight = matrix.module, matrix.parameter
+        if is_te(type(module)):
+            te = importlib.import_module("fp8guard.hooks.te.backward")
+            found: LinearCall | None = te.call_of(module, matrix.key, x, splits, output)
+            return found
+        if not (flips := self.flips(matrix, x, output)) or hasattr(weight, "placements"):
+            return None
+        call = LinearCall(
+            x.reshape(-1, x.shape[-1]), lambda: plain_values(weight), output.shape[-1], flip=flips[0]
+        )
+        call.checks_input = _is_whole(module, weight)
+        return call

@@ -1,0 +1,225 @@
+"""Follow a block of one weight's gradient through a step: from each call's product to the optimizer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from fp8guard.hooks.backward import Block, LinearCall
+from fp8guard.hooks.products import is_plain
+from fp8guard.hooks.protocol import Array
+from fp8guard.training.measure.checks import accumulation
+from fp8guard.training.measure.checks.linears import is_alone
+from fp8guard.training.optim.optimizers import Optimization
+
+SIGNAL = "layer_weight_gradient_error"
+# Sharpness-aware and adversarial training throw a pass or two away on purpose.
+_MOST_DISCARDS = 2
+
+
+@dataclass
+class _Part:
+    """One call's. Blocks are numbered in the order in which they were kept, and block 0 is all zeros."""
+
+    exact: int
+    norms: int  # the first of its factors' four
+    scales: Array  # turn those into the norm that the block would have if its terms were unrelated
+    before: int  # the buffers, as the call's backward pass began
+    arrival: int  # how many gradients autograd had accumulated by then
+    given: int = 0  # the gradient that it returned, or else the buffers after it
+    returned: bool = False
+
+
+class WeightGradient:
+    """A call returns its gradient, adds it to `main_grad` itself, or leaves it for later.
+
+    What autograd adds is seen as it arrives, so other sources, such as a tied embedding, are known.
+    """
+
+    def __init__(
+        self,
+        weight: Any,
+        call: LinearCall,
+        optimization: Optimization,
+        careful: Callable[..., Callable[[Any], None]],
+    ) -> None:
+        self._weight, self._block, self._optimization = weight, call.block, optimization
+        self._slack = call.slack
+        self._norms: list[torch.Tensor] = []
+        self._blocks: list[torch.Tensor] = []
+        self._parts: list[_Part] = []
+        self._arrivals: list[int] = []
+        self._arriving: int | None = None
+        self._discards: set[int] = set()  # how many arrivals came before each
+        self._latest = 0  # the buffers after the last addition, and so before any reduction
+        # Megatron's FSDP lends a layer its `main_grad` only inside the backward pass.
+        self._lent = hasattr(weight, "__fsdp_param__")
+        self._complete = not self._lent
+        self._handles = []
+        if weight.requires_grad and weight.is_leaf:
+            self._handles = [
+                weight.register_hook(careful(self._on_arrival)),
+                weight.register_post_accumulate_grad_hook(careful(self._on_accumulated)),
+            ]
+
+    def _keep(self, block: torch.Tensor) -> int:
+        self._blocks.append(block)
+        return len(self._blocks)
+
+    def _fits(self, gradient: Any) -> bool:
+        return is_plain(gradient) and gradient.shape == self._weight.shape
+
+    def _is_real(self, gradient: Any) -> bool:
+        """A kernel that has added to `main_grad` hands autograd uninitialised memory."""
+        fused = getattr(self._weight, "grad_added_to_main_grad", False)
+        return self._fits(gradient) and (not fused or getattr(self._weight, "zero_out_wgrad", False))
+
+    def _buffers(self) -> int:
+        main, grad = None if self._lent else getattr(self._weight, "main_grad", None), self._weight.grad
+        blocks = [self._block(main)] if self._fits(main) else []
+        blocks += [self._block(grad)] if self._is_real(grad) else []
+        return self._keep(sum(blocks[1:], blocks[0])) if blocks else 0
+
+    def note_unseen(self) -> None:
+        """A call cannot be followed. Autograd's arrivals include it, unless it adds to `main_grad`."""
+        self._complete &= all(part.returned for part in self._parts) and not hasattr(
+            self._weight, "main_grad"
+        )
+
+    def expect(self, block: Block) -> _Part:
+        weight = self._weight
+        if (
+            weight.grad is None
+            and self._arrivals
+            and not hasattr(weight, "main_grad")
+            and self._all_were_cleared()
+        ):
+            self._discards.add(len(self._arrivals))
+        needless = is_alone() and self._parts and not hasattr(weight, "main_grad")
+        scales = (block.tokens * block.exact.numel()) ** 0.25 / np.sqrt(
+            [each.elements for each in block.factors]
+        )
+        self._norms += [each.norm for each in block.factors]
+        before = 0 if needless else self._buffers()
+        return _Part(self._keep(block.exact), len(self._norms) - 4, scales, before, len(self._arrivals))
+
+    def _all_were_cleared(self) -> bool:
+        """The optimizer's first parameter is the last that a backward pass reaches, so it tells."""
+        for optimizer in self._optimization.optimizers:
+            trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+            if any(each is self._weight for each in trained):
+                return trained[0].grad is None
+        return True
+
+    def produced(self, part: _Part | None, gradient: torch.Tensor | None, *, may_defer: bool) -> None:
+        """torch's own operations return None only if nobody has asked for the gradient."""
+        if gradient is None and not may_defer:
+            return
+        if part is None:
+            self.note_unseen()
+            return
+        part.returned = self._fits(gradient) and not getattr(self._weight, "grad_added_to_main_grad", False)
+        if gradient is not None and part.returned:
+            part.given = self._keep(self._block(gradient))
+        else:
+            part.given = self._latest = self._buffers() if hasattr(self._weight, "main_grad") else part.before
+        self._parts.append(part)
+
+    def _on_arrival(self, gradient: Any) -> None:
+        self._arriving = self._keep(self._block(gradient)) if self._is_real(gradient) else None
+
+    def _on_accumulated(self, _: Any) -> None:
+        """`torch.autograd.grad` never gets here."""
+        if self._arriving is not None:
+            self._arrivals.append(self._arriving)
+            self._latest = 0 if is_alone() else self._buffers()
+        self._arriving = None
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def finish(self, gradient: torch.Tensor | None, add: Callable[..., None]) -> None:
+        """`gradient` is the optimizer's. Among ranks it has been reduced, so the last own sum stands in."""
+        if not self._parts:
+            return
+        received = 0
+        if self._complete and gradient is not None:
+            fits = is_alone() and self._fits(gradient)
+            received = self._keep(self._block(gradient)) if fits else 0 if is_alone() else self._latest
+        parts, arrivals = self._parts, self._arrivals
+        discarded = max(self._discards, default=0) if len(self._discards) <= _MOST_DISCARDS else 0
+        main = getattr(self._weight, "main_grad", None) if not self._lent else None
+        rounding = torch.finfo(main.dtype).eps if main is not None and self._fits(main) else 0.0
+        count, alone, slack = len(self._blocks), is_alone(), self._slack
+
+        def formula(blocks: Array, norms: Array) -> dict[str, float]:
+            table = blocks.reshape(count, -1)
+            table = np.concatenate([np.zeros_like(table[:1]), table])
+            sizes = np.array([slack * _size(table, norms, part) for part in parts])
+            error, values = _products(table, parts, sizes, rounding)
+            if not received or not (alone or _stayed_here(table, parts)):
+                return {SIGNAL: error}
+            found = _sums(table, received, parts, values, arrivals, discarded)
+            if not alone:  # a gradient that is reduced after each pass holds the other ranks' parts too
+                found.pop(accumulation.REPLACED, None)
+            return {SIGNAL: error, **found}
+
+        add(formula, blocks=torch.stack(self._blocks), norms=torch.stack(self._norms))
+        self._blocks, self._norms = [], []
+
+
+def _size(table: Array, norms: Array, part: _Part) -> float:
+    """Rounding errors grow with the terms of a sum, also where those cancel.
+
+    And the chosen channels may all be so small beside the others that a healthy cast loses them.
+    """
+    chosen, whole = (norms[part.norms : part.norms + 4] * part.scales).reshape(2, 2).prod(1)
+    return float(max(np.linalg.norm(table[part.exact]), chosen, whole))
+
+
+def _is_deferred(table: Array, part: _Part) -> bool:
+    return not part.returned and bool((table[part.given] == table[part.before]).all())
+
+
+def _stayed_here(table: Array, parts: list[_Part]) -> bool:
+    """A sharding wrapper takes each pass's gradient away, and a deferred one may come after the last look."""
+    taken = any(part.arrival and not table[part.before].any() for part in parts)
+    fused = [part for part in parts if not part.returned]
+    taken |= any(not table[part.before].any() for part in fused[1:])
+    return not taken and not any(_is_deferred(table, part) for part in parts)
+
+
+def _products(table: Array, parts: list[_Part], sizes: Array, rounding: float) -> tuple[float, list[Array]]:
+    """The worst call's error, and each call's gradient. For a deferred one, that is what it should be."""
+    norm = np.linalg.norm
+    sizes = np.maximum(sizes, sizes.mean() / 2)  # calls share a delayed scale, which suits the largest
+    errors, values = [np.nan], []
+    for part, size in zip(parts, sizes, strict=True):
+        exact, value = table[part.exact], table[part.given]
+        if _is_deferred(table, part):
+            values.append(exact)
+            continue
+        if not part.returned:  # on the first micro-batch, TE may overwrite `main_grad`
+            size += 10 * rounding * norm(value)
+            if norm(value - table[part.before] - exact) < norm(value - exact):
+                value = value - table[part.before]
+        values.append(value)
+        errors.append(norm(value - exact) / size)
+    return float(np.fmax.reduce(errors)), values
+
+
+def _sums(
+    table: Array, received: int, parts: list[_Part], values: list[Array], arrivals: list[int], discarded: int
+) -> dict[str, float]:
+    own = list(zip(parts, values, strict=True))
+    summands, others = [value for part, value in own if not part.returned], [table[parts[0].before]]
+    for number, at in enumerate(arrivals):
+        returned = [value for part, value in own if part.returned and part.arrival == number]
+        if not returned or number < discarded:
+            others.append(table[at])
+        else:  # a hook on the weight may scale or mask a gradient, but one that it zeroes is lost
+            summands.append(table[at] if table[at].any() else np.sum(returned, 0))
+    return accumulation.compare(table[received], summands, others)

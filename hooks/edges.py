@@ -1,0 +1,66 @@
+"""See the gradient that one call of a module passes to an input, without adding to the autograd graph.
+
+A hook on the input itself would get the sum over all its uses, and an extra view could reorder that sum.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+_MOST_NODES = 48
+
+
+class Edge(NamedTuple):
+    node: Any
+    at: int  # among the gradients that the node returns
+    transposed: bool
+
+    def on_gradient(self, hook: Callable[[torch.Tensor | None], None]) -> None:
+        at, transposed = self.at, self.transposed  # a hook that held its node would keep the graph alive
+
+        def see(gradients: Any, _: Any) -> None:
+            hook(gradients[at].t() if transposed and gradients[at] is not None else gradients[at])
+
+        self.node.register_hook(see)
+
+
+def _transposes_to(tensor: torch.Tensor, node: Any, number: int) -> int | None:
+    """None unless only casts and transposes lie between the node and the tensor.
+
+    The edge must end above those: autocast shares one cast among all calls, and they run only on demand.
+    """
+    count = 0
+    while node is not tensor.grad_fn and (name := type(node).__name__) in ("ToCopyBackward0", "TBackward0"):
+        count += name == "TBackward0"
+        node, number = node.next_functions[0]
+    if tensor.grad_fn is None:
+        return count if getattr(node, "variable", None) is tensor else None
+    return count if node is tensor.grad_fn and number == tensor.output_nr else None
+
+
+def edges_to(output: torch.Tensor, inputs: Sequence[torch.Tensor]) -> list[Edge | None]:
+    """For each input, None unless the output depends on it by exactly one edge."""
+    found: list[list[Edge]] = [[] for _ in inputs]
+    nodes: list[Any] = [output.grad_fn]
+    for node in nodes:
+        if len(nodes) > _MOST_NODES:
+            return [None] * len(inputs)
+        for at, (below, number) in enumerate(node.next_functions):
+            if below is None:
+                continue
+            for edges, each in zip(found, inputs, strict=True):
+                if (count := _transposes_to(each, below, number)) is not None:
+                    edges.append(Edge(node, at, count % 2 == 1))
+                    break
+            else:
+                if below.next_functions and below not in nodes:
+                    nodes.append(below)
+    return [edges[0] if len(edges) == 1 else None for edges in found]
+
+
+def on_output_gradient(output: torch.Tensor, hook: Callable[[torch.Tensor | None], None]) -> None:
+    """The gradient as the module gets it, after any hook that the user has put on the output."""
+    node: Any = output.grad_fn
+    number = output.output_nr
+    node.register_prehook(lambda gradients: hook(gradients[number]))

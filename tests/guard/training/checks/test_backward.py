@@ -1,0 +1,210 @@
+"""Both backward products of a layer, and the sum of its weight's gradients over a step."""
+
+import pytest
+import torch
+import transformer_engine.pytorch as te
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.support.backward import Job, Stack, finding, handwritten, values
+from tests.support.learners import measured, said
+from tests.support.recipes import converted, te_recipe
+from tests.support.toys import WIDTH
+
+INPUT, WEIGHT = "layer_input_gradient_error", "layer_weight_gradient_error"
+LOST, REPLACED = "layer_micro_batches_lost", "layer_gradient_replaced"
+
+
+@pytest.fixture
+def watch(attach):
+    return lambda job, **options: attach(job, "extends: checks", expect_fp8=False, **options)
+
+
+def fused(**options):
+    layer = te.Linear(WIDTH, WIDTH, fuse_wgrad_accumulation=True, **options)
+    layer.weight.main_grad = torch.zeros_like(layer.weight)
+    return layer
+
+
+class Grouped(te.GroupedLinear):
+    def __call__(self, x):
+        return super().__call__(x, [16, 0, len(x) - 16])
+
+
+def te_linear(**options):
+    return te.Linear(WIDTH, WIDTH, **options)
+
+
+LAYERS = {
+    "linear": ("delayed", te_linear),
+    "split": ("current", lambda: te_linear(parameters_split=("query", "key"))),
+    "normed": ("block", lambda: te.LayerNormLinear(WIDTH, WIDTH, zero_centered_gamma=True)),
+    "gated": ("mxfp8", lambda: te.LayerNormMLP(WIDTH, WIDTH, activation="swiglu", normalization="RMSNorm")),
+    "relu": ("nvfp4", lambda: te.LayerNormMLP(WIDTH, WIDTH, activation="relu")),
+    "grouped": ("current", lambda: Grouped(3, WIDTH, WIDTH)),
+    "main-grad": ("current", fused),
+    "torchao": (None, lambda: converted(nn.Linear(WIDTH, WIDTH))),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_healthy_products_are_well_within_the_limits(watch, name):
+    recipe, layer = LAYERS[name]
+    job = Job(layer, recipe and te_recipe(recipe), micro_batches=2)
+    guard = watch(job)
+    job.train(guard, 8)
+    found = values(guard, "layer", INPUT, WEIGHT, LOST, REPLACED)
+    assert 0.01 < min(found[:2]) <= max(found[:2]) < (0.22 if recipe == "nvfp4" else 0.12)
+    assert found[2] == 0 and found[3] < 0.01 and said(guard) == []
+
+
+@pytest.mark.parametrize("name", ["linear", "normed", "gated", "grouped", "main-grad"])
+def test_outside_fp8_the_recomputed_products_are_exact(watch, name):
+    job = Job(LAYERS[name][1], micro_batches=2)
+    guard = watch(job)
+    job.train(guard, 8)
+    assert max(values(guard, "layer", INPUT, WEIGHT)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [({"dx": lambda dx: dx / 2}, "input's gradient is"), ({"dw": torch.neg}, "weight's gradient is")],
+    ids=["input", "weight"],
+)
+def test_a_wrong_product_is_one_alert_that_names_its_layer(watch, fault, words):
+    job = Job(lambda: handwritten(**fault))
+    guard = watch(job)
+    job.train(guard, 14)
+    assert words in finding(guard, "gradient-wrong", "saturates")["message"]
+
+
+def test_a_frozen_layer_still_has_to_pass_on_its_gradient(watch):
+    job = Job(lambda: handwritten(dx=torch.zeros_like).requires_grad_(False))
+    guard = watch(job)
+    job.train(guard, 14)
+    assert finding(guard, "gradient-wrong", "input's gradient is")
+
+
+@pytest.mark.te
+def test_a_gradient_cast_that_rounds_to_zero_is_left_behind(attach):
+    from transformer_engine.common.recipe import QParams
+
+    recipe = te_recipe("current")
+    recipe.fp8_quant_bwd_grad = QParams(amax_epsilon=1e7)
+    job = Job(te_linear, recipe)
+    guard = attach(job)
+    job.train(guard, 20)
+    assert list(guard.bf16_layers) == ["layer"]
+    assert [line["action"] for line in said(guard) if "layer" in line["layers"]].count("alert") == 1
+
+
+def zeroed_by_a_hook(job):
+    job.model.layer.weight.register_hook(lambda grad: grad * (job.index != 3))
+
+
+def overwritten(job):
+    job.model.layer.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, {"is_first_microbatch": job.index in (0, 1)}), with_kwargs=True
+    )
+
+
+def cleared(job):
+    job.between = lambda: job.index == 0 and setattr(job.model.layer.weight, "grad", None)
+
+
+@pytest.mark.parametrize(
+    ("layer", "fault"), [(te_linear, zeroed_by_a_hook), (fused, overwritten), (nn.Identity, cleared)]
+)
+def test_one_lost_micro_batch_of_eight_is_named(watch, layer, fault):
+    in_fp8 = layer is not nn.Identity
+    job = Job(layer if in_fp8 else lambda: nn.Linear(WIDTH, WIDTH), in_fp8 and te_recipe("current"), 8)
+    fault(job)
+    guard = watch(job)
+    job.train(guard, 12)
+    assert "12% of the micro-batches" in finding(guard, "micro-batch-lost", "is_first_microbatch")["message"]
+
+
+def test_a_gradient_that_is_overwritten_before_the_update_is_named(watch):
+    job = Job()
+    job.after = lambda: job.model.layer.weight.grad.copy_(job.model.layer.weight.detach())
+    guard = watch(job)
+    job.train(guard, 14)
+    assert finding(guard, "gradient-replaced", "shares its buffer")
+
+
+def tied(job):
+    job.model.layer.weight = job.model.first.weight
+    job.model.first.register_forward_hook(lambda own, args, out: out + (args[0] @ own.weight).sin())
+
+
+def shared(job):
+    job.model.first = job.model.layer
+    job.optimizer = torch.optim.AdamW(job.model.parameters())
+    job.model.forward = torch.autocast("cpu", torch.bfloat16)(job.model.forward)
+
+
+def hooked(job):
+    mask = torch.rand(WIDTH, WIDTH) > 0.5
+    job.model.layer.weight.register_hook(lambda grad: grad * mask * 100)
+    job.model.layer.register_forward_hook(lambda _, __, out: out.register_hook(torch.neg) and None)
+
+
+def clipped_by_value(job):
+    job.after = lambda: nn.utils.clip_grad_value_(job.model.parameters(), 1e-5)
+
+
+def first_pass_discarded(job):
+    job.between = lambda: job.index == 0 and job.optimizer.zero_grad()
+
+
+def penalised(job):
+    def loss(index=None):
+        x = torch.randn(64, WIDTH, requires_grad=True)
+        value = job.model(x).square().mean()
+        torch.autograd.grad(value, job.model.layer.weight, retain_graph=True)
+        return value + 100 * torch.autograd.grad(value, x, create_graph=True)[0].square().sum()
+
+    job.loss = loss
+
+
+def recomputed(reentrant):
+    def change(job):
+        def forward(x):
+            return checkpoint(Stack.forward, job.model, x.requires_grad_(), use_reentrant=reentrant)
+
+        job.model.forward = forward
+
+    return change
+
+
+HABITS = {
+    **{
+        each.__name__: each
+        for each in (tied, shared, hooked, clipped_by_value, first_pass_discarded, penalised)
+    },
+    "recomputed": recomputed(False),
+    "reentrant": recomputed(True),
+}
+
+
+@pytest.mark.parametrize("name", HABITS)
+def test_what_a_loop_does_on_purpose_is_no_fault_and_keeps_its_bits(watch, name):
+    weights = []
+    for guarded in (False, True):
+        job = Job(micro_batches=3)
+        HABITS[name](job)
+        guard = watch(job) if guarded else None
+        job.train(guard, 6)
+        weights.append(job.model.layer.weight)
+    assert torch.equal(*weights)
+    found = {signal: measured(guard, signal) for signal in (INPUT, WEIGHT, LOST, REPLACED)}
+    assert all(value < 0.02 for each in found.values() for value in each.values()), found
+    assert name == "penalised" or (found[INPUT] and found[WEIGHT] and found[REPLACED])
+
+
+def test_loss_scaling_is_no_fault(watch):
+    job = Job(micro_batches=2)
+    job.scaler = torch.amp.GradScaler("cpu")
+    guard = watch(job, scaler=job.scaler)
+    job.train(guard, 6)
+    assert max(values(guard, "layer", INPUT, WEIGHT, LOST, REPLACED)) < 1e-4
