@@ -58,6 +58,7 @@ def attach(
     process_group: Any = None,
     gather_weights: Any = None,
     cuda_graphs: bool | None = False,
+    judge_late: bool | None = True,
     rerun_seconds: float | None = 120.0,
     **unknown: NoReturn,
 ) -> "Guard":

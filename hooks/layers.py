@@ -104,6 +104,7 @@ class Fp8Layers:
         # What sent a layer to BF16 may still be there, and must not wait for the layer's turn.
         likeliest, self._returned = itertools.chain(tensors, self._jumped, self._whole(self._returned)), []
         self._choose(self.rotation.next(likeliest, turn=turn).union(self._whole(layers)), listen_to_all)
+        self._jumped = []
 
     def also_sample(self, layers: Iterable[str]) -> None:
         """After `plan`."""
@@ -145,6 +146,18 @@ class Fp8Layers:
         for adapter in self._adapters:
             adapter.collect(transfer)
 
+    def signals_on_device(self, names: Collection[str]) -> dict[str, torch.Tensor]:
+        found = [adapter.signals_on_device(names) for adapter in self._adapters]
+        if len(found) == 1:
+            return found[0]
+        joined: dict[str, torch.Tensor] = {}
+        for start, part in zip(self._starts, found, strict=False):
+            for name, values in part.items():
+                if name not in joined:
+                    joined[name] = values.new_full((len(self.tensors),), np.nan)
+                joined[name][start : start + len(values)] = values
+        return joined
+
     def decode(self, transfer: Transfer) -> Numerics:
         found = [adapter.decode(transfer) for adapter in self._adapters]
         if sum(len(adapter.unused) for adapter in self._adapters) != len(self.unused):
@@ -172,14 +185,13 @@ class Fp8Layers:
         """Keep each tensor's latest usable amax, and note the sharpest rises."""
         every_amax = "scale" in numerics.signals and len(self._adapters) == 1
         self.rotation.in_turn = IN_TURN_WITH_AMAX if every_amax else IN_TURN
-        self._jumped = []
         self.ran_in_fp8, self.only_in_graphs = bool(numerics.fp8_layers), numerics.only_in_graphs
         self._silent_steps = 0 if numerics.hooks_fired else self._silent_steps + 1
         if (amax := numerics.signals.get("amax")) is not None:
             with np.errstate(all="ignore"):
                 rise = amax / self.last_amax
             jumped = np.flatnonzero(rise > _JUMP)
-            self._jumped = jumped[np.argsort(-rise[jumped])][: 3 * SUSPECTS].tolist()
+            self._jumped += jumped[np.argsort(-rise[jumped])][: 3 * SUSPECTS].tolist()
             np.copyto(self.last_amax, amax, where=(amax > 0) & (amax < np.inf))
         self._note_underflow(numerics.signals)
         for index, value in numerics.idle_amax.items():

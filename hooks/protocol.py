@@ -17,6 +17,9 @@ TensorId = tuple[str, str, str]
 """Module name, `input`, `weight` or `grad_output`, and the part of a fused module (or "")."""
 
 KINDS = ("input", "weight", "grad_output")
+ON_DEVICE = frozenset(
+    {"amax", "scale", "overflow_ratio", "range_bits", "next_overflow_ratio", "next_range_bits"}
+)
 ATTENTION_PARTS = ("qkv", "out", "softmax")
 
 
@@ -69,8 +72,14 @@ class Adapter(Protocol):
     def collect(self, transfer: Transfer) -> None:
         """Queue what was seen since the last call."""
 
+    def signals_on_device(self, names: Collection[str]) -> dict[str, torch.Tensor]:
+        """Those of these `ON_DEVICE` signals that `decode` will give, without a copy to the host."""
+
     def decode(self, transfer: Transfer) -> Numerics:
-        """Turn what `collect` queued into signals, once the transfer has run."""
+        """Turn what `collect` queued into signals, once the transfer has run.
+
+        By then the next step's passes may have run, after a call of `sample`.
+        """
 
     def can_rescale(self, tensor: int) -> bool:
         """Whether this tensor is cast with a stored scale."""

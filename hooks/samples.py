@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from fp8guard.hooks.protocol import Array, Numerics
 from fp8guard.hooks.scaling import TENSOR, Scaling, fitted, tile_peaks, tiles_of
 from fp8guard.hooks.signals import dynamic_statistics, statistics
 from fp8guard.hooks.stopwatch import SAMPLING
-from fp8guard.hooks.transfer import Transfer
+from fp8guard.hooks.transfer import Transfer, upload
 
 ELEMENTS = 4096
 # An audit samples every layer of a model at once, and must not fill the device.
@@ -217,6 +217,7 @@ class SampleQueue:
         self.seen: set[int] = set()
         self._pending: dict[Hashable, list[Any]] = {}
         self._sent: list[tuple[int, _Reader]] = []
+        self._ends: list[tuple[int, torch.Tensor]] = []  # of the tensors whose amax was sent
         self._worst: dict[str, dict[int, float]] = {}
 
     def add(self, sample: Sample | DynamicSample | _Peak) -> None:
@@ -242,8 +243,21 @@ class SampleQueue:
     def collect(self, transfer: Transfer) -> None:
         pending, self._pending = self._pending.values(), {}
         with SAMPLING:
-            samples = (alike[0].worst(alike) if len(alike) > 1 else alike[0] for alike in pending)
+            samples = [alike[0].worst(alike) if len(alike) > 1 else alike[0] for alike in pending]
             self._sent = [(sample.tensor, sample.send(transfer)) for sample in samples]
+        self._ends = [(each.tensor, each.ends) for each in samples if isinstance(each, DynamicSample)]
+        self._ends += [(s.tensor, s.values) for s in samples if isinstance(s, _Peak) and s.signal == "amax"]
+
+    def on_device(self, names: Collection[str], into: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Add the amaxes that `collect` has sent to these signals, as `decode` does on the host."""
+        if not self._ends or "amax" not in names:
+            return into
+        with SAMPLING:
+            tensors, ends = zip(*self._ends, strict=True)
+            peaks = table([each.reshape(-1) for each in ends], 0).abs().amax(1).float()
+            amax = into["amax"] if "amax" in into else peaks.new_full((self._tensors,), math.nan)
+            at = upload(np.array(tensors), peaks.device)
+            return {**into, "amax": amax.scatter_reduce(0, at, peaks, "amax", include_self=False)}
 
     def keep(self, tensor: int, signals: dict[str, float]) -> None:
         """Count signals that are on the host already."""

@@ -54,8 +54,17 @@ class Engine:
         self._awaited = {name for name in self.rules.signals if not is_built_in(name)} - self._seen
         self.begin_step()
 
-    def begin_step(self) -> None:
-        """Discard a step that was matched but never committed."""
+    @property
+    def evaluators(self) -> Sequence[Evaluator]:
+        return self._evaluators
+
+    def begin_step(self, unanswered: Collection[str] = ()) -> None:
+        """Discard a step that was matched but never committed.
+
+        The `unanswered` rules have asked for a remedy that is yet to be applied. Firing again would count
+        towards their escalation, so they do that only to drop the update.
+        """
+        self._unanswered = unanswered
         self.troubled = False  # a rule that would drop the update held on this step, fired or not
         self._frames: list[Frame] = []
         self._tensor_frame: Frame | None = None
@@ -102,7 +111,8 @@ class Engine:
         if held.size:
             self._held[evaluator] = held
             self.troubled |= evaluator.means_trouble
-        return evaluator.judge(frame, held)
+        rests = evaluator.rule.name in self._unanswered and not evaluator.means_trouble
+        return [] if rests else evaluator.judge(frame, held)
 
     def resolve(self, step: int, verdicts: Iterable[Verdict], job: Job) -> list[Intervention]:
         """The actions that these verdicts lead to. Their budgets are charged."""

@@ -59,7 +59,7 @@ class Evaluator:
             for plan in plan_rule(rule)
             if plan.signal in TENSOR_SIGNALS
         }
-        compiler = VectorCompiler(size, self.run_windows, self.tensor_windows)
+        compiler = self.compiler = VectorCompiler(size, self.run_windows, self.tensor_windows)
         self._explainer = Explainer(rule.condition, compiler)
         self._ceiling = scalars.compile_quantity(rule.ceiling, self.run_windows) if rule.ceiling else None
         if self.per_tensor:

@@ -36,10 +36,19 @@ class Trigger:
             self.running = bool(held.size or self.streaks.any())
             held = held[streaks >= self._rule.streak]
         if self._rule.cooldown:
-            since = step - self._last_fired[held]
-            held = held[(since >= self._rule.cooldown) | (since < 0)]
+            held = held[self._rested(step, self._last_fired[held])]
         self._last_fired[held] = step
         return held
+
+    def ready(self, step: int) -> NDArray[np.bool_]:
+        """The tensors that would fire if the rule held for them on this step."""
+        ready = self.streaks >= self._rule.streak - 1
+        if self._rule.cooldown:
+            ready &= self._rested(step, self._last_fired)
+        return ready
+
+    def _rested(self, step: int, last_fired: NDArray[np.int64]) -> NDArray[np.bool_]:
+        return (step - last_fired >= self._rule.cooldown) | (step < last_fired)
 
     def clear_streaks(self) -> None:
         self.streaks[:] = 0

@@ -20,25 +20,30 @@ Measure = Callable[[Frame, Where], Any]  # an array over `where`, or one float f
 Filter = Callable[[Frame, Where], Indices]
 
 
-def _zscore(value: Any, mean: Any, std: Any) -> Any:
-    return (value - mean) / np.maximum(std, scalars.SIGMA_FLOOR * np.abs(mean) + scalars.TINY)
+def array_functions(xp: Any) -> dict[str, Callable[..., Any]]:
+    """The language's functions on the arrays of `xp`, which is numpy or torch."""
+
+    def zscore(value: Any, mean: Any, std: Any) -> Any:
+        return (value - mean) / xp.maximum(std, scalars.SIGMA_FLOOR * xp.abs(mean) + scalars.TINY)
+
+    return {
+        "+": xp.add,
+        "-": xp.subtract,
+        "*": xp.multiply,
+        "/": xp.divide,
+        "%": xp.remainder,
+        "neg": xp.negative,
+        "abs": xp.abs,
+        "log": xp.log,
+        "sqrt": xp.sqrt,
+        "greater": xp.maximum,
+        "lesser": xp.minimum,
+        "fallback": lambda a, b: xp.where(xp.isnan(a), b, a),
+        "zscore": zscore,
+    }
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "+": np.add,
-    "-": np.subtract,
-    "*": np.multiply,
-    "/": np.divide,
-    "%": np.mod,
-    "neg": np.negative,
-    "abs": np.abs,
-    "log": np.log,
-    "sqrt": np.sqrt,
-    "greater": np.maximum,
-    "lesser": np.minimum,
-    "fallback": lambda a, b: np.where(np.isnan(a), b, a),
-    "zscore": _zscore,
-}
+_FUNCTIONS = array_functions(np)
 
 
 class VectorCompiler:

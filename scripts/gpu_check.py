@@ -30,7 +30,7 @@ def plan(gpus: int) -> list[Stage]:
     marked = [
         path.relative_to(ROOT)
         for path in sorted(ROOT.glob("tests/**/test_*.py"))
-        if "\n@pytest.mark.gpu" in path.read_text("utf-8") and path.name != "test_device_paths.py"
+        if "pytest.mark.gpu" in path.read_text("utf-8") and path.name != "test_device_paths.py"
     ]
     return [
         Stage("training", 110, tests("tests/guard/training/test_device_paths.py")),

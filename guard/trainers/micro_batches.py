@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fp8guard.trainers.trainer_guard import TrainerGuard
-from fp8guard.training.measure.collector import LOSS_WITHOUT_NANS
+from fp8guard.training.measure.scalars import LOSS_WITHOUT_NANS
 from fp8guard.training.rerun import generators
 
 _MASKED = -100

@@ -19,6 +19,7 @@ from fp8guard.training.decision import Decision
 from fp8guard.training.guard import Guard
 from fp8guard.training.options import Options, listed
 from fp8guard.training.parts import Parts
+from fp8guard.training.waiting import TRAINER
 
 STATE_FILE = "fp8guard.pt"
 
@@ -49,6 +50,8 @@ def attach_guard(model: Any, optimizer: Any, options: Mapping[str, Any]) -> "Tra
 
 
 class TrainerGuard(Guard):
+    _always_waits = TRAINER
+
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self.patches = Patches()

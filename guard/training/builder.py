@@ -24,6 +24,7 @@ def build(kind: type[G], model: Any, optimizer: Any, options: Options) -> G:
         raise GuardError(f"fp8guard needs torch 2.6 or later, and this is {torch.__version__}.")
     with contextlib.ExitStack() as on_failure:
         parts = Parts(model, optimizer, options, on_failure.enter_context(contextlib.ExitStack()))
+        parts.waiting.always = kind._always_waits or parts.waiting.always
         _introduce(parts)
         guard = kind(parts)
         on_failure.pop_all()
@@ -46,7 +47,7 @@ def _introduce(parts: Parts) -> None:
         "start",
         f"{'guarding' if options.mode == 'enforce' else 'observing'} {len(layers)} FP8 layers with "
         f"{len(rules.rules)} rules; {kept if memory.slots else 'no snapshots'}; "
-        f"run directory {parts.run_dir}",
+        f"{parts.waiting.introduce()}; run directory {parts.run_dir}",
         snapshot_bytes=size.snapshot,
         rules_digest=rules.digest,
     )

@@ -28,6 +28,14 @@ class Step:
     """A rule that would drop the update held, whether or not it fired, or a trial is open."""
     commanded: Sequence[Intervention] = ()
     """By an operator, and carried out after the update."""
+    batches: tuple[int, ...] = ()
+    """The positions of this rank's batches, if the guard draws them."""
+    late: bool = False
+    """It was judged after its update. The next step's passes may have run, and the gradients are theirs."""
+    held: bool = False
+    """The device has held its update back."""
+    postponed: Sequence[str] = ()
+    """The actions that it leaves to the next step."""
 
     @property
     def actions(self) -> tuple[str, ...]:
@@ -37,7 +45,8 @@ class Step:
     def proposed(self) -> tuple[str, ...]:
         """Also what is only recorded, and a rollback that has been sent to trial."""
         asked = (Intervention(verdict, action) for verdict in self.verdicts for action in verdict.actions)
-        return _names((*self.plan, *self.commanded, *(each for each in asked if each.needs_trial)))
+        waiting = (each for each in asked if each.needs_trial or each.action in self.postponed)
+        return _names((*self.plan, *self.commanded, *waiting))
 
     @property
     def dropped(self) -> bool:
@@ -81,6 +90,20 @@ class Callback:
         """What this rank must tell the others."""
         return {}
 
+    def needs_wait(self) -> bool:
+        """Whether this step must be judged before the next one begins. The same on every rank."""
+        return False
+
+    def wants_wait(self) -> bool:
+        """The same for what this rank alone knows. The others hear of it a step later."""
+        return False
+
+    def post_launch(self, flags: Flags) -> None:
+        """Only on a step that is judged late: its update is queued, and the next passes will follow.
+
+        The methods below hear of it after those passes, and `on_step_end` must then leave the model alone.
+        """
+
     def post_exchange(self, run: Mapping[str, float]) -> None:
         """All ranks know the run signals, and no rule has read them yet."""
 
@@ -112,6 +135,16 @@ class Callbacks(Callback):
 
     def flags(self) -> dict[Flag, bool]:
         return {flag: up for member in self._members for flag, up in member.flags().items()}
+
+    def needs_wait(self) -> bool:
+        return any(member.needs_wait() for member in self._members)
+
+    def wants_wait(self) -> bool:
+        return any(member.wants_wait() for member in self._members)
+
+    def post_launch(self, flags: Flags) -> None:
+        for member in self._members:
+            member.post_launch(flags)
 
     def post_exchange(self, run: Mapping[str, float]) -> None:
         for member in self._members:

@@ -12,6 +12,7 @@ class Flag(enum.IntEnum):
     CHANGE_EXPECTED = enum.auto()
     SNAPSHOT_DUE = enum.auto()
     SNAPSHOT_STALE = enum.auto()  # the last one shares a frozen weight that had changed
+    SNAPSHOT_NEXT = enum.auto()  # due after the next step, which may not wait for its own vote
     SAMPLE_LESS = enum.auto()  # the turns take more than their share of the time
     SAMPLE_MORE = enum.auto()
     REPEAT_AGAIN = enum.auto()  # a suspect is inside a graph, and only all ranks together can repeat its call
@@ -21,6 +22,8 @@ class Flag(enum.IntEnum):
     SCALER_SKIPS = enum.auto()
     HAS_FINDINGS = enum.auto()  # a verdict, corrupt state or a non-finite value, so a second exchange follows
     HAS_MESSAGES = enum.auto()
+    WANTS_WAIT = enum.auto()  # for the next step to be judged before its update
+    JOB_CHANGED = enum.auto()  # so that the device can no longer hold back an update
     HAS_NORM = enum.auto()
     NORM_IS_SHARE = enum.auto()  # the rank's gradient norm covers only its part of the model
 

@@ -4,6 +4,7 @@ import contextlib
 import numbers
 import os
 import sys
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
@@ -15,10 +16,12 @@ from fp8guard.rules.intervention import Intervention, NotApplicable
 from fp8guard.rules.verdict import Verdict
 from fp8guard.training.callbacks import LossClosure
 from fp8guard.training.decision import Decision
+from fp8guard.training.distributed.comm import RankLost
 from fp8guard.training.options import OptionError
 from fp8guard.training.parts import Parts
 from fp8guard.training.state.data_loader import Batches
-from fp8guard.training.step import OpenStep
+from fp8guard.training.step import LateStep, OpenStep
+from fp8guard.training.waiting import OWN_UPDATE
 
 T = TypeVar("T")
 _RESERVED = frozenset({"cause", *(name for name, signal in SIGNALS.items() if not signal.user_may_log)})
@@ -30,9 +33,12 @@ class Guard:
     `fp8guard.attach` makes one.
     """
 
+    _always_waits: str | None = None
+
     def __init__(self, parts: Parts) -> None:
         self._attached: Parts | None = parts
         self._open: OpenStep | None = None
+        self._last_step: weakref.finalize[[], Guard] | None = None
         # A closed guard keeps only these, which hold neither the model nor the optimizer.
         self._run_dir, self._progress, self._events = parts.run_dir, parts.progress, parts.events
         self._fallbacks, self._figures, self._last_epoch = parts.fallbacks, parts.figures, 0
@@ -58,7 +64,7 @@ class Guard:
     @property
     def steps(self) -> int:
         """Steps finished so far, which is the number of the next. A rollback never turns it back."""
-        return self._progress.step
+        return self._progress.step + self._progress.unjudged
 
     @property
     def epoch(self) -> int:
@@ -105,18 +111,26 @@ class Guard:
         `replay` recomputes and returns this step's loss. It is called only to find an incident's cause, and
         to try a snapshot on the same batch.
         """
-        current = self._decide(loss, None, replay)
+        runner, current = self._parts.runner, self._begin(loss, None, replay)
+        if isinstance(current, LateStep):
+            # The last step of a loop that never closes its guard belongs in the record too.
+            self._last_step = self._last_step or weakref.finalize(self, runner.settle_alone)
+            return current.decision
         self._parts.update.run(dropped=current.step.dropped)
-        return self._finish(current)
+        return runner.watched(self._finish(current))
 
     def decide(
         self, loss: Any = None, grad_norm: Any = None, *, replay: LossClosure | None = None
     ) -> Decision:
         """The first half of `step`: unscale, judge and clip. Update if `.updated`, then call `finish`."""
-        self._open = self._decide(loss, grad_norm, replay)
-        return self._open.decision
+        waiting = self._parts.waiting
+        waiting.always = waiting.always or OWN_UPDATE
+        current = self._begin(loss, grad_norm, replay)
+        assert isinstance(current, OpenStep)
+        self._open = current
+        return current.decision
 
-    def _decide(self, loss: Any, grad_norm: Any, replay: LossClosure | None) -> OpenStep:
+    def _begin(self, loss: Any, grad_norm: Any, replay: LossClosure | None) -> OpenStep | LateStep:
         self._parts.state.integrity.require_whole()
         if self._open is not None:
             raise GuardError(f"Step {self.steps} was decided but not finished. Call guard.finish(decision).")
@@ -124,7 +138,7 @@ class Guard:
             raise OptionError(
                 f"replay must be a function that returns the loss, not a {type(replay).__name__}."
             )
-        return self._parts.runner.decide(loss, grad_norm, replay)
+        return self._parts.runner.begin(loss, grad_norm, replay)
 
     def finish(self, decision: Decision) -> Decision:
         """The second half of `step`, after your own update and schedule. May raise `TrainingStopped`.
@@ -195,8 +209,12 @@ class Guard:
 
     def state_dict(self) -> dict[str, Any]:
         """The guard's own state and the FP8 scales, for a checkpoint that you write yourself."""
-        self._require_whole_state()
-        return self._parts.guard_state.save_with_scales()
+        self._require_whole_state(together=False)
+        position = self._progress.position
+        if (last := self._parts.runner.preview()) is not None:
+            tokens, rate = last.signals.get("tokens", 0.0), last.signals.get("lr", 0.0)
+            position = self._progress.after(updated=last.updated, tokens=tokens, rate=rate)
+        return self._parts.guard_state.save_with_scales(position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._require_between_steps()
@@ -220,6 +238,15 @@ class Guard:
     def _close(self, error: BaseException | None, *, may_save: bool = True) -> None:
         if (parts := self._attached) is None:
             return
+        if self._last_step is not None:
+            self._last_step.detach()
+        try:
+            with contextlib.suppress(RankLost if error is None else Exception):
+                self._settle(parts, together=error is None and may_save)
+        finally:
+            self._shut(parts, error, may_save=may_save)
+
+    def _shut(self, parts: Parts, error: BaseException | None, *, may_save: bool) -> None:
         may_save = may_save and parts.runner.intact and parts.state.integrity.whole
         try:
             parts.trials.cancel()
@@ -227,11 +254,20 @@ class Guard:
         finally:
             self._attached, self._open, self._last_epoch = None, None, parts.cursor.epoch
 
-    def _require_whole_state(self) -> None:
-        self._require_between_steps()
+    @staticmethod
+    def _settle(parts: Parts, *, together: bool) -> None:
+        """Judge the last step, if that is still to do. `together` says that all ranks make this call."""
+        if not together:
+            parts.runner.settle_alone()
+        elif (step := parts.runner.settle()) is not None:
+            parts.lifecycle.after_step(step)
+
+    def _require_whole_state(self, *, together: bool = True) -> None:
+        self._require_between_steps(together=together)
         self._parts.state.integrity.require_whole()
 
-    def _require_between_steps(self) -> None:
+    def _require_between_steps(self, *, together: bool = True) -> None:
         self._parts.swap.put_back()
         if self._open is not None:
             raise GuardError("This cannot be done between guard.decide and guard.finish.")
+        self._settle(self._parts, together=together)

@@ -67,9 +67,9 @@ class GuardState:
             "data": serialization.encode(self._cursor.state_dict(), self._left_out),
         }
 
-    def save_with_scales(self) -> dict[str, Any]:
+    def save_with_scales(self, position: Position) -> dict[str, Any]:
         scales = {name: tensor.to("cpu", copy=True) for name, tensor in self._fp8.state().items()}
-        return {**self.save(self._progress.position), "fp8": scales}
+        return {**self.save(position), "fp8": scales}
 
     def _left_out(self, what: str) -> None:
         self._warn(f"the loader's saved state leaves out {what}, since only pickle could hold it")

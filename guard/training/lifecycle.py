@@ -67,6 +67,9 @@ class Lifecycle(Callback):
     def _note_sigterm(self) -> None:
         self._events.publish(sigterm_step=self._progress.step)
 
+    def wants_wait(self) -> bool:
+        return self._preemption.received
+
     def flags(self) -> Flags:
         return {Flag.SIGTERM: self._preemption.received}
 

@@ -89,6 +89,8 @@ class Options:
     """For a trainer that overlaps its parameter gather with the next pass: a function that completes it."""
     cuda_graphs: StrictBool = False
     """The whole forward and backward pass is, or will be, replayed from a CUDA graph."""
+    judge_late: StrictBool = True
+    """False waits for the GPU before every update, even where a step could be judged during the next."""
     rerun_seconds: _Positive = 120.0
     """The time that reruns may take for one incident. Any 1,000 steps get five times as much."""
 

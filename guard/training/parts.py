@@ -17,6 +17,7 @@ from fp8guard.rules import load_rules
 from fp8guard.rules.catalog import ACTIONS
 from fp8guard.rules.engine import Engine
 from fp8guard.rules.evaluator import state_bytes
+from fp8guard.rules.gate import Gate
 from fp8guard.trackers.tracking import Tracking, written_here
 from fp8guard.training.actions.action import Action
 from fp8guard.training.actions.alert import Alert
@@ -94,10 +95,12 @@ from fp8guard.training.state.snapshots import Snapshots
 from fp8guard.training.state.training_state import TrainingState
 from fp8guard.training.state.trust import Trust
 from fp8guard.training.step import StepRunner
+from fp8guard.training.update_queue import UpdateQueue, gate_device
+from fp8guard.training.waiting import TURNED_OFF, Waiting
 
 _SHARED_OPTIONS = (
     *("mode", "clip_grad_norm", "snapshot_every", "probe_every"),
-    *("checkpoint_every", "keep_checkpoints", "rerun_seconds"),
+    *("checkpoint_every", "keep_checkpoints", "rerun_seconds", "judge_late"),
 )
 
 
@@ -314,7 +317,7 @@ class Parts:
             Bf16Fallback(self.fallbacks, *needs),
             RecipeFallback(self.fallbacks.recipes, *needs),
         )
-        self.bad_batches = BadBatches(self.cursor)
+        self.bad_batches = BadBatches()
         self.targets = RollbackTargets(self.snapshots, self.checkpoints, self.recall, self.engine, ranks)
         heads = Heads(self.layer_checks, self.optimization, self.state, ranks)
         self.clip = ClipAttention(heads, self.level, self.mode, progress, events)
@@ -351,7 +354,7 @@ class Parts:
         self.planner = Planner(
             self.engine, actions, self.mode, self.trials, self.restarts.review, self.console.warn
         )
-        self.executor = Executor(actions, progress, self.cursor, topology, events)
+        self.executor = Executor(actions, progress, topology, events)
 
     def _loop(self) -> None:
         options, undo, progress, ranks, events = (
@@ -405,8 +408,38 @@ class Parts:
         )
         weakref.finalize(self.lifecycle, preemption.close)  # a dropped guard must not hold up SIGTERM
         self.update = Update(self.optimization, self.gradients, self.rate, self.mode)
+        self.unjudged = self._undo.enter_context(
+            contextlib.closing(UnjudgedUpdates(self.optimization, self.events))
+        )
+        self.restore_points = RestorePoints(
+            self.progress,
+            self.trust,
+            self.snapshots,
+            self.checkpoints,
+            self.cursor,
+            self.ranks,
+            self.level.loss,
+        )
+        gate = Gate(self.engine, gate_device(lambda: waiting.device, len(self.fp8.tensors)))
+        self.waiting = waiting = Waiting(
+            engine=self.engine,
+            gate=gate,
+            optimization=self.optimization,
+            gradients=self.gradients,
+            ranks=ranks,
+            mode=self.mode,
+            events=events,
+            always=None if options.judge_late else TURNED_OFF,
+        )
+        queue = UpdateQueue(
+            self.collector, self.consensus, gate, self.update, self.unjudged, self.mode, ranks.size == 1
+        )
         self.runner = StepRunner(
             progress=progress,
+            cursor=self.cursor,
+            waiting=waiting,
+            queue=queue,
+            restore_points=self.restore_points,
             collector=self.collector,
             probe=self.probe,
             consensus=self.consensus,
@@ -441,26 +474,14 @@ class Parts:
         """Who hears of each step, and whose state is saved."""
         blindness = BlindnessAlerts(self.engine, self.events)
         self._undo.callback(blindness.report_unseen)
-        unjudged = self._undo.enter_context(
-            contextlib.closing(UnjudgedUpdates(self.optimization, self.events))
-        )
-        restore_points = RestorePoints(
-            self.progress,
-            self.trust,
-            self.snapshots,
-            self.checkpoints,
-            self.cursor,
-            self.ranks,
-            self.level.loss,
-        )
         # The swap comes first, so that the others meet the model's own weights. The level follows the rules'
         # windows, and the trials follow the level. Restore points come late, since they save the rest.
         self.callbacks.add(
             [
-                *(self.swap, self.update, unjudged, self.collector, self.consensus, self.judge, blindness),
-                *(self.restore_check, self.level, self.divergences, self.bad_batches, self.cursor),
+                *(self.swap, self.update, self.unjudged, self.collector, self.consensus, self.judge),
+                *(blindness, self.restore_check, self.level, self.divergences, self.bad_batches, self.cursor),
                 *(self.recipes, self.bf16, self.clip, self.lower_rate, self.sampling, self.randomness),
-                *(restore_points, self.restarts, self.trials, self.lifecycle),
+                *(self.restore_points, self.restarts, self.trials, self.lifecycle, self.waiting),
             ]
         )
         self._saved |= {

@@ -23,17 +23,23 @@ class Progress:
         """That of the present weights. From `count` to `end_step` it is one step ahead."""
         self.dropped_in_a_row = 0
         """Steps on end whose update the rules would drop, in either mode."""
+        self.unjudged = 0
+        """1 while a step has ended for the loop and is yet to be judged. It is then the step under way."""
 
-    def count(self, *, updated: bool, tokens: float, rate: float, would_drop: bool) -> None:
-        """The step's update has landed, or has been dropped."""
+    def after(self, *, updated: bool, tokens: float = 0.0, rate: float = 0.0) -> Position:
+        """Where the step under way leads."""
         now = self.position
-        self.position = Position(
+        return Position(
             step=now.step + 1,
             data_steps=now.data_steps + 1,
             updates=now.updates + updated,
             tokens=now.tokens + (tokens if updated else 0.0),
             peak_lr=max(now.peak_lr, rate if updated else 0.0),
         )
+
+    def count(self, *, updated: bool, tokens: float, rate: float, would_drop: bool) -> None:
+        """The step's update has landed, or has been dropped."""
+        self.position = self.after(updated=updated, tokens=tokens, rate=rate)
         self.dropped_in_a_row = self.dropped_in_a_row + 1 if would_drop else 0
 
     def end_step(self) -> None:

@@ -118,8 +118,7 @@ class Restarts(Callback):
         record.from_step = record.from_step if choice.from_step is None else choice.from_step
         self._ledger.flush()
 
-    @property
-    def watchful(self) -> bool:
+    def needs_wait(self) -> bool:
         """Whether the next step may be dropped or tried, whatever the rules say."""
         return self._suspect is not None or self._is_blamed()
 
@@ -160,13 +159,13 @@ class Restarts(Callback):
         if step.healthy:
             return
         # The update before the first bad step may have done the damage.
-        now, drawn = self._progress.position.data_steps, self._cursor.drawn
+        now, drawn = self._progress.position.data_steps, step.batches
         if (spell := self._spell) is None:
             first = drawn[0] - len(drawn) if drawn else None
             spell = self._spell = Trouble((now - 1, now), None if first is None else (first, first))
         if now < spell.steps[0] + _MOST_BLAMED:
             spell.steps = spell.steps[0], now + 1
-            spell.batches = spell.batches and (spell.batches[0], self._cursor.position)
+            spell.batches = spell.batches and (spell.batches[0], drawn[-1] + 1 if drawn else spell.batches[1])
         serious = step.run["corrupt_state"] or not {"rollback", "stop"}.isdisjoint(step.proposed)
         serious = serious or (step.run["nonfinite"] and not step.run["empty_batch"])
         self.in_trouble |= bool(serious)

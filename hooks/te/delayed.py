@@ -1,9 +1,10 @@
 """The every-step signals of delayed scaling, for all layers at once."""
 
 import itertools
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -13,7 +14,7 @@ from fp8guard.hooks.protocol import Array, Numerics, ScaleGroup
 from fp8guard.hooks.te import private
 from fp8guard.hooks.te.layers import GRAD_OUTPUT, INPUT, Layer
 from fp8guard.hooks.te.tap import HIGHEST, LAST, LOWEST, PEAK, TAP, Listener, Updates
-from fp8guard.hooks.transfer import Transfer
+from fp8guard.hooks.transfer import Transfer, upload
 
 _DETACHED = "detached"
 
@@ -32,13 +33,30 @@ class _Group:
         self.starts = [0, *itertools.accumulate(len(scale) for scale in self.buffer.scales)]
 
 
-@dataclass(frozen=True)
-class _Sent:
-    amax: int
-    scale: int
-    next_scale: int
+class _Sent(NamedTuple):
+    """The shape of one buffer's part in a step's copy."""
+
+    key: str
     rows: int
+    width: int
     updated: bool
+
+
+def _formulas(xp: Any, table: Any, largest: Any, smallest: Any) -> dict[str, Callable[[], Any]]:
+    """The signals, in numpy or torch. `table` has the rows that `DelayedScaling._index` lists."""
+    rows, next_scale, reduced = len(table) // 2 - 1, table[-2], table[-1]
+    unused = table[0] == 0
+    amax, scale = xp.where(unused, math.nan, table[:rows]), table[rows : 2 * rows]
+    peak, highest, lowest, last = (row % rows for row in (PEAK, HIGHEST, LOWEST, LAST))
+    return {
+        "amax": lambda: amax[peak],
+        "scale": lambda: xp.where(unused, math.nan, scale[highest]),
+        "overflow_ratio": lambda: amax[highest] * scale[highest] / largest,
+        "range_bits": lambda: xp.log2(amax[lowest] * scale[lowest] / smallest),
+        "next_overflow_ratio": lambda: amax[last] * next_scale / largest,
+        # A shared scale has to fit the greatest amax of any rank, and no rescale would change that.
+        "next_range_bits": lambda: xp.log2(xp.maximum(amax[last], reduced) * next_scale / smallest),
+    }
 
 
 def _gathered(layer: Layer) -> list[int]:
@@ -63,11 +81,14 @@ class DelayedScaling:
         self._sharing: dict[ScaleGroup, npt.NDArray[np.intp]] = {}
         self._reduced: list[torch.Tensor] = []  # the newest amax over all ranks, where they reduce it
         self._reduced_places = np.zeros((2, 0), np.intp)
-        self._reduced_ticket: int | None = None
         self._mapped: dict[str, torch.Tensor | None] = {}
         self._largest: Array = np.ones(tensors, np.float32)
         self._smallest: Array = np.ones(tensors, np.float32)
-        self._sent: dict[str, _Sent] = {}
+        self._widths: dict[str, int] = {}
+        self._zero = self._packed = torch.zeros(1)
+        self._sent: tuple[_Sent, ...] = ()
+        self._ticket, self._at = 0, np.zeros((0, 0), np.intp)
+        self._uploaded: list[torch.Tensor] = []
         self._garbled = False
         TAP.listen(self.listener)
 
@@ -90,6 +111,9 @@ class DelayedScaling:
             key: (np.array(group.tensors, np.intp), np.array(group.columns, np.intp))
             for key, group in groups.items()
         }
+        self._widths, self._sent = {key: group.starts[-1] for key, group in groups.items()}, ()
+        for group in groups.values():
+            self._zero = group.buffer.scales[0].new_zeros(1)
         self._sharing = self._find_sharing(groups)
         self._find_reduced(groups)
 
@@ -158,7 +182,8 @@ class DelayedScaling:
         if shape != self._shape:
             self._shape = shape
             self._map(buffers)
-        self.used, self._sent, self._garbled = self.listener.take(), {}, False
+        self.used, self._garbled = self.listener.take(), False
+        sent, parts = [], [self._zero]
         for key, buffer in self._buffers.items():
             updates = self.used.get(key)
             if updates is None:
@@ -170,54 +195,60 @@ class DelayedScaling:
                 self._garbled = True
                 continue
             amax, scale = updates.extremes()
-            tickets = (transfer.add(part) for part in (amax, scale, torch.cat(buffer.scales)))
-            self._sent[key] = _Sent(next(tickets), next(tickets), next(tickets), len(amax), key in self.used)
-        updated = self._reduced and self._buffers.keys() <= self.used.keys()
-        self._reduced_ticket = transfer.add(torch.cat(self._reduced)) if updated else None
+            sent.append(_Sent(key, amax.shape[0], amax.shape[1], key in self.used))
+            parts += [amax.view(-1), scale.view(-1), *buffer.scales]
+        reduced = self._reduced if self._buffers.keys() <= self.used.keys() else []
+        if (shapes := tuple(sent)) != self._sent:
+            self._sent, self._uploaded = shapes, []
+            self._at = self._index(reduced=bool(reduced))
+        if sent:
+            self._packed = torch.cat([*parts, *reduced])
+            self._ticket = transfer.add(self._packed)
+
+    def _index(self, *, reduced: bool) -> npt.NDArray[np.intp]:
+        """Where each tensor's values lie in what `collect` sends, which begins with a zero for missing ones.
+
+        The rows are the amaxes, as many scales, the next scale, and the newest amax over all ranks.
+        """
+        rows = max((sent.rows for sent in self._sent), default=1)
+        at, start = np.zeros((2 * rows + 2, self._size), np.intp), 1
+        for sent in self._sent:
+            tensors, columns = self._places[sent.key]
+            known = columns < sent.width  # a module may have registered after the update
+            for first in (0, rows):
+                offsets = start + np.arange(rows)[:, None] % sent.rows * sent.width
+                at[first : first + rows, tensors[known]] = offsets + columns[known]
+                start += sent.rows * sent.width
+            at[-2, tensors] = start + columns
+            start += self._widths[sent.key]
+        if reduced:
+            at[-1, self._reduced_places[0]] = start + self._reduced_places[1]
+        return at
+
+    def signals_on_device(self, names: Collection[str]) -> dict[str, torch.Tensor]:
+        if not (self._sent and names):
+            return {}
+        if not self._uploaded:
+            constants = self._at, self._largest, self._smallest
+            self._uploaded = [upload(each, self._packed.device) for each in constants]
+        at, *limits = self._uploaded
+        formulas = _formulas(torch, self._packed.take(at), *limits)
+        return {name: formula() for name, formula in formulas.items() if name in names}
 
     def decode(self, transfer: Transfer, into: Numerics, switched: Collection[str]) -> None:
         into.scales_frozen |= self._garbled
         if not self._sent:
             return
-        rows = max(sent.rows for sent in self._sent.values())
-        amax, scale = np.zeros((2, rows, self._size), np.float32)
-        next_scale = np.zeros(self._size, np.float32)
-        for key, sent in self._sent.items():
-            tensors, columns = self._places[key]
-            next_scale[tensors] = transfer[sent.next_scale][columns]
-            amaxes, scales = (transfer[ticket].reshape(sent.rows, -1) for ticket in (sent.amax, sent.scale))
-            if amaxes.shape[1] < len(transfer[sent.next_scale]):  # a module registered after the update
-                known = columns < amaxes.shape[1]
-                tensors, columns = tensors[known], columns[known]
-            for row in range(rows):
-                amax[row][tensors] = amaxes[row % sent.rows][columns]
-                scale[row][tensors] = scales[row % sent.rows][columns]
-            into.scales_frozen |= not sent.updated and bool(amax[0, tensors].any())
-        unused = amax[0] == 0
-        cast = np.logical_or.reduceat(~unused, self._firsts)
+        table = transfer[self._ticket].take(self._at)
+        used, next_scale = table[0] != 0, table[-2]
+        into.scales_frozen |= any(not s.updated and used[self._places[s.key][0]].any() for s in self._sent)
+        cast = np.logical_or.reduceat(used, self._firsts)
         # An optimizer that casts the weights itself leaves an amax for a layer outside FP8 too.
         cast[[self._numbers[name] for name in switched]] = False
         into.fp8_layers = int(np.count_nonzero(cast & self._linear))
-        blank = np.where(unused, np.float32(np.nan), np.float32(1))
-        amax *= blank
-        peak, highest, lowest, last = (row % rows for row in (PEAK, HIGHEST, LOWEST, LAST))
         with np.errstate(all="ignore"):
-            coming = amax[last] * next_scale
-            # A shared scale has to fit the greatest amax of any rank, and no rescale would change that.
-            widest = coming
-            if self._reduced_ticket is not None:
-                widest = coming.copy()
-                tensors, columns = self._reduced_places
-                reduced = transfer[self._reduced_ticket][columns] * next_scale[tensors]
-                widest[tensors] = np.maximum(coming[tensors], reduced)
-            into.signals.update(
-                amax=amax[peak],
-                scale=scale[highest] * blank,
-                overflow_ratio=amax[highest] * scale[highest] / self._largest,
-                range_bits=np.log2(amax[lowest] * scale[lowest] / self._smallest),
-                next_overflow_ratio=coming / self._largest,
-                next_range_bits=np.log2(widest / self._smallest),
-            )
+            formulas = _formulas(np, table, self._largest, self._smallest)
+            into.signals.update({name: formula() for name, formula in formulas.items()})
         if len(self._sent) == len(self._buffers):
             into.shared_scales = {group: next_scale[tensors] for group, tensors in self._sharing.items()}
         if not np.isfinite(next_scale).all():

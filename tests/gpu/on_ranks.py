@@ -17,6 +17,7 @@ import fp8guard
 from fp8guard.hooks.storage import local
 from fp8guard.training.distributed.channel import ROUND_WORDS, Channel
 from tests.support.device_jobs import DeviceJob
+from tests.support.late import as_if_on_a_gpu, fused
 from tests.support.toys import differing
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -123,3 +124,18 @@ def test_a_checkpoint_resumes_exactly_and_the_weights_export(layout, folder):
         # TE makes its scales only in the first pass.
         assert [name for name in differing(expected, copies(twin)) if "scaling" not in name] == []
         assert twin.guarded(guard).step == 3
+
+
+@each_layout
+def test_judging_late_holds_back_one_ranks_nan_on_all(layout, folder):
+    ends = []
+    for judge_late in (False, True):
+        job, decisions = fused(start(layout)), []
+        with as_if_on_a_gpu(), attach(job, folder / str(judge_late), judge_late=judge_late) as guard:
+            for step in range(12):
+                job.gain = float("nan") if LAST and step == 6 else 1.0
+                decisions.append(job.guarded(guard))
+            assert guard._parts.progress.unjudged == judge_late
+        assert [decision.step for decision in decisions if not decision.updated] == [6]
+        ends.append(copies(job))
+    assert differing(*ends) == []

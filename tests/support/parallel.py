@@ -80,6 +80,17 @@ class Trainer:
     def wrap(self, net):
         return net
 
+    def placed(self, device):
+        """On the simulated device. Batches, and what a stage receives from its neighbours, arrive there."""
+
+        def place_gradient(_module, _args, output):
+            output.register_hook(device.place)
+
+        device.place(self.model)
+        self.net.register_forward_pre_hook(lambda _, args: device.place(*args))
+        self.net.register_forward_hook(place_gradient)
+        return self
+
     def loss(self, step):
         x, labels = batch(step, self.rank)
         with autocast(self.recipe, self.amax_group):

@@ -228,6 +228,7 @@ class SimulatedDevice(TorchDispatchMode):
         there = any(map(on_device, inputs))
         # These ask for the device of their arguments, which to them is the CPU.
         there |= origin in ("kernels", "torch.nn") and (not inputs or name == "lift_fresh")
+        there |= origin == "optimizer" and name == "zeros"  # a fused optimizer's step counts
         if kwargs.get("device") == DEVICE:
             there, kwargs = True, kwargs | {"device": HOST}
         if pin := kwargs.get("pin_memory"):

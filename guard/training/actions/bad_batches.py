@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from fp8guard.training.callbacks import Callback, Restore, Step
 from fp8guard.training.flags import Flag
-from fp8guard.training.state.data_loader import DataCursor
 
 _NOT_THE_DATA = ("weights", "transient", "precision")
 _REMEMBERED = 4096
@@ -19,8 +18,7 @@ class _Trouble(NamedTuple):
 
 
 class BadBatches(Callback):
-    def __init__(self, cursor: DataCursor) -> None:
-        self._cursor = cursor
+    def __init__(self) -> None:
         self._skipped: deque[int] = deque(maxlen=_REMEMBERED)  # in spells of trouble that have passed
         self._spell: deque[_Trouble] = deque(maxlen=_REMEMBERED)
         self._bad_weights = False  # in this spell
@@ -28,7 +26,7 @@ class BadBatches(Callback):
         self._tried: set[int] = set()  # where spells began that were rolled back
 
     def post_decision(self, step: Step) -> None:
-        batches = tuple(self._cursor.drawn)
+        batches = step.batches
         if not step.healthy:
             cause = "weights" if step.votes.any(Flag.ON_SNAPSHOT) else step.cause  # the batch is not to blame
             self._spell.append(_Trouble(batches, step.dropped, cause in _NOT_THE_DATA))

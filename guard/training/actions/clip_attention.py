@@ -78,6 +78,10 @@ class ClipAttention(Action, Callback):
     def _active(self) -> bool:
         return self._status.on and (self._mode.enforcing or self._status.while_observing)
 
+    def needs_wait(self) -> bool:
+        """The hooks go on at the end of the step before the one that clips."""
+        return self._watching or (self._active and (self._wait <= 1 or self._probation is not None))
+
     def post_update(self, step: Step) -> None:
         if not self._watching:
             return
@@ -137,7 +141,7 @@ class ClipAttention(Action, Callback):
     def on_step_end(self, step: Step) -> None:
         self._wait -= 1
         # On probation every step is watched, so that the clip can be undone before a rule rolls back.
-        self._watching = self._active and (self._wait <= 0 or self._probation is not None)
+        self._watching = not step.late and self._active and (self._wait <= 0 or self._probation is not None)
         if self._watching:
             self._heads.watch()
 

@@ -7,11 +7,11 @@ from fp8guard.incidents.incident import name_layers
 from fp8guard.rules.catalog import FINDING_SIGNALS, SIGNALS
 from fp8guard.rules.intervention import Intervention, NotApplicable
 from fp8guard.training.actions.action import Action
+from fp8guard.training.callbacks import Step
 from fp8guard.training.decide.diagnosis import Finding
 from fp8guard.training.distributed.topology import Topology
 from fp8guard.training.events import EventLog
 from fp8guard.training.progress import Progress
-from fp8guard.training.state.data_loader import DataCursor
 
 _TENSORS_JOURNALLED = 64
 
@@ -21,18 +21,17 @@ class Executor:
         self,
         actions: Mapping[str, Action],
         progress: Progress,
-        cursor: DataCursor,
         topology: Topology,
         events: EventLog,
     ) -> None:
-        self._actions, self._progress, self._cursor = actions, progress, cursor
+        self._actions, self._progress = actions, progress
         self._topology, self._events = topology, events
 
     def announce_step(
-        self, plan: Sequence[Intervention], finding: Finding | None, first_bad_layer: str | None
+        self, step: Step, finding: Finding | None, first_bad_layer: str | None
     ) -> list[Intervention]:
         """Each of the step's journal lines also says what is known about the step."""
-        drawn = list(self._cursor.drawn)
+        plan, drawn = step.plan, list(step.batches)
         fields: dict[str, Any] = {"first_bad_layer": first_bad_layer, "batches": drawn or None}
         if finding is not None:
             fields |= {"cause": finding.cause, "evidence": finding.evidence}

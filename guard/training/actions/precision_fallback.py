@@ -88,6 +88,9 @@ class PrecisionFallback(Callback, abc.ABC):
             # Their scales stood still meanwhile, perhaps at the outlier that sent them away.
             self._rescale.refresh(layers)
 
+    def needs_wait(self) -> bool:
+        return self._mode.enforcing and bool(self._switches.real.due(self._progress.step))
+
     def on_step_end(self, step: Step) -> None:
         applied = self._mode.enforcing
         stays = self._switches.of(applied=applied)

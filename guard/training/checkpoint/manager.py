@@ -96,13 +96,17 @@ class CheckpointManager:
         self._trust.restart()
         self._last_step, self._restored, self._due = step, None, False
 
+    def is_due(self, step: int) -> bool:
+        """Whether `end_step` has something to save once this many steps are finished."""
+        return self._asked or self._due or self._restored is not None or self._period_ends(step)
+
+    def _period_ends(self, step: int) -> bool:
+        return bool(self.every) and step // self.every > self._last_step // self.every
+
     def end_step(self, position: Position) -> None:
         """Start the save that is due, once the step's remedies have been applied."""
         restored, self._restored = self._restored, None
-        if self.every and (
-            restored is not None or position.step // self.every > self._last_step // self.every
-        ):
-            self._due = True
+        self._due |= self._period_ends(position.step) or (bool(self.every) and restored is not None)
         if self._asked and self.saver.wait():
             self._asked = False
             if self._snapshots.trusted:

@@ -27,6 +27,8 @@ class RestorePoints(Callback):
         self._progress, self._trust, self._ranks, self._usual_loss = progress, trust, ranks, usual_loss
         self._snapshots, self._checkpoints, self._cursor = snapshots, checkpoints, cursor
         self._starting = False
+        self.due_next = False
+        """Whether the ranks have agreed on a snapshot after the coming step."""
 
     def pre_step(self) -> None:
         """Keep the state from before the first update. By now the user has loaded all that they will."""
@@ -39,9 +41,17 @@ class RestorePoints(Callback):
         return {
             Flag.SNAPSHOT_DUE: self._snapshots.wanted(self._progress.step),
             Flag.SNAPSHOT_STALE: self._snapshots.stale,
+            Flag.SNAPSHOT_NEXT: self._snapshots.wanted(self._progress.step + 1),
             Flag.SAVE_READY: self._checkpoints.saver.ready,
             Flag.MEMORY_MISJUDGED: self._snapshots.misjudged(),
         }
+
+    def needs_wait(self) -> bool:
+        return self._starting or self._checkpoints.is_due(self._progress.step + 1)
+
+    def post_launch(self, flags: Flags) -> None:
+        if flags[Flag.SNAPSHOT_DUE]:
+            self._snapshots.take(self._progress.after(updated=True))
 
     def post_exchange(self, run: Mapping[str, float]) -> None:
         if self._starting:
@@ -62,8 +72,14 @@ class RestorePoints(Callback):
 
     def on_step_end(self, step: Step) -> None:
         position = self._progress.position
+        self.due_next = step.votes.all(Flag.SNAPSHOT_NEXT) and self._trust.streak > 0
+        due = step.votes.all(Flag.SNAPSHOT_DUE)
+        kept = dataclasses.replace(position, loss=self._usual_loss()) if due and self._trust.streak else None
+        if step.late and due:
+            self._snapshots.confirm(position.step, kept)
         if step.votes.any(Flag.MEMORY_MISJUDGED):
             self._snapshots.plan_again(self._ranks.all_gather_object)
-        elif step.votes.all(Flag.SNAPSHOT_DUE) and self._trust.streak:
-            self._snapshots.take(dataclasses.replace(position, loss=self._usual_loss()))
-        self._checkpoints.end_step(position)
+        elif kept and not step.late:
+            self._snapshots.take(kept)
+        if not step.late:
+            self._checkpoints.end_step(position)

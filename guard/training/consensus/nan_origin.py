@@ -99,6 +99,7 @@ class NanTracer:
         self._sums: dict[tuple[str, str], torch.Tensor] = {}  # in the order of the first micro-batch
         self._wide = 0
         self._tracing, self._undo = Tracing(), contextlib.ExitStack()
+        self._sent: tuple[Transfer, dict[tuple[str, str], int]] = Transfer(), {}
         self._watch(self._ends)
         self._undo.enter_context(at_each_compile(self._leave_graphs))
 
@@ -132,9 +133,14 @@ class NanTracer:
                 before = self._sums.get((layer, what))
                 self._sums[layer, what] = total if before is None else before + total
 
-    def location(self, loss: float, signals: Mapping[str, Array]) -> NanLocation | None:
-        """The earliest non-finite value on this rank. For flagged steps: it copies from the device."""
-        seen = list(zip(self._sums, _finite(list(self._sums.values())), strict=True))
+    def collect(self, transfer: Transfer) -> None:
+        sums, self._sums = self._sums, {}
+        self._sent = transfer, {place: transfer.add(total) for place, total in sums.items()}
+
+    def location(self, loss: float, signals: Mapping[str, Array], *, gradients: bool) -> NanLocation | None:
+        """The earliest non-finite value on this rank. With `gradients`, it may wait to look at those too."""
+        transfer, tickets = self._sent
+        seen = [(place, math.isfinite(transfer[ticket][0])) for place, ticket in tickets.items()]
         forward = [each for each in seen if each[0][1] != "grad_output"]
         found = _first(forward, _FORWARD, self._stage)
         # In a layer that is not watched, only an input that is NaN throughout leaves a trace.
@@ -146,7 +152,7 @@ class NanTracer:
         if not math.isfinite(loss):
             return NanLocation((_LOSS,), "the loss")
         backward = [each for each in seen if each[0][1] == "grad_output"]
-        return _first(backward, _BACKWARD, -self._stage) or self._last_bad_gradient()
+        return _first(backward, _BACKWARD, -self._stage) or (self._last_bad_gradient() if gradients else None)
 
     def _first_blank_input(self, signals: Mapping[str, Array]) -> str | None:
         if (amax := signals.get("amax")) is not None:
@@ -176,7 +182,6 @@ class NanTracer:
         return max((float(peak.float().nan_to_num(math.inf)) for peak in peaks), default=0.0)
 
     def end_step(self, *, nonfinite: bool) -> None:
-        self._sums = {}
         if nonfinite or self._wide:
             self._wide = _WIDE_STEPS if nonfinite else self._wide - 1
             self._watch(set(self._modules) if self._wide else self._ends)

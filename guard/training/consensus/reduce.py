@@ -1,41 +1,52 @@
 """Turn each rank's metrics into one set of facts that all ranks share.
 
 A healthy step exchanges one short row. Only a step that some rank flags exchanges more.
+
+A step that is judged late sends its row before the host has read anything of it. The row has the loss and
+the norm, straight from the device. What the host works out from the step's readings goes with the next row.
 """
 
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
 from fp8guard.errors import GuardError
-from fp8guard.hooks.protocol import Array
+from fp8guard.hooks.protocol import Array, Numerics
+from fp8guard.hooks.transfer import Transfer
+from fp8guard.record.table import ABSENT
 from fp8guard.rules.catalog import SIGNALS
 from fp8guard.rules.verdict import Verdict
 from fp8guard.training.callbacks import Callback, Step
 from fp8guard.training.consensus.nan_origin import NanLocation, NanTracer, first_of
 from fp8guard.training.consensus.replica_mismatch import Mismatch, ReplicaMismatch
 from fp8guard.training.consensus.scale_mismatch import ScaleMismatch
-from fp8guard.training.consensus.signal_row import FACT, Column, Columns, RankValues, SignalRow
+from fp8guard.training.consensus.signal_row import FACT, Column, Columns, RankValues, SentRow, SignalRow
 from fp8guard.training.consensus.verdicts import RankVerdict, by_onset, gather_verdicts, one_a_rule
 from fp8guard.training.control import ControlMessages
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.distributed.topology import Topology
 from fp8guard.training.flags import Flag, Flags, Votes
-from fp8guard.training.measure.collector import LocalMetrics
+from fp8guard.training.measure.checks.checksums import Checksum
+from fp8guard.training.measure.collector import LocalMetrics, Measurement
+from fp8guard.training.measure.scalars import ON_DEVICE
 from fp8guard.training.optim.grad_norm import Gradients, RankNorms
 from fp8guard.training.state.corruption import Corruption
 
 _BITS, _LOSS_WEIGHT, _FP8_LAYERS = f"{FACT}bits", f"{FACT}loss weight", f"{FACT}recorded FP8 layers"
+_HELD = f"{FACT}held"
 # What differs between the ranks of most jobs.
 _DIFFERING = (
     *("loss", "grad_norm", "overflow", "large_overflow", "adam_rms", "step_seconds", "guard_seconds"),
-    *("memory_bytes", _BITS, _LOSS_WEIGHT, _FP8_LAYERS),
+    *("memory_bytes", "tokens", "nonfinite", "corrupt_state", _BITS, _LOSS_WEIGHT, _FP8_LAYERS, _HELD),
 )
+# These may be up for one step only.
+_FLAGS = ("overflow", "large_overflow", "scales_reset", "scales_stale", "scales_frozen")
 
 
 @dataclass(frozen=True)
@@ -82,6 +93,25 @@ class SharedMetrics:
         return self.suspect
 
 
+@dataclass(frozen=True)
+class Sent:
+    """What this rank has put into a step's exchange."""
+
+    run: Mapping[str, float]
+    flags: Flags
+    row: SentRow | None  # None with one rank
+    checksum: Checksum | None = None
+
+
+@dataclass(frozen=True)
+class _Unshared:
+    """What this rank has found on the last step, too late for that step's row."""
+
+    run: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    verdicts: Sequence[Verdict] = ()
+    troubled: bool = False
+
+
 class Consensus(Callback):
     def __init__(
         self,
@@ -98,6 +128,7 @@ class Consensus(Callback):
         self._row = SignalRow(ranks, [*_DIFFERING, *ReplicaMismatch.FACTS])
         self._scales = ScaleMismatch(ranks, topology)
         self._replicas = ReplicaMismatch(ranks, 0 if gradients.replicas is None else gradients.replicas.kind)
+        self._unshared, self._last = _Unshared(), LocalMetrics({"fp8_layers": 0.0}, Numerics())
         self.carry(read_by_rules)
 
     def carry(self, signals: Iterable[str]) -> None:
@@ -108,30 +139,113 @@ class Consensus(Callback):
         """Those that only a comparison between ranks can give."""
         return self._scales.signals()
 
-    def reduce(
+    @property
+    def unshared_verdicts(self) -> Sequence[Verdict]:
+        return self._unshared.verdicts
+
+    def collect(self, transfer: Transfer) -> None:
+        self._tracer.collect(transfer)
+
+    def send(self, local: LocalMetrics, verdicts: Sequence[Verdict], flags: Flags, *, troubled: bool) -> Sent:
+        """Collective. `verdicts` and `troubled` are about this rank's tensors."""
+        if self._ranks.size == 1:
+            return Sent(local.run, flags, None)
+        older, run = self._unshared.run, local.run
+        run = {**older, **run, **{n: max(v, run[n]) for n, v in older.items() if n in run and n in _FLAGS}}
+        found = bool(verdicts or local.corruption or run["nonfinite"])
+        flags = {**flags, Flag.SCALER_SKIPS: local.scaler_skips, Flag.HAS_FINDINGS: found}
+        return self._send(run, {_LOSS_WEIGHT: local.loss_weight}, {**flags, Flag.TROUBLED: troubled}, local)
+
+    def send_unread(
+        self, measurement: Measurement, own: Mapping[str, Any], weight: Any, held: Any, flags: Flags
+    ) -> Sent:
+        """Collective, and without a wait. `own` are this rank's signals on the device."""
+        if self._ranks.size == 1:
+            return Sent(measurement.known, flags, None)
+        known = {name: value for name, value in measurement.known.items() if name not in ON_DEVICE}
+        run = {"fp8_layers": self._last.run["fp8_layers"], **self._unshared.run, **known}
+        flags = {**flags, Flag.HAS_FINDINGS: measurement.corruption is not None, Flag.TROUBLED: False}
+        own = {**own, _LOSS_WEIGHT: weight, _HELD: held}
+        if "tokens" in own:
+            own["tokens"] = torch.where(own["tokens"].isnan(), ABSENT, own["tokens"])
+        if isinstance(weight, torch.Tensor):
+            own["loss"] = torch.where(weight > 0, own["loss"], ABSENT)
+        return self._send(run, own, flags, self._last)
+
+    def _send(
+        self, run: Mapping[str, float], more: Mapping[str, Any], flags: Flags, of: LocalMetrics
+    ) -> Sent:
+        bits = {
+            **flags,
+            Flag.HAS_FINDINGS: flags[Flag.HAS_FINDINGS] or bool(self._unshared.verdicts),
+            Flag.TROUBLED: flags[Flag.TROUBLED] or self._unshared.troubled,
+            Flag.HAS_NORM: "grad_norm" in run or "grad_norm" in more,
+            Flag.NORM_IS_SHARE: self._gradients.measured_a_share,
+        }
+        row = self._row.send(
+            {
+                **run,
+                **more,
+                _BITS: sum(1 << flag for flag, up in bits.items() if up),
+                _FP8_LAYERS: self._topology.recorded_layers_in_fp8(of.numerics),
+                **self._replicas.own(of.checksum),
+                **self._scales.own(of.numerics.shared_scales),
+            }
+        )
+        return Sent(run, bits, row, of.checksum)
+
+    def on_device(self, sent: Sent, own: Mapping[str, Any], held: Any) -> tuple[dict[str, Any], Any]:
+        """The run signals that `receive` will give, and whether any rank's tensors hold the update back."""
+        run = {**own, "corrupt_state": sent.run["corrupt_state"]}
+        if sent.row is not None:
+            table = sent.row.on_device
+            run = {name: table[name].max() for name in ("nonfinite", "corrupt_state", "grad_norm")}
+            weights, held = table[_LOSS_WEIGHT], table[_HELD].any()
+            run["loss"] = torch.where(weights > 0, table["loss"] * weights, 0.0).sum() / weights.sum()
+            run["tokens"] = table["tokens"].nan_to_num(-1).max()  # all that matters is whether it is 0
+        if "tokens" in run and "loss" in run:
+            empty = _is_empty(run)
+            run |= {"loss": run["loss"].masked_fill(empty, math.nan), "nonfinite": run["nonfinite"] + empty}
+        return run, held
+
+    def preview(self, sent: Sent) -> SharedMetrics:
+        """With several ranks: what the row alone tells. It changes nothing, and needs no other rank."""
+        assert sent.row is not None
+        return self._combined(sent.run, sent.row.read())
+
+    def receive(
         self,
+        sent: Sent,
         local: LocalMetrics,
         verdicts: Sequence[Verdict],
         messages: ControlMessages | None,
-        flags: Flags,
+        *,
+        troubled: bool,
+        held: bool | None,
     ) -> SharedMetrics:
-        """`verdicts` are those on this rank's tensors."""
-        flagged = bool(verdicts or local.corruption or local.run["nonfinite"])
-        flags = {
-            **flags,
-            Flag.SCALER_SKIPS: local.scaler_skips,
-            Flag.HAS_FINDINGS: flagged,
-            Flag.HAS_MESSAGES: bool(messages),
-        }
-        shared = (
-            SharedMetrics(local.run, Votes(flags)) if self._ranks.size == 1 else self._exchange(local, flags)
-        )
-        if shared.run.get("tokens") == shared.run.get("loss") == 0:  # no rank has had a label, so it is 0 / 0
-            shared = dataclasses.replace(shared, run={**shared.run, "loss": math.nan, "nonfinite": 1.0})
-        if not (shared.votes.any(Flag.HAS_FINDINGS) or shared.votes.any(Flag.HAS_MESSAGES)):
+        """Collective. `held` is None unless the step is judged late."""
+        if sent.row is None:
+            flags = {Flag.SCALER_SKIPS: local.scaler_skips, Flag.TROUBLED: troubled}
+            flags[Flag.HAS_FINDINGS] = bool(verdicts or local.corruption or local.run["nonfinite"])
+            shared = SharedMetrics(_with_empty(local.run), Votes({**sent.flags, **flags}))
+        else:
+            shared = self._compared(sent, self._row.receive(sent.row))
+        flagged = held or shared.run["nonfinite"]
+        flagged = flagged or shared.votes.any(Flag.HAS_FINDINGS) or shared.votes.any(Flag.HAS_MESSAGES)
+        if sent.row is not None:
+            verdicts = [*self._unshared.verdicts, *verdicts]
+            if held is None:
+                self._unshared, self._last = _Unshared(), dataclasses.replace(local, checksum=None)
+            else:
+                unsent = {name: local.run[name] for name in local.read_late}
+                self._unshared = _Unshared(unsent, () if flagged else verdicts, troubled and not held)
+                self._last = local
+        if not flagged:
             return shared
-        loss = local.run.get("loss", 0.0)
-        location = self._tracer.location(loss, local.numerics.signals) if shared.run["nonfinite"] else None
+        location = None
+        if shared.run["nonfinite"]:
+            loss = local.run.get("loss", 0.0)
+            location = self._tracer.location(loss, local.numerics.signals, gradients=held is None)
         reports = self._ranks.all_gather_object(
             RankReport(bool(verdicts), local.corruption, messages, location)
         )
@@ -164,26 +278,21 @@ class Consensus(Callback):
         peak = self._tracer.largest_weight(layer) if kind == "weight" else 0.0
         return backward, stage, at, 0.0 if math.isnan(excess) else -excess, -peak
 
-    def _exchange(self, local: LocalMetrics, flags: Flags) -> SharedMetrics:
-        bits = {
-            **flags,
-            Flag.HAS_NORM: "grad_norm" in local.run,
-            Flag.NORM_IS_SHARE: self._gradients.measured_a_share,
-        }
-        tally = self._row.exchange(
-            {
-                **local.run,
-                _BITS: sum(bool(up) << at for at, up in enumerate(bits.values())),
-                _LOSS_WEIGHT: local.loss_weight,
-                _FP8_LAYERS: self._topology.recorded_layers_in_fp8(local.numerics),
-                **self._replicas.own(local.checksum),
-                **self._scales.own(local.numerics.shared_scales),
-            }
-        )
+    def _compared(self, sent: Sent, tally: RankValues) -> SharedMetrics:
+        """Collective."""
         if tally.common("step") is None:
             self._refuse_steps(tally.column("step"))
-        raised, counts = _unpacked(tally, list(bits))
-        run = {**local.run, **tally.signals()}
+        shared = self._combined(sent.run, tally)
+        self._scales.compare(tally)
+        agreement, mismatch = self._replicas.compare(tally, sent.checksum)
+        evidence = {"replica_mismatch": Evidence(mismatch.text, (mismatch.layer,))} if mismatch else {}
+        return dataclasses.replace(
+            shared, run={**shared.run, **agreement}, evidence=evidence, mismatch=mismatch
+        )
+
+    def _combined(self, known: Mapping[str, float], tally: RankValues) -> SharedMetrics:
+        raised, counts = _unpacked(tally)
+        run = {**known, **tally.signals()}
         run["fp8_layers"] = max(run["fp8_layers"], round(tally.column(_FP8_LAYERS).sum()))
         by_rank = {name: tally.column(name) for name in ("loss", "grad_norm", "step_seconds")}
         suspect, weights = 0, tally.column(_LOSS_WEIGHT)
@@ -199,19 +308,10 @@ class Consensus(Callback):
             run["grad_norm"] = self._gradients.agreed_norm(norms)
         if counts[Flag.SCALER_SKIPS] and not run["nonfinite"]:
             run.pop("grad_norm", None)
-        by_rank["flagged"] = raised[Flag.HAS_FINDINGS].astype(np.float64)
-        self._scales.compare(tally)
-        agreement, mismatch = self._replicas.compare(tally, local.checksum)
-        evidence = {"replica_mismatch": Evidence(mismatch.text, (mismatch.layer,))} if mismatch else {}
+        flagged = raised[Flag.HAS_FINDINGS] | (tally.column(_HELD) > 0) | (tally.column("nonfinite") > 0)
+        by_rank["flagged"] = flagged.astype(np.float64)
         return SharedMetrics(
-            run | agreement,
-            Votes(counts, tally.size),
-            by_rank,
-            tally,
-            norms,
-            evidence=evidence,
-            mismatch=mismatch,
-            suspect=suspect,
+            _with_empty(run), Votes(counts, tally.size), by_rank, tally, norms, suspect=suspect
         )
 
     def _refuse_steps(self, steps: Column) -> None:
@@ -228,16 +328,23 @@ class Consensus(Callback):
         self._tracer.close()
 
 
-def _unpacked(
-    tally: RankValues, names: Sequence[Flag]
-) -> tuple[dict[Flag, npt.NDArray[np.bool_]], dict[Flag, int]]:
+def _is_empty(run: Mapping[str, Any]) -> Any:
+    """No rank has had a label, so the loss is 0 / 0."""
+    return (run.get("tokens") == 0) & (run.get("loss") == 0)
+
+
+def _with_empty(run: Mapping[str, float]) -> Mapping[str, float]:
+    return {**run, "loss": math.nan, "nonfinite": 1.0} if _is_empty(run) else run
+
+
+def _unpacked(tally: RankValues) -> tuple[dict[Flag, npt.NDArray[np.bool_]], dict[Flag, int]]:
     """Which ranks have raised each flag, and how many."""
     if (common := tally.common(_BITS)) is not None:
         either = np.zeros(tally.size, np.bool_), np.ones(tally.size, np.bool_)
-        bits = {name: int(common) >> at & 1 for at, name in enumerate(names)}
+        bits = {flag: int(common) >> flag & 1 for flag in Flag}
         return {name: either[up] for name, up in bits.items()}, {n: tally.size * up for n, up in bits.items()}
-    masks = 1 << np.arange(len(names), dtype=np.int32)[:, None]
-    raised = dict(zip(names, tally.column(_BITS).astype(np.int32) & masks > 0, strict=True))
+    masks = 1 << np.array(list(Flag), np.int32)[:, None]
+    raised = dict(zip(Flag, tally.column(_BITS).astype(np.int32) & masks > 0, strict=True))
     return raised, {name: int(np.count_nonzero(each)) for name, each in raised.items()}
 
 
@@ -255,6 +362,7 @@ def _merged(
     located = {name: each for name, each in (("corrupt_state", corruption), ("nonfinite", origin)) if each}
     return dataclasses.replace(
         shared,
+        run={**shared.run, "corrupt_state": float(bool(corrupt))},
         verdicts=one_a_rule(found),
         messages=reports[0].messages,
         evidence={**shared.evidence, **{name: Evidence(each.text) for name, each in located.items()}},

@@ -6,10 +6,13 @@ costs one further exchange, and from then on has a column of its own.
 
 import math
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+import torch
 
 from fp8guard.record.table import ABSENT, present
 from fp8guard.rules.catalog import SIGNALS, TENSOR_SIGNALS
@@ -76,6 +79,14 @@ class RankValues:
         return run
 
 
+@dataclass(frozen=True)
+class SentRow:
+    read: Callable[[], RankValues]
+    """Waits for the exchange, and needs no other rank."""
+    rest: Mapping[str, float]
+    on_device: Mapping[str, torch.Tensor]  # all ranks' values, by name
+
+
 class SignalRow:
     def __init__(self, ranks: Ranks, differing: Iterable[str]) -> None:
         """`differing` have a column from the start."""
@@ -90,17 +101,32 @@ class SignalRow:
     def _is_needed(self, name: str) -> bool:
         return name in self._read or name.startswith(FACT)
 
-    def exchange(self, own: Mapping[str, float]) -> RankValues:
-        """Collective. GPU readings that no rule reads stay on rank 0."""
+    def send(self, own: Mapping[str, Any]) -> SentRow:
+        """Collective. With tensors among the values that have a column, it does not wait for the device.
+
+        GPU readings that no rule reads stay on rank 0.
+        """
         rest = {
             name: float(own[name])
             for name in sorted(own.keys() - self._names.keys())
             if self._is_needed(name) or (self._room > 0 and not name.startswith("gpu_"))
         }
         summary = digest("\0".join(rest).encode() + struct.pack(f"{len(rest)}d", *rest.values()))
-        table = self._ranks.all_gather([*(own.get(name, ABSENT) for name in self._names), summary]).T
-        tally = RankValues([*self._names, FACT], table, rest)
-        return tally if tally.common(FACT) is not None else self._widened(table[:-1], rest)
+        names, row = [*self._names, FACT], [*(own.get(name, ABSENT) for name in self._names), summary]
+        if not any(isinstance(value, torch.Tensor) for value in row):
+            tally = RankValues(names, self._ranks.all_gather(row).T, rest)
+            return SentRow(lambda: tally, rest, {})
+        table, read = self._ranks.queue_all_gather(row)
+        return SentRow(
+            lambda: RankValues(names, read().T, rest), rest, dict(zip(names, table.T, strict=True))
+        )
+
+    def receive(self, sent: SentRow) -> RankValues:
+        """Collective."""
+        tally = sent.read()
+        if tally.common(FACT) is not None:
+            return tally
+        return self._widened(np.array([tally.column(name) for name in self._names]), sent.rest)
 
     def _widened(self, table: Column, rest: Mapping[str, float]) -> RankValues:
         """Collective. Give a column to each value that differs, as far as there is room."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fp8guard.hooks.protocol import Array
-from fp8guard.rules.catalog import ACTION_SPECS, CHECK_SIGNALS, DIAGNOSED, FINDING_SIGNALS, SIGNALS
+from fp8guard.rules.catalog import ACTION_SPECS, CHECK_SIGNALS, DIAGNOSED, FINDING_SIGNALS, PASSIVE, SIGNALS
 from fp8guard.rules.engine import Engine
 from fp8guard.rules.intervention import Intervention
 from fp8guard.rules.verdict import Frame, Verdict
@@ -15,7 +15,7 @@ from fp8guard.training.decide.diagnosis import Diagnosis, Finding
 from fp8guard.training.decide.incident import IncidentFacts
 from fp8guard.training.decide.loss_level import LossLevel
 from fp8guard.training.decide.signals import DerivedSignals
-from fp8guard.training.flags import Flag, Flags, Votes
+from fp8guard.training.flags import Flag, Votes
 from fp8guard.training.measure.collector import LocalMetrics
 from fp8guard.training.mode import Mode
 from fp8guard.training.rerun.weight_swap import WeightSwap
@@ -53,19 +53,20 @@ class Judge(Callback):
         self._facts, self._diagnosis, self._level = facts, diagnosis, level
         self._fallbacks, self._swap = fallbacks, swap
 
-    def judge_tensors(self, step: int, local: LocalMetrics) -> list[Verdict]:
-        """This rank's own verdicts."""
-        self._engine.begin_step()
-        return [] if self._swap.used else self._match_tensors(step, local.run, local, mixed=False)
+    def judge_tensors(
+        self, step: int, local: LocalMetrics, postponed: Sequence[Verdict]
+    ) -> tuple[list[Verdict], bool]:
+        """This rank's own verdicts, and whether a rule that would drop the update has held."""
+        owed = (*postponed, *self._consensus.unshared_verdicts) if self._mode.enforcing else ()
+        self._engine.begin_step({verdict.rule for verdict in owed if not PASSIVE.issuperset(verdict.actions)})
+        found = [] if self._swap.used else self._match_tensors(step, local.run, local, mixed=False)
+        return found, self._engine.troubled
 
     def _match_tensors(
         self, step: int, run: Mapping[str, float], local: LocalMetrics, *, mixed: bool
     ) -> list[Verdict]:
         verdicts = self._engine.match_tensors(Frame(step, run, local.numerics.signals), mixed=mixed)
         return [_with_evidence(verdict, local) for verdict in verdicts]
-
-    def flags(self) -> Flags:
-        return {Flag.TROUBLED: self._engine.troubled}
 
     def judge_run(
         self, step: int, local: LocalMetrics, shared: SharedMetrics, replay: LossClosure | None

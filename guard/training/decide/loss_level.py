@@ -64,7 +64,8 @@ class LossLevel(Callback):
 
     def expect_change(self, steps: int) -> None:
         """Between steps, on any rank: the next exchange tells the others."""
-        self._expected_until = max(self._expected_until, self._progress.position.step + steps)
+        coming = self._progress.position.step + self._progress.unjudged
+        self._expected_until = max(self._expected_until, coming + steps)
 
     def restart(self) -> None:
         """Whatever loss comes next is the level."""

@@ -15,6 +15,8 @@ import numpy.typing as npt
 import torch
 import torch.distributed as dist
 
+from fp8guard.hooks.transfer import Download, upload
+
 Words = npt.NDArray[np.int64]
 Part = tuple[slice, Words]
 
@@ -58,6 +60,22 @@ class Channel:
         device = _device(group, parameters)
         self._buffer = None if device is None else torch.empty(ROUND_WORDS, dtype=torch.int64, device=device)
 
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu") if self._buffer is None else self._buffer.device
+
+    def queue(self, words: Words, places: Words, values: torch.Tensor) -> torch.Tensor:
+        """Collective, and without a wait. The sum of `words`, with these `values` from the device in them."""
+        both, length = upload(np.concatenate([words, [1], places]), self.device), len(words) + 1
+        on_device = both[:length].index_copy(0, both[length:], values)
+        dist.all_reduce(on_device, group=self._group)
+        return on_device
+
+    def received(self, download: Download) -> Words:
+        words = download.result()
+        self._require_all(words)
+        return words[:-1]
+
     def merge(self, length: int, own: Sequence[Part], wanted: range | None = None) -> Words:
         """Collective. An array of `length` words with every rank's parts, or the `wanted` stretch of it."""
         wanted = range(length) if wanted is None else wanted
@@ -82,5 +100,8 @@ class Channel:
             on_device = self._buffer[: len(words)].copy_(on_host, non_blocking=True)
             dist.all_reduce(on_device, group=self._group)
             on_host.copy_(on_device)
+        self._require_all(words)
+
+    def _require_all(self, words: Words) -> None:
         if words[-1] != self._size:
             raise RuntimeError(f"an all-reduce ended without the parts of all {self._size} ranks")

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import pickle
 import socket
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from fp8guard.errors import GuardError
+from fp8guard.hooks.transfer import Download
 from fp8guard.training.distributed.channel import Channel, Part, Words
 
 T = TypeVar("T")
@@ -66,12 +67,22 @@ class Ranks:
     def is_rank0(self) -> bool:
         return self.rank == 0
 
+    @property
+    def device(self) -> torch.device | None:
+        """Where their collectives take place. None for one rank."""
+        return None if self._channel is None else self._channel.device
+
     def _merge(self, length: int, own: Sequence[Part], wanted: range | None = None) -> Words:
-        assert self._channel is not None
+        with self._in_touch(self._channel) as channel:
+            return channel.merge(length, own, wanted)
+
+    @contextlib.contextmanager
+    def _in_touch(self, channel: Channel | None) -> Iterator[Channel]:
+        assert channel is not None
         if self._lost is not None:  # rather than wait out a second timeout while cleaning up
             raise RankLost(self._lost)
         try:
-            return self._channel.merge(length, own, wanted)
+            yield channel
         except RuntimeError as error:
             self._lost = (
                 f"Rank {self.rank} on {self.host} has lost touch with another rank, which has died, hangs, "
@@ -89,6 +100,25 @@ class Ranks:
         """Every rank's row, bit for bit, in one collective. The result's columns are contiguous."""
         own = np.array(row, np.float64)
         return own[None] if self._channel is None else self._table(own.view(np.int64)).view(np.float64).T
+
+    def queue_all_gather(
+        self, row: Sequence[float | torch.Tensor]
+    ) -> tuple[torch.Tensor, Callable[[], npt.NDArray[np.float64]]]:
+        """`all_gather` of a row with tensors in it, without a wait: on the device, and later on the host."""
+        tensors = {at: value for at, value in enumerate(row) if isinstance(value, torch.Tensor)}
+        table = np.zeros((len(row), self.size))
+        table[:, self.rank] = [0.0 if at in tensors else value for at, value in enumerate(row)]
+        values = torch.stack([each.double() for each in tensors.values()]).view(torch.int64)
+        with self._in_touch(self._channel) as channel:
+            places = np.array(list(tensors)) * self.size + self.rank
+            summed = channel.queue(table.view(np.int64).reshape(-1), places, values)
+        download = Download(summed)
+
+        def read() -> npt.NDArray[np.float64]:
+            with self._in_touch(channel):
+                return channel.received(download).view(np.float64).reshape(table.shape).T
+
+        return summed[:-1].view(torch.float64).view(table.shape).T, read
 
     def _gather(self, value: T) -> tuple[dict[int, T], list[int]]:
         """Each distinct value by the lowest rank that has it, and that rank for every rank's value."""

@@ -2,10 +2,9 @@
 
 import contextlib
 import math
-import numbers
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,45 +14,45 @@ from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.protocol import Array, Numerics
 from fp8guard.hooks.storage import local
 from fp8guard.hooks.transfer import Transfer
-from fp8guard.training.callbacks import Callback, Restore
+from fp8guard.training.callbacks import Callback, Restore, Step
 from fp8guard.training.control import Control
+from fp8guard.training.flags import Flags
 from fp8guard.training.measure.adam_rms import AdamLag
 from fp8guard.training.measure.checks.checksums import Checksum, Checksums
 from fp8guard.training.measure.checks.layer_checks import LayerChecks
 from fp8guard.training.measure.fp8_signals import Fp8Checks
+from fp8guard.training.measure.scalars import ON_DEVICE, Scalar, Scalars, scalar
 from fp8guard.training.optim.grad_norm import Gradients
 from fp8guard.training.optim.optimizers import Optimization
-from fp8guard.training.options import OptionError
 from fp8guard.training.progress import Progress
 from fp8guard.training.state.corruption import Corruption
 from fp8guard.training.state.snapshots import Snapshots
 
-Scalar = float | torch.Tensor
 # A loss scaler finds its scale by overflowing. Halving it more often in a row than this is no search.
 _ROUTINE_OVERFLOWS = 24
-# What a trainer logs for a step of several micro-batches, of which some may have no label.
-LOSS_WITHOUT_NANS = "loss without NaNs"
 
 
-def scalar(name: str, value: Any) -> Scalar:
-    if isinstance(value, torch.Tensor) and value.numel() == 1:
-        # A copy, because loops go on to divide or accumulate their loss in place.
-        return (value.to_local() if hasattr(value, "to_local") else value).detach().clone()
-    if isinstance(value, numbers.Real) or (isinstance(value, np.ndarray | np.bool_) and value.size == 1):
-        return float(value.item() if isinstance(value, np.ndarray) else value)
-    what = f"a tensor of shape {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)
-    raise OptionError(f"{name} must be one number, not {what}.")
+@dataclass(frozen=True)
+class Measurement:
+    """A step's readings, before they have reached the host."""
+
+    transfer: Transfer
+    scalars: Scalars
+    known: Mapping[str, float]  # the run signals that need no copy
+    corruption: Corruption | None
+    has_fp8: bool
+    first_after_training: bool
 
 
 @dataclass(frozen=True)
 class LocalMetrics:
     run: Mapping[str, float]
     numerics: Numerics
-    loss_weight: float  # this rank's share in the mean loss
-    corruption: Corruption | None
-    scaler_skips: bool
-    checksum: Checksum | None
-    waited: float  # seconds in the copy, which on a GPU is mostly the backward pass finishing
+    loss_weight: float = 0.0  # this rank's share in the mean loss
+    corruption: Corruption | None = None
+    scaler_skips: bool = False
+    checksum: Checksum | None = None
+    read_late: Collection[str] = ()  # the run signals that a late step's exchange lacks
 
 
 class Collector(Callback):
@@ -78,7 +77,7 @@ class Collector(Callback):
         self._losses: list[tuple[Scalar, Scalar | None]] = []
         self._logged: dict[str, Scalar] = {}
         self._clock: float | None = None
-        self._overflows = 0
+        self._overflows, self._doubts_state = 0, False
 
     def observe(self, loss: Any, tokens: Any = None) -> None:
         self._losses.append((scalar("loss", loss), None if tokens is None else scalar("tokens", tokens)))
@@ -90,73 +89,79 @@ class Collector(Callback):
         self._losses = []
         self._layer_checks.forget()
 
-    def collect(self, loss: Any, grad_norm: Any, compared: Mapping[str, Array]) -> LocalMetrics:
-        """`compared` are the tensor signals that came from comparing the ranks on the last step."""
-        transfer, first = Transfer(), self._clock is None
-
-        def queue(value: Scalar | None) -> Callable[[], float]:
-            if not isinstance(value, torch.Tensor):
-                return lambda: math.nan if value is None else float(value)
-            ticket = transfer.add(value)
-            return lambda: float(transfer[ticket][0])
-
+    def collect(self, loss: Any, grad_norm: Any) -> Measurement:
+        """Queue all that the step's passes have left, without waiting for them."""
+        transfer = Transfer()
         values: dict[str, Scalar | None] = {"loss": None if loss is None else scalar("loss", loss)}
         given = None if grad_norm is None else scalar("grad_norm", grad_norm)
         self._optimization.unscale()
         norm = self._gradients.measure(self._optimization.parameters, given)
         values |= {"grad_norm": norm, "lr": self._optimization.learning_rate()}
         values |= {"adam_rms": self._adam.sample()} | self._logged
-        queued = {name: queue(value) for name, value in values.items() if value is not None}
-        micro = [(queue(each), queue(tokens)) for each, tokens in self._losses]
+        scalars = Scalars({name: v for name, v in values.items() if v is not None}, self._losses, transfer)
         self._losses, self._logged = [], {}
         with self._tolerating("check the layers"):
             self._layer_checks.repeat()
-        collected = False
+        has_fp8 = False
         with self._tolerating("read the FP8 layers"):
             self._fp8.collect(transfer)
-            collected = True
+            has_fp8 = True
         with self._tolerating("check the layers"):
             self._layer_checks.collect(transfer)
             self._checksums.collect(self._progress.step, transfer)
-        started = time.perf_counter()
-        transfer.run()
-        now = time.perf_counter()
-
-        run = {name: value() for name, value in queued.items()}
-        weight = _add_micro_batches(run, [(each(), tokens()) for each, tokens in micro])
-        rest = run.pop(LOSS_WITHOUT_NANS, math.nan)
-        if (
-            math.isnan(run.get("loss", 0.0))
-            and math.isfinite(rest)
-            and 0 < run.get("grad_norm", 0) < math.inf
-        ):
-            run |= {
-                "loss": rest,
-                "nonfinite": 0.0,
-            }  # a NaN that reached no gradient was a mean over no labels
-        if self._clock is not None:
-            run["step_seconds"] = now - self._clock
-        self._clock = now
+        corruption = self._snapshots.corruption()
+        known = self._control.readings() | scalars.known
         if torch.cuda.is_initialized():
-            run.setdefault("memory_bytes", torch.cuda.max_memory_allocated())
+            known.setdefault("memory_bytes", torch.cuda.max_memory_allocated())
+        known |= {"step": self._progress.step, "corrupt_state": float(corruption is not None)}
+        resumed = self._clock is None and any(map(_has_trained, self._optimization.optimizers))
+        return Measurement(transfer, scalars, known, corruption, has_fp8, resumed)
+
+    def timed(self, measurement: Measurement) -> Measurement:
+        """With the time since the last step. Call it once a step, after any wait for the device."""
+        last, self._clock = self._clock, time.perf_counter()
+        if last is None:
+            return measurement
+        return replace(measurement, known={**measurement.known, "step_seconds": self._clock - last})
+
+    def signals_on_device(self, measurement: Measurement, names: Collection[str]) -> dict[str, torch.Tensor]:
+        with self._tolerating("read the FP8 layers"):
+            return self._fp8.signals_on_device(names) if measurement.has_fp8 else {}
+        return {}
+
+    def read(
+        self, measurement: Measurement, compared: Mapping[str, Array], *, may_wait: bool
+    ) -> LocalMetrics:
+        """Once the transfer has run. `compared` are the tensor signals from comparing the ranks before."""
+        transfer, corruption = measurement.transfer, measurement.corruption
+        run, weight = measurement.scalars.on_host()
         numerics = Numerics()
-        if collected:
+        if measurement.has_fp8:
             with self._tolerating("read the FP8 layers"):
                 numerics = self._fp8.decode(transfer)
         scaler_skips = self._judge_finite(run, numerics)
         self._fp8.remember(numerics)
-        corruption = self._snapshots.corruption()
         # Skipping cures a bad batch but never bad weights, so look at them once trouble has begun.
         if corruption is None and (run["nonfinite"] or self._progress.dropped_in_a_row == 1):
-            corruption = self._snapshots.check_live()
-        has_run = first and any(map(_has_trained, self._optimization.optimizers))
-        run = self._control.readings() | self._checks.signals(numerics, optimizer_has_run=has_run) | run
-        run |= {"step": self._progress.step, "corrupt_state": float(corruption is not None)}
+            corruption = self._snapshots.check_live() if may_wait else None
+            self._doubts_state = not may_wait
+        health = self._checks.signals(numerics, optimizer_has_run=measurement.first_after_training)
+        known = {name: v for name, v in measurement.known.items() if name not in measurement.scalars.known}
+        run = {**health, **known, **run, "corrupt_state": float(corruption is not None)}
         numerics.signals = self._layer_checks.widen(numerics.signals) | dict(compared)
         with self._tolerating("check the layers"):
             self._layer_checks.decode(transfer, run, numerics.signals)
-        checksum = self._checksums.decode(transfer)
-        return LocalMetrics(run, numerics, weight, corruption, scaler_skips, checksum, waited=now - started)
+        checksum, late = self._checksums.decode(transfer), run.keys() - measurement.known.keys() - ON_DEVICE
+        return LocalMetrics(run, numerics, weight, corruption, scaler_skips, checksum, late)
+
+    def post_launch(self, flags: Flags) -> None:
+        if self._doubts_state:
+            self._doubts_state = False
+            self._snapshots.check_soon()
+
+    def post_update(self, step: Step) -> None:
+        if step.held:  # the optimizer has stepped, and rightly changed nothing
+            self._layer_checks.forget_updates()
 
     @contextlib.contextmanager
     def _tolerating(self, doing: str) -> Iterator[None]:
@@ -180,28 +185,6 @@ class Collector(Callback):
                 values[gradients] = np.nan
         run["nonfinite"] = float(bad_loss or bad_gradients)
         return scaler_skips
-
-
-def _add_micro_batches(run: dict[str, float], micro: list[tuple[float, float]]) -> float:
-    """Fold the observed losses into `run`. Returns the weight of its loss among the ranks'."""
-    counted = bool(micro) and all(tokens >= 0 for _, tokens in micro)
-    if counted:
-        run["tokens"] = sum(tokens for _, tokens in micro)
-    # A micro-batch with no tokens has a mean of 0 / 0. If that reached the gradients, their norm says so.
-    weighed = [(loss, tokens if counted else 1.0) for loss, tokens in micro if tokens != 0]
-    if math.isnan(run.get("tokens", 0.0)):  # a trainer that can tell only whether there are any
-        del run["tokens"]
-    if not micro and run.get("tokens") == 0 and math.isnan(run.get("loss", 0.0)):
-        run["loss"] = 0.0
-        return 1e-9  # so that it shows only if no other rank has a loss
-    if len(weighed) < len(micro) and not math.isfinite(run.get("loss", 0.0)):
-        del run["loss"]
-    if not all(math.isfinite(loss) for loss, _ in weighed):
-        run["nonfinite"] = 1.0
-    total = sum(weight for _, weight in weighed)
-    if weighed and "loss" not in run:
-        run["loss"] = sum(loss * weight for loss, weight in weighed) / total
-    return (total or 1.0) if "loss" in run else 0.0
 
 
 def _has_trained(optimizer: Any) -> bool:

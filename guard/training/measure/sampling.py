@@ -6,7 +6,7 @@ from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.rules.catalog import CHECK_SIGNALS
 from fp8guard.rules.engine import Engine
 from fp8guard.training.callbacks import Callback, Step
-from fp8guard.training.flags import Flag, Flags
+from fp8guard.training.flags import Flag, Flags, Votes
 from fp8guard.training.measure.checks.layer_checks import LayerChecks
 from fp8guard.training.measure.fp8_signals import Fp8Checks
 from fp8guard.training.measure.sampling_interval import SamplingInterval
@@ -34,6 +34,7 @@ class Sampling(Callback):
         self._layer_checks, self._fallbacks, self._progress = layer_checks, fallbacks, progress
         self._pace, self._start = pace, start
         self._searched = False  # since the last healthy step
+        self._sweeps, self._votes = False, Votes({})
         fp8.begin_at(start)
 
     def flags(self) -> Flags:
@@ -49,18 +50,25 @@ class Sampling(Callback):
         layers.update(matrix.layer for matrix in checks.matrices if matrix.tensor in pending)
         return checks.repeats.holding(layers)
 
+    def post_launch(self, flags: Flags) -> None:
+        self._plan(self._progress.step + 1)
+
     def on_step_end(self, step: Step) -> None:
-        numerics, healthy = step.numerics, step.healthy
         # With no amax on every step, nothing points at the culprit: look everywhere, once.
-        search = not healthy and not self._searched and "scale" not in numerics.signals
-        self._searched = not healthy
-        coming = self._progress.position.step
-        turn = self._pace.is_turn(coming, step.votes)
+        self._sweeps |= not step.healthy and not self._searched and "scale" not in step.numerics.signals
+        self._searched = not step.healthy
+        self._pace.hear(step.number, step.votes)
+        self._votes = step.votes
+        if not step.late:
+            self._plan(self._progress.position.step)
+
+    def _plan(self, coming: int) -> None:
+        turn, search, self._sweeps = self._pace.is_turn(coming), self._sweeps, False
         # A repeat may communicate, so several ranks go only by what they have voted on.
-        if step.votes.ranks == 1:
+        if self._votes.ranks == 1:
             urgent = self._suspect_entries()
         else:
-            urgent = self._layer_checks.repeats.recent if step.votes.any(Flag.REPEAT_AGAIN) else set()
+            urgent = self._layer_checks.repeats.recent if self._votes.any(Flag.REPEAT_AGAIN) else set()
         self._fp8.plan(
             self._engine.watched().tolist(),
             self._fallbacks.due(coming),  # measured for new scales

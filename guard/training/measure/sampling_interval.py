@@ -29,19 +29,25 @@ class SamplingInterval:
         self._every, self._recorded = every, recorded
         self.steps = every or 1
         self.turns = 0
-        self._wanted = 1
+        self._wanted, self._since = 1, 0
+        self._agreed: int | None = None
         self._measured: collections.deque[float] = collections.deque(maxlen=_TURNS_KEPT)
         self._last: tuple[int, float, float] | None = None  # the last turn's step, clock and stopwatch
 
     def flags(self) -> Flags:
         return {Flag.SAMPLE_LESS: self._wanted > self.steps, Flag.SAMPLE_MORE: self._wanted < self.steps}
 
-    def is_turn(self, step: int, votes: Votes) -> bool:
-        """Call once before each step, with the votes of the last."""
-        agreed = self.steps * 2 if votes.any(Flag.SAMPLE_LESS) else self.steps >> votes.all(Flag.SAMPLE_MORE)
-        self.steps = (
-            self._every or self._recorded.sample_interval(step) or min(agreed, _longest_interval(step))
-        )
+    def hear(self, step: int, votes: Votes) -> None:
+        """A step that was judged late may have voted on an interval that has changed since."""
+        if step >= self._since:
+            less, more = votes.any(Flag.SAMPLE_LESS), votes.all(Flag.SAMPLE_MORE)
+            self._agreed = self.steps * 2 if less else self.steps >> more
+
+    def is_turn(self, step: int) -> bool:
+        """Call once before each step."""
+        agreed, self._agreed = min(self._agreed or self.steps, _longest_interval(step)), None
+        if (steps := self._every or self._recorded.sample_interval(step) or agreed) != self.steps:
+            self.steps, self._since = steps, step
         if step % self.steps:
             return False
         self.turns += 1
@@ -67,7 +73,7 @@ class SamplingInterval:
         return {"turns": self.turns, "wanted": self.steps}
 
     def load_state_dict(self, state: Any) -> None:
-        self._last = None
+        self._last, self._agreed, self._since = None, None, 0
         if state is not None:
             self.turns, self._wanted = state["turns"], state["wanted"]
             self.steps = self._every or self._wanted

@@ -69,6 +69,8 @@ class Gradients:
         self._share: torch.Tensor | None = None
         self._agreed: float | None = None
         self._whole_per_share: float | None = None
+        self.clips_by_exchange = self.clipping and self.split and not (replicas and replicas.one_mesh)
+        """Whether no rank can clip by a norm of its own. The same on every rank."""
 
     @property
     def clipping(self) -> bool:
@@ -162,6 +164,8 @@ class Gradients:
             self._norm = _torch_norm(self._parameters)
         elif self._share is not None or whole != own:  # a factor of its own would let a replica drift
             self._agreed = whole
+        if math.isfinite(whole):
+            self.clips_by_exchange = self.clipping and bool(ranks.shares.any() or (norms != whole).any())
         if 0 < own < math.inf and math.isfinite(whole):
             self._whole_per_share = whole / own
 

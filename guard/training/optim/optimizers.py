@@ -24,9 +24,9 @@ class Optimization:
     def __init__(
         self, model: torch.nn.Module, optimizer: Any, options: Options, graphs: GraphedModules | None = None
     ) -> None:
-        self.wrappers, self._graphs = Wrappers(model), graphs or GraphedModules(model)
-        self._outer = listed(optimizer) or [None]
-        self.optimizers = [inner for outer in self._outer for inner in innermost(outer)]
+        self.wrappers, self.graphs = Wrappers(model), graphs or GraphedModules(model)
+        self.outer = listed(optimizer) or [None]
+        self.optimizers = [inner for outer in self.outer for inner in innermost(outer)]
         # Their gradients repeat the model's, so they must not count towards the norm.
         self.host_copies = [twin for each in self.every_optimizer() for twin in host_copies(each).values()]
         self._schedulers = listed(options.scheduler)
@@ -61,7 +61,7 @@ class Optimization:
 
     def every_optimizer(self) -> list[Any]:
         """All that may hold state: wrappers too, and the parts of one that offloads."""
-        return every_optimizer([*self.optimizers, *self._outer])
+        return every_optimizer([*self.optimizers, *self.outer])
 
     def held(self) -> list[torch.Tensor]:
         """All that an optimizer lists. A wrapper that shards the state lists the other ranks' too."""
@@ -107,7 +107,7 @@ class Optimization:
     def unscale(self) -> None:
         if self.scaler is None:
             return
-        for optimizer in self._outer:
+        for optimizer in self.outer:
             try:
                 self.scaler.unscale_(optimizer)
             except RuntimeError as error:
@@ -117,12 +117,12 @@ class Optimization:
     def share_overflow(self) -> None:
         """Have the scaler skip and back off, for an overflow that it has not seen itself."""
         if self.scaler is not None:
-            for optimizer in self._outer:
+            for optimizer in self.outer:
                 for found in self.scaler._found_inf_per_device(optimizer).values():
                     found.fill_(1)
 
     def update(self) -> None:
-        for optimizer in self._outer:
+        for optimizer in self.outer:
             if self.scaler is None:
                 optimizer.step()
             else:
@@ -132,7 +132,7 @@ class Optimization:
         """What follows every step, dropped or not."""
         if self.scaler is not None:
             self.scaler.update()
-        for optimizer in self._outer:
+        for optimizer in self.outer:
             optimizer._opt_called = True  # or the scheduler warns of a wrong order after a first skip
         for scheduler in self._schedulers:
             if not isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):  # needs a metric
@@ -140,19 +140,19 @@ class Optimization:
         self.zero_gradients()
 
     def zero_gradients(self) -> None:
-        if self._graphs.whole:  # a replay writes to the gradients that it was captured with, and sets none
+        if self.graphs.whole:  # a replay writes to the gradients that it was captured with, and sets none
             for parameter in self.parameters:
                 if parameter.grad is not None:
                     parameter.grad.zero_()
             return
-        for optimizer in self._outer:
+        for optimizer in self.outer:
             optimizer.zero_grad()
 
     def drop_stray_gradients(self) -> None:
         """No `zero_grad` reaches a parameter outside the optimizers, so a NaN would stay there for ever."""
         optimized = {id(parameter) for group in self.groups for parameter in group["params"]}
         for parameter in self._own:
-            if id(parameter) not in optimized and not self._graphs.whole:
+            if id(parameter) not in optimized and not self.graphs.whole:
                 parameter.grad = None
 
     def schedule_state(self) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Notice an update that the guard has not judged."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from fp8guard.hooks.compilation import Tracing, untraced
@@ -19,7 +21,15 @@ class UnjudgedUpdates(Callback):
         self._handles = [each.register_step_post_hook(hook) for each in optimization.hookable]
 
     def post_decision(self, step: Step) -> None:
-        self._allowed = not step.dropped
+        self._allowed = not (step.dropped or step.late)
+
+    @contextlib.contextmanager
+    def allowed(self) -> Iterator[None]:
+        self._allowed = True
+        try:
+            yield
+        finally:
+            self._allowed = False
 
     def post_update(self, step: Step) -> None:
         self._allowed = False

@@ -1,9 +1,12 @@
 """Prepare a step's gradients and rate for its update, and clear up afterwards."""
 
+import torch
+
 from fp8guard.training.callbacks import Callback, Restore, Step
 from fp8guard.training.flags import Flag
 from fp8guard.training.mode import Mode
 from fp8guard.training.optim.grad_norm import Gradients, RankNorms
+from fp8guard.training.optim.held_update import cannot_hold, held_if
 from fp8guard.training.optim.learning_rate import LearningRate
 from fp8guard.training.optim.optimizers import Optimization
 
@@ -13,9 +16,12 @@ class Update(Callback):
         self, optimization: Optimization, gradients: Gradients, rate: LearningRate, mode: Mode
     ) -> None:
         self._optimization, self._gradients, self._rate, self._mode = optimization, gradients, rate, mode
+        self._factor = 1.0  # of the update that was queued last
+        self._last_rate = 0.0
 
     def prepare(self, step: Step, norms: RankNorms | None, own_norm: float) -> float:
         """Returns what the update's rate is multiplied by. With one rank there are no `norms`."""
+        self._last_rate = step.run.get("lr", 0.0)
         if norms is not None:
             self._gradients.adopt(norms, own_norm)
         # Another rank's overflow must hold back this one's update too. And the scaler has looked only at its
@@ -25,6 +31,8 @@ class Update(Callback):
             self._optimization.share_overflow()
         if step.dropped:
             return 1.0
+        if step.late:
+            return self._factor
         self._gradients.clip(step.run.get("grad_norm"))
         return self._rate.lower(step.number, step.run.get("lr", 0.0))
 
@@ -37,12 +45,28 @@ class Update(Callback):
             self._rate.restore()
         self._optimization.advance()
 
+    def launch(self, step: int, rate: float | None, held: torch.Tensor | None) -> None:
+        """Queue the update of a step that is yet to be judged. A `rate` on the device is None."""
+        optimizers = self._optimization.outer
+        self._gradients.clip()
+        self._factor = self._rate.lower(step, self._last_rate if rate is None else rate)
+        # The ranks hear only a step later that one of them has changed its optimizer.
+        if held is None or cannot_hold(optimizers):
+            self.run(dropped=held is not None and bool(held))
+            return
+        with held_if(optimizers, held):
+            self.run(dropped=False)
+
+    @property
+    def is_graphed(self) -> bool:
+        return self._optimization.graphs.whole
+
     def require_control(self) -> None:
         self._optimization.require_control()
 
     def post_update(self, step: Step) -> None:
         self._rate.restore()
-        if step.dropped:
+        if step.dropped and not step.late:
             self._optimization.zero_gradients()
         if step.dropped or (self._mode.enforcing and step.votes.any(Flag.SCALER_SKIPS)):
             self._optimization.drop_stray_gradients()

@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from fp8guard.hooks.compilation import Tracing, untraced
 from fp8guard.training.callbacks import Callback, Restore, Step
-from fp8guard.training.flags import Flag
+from fp8guard.training.flags import Flag, Flags
 from fp8guard.training.state import rng
 
 _MOST_CALLS = 256
@@ -98,7 +98,12 @@ class StepRandomness(BatchRandomness, Callback):
     def on_rollback(self, restore: Restore | None) -> None:
         self.restart()
 
+    def post_launch(self, flags: Flags) -> None:
+        self.restart()
+
     def on_step_end(self, step: Step) -> None:
+        if step.late:
+            return
         self.restart()
         # A hook would break the graph of a model that is compiled in place.
         if (

@@ -14,6 +14,7 @@ import torch
 
 from fp8guard.errors import GuardError
 from fp8guard.training.callbacks import Callback, Step
+from fp8guard.training.flags import Flags
 from fp8guard.training.state import rng
 
 
@@ -115,8 +116,12 @@ class DataCursor(Callback):
     def leave_out(self, ranges: Iterable[tuple[int, int]]) -> None:
         self.left_out = merged([*self.left_out, *ranges])
 
-    def post_update(self, step: Step) -> None:
+    def post_launch(self, flags: Flags) -> None:
         self.drawn, self._boundary = [], None
+
+    def post_update(self, step: Step) -> None:
+        if not step.late:
+            self.drawn, self._boundary = [], None
         self.untrained &= not step.updated
 
     def begin_epoch(self, loader: Any, *, tell_sampler: bool) -> None:

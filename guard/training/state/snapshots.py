@@ -3,6 +3,7 @@
 The ranks exchange `wanted`, `misjudged`, `stale` and the check for corruption. The rest follows from those.
 """
 
+import dataclasses
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -164,9 +165,19 @@ class Snapshots:
         self._last_time, self._seconds_apart = now, seconds / TIME_SHARE
 
     def take_again(self) -> None:
-        """The last snapshot is `stale` on some rank."""
+        """The last snapshot is of no use, as when it is `stale` on some rank."""
         self._drop_candidate()
         self._extra_step = max(self._extra_step, self._last_step + 1)
+
+    def confirm(self, step: int, position: Position | None) -> None:
+        """For a snapshot that was taken before its step was judged. `position` is None if that went badly."""
+        if (candidate := self._candidate) is None or candidate.position.step != step:
+            return
+        if position is None:
+            self.take_again()
+        else:
+            candidate.position = position
+            candidate.guard_state["progress"] = dataclasses.asdict(position)
 
     def take_by_hand(self, position: Position) -> None:
         self._state.complete_update()

@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
 
+from fp8guard.hooks.transfer import Transfer
 from fp8guard.training.consensus.nan_origin import NanTracer
 from tests.support.parallel import LAYOUTS, Collectives, DataParallel, ExpertParallel, FullySharded, on_host
 from tests.support.processes import run_ranks
@@ -65,7 +66,7 @@ def test_a_healthy_run_is_unchanged_and_costs_one_small_collective(layout, tmp_p
     for changed, seen, errors in run_ranks(2, train):
         assert changed == []
         ((_, size),) = seen[0]
-        assert size < 256 and seen == [seen[0]] * 8
+        assert size < 320 and seen == [seen[0]] * 8
         assert max(map(abs, errors)) < 1e-5
     assert interventions(tmp_path) == []
 
@@ -114,14 +115,19 @@ def test_a_tensor_of_nans_names_its_layer_at_once(tmp_path):
 
 
 def test_the_probes_survive_compiling_and_copying():
+    def location():
+        tracer.collect(transfer := Transfer())
+        transfer.run()
+        return tracer.location(1.0, {}, gradients=True)
+
     model = torch.nn.Sequential(torch.nn.Linear(4, 4))
     tracer = NanTracer(model, [("0", "input", "")], stage=0, always=True)
     nans = torch.full((4,), math.nan)
     torch.compile(model, fullgraph=True, backend="eager")(nans)
     pickle.loads(pickle.dumps(model))(nans)
-    assert tracer.location(1.0, {}) is None
+    assert location() is None
     model(nans)
-    assert tracer.location(1.0, {}).place == "the input of 0"
+    assert location().place == "the input of 0"
 
 
 def test_a_nan_in_one_ranks_backward_pass_is_traced_through_the_all_reduce(tmp_path):

@@ -17,19 +17,6 @@ from tests.support.simulated_device import LAUNCH, TO_DEVICE, TO_HOST, WAIT, Sim
 from tests.support.toys import differing, journal
 
 
-def placed(layout, rank, device):
-    """Batches, and what a stage receives from its neighbours, arrive on the device."""
-
-    def place_gradient(_module, _args, output):
-        output.register_hook(device.place)
-
-    trainer = layout(rank)
-    device.place(trainer.model)
-    trainer.net.register_forward_pre_hook(lambda _, args: device.place(*args))
-    trainer.net.register_forward_hook(place_gradient)
-    return trainer
-
-
 def test_the_group_refuses_what_nccl_refuses():
     def main(rank):
         def off_thread():
@@ -64,7 +51,7 @@ def test_a_job_trains_recovers_saves_and_resumes_without_gloo(layout, tmp_path):
 
     def main(rank):
         with SimulatedDevice() as device, NcclLike() as nccl:
-            trainer = placed(layout, rank, device)
+            trainer = layout(rank).placed(device)
             with trainer.attach(tmp_path, **options) as guard:
                 decisions = trainer.guarded(guard, 6, replay=True)
                 for kind in ("nan", "bit"):
@@ -92,7 +79,7 @@ def test_a_job_trains_recovers_saves_and_resumes_without_gloo(layout, tmp_path):
 def test_a_healthy_vote_is_one_collective_one_wait_and_a_copy_each_way(tmp_path):
     def main(rank):
         with SimulatedDevice() as device, NcclLike() as nccl:
-            trainer, steps = placed(DataParallel, rank, device), []
+            trainer, steps = DataParallel(rank).placed(device), []
             with trainer.attach(tmp_path, snapshot_every=0) as guard:
                 for _ in range(4):
                     trainer.guarded(guard, 1)

@@ -143,7 +143,8 @@ def turns_of(monkeypatch, steps, step_seconds, sampling_seconds, every=None):
     paced, turns = pace.SamplingInterval(every, RecordedPace(None, None)), []
     for step in range(1, steps):
         clock.now += step_seconds + 60 * (step % 100 == 0)  # an evaluation
-        if paced.is_turn(step, Votes(paced.flags())):
+        paced.hear(step - 1, Votes(paced.flags()))
+        if paced.is_turn(step):
             turns.append(step)
             monkeypatch.setattr(SAMPLING, "seconds", SAMPLING.seconds + sampling_seconds)
     return turns

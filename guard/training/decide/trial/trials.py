@@ -238,6 +238,9 @@ class Trials(Callback):
             self._swap.release()
             self._request = None
 
+    def needs_wait(self) -> bool:
+        return self.is_open
+
     def post_update(self, step: Step) -> None:
         """The step's loss is in the rules' windows by now, so they can be moved to it."""
         if self._accepting and (losses := [loss for loss in self._losses if math.isfinite(loss)]):
