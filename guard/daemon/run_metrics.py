@@ -70,6 +70,7 @@ def add_run(samples: Samples, run: str, look: RunView) -> None:
         "step": health.step,
         "last_step_timestamp_seconds": health.step_time,
         "checkpoint_step": _finite(state.get("checkpoint_step")),
+        "judges_late": health.judges_late,
         "attention_clip_on": health.attention_clip.get("on", False),
         "clipped_heads_total": health.attention_clip.get("heads", 0),
         "world_size": _finite(info.get("world_size")),
@@ -87,6 +88,8 @@ def add_run(samples: Samples, run: str, look: RunView) -> None:
         if signal not in _HAVE_METRICS and not signal.startswith("gpu_"):
             samples.add("signal", (run, label(signal)), value)
     _add_journal(samples, run, look)
+    for rank, line in concerns.faulty_ranks(look.run_events).items():
+        samples.add("rank_faulty", (run, str(rank), label(line.get("host"))), 1)
     ranks = {name: v for name, v in state.get("ranks", {}).items() if not (halted and name == "step_seconds")}
     _add_ranks(samples, run, ranks, info)
 

@@ -17,6 +17,7 @@ _BINS = 256
 _TENSOR_READINGS, _RUN_READINGS = 3, 16  # their median counts, so that one odd step changes nothing
 # One update shows these and also hides them, so a calm reading afterwards proves nothing.
 _SHOWN_ONCE = ("layer_master_error", "layer_broken_moments")
+_CONCERNS_OF_THEIR_OWN = frozenset((*BLINDNESS_SIGNALS, "layer_rank_error"))
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def standing_alerts(
         cooling = cooldown > QUIET_STEPS and step <= spoke + cooldown + QUIET_STEPS and not treated
         value, limit = number(line.get("value")), number(line.get("threshold"))
         sign, reading = -1 if line["subject"] in LOW_IS_WORST else 1, math.nan
-        if sign * value >= sign * limit and line["subject"] not in _SHOWN_ONCE:
+        if sign * value >= sign * limit and _record_follows(record, line):
             # A repeat names no layers, so while it is fresh every layer is looked at.
             layers = () if cooling and spoke > line["step"] else line["layers"]
             since = _switched_at(events, line["layers"]) + 1 if treated else line["step"]
@@ -68,9 +69,20 @@ def _unanswered(incidents: Sequence[Incident]) -> list[tuple[Incident, Json]]:
         if set(one.actions) != {"alert"} or one.outcome == "raised":
             continue
         for line in one.events:
-            if line["action"] == "alert" and set(line["signals"]).isdisjoint(BLINDNESS_SIGNALS):
+            if line["action"] == "alert" and _CONCERNS_OF_THEIR_OWN.isdisjoint(line["signals"]):
                 found[line["rule"]] = one, line
     return list(found.values())
+
+
+def _record_follows(record: RecordReader, line: Json) -> bool:
+    """Whether its readings can end this alert. Of ranks that hold the same layer, only the first records."""
+    signal, step = str(line["subject"]), line["step"]
+    if signal in _SHOWN_ONCE:
+        return False
+    if not line.get("rank") or signal not in SIGNALS or SIGNALS[signal].scope == "run":
+        return True
+    beyond = _level(record, signal, line["layers"], step, step) - number(line["threshold"])
+    return beyond <= 0 if signal in LOW_IS_WORST else beyond >= 0
 
 
 def _switched_at(events: Sequence[Json], layers: Sequence[str]) -> int:

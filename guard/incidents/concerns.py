@@ -12,7 +12,7 @@ from fp8guard.record.jsonfiles import Json, number
 from fp8guard.record.reader import RecordReader
 from fp8guard.rules.catalog import BLINDNESS_SIGNALS, SIGNALS
 
-KINDS = ("blind", "nonfinite", "loss-raised", "alert", "rate-cut", "rules-invalid")
+KINDS = ("blind", "nonfinite", "loss-raised", "alert", "gpu", "rate-cut", "rules-invalid")
 _ALERTS_NAMED = 3
 
 
@@ -35,6 +35,7 @@ def standing(
     found = [
         *_blindness(signals, latest),
         *_nonfinite(signals),
+        *_faulty_gpus(latest),
         *_raised_loss(state, events, incidents),
         *_alerts(list(standing_alerts(record, state, events, incidents))),
         *_rate_cut(signals, incidents),
@@ -67,6 +68,18 @@ def _blindness(signals: dict[str, float], events: Sequence[Json]) -> Iterator[Co
 def _nonfinite(signals: dict[str, float]) -> Iterator[Concern]:
     if signals.get("nonfinite", 0) > 0 or not math.isfinite(signals.get("loss", 0)):
         yield Concern("nonfinite", "The latest loss or gradient is not finite.")
+
+
+def faulty_ranks(events: Sequence[Json]) -> dict[int, Json]:
+    """The ranks of the latest process whose results were wrong where their replicas' were right."""
+    lines = (line for line in by_process(events)[-1] if "layer_rank_error" in line["signals"])
+    return {line["rank"]: line for line in lines if type(line.get("rank")) is int}
+
+
+def _faulty_gpus(events: Sequence[Json]) -> Iterator[Concern]:
+    for rank, line in faulty_ranks(events).items():
+        text = f"Rank {rank} on {line.get('host')} has computed wrong results. Restart without its GPU."
+        yield Concern("gpu", text, (line["rule"],))
 
 
 def _raised_loss(state: Json, events: Sequence[Json], incidents: Sequence[Incident]) -> Iterator[Concern]:

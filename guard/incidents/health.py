@@ -82,6 +82,12 @@ class Health:
     """Of the values sampled in the last `RECENT_STEPS` steps. It is read only with `worst_layers`."""
     checkpoint: Saved | None = None
     """The newest good one."""
+    attention_logit: float | None = None
+    """The largest of the last `RECENT_STEPS` steps. Likewise read only with `worst_layers`."""
+    judges_late: bool | None = None
+    """Whether steps are judged while the next one runs. None if the run does not say."""
+    waits: str | None = None
+    """Otherwise, why the guard waits for the GPU before each update."""
 
     def to_json(self) -> Json:
         """Strict JSON data. The last incident has its summary in place of its journal lines."""

@@ -76,13 +76,16 @@ class RunReader(RecordReader):
         if status in ("dead", "stopped") and (checkpoint or terminated):
             message += f" {health.where_to_resume(checkpoint)}"
         tone, title = health.headline(status, found, standing, paused=health.is_paused(state, ages))
-        stop, clipped = state.get("step", 0) + 1, None
+        stop, clipped, logit = max(0, state.get("step", 0)) + 1, None, None
         layers, worst = state.get("layers", []), tuple[LayerHealth, ...]()
         if worst_layers:
             self.signal_names()  # notices damage
             layers = self.layers()
             worst = self._worst_layers(layers, state, found, worst_layers)
-            clipped = clipped_share(self, max(0, stop - health.RECENT_STEPS), max(1, stop))
+            start = max(0, stop - health.RECENT_STEPS)
+            clipped = clipped_share(self, start, stop)
+            logits = self.tensor_series("layer_attention_logit", bins=1, start=start, stop=stop).values
+            logit = None if np.isnan(logits).all() else float(np.nanmax(logits))
         mode = state.get("mode") or self.info().get("mode")
         return Health(
             run=self.name,
@@ -108,6 +111,9 @@ class RunReader(RecordReader):
             attention_clip=state.get("attention_clip", {}),
             clipped_share=clipped,
             checkpoint=checkpoint,
+            attention_logit=logit,
+            judges_late=state["waits"] is None if "waits" in state else None,
+            waits=str(state["waits"]) if state.get("waits") else None,
             tone=tone,
             title=title,
             concerns=tuple(standing),

@@ -11,11 +11,11 @@ import numpy as np
 from fp8guard.errors import GuardError
 from fp8guard.incidents.explanation import Explanation, explain, explain_run
 from fp8guard.incidents.explanation.actions import decisive, is_replayed, tensors_of
-from fp8guard.incidents.explanation.banner import key_figures, replay_figures, replay_verdict, verdict
+from fp8guard.incidents.explanation.banner import judging, key_figures, replay_figures, replay_verdict, verdict
 from fp8guard.incidents.health import Health
 from fp8guard.incidents.incident import Incident, targets
 from fp8guard.incidents.reader import RunReader
-from fp8guard.incidents.words import counted
+from fp8guard.incidents.words import counted, sentence
 from fp8guard.record import directory
 from fp8guard.record.jsonfiles import Json, number, publish
 from fp8guard.record.table import Array
@@ -121,6 +121,8 @@ def _without_charts(reader: RunReader) -> tuple[Json, Charts]:
         "signals": {name: _signal(name) for name in charts.signals},
         "maps": maps,
         "first_map": _first_map(maps, cards),
+        "map_leads": any(card["standing"] and card["signal"] in maps for card in cards),
+        "judging": sentence(said) if (said := judging(health)) else "",
         "gradients_first": _blames_gradients(incidents),
         "incidents": cards[::-1],
         "unlisted": first - 1,
@@ -146,8 +148,9 @@ def _signal(name: str) -> Json:
 
 
 def _first_map(maps: Sequence[str], cards: Sequence[Json]) -> str | None:
-    """The signal of the latest incident that the other maps miss, or else the first sampled one."""
-    blamed = (card["signal"] for card in reversed(cards) if card["signal"] in maps)
+    """That of a standing alert or of the latest incident that the other maps miss, or else a sampled one."""
+    ordered = [*(card for card in cards if card["standing"]), *reversed(cards)]
+    blamed = (card["signal"] for card in ordered if card["signal"] in maps)
     return next(iter([*blamed, *filter(is_sampled, maps), *maps]), None)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from html import escape
 from urllib.parse import quote
 
-from fp8guard.incidents.health import troubled_first
+from fp8guard.incidents.health import PAUSED, troubled_first
 from fp8guard.incidents.words import counted, listed
 from fp8guard.record.jsonfiles import Json
 from fp8guard.report.page import text_page
@@ -34,7 +34,8 @@ def runs_page(runs: Sequence[Json]) -> str:
     troubled = len(runs) - tones.count("good")
     title = f"{counted(troubled, 'run')} need{'s' * (troubled == 1)} a look" if troubled else "All is well"
     states = Counter("training" if run["status"] in _TRAINING else run["status"] for run in runs)
-    message = f"{counted(len(runs), 'run')}: {listed([f'{n:,} {state}' for state, n in states.items()])}."
+    counts = [f"{'all' if count == len(runs) > 1 else f'{count:,}'} {state}" for state, count in states.items()]
+    message = f"{counted(len(runs), 'run')}: {listed(counts)}."
     tone = next(tone for tone in ("bad", "warn", "good") if tone in tones)
     head = "".join(f"<th>{name}</th>" for name in ("Run", "Status", *_FIGURES, ""))
     table = f'<main class="card"><table class="runs"><tr>{head}</tr>{"".join(map(_row, runs))}</table></main>'
@@ -62,7 +63,7 @@ def _row(run: Json) -> str:
         "<td></td>" if value is None else f'<td data-label="{label}">{_figure(value, style)}</td>'
         for label, (value, style) in zip(_FIGURES, values, strict=True)
     )
-    tone = "quiet" if (_tone(run), run["status"]) == ("good", "finished") else _tone(run)
+    tone = "quiet" if _title(run) in ("Finished", PAUSED) else _tone(run)
     return (
         f'<tr><td><a href="runs/{link}/">{escape(run["run"])}</a></td>'
         f'<td><span class="status {tone}">{_title(run)}</span></td>'

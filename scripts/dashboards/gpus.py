@@ -4,7 +4,7 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 
 from scripts.dashboards.frame import board, variable
 from scripts.dashboards.panels import Column, Panel, lines, rates, stat, table, timeline
-from scripts.dashboards.promql import daemon, peak, per_minute
+from scripts.dashboards.promql import daemon, or_zero, peak, per_minute, run
 
 _GPU = "{{host}} GPU {{gpu}}"
 _SLOWED = 'reason!="power_cap"'  # running at the power cap is how a busy GPU is meant to run
@@ -89,6 +89,12 @@ def build() -> Dashboard:
         ],
         sort="Fatal XIDs",
     )
+    wrong = stat(
+        "Ranks computing wrongly",
+        "Ranks whose results were wrong where their replicas' were right. `fp8guard status DIR` names them.",
+        or_zero(f"count(max by (rank) ({run('rank_faulty')}))"),
+        limits={1: "red"},
+    )
     busy = {_GPU: _each(_gpu("utilization_ratio"))}
     power = {_GPU: _each(_gpu("power_watts")), "limit": f"min({_gpu('power_limit_watts')})"}
     load = [
@@ -118,6 +124,6 @@ def build() -> Dashboard:
         "fp8guard-gpus",
         "GPUs",
         __doc__,
-        {"": [(3, stats), (8, [faults]), (8, [ranks, throttling, errors])], "Load": [(8, load), (8, heat)]},
+        {"": [(3, [*stats[:3], wrong]), (3, stats[3:]), (8, [faults]), (8, [ranks, throttling, errors])], "Load": [(8, load), (8, heat)]},
         [variable("host", daemon("gpu_lost"))],
     )

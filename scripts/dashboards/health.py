@@ -119,7 +119,14 @@ def _training() -> list[Line]:
         "Attention heads that the guard has scaled down. `fp8guard ctl DIR stop-clipping` turns that off.",
         {"heads": f"max({per_minute(run('clipped_heads_total'))})"},
     )
-    return [(8, [loss, norm]), (7, [step, rate]), (7, [actions(), bad, clipped])]
+    logit = lines(
+        "Largest attention logit",
+        "Over all layers. In most healthy runs it stays under 100, and heads stop learning once it runs away.",
+        {"logit": finite(_worst("layer_attention_logit"))},
+        "short",
+        log=True,
+    ).no_value("No attention was measured")
+    return [(8, [loss, norm]), (7, [step, rate]), (7, [logit, clipped]), (7, [actions(), bad])]
 
 
 def _precision() -> list[Line]:

@@ -30,6 +30,7 @@ QUERIES = {query.place: query for dashboard in DASHBOARDS.values() for query in 
 RUN, OBSERVED_RUN = "lr=3e-3 (a+b)", "a-baseline"  # a name that is no pattern for itself
 OBSERVED_ACTIONS = [f"fp8guard-{uid}/Actions per minute/B" for uid in ("run", "incidents")]
 NOT_IN_THE_TOY = [f"fp8guard-layers/{name}/A" for name in ("Attention logit", "Expert share", "Expert usage")]
+NOT_IN_THE_TOY += ["fp8guard-run/Largest attention logit/A"]
 OVERFLOW_STEP, DAMAGE_STEP, BF16_STEP, LAST_STEP = 40, 80, 110, 135
 PAUSES = (OVERFLOW_STEP - 1, OVERFLOW_STEP, DAMAGE_STEP, LAST_STEP)  # until Prometheus has scraped these
 

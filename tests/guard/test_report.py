@@ -8,6 +8,7 @@ from fp8guard.record.store import Limits
 from fp8guard.report import run as report
 from fp8guard.report.charts import ROWS
 from fp8guard.report.run import page_data
+from tests.support.daemons import serving
 from tests.support.runs import SyntheticRun, build_run
 
 
@@ -161,3 +162,29 @@ def test_a_command_takes_the_folder_that_holds_one_run_and_refuses_to_choose(tmp
     assert "_fp8guard has no live trainer" in printed.err if command == "ctl" else code == 0
     build_run(tmp_path / "_fp8guard-2", steps=5)
     assert main(arguments) == 2 and "holds 2 runs" in capsys.readouterr().err
+
+
+def test_runaway_logits_have_a_line_a_figure_and_the_first_map(tmp_path, capsys):
+    logit = "layer_attention_logit"
+    with SyntheticRun(tmp_path / "run", layers=2) as run:
+        run.act("mine", ["alert"], run.layers[:1], signals=[logit], subject=logit, value=138, threshold=100)
+        for step in range(100):
+            run.record(tensors={logit: {1: 200 + step, 4: 50} if step % 10 == 0 else {}})
+        run.fault("overflow")
+        run.advance(60)
+    data = data_of(run.path)
+    assert data["views"][0]["lines"][logit]["y"] == list(range(200, 300, 10))
+    assert (data["first_map"], data["map_leads"]) == (logit, True)
+    assert {figure["label"]: figure["value"] for figure in data["figures"]}["Attention logit"] == "290"
+    assert main(["status", str(run.path)]) == 0 and "largest logit 290" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("waits", "words"), [(None, "while the next one runs"), ("it <must>", "it <must>")])
+def test_every_view_says_whether_the_guard_waits(tmp_path, capsys, waits, words):
+    with SyntheticRun(tmp_path) as run:
+        run.recorder.update(waits=waits)
+        run.advance(2)
+    assert main(["status", str(tmp_path)]) == 0
+    assert words in capsys.readouterr().out and words in data_of(tmp_path)["judging"]
+    with serving(tmp_path) as daemon:
+        assert daemon.scrape().value("judges_late") == (waits is None)

@@ -47,7 +47,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Run {{ $labels.run }} was stopped.
-          description: A rule ran out of remedies, or an operator asked for it.
+          description: A rule ran out of remedies, an operator asked for it, or SIGTERM ended it.
           runbook: docs/runbook.md#fp8guardrunstopped
 
       - alert: Fp8guardRunStalled
@@ -83,7 +83,7 @@ groups:
       - alert: Fp8guardRunNeedsLook
         # The other kinds have alerts of their own, and a cut of the rate is a remedy.
         expr: |
-          fp8guard_run_concerns{kind=~"loss-raised|alert|rules-invalid"} > 0
+          fp8guard_run_concerns{kind=~"loss-raised|alert|gpu|rules-invalid"} > 0
           and on (job, instance, run) fp8guard_run_status{status=~"healthy|incident"} == 1
         for: 10m
         labels: {severity: warning}

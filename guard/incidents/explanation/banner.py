@@ -7,7 +7,7 @@ from fp8guard.incidents.explanation.story import Explanation
 from fp8guard.incidents.health import PAUSED, Health, applied_rate, duration
 from fp8guard.incidents.incident import Incident
 from fp8guard.incidents.overflow import overflow_share
-from fp8guard.incidents.words import clip_state, counted, listed, recipe_name, share
+from fp8guard.incidents.words import clip_state, counted, figure, listed, recipe_name, share
 from fp8guard.record.jsonfiles import Json
 from fp8guard.rules.catalog import LARGE_OVERFLOW
 
@@ -100,7 +100,9 @@ def key_figures(health: Health) -> list[Json]:
         note = ", ".join(f"{count:,} moved to {name}" for name, count in moved.items())
         add("Layers in FP8", f"{in_fp8:,} of {health.layers:,}", note)
     if overflow := overflow_figure(health):
-        add("Overflow", *overflow)
+        add(f"Overflow over {LARGE_OVERFLOW}\u00d7", *overflow)
+    if health.attention_logit is not None:
+        add("Attention logit", figure(health.attention_logit), "largest of late")
     if clip := health.attention_clip:
         add("Heads clipped", f"{clip['heads']:,}", clip_state(clip))
     if health.step is not None and (health.mode == "enforce" or health.actions):
@@ -110,7 +112,8 @@ def key_figures(health: Health) -> list[Json]:
         speed += [f"MFU {signals['mfu']:.0%}"] if "mfu" in signals else []
         add("Step time", f"{signals['step_seconds']:.3g} s", ", ".join(speed))
     if totals.get("step_seconds") and totals.get("guard_seconds"):
-        add("Guard's cost", f"{totals['guard_seconds'] / totals['step_seconds']:.1%}", "of step time")
+        pace = {True: "; judges a step late", False: "; waits for each step", None: ""}[health.judges_late]
+        add("Guard's cost", f"{totals['guard_seconds'] / totals['step_seconds']:.1%}", f"of step time{pace}")
     return figures
 
 
@@ -119,12 +122,18 @@ def lost_figure(health: Health) -> tuple[str, str]:
     return f"{skipped + health.steps_lost:,}", f"{skipped:,} skipped, {health.steps_lost:,} rolled back"
 
 
+def judging(health: Health) -> str:
+    if health.judges_late:
+        return "a healthy step is judged while the next one runs"
+    return f"the guard waits for each step before its update, because {health.waits}" if health.waits else ""
+
+
 def overflow_figure(health: Health) -> tuple[str, str] | None:
     """Only a recipe with a stored scale can overflow."""
     if "overflow" not in health.signals:
         return None
-    clipped = "" if health.clipped_share is None else f"; {share(health.clipped_share)} of values clipped"
-    return share(overflow_share(health.totals)), f"of steps, over {LARGE_OVERFLOW} times the range{clipped}"
+    clipped = "" if health.clipped_share is None else f"; {share(health.clipped_share)} of values clip"
+    return share(overflow_share(health.totals)), f"of steps{clipped}"
 
 
 def replay_figures(replay: Json, health: Health) -> list[Json]:
@@ -143,4 +152,4 @@ def replay_figures(replay: Json, health: Health) -> list[Json]:
             f"the log lacks the signals of {idle:,}" if idle else "",
         ),
     ]
-    return [dict(zip(("label", "value", "note"), figure, strict=True)) for figure in figures]
+    return [dict(zip(("label", "value", "note"), each, strict=True)) for each in figures]

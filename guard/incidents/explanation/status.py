@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from fp8guard.incidents.explanation.banner import behind_verdict, lost_figure, overflow_figure
+from fp8guard.incidents.explanation.banner import behind_verdict, judging, lost_figure, overflow_figure
 from fp8guard.incidents.explanation.story import Explanation
 from fp8guard.incidents.health import RECENT_STEPS, Health, applied_rate, duration
 from fp8guard.incidents.incident import name_layers
-from fp8guard.incidents.words import clip_state, counted
+from fp8guard.incidents.words import clip_state, counted, figure
 from fp8guard.record.summary import printable
+from fp8guard.rules.catalog import LARGE_OVERFLOW
 
 _SIGNALS = {
     "loss": "loss {:.4g}",
@@ -42,13 +43,16 @@ def summary_lines(health: Health, told: Sequence[Explanation]) -> list[str]:
     for recipe in dict.fromkeys(health.recipes.values()):
         moved = [layer for layer, name in health.recipes.items() if name == recipe]
         rows.append(("recipe", f"{len(moved)} moved to {recipe}: {name_layers(moved, 4)}"))
+    attention = [] if health.attention_logit is None else [f"largest logit {figure(health.attention_logit)}"]
     if clip := health.attention_clip:
-        rows.append(("attention", f"{counted(clip['heads'], 'head')} clipped, {clip_state(clip)}"))
+        attention.append(f"{counted(clip['heads'], 'head')} clipped, {clip_state(clip)}")
+    rows.append(("attention", "; ".join(attention)))
     if overflow := overflow_figure(health):
-        rows.append(("overflow", " ".join(overflow)))
+        rows.append(("overflow", f"over {LARGE_OVERFLOW} times the range in {' '.join(overflow)}"))
     lost, how = lost_figure(health)
     rows += [
         ("mode", health.mode or ""),
+        ("judging", judging(health)),
         ("actions", _counts(health.actions) or "none"),
         ("steps lost", "" if lost == "0" else f"{lost}: {how}"),
         ("observed", _counts(health.observed_actions)),

@@ -253,7 +253,7 @@ def _outcome(incident: Incident, loss: RunSeries | None) -> str:
     waiting = "the loss has not come back yet" if levels and not levels.came_back else ""
     text = {
         "recovered": f"Recovered by step {incident.recovered_step or 0:,}.",
-        "quiet": f"No rule fired after step {last:,}, but the problem may remain.",
+        "quiet": f"The rules fell silent after step {last:,}, but the problem may remain.",
         "ongoing": f"Still going on: {waiting or 'too few healthy steps have followed'}.",
         "stopped": "Not recovered: the guard stopped the run.",
         "unresolved": "Not known: the run ended before enough healthy steps had followed.",

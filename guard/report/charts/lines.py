@@ -10,7 +10,7 @@ from fp8guard.incidents.explanation.story import ending_of
 from fp8guard.incidents.incident import Incident
 from fp8guard.incidents.words import sentence
 from fp8guard.record.jsonfiles import Json
-from fp8guard.record.series import RunSeries
+from fp8guard.record.series import RunSeries, TensorSeries
 from fp8guard.report.page import thinned
 
 POINTS = 1000
@@ -32,6 +32,17 @@ def line(series: RunSeries, start: int, stop: int, stretches: int) -> Json:
         **drawn,
         "nonfinite": broken[distinct].tolist(),
         "width": max(width, int((last - first).max(initial=0)) + 1),
+    }
+
+
+def worst_line(series: TensorSeries) -> Json:
+    """The highest reading of any tensor, wherever one was sampled."""
+    peaks = np.fmax.reduce(series.values, axis=1, initial=np.nan)
+    seen, widths = ~np.isnan(peaks), series.last_steps - series.steps + 1
+    return {
+        **thinned(series.steps[seen], peaks[seen]),
+        "nonfinite": series.steps[np.isinf(peaks)].tolist(),
+        "width": int(widths.max(initial=1)),
     }
 
 

@@ -18,6 +18,7 @@ from fp8guard.rules.catalog import SIGNALS, TENSOR_KINDS
 
 BINS = 200
 _LINES = ("loss", "val_loss", "grad_norm", "lr", "tokens_per_second", "precision_gap")
+_LOGIT = "layer_attention_logit"
 _FINE_LINES = ("loss", "grad_norm")
 _FINE_POINTS = 7000
 _EXACT_STEPS = 100_000  # a live page that shows more lets the record merge them, which is quicker
@@ -111,7 +112,7 @@ class Charts:
         return {
             "start": start,
             "stop": stop,
-            "lines": {},
+            "lines": {_LOGIT: lines.worst_line(read(_LOGIT))} if _LOGIT in self.signals else {},
             "marks": lines.marks(inside, max(1, (stop - start) // BINS)),
             "notes": lines.notes(self._events, self._incidents, start, stop),
             **standard,

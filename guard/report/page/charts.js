@@ -137,7 +137,7 @@ function drawLines(frame, lines, log, height) {
     mode: x.length < 100 ? "lines+markers" : "lines",
     line: { color: colour(index ? "second" : "line"), width: 1.4, dash: name === "schedule" ? "4px,3px" : "solid" },
     marker: { size: 4 },
-    hovertemplate: `step %{customdata:,d}<br>${name} %{y:.5~g}<extra></extra>`,
+    hovertemplate: `step %{customdata:,d}<br>${spoken(name)} %{y:.5~g}<extra></extra>`,
   }));
   const marks = (node.marks = placedMarks(frame, plotWidth(node, frame)));
   const lanes = MARK_SIZE * Math.max(1, ...marks.map(({ lane }) => lane + 1));

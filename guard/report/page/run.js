@@ -6,6 +6,7 @@ const LINES = {
   loss: "Loss",
   grad_norm: "Gradient norm",
   lr: "Learning rate",
+  layer_attention_logit: "Attention logit",
   tokens_per_second: "Tokens/s",
   precision_gap: "FP8 gap",
 };
@@ -64,7 +65,8 @@ function drawLine(frame, view, tabs, name) {
   byId("reset").disabled = !chosen.zoom;
   const hints = [
     names[1] && legend,
-    lines[0].width > 1 && `extremes of every ${grouped(lines[0].width)} steps`,
+    name === "layer_attention_logit" && "largest of the layers sampled",
+    lines[0].width > 1 && name !== "layer_attention_logit" && `extremes of every ${grouped(lines[0].width)} steps`,
     log && values.some((value) => value <= 0) && "values up to 0 are left out",
     TOUCH ? "tap to zoom" : "drag to zoom",
   ];
@@ -108,6 +110,7 @@ function drawCharts() {
   }
   if (maps.underflow) showTabs("underflow-tabs", underflowTabs, underflow, "underflow");
   if (shown.map) {
+    byId("map-panel").classList.toggle("leads", data.map_leads);
     showOptions("map-signal", data.maps, signal, (names) => names.map(heading));
     byId("map-hint").textContent = maps.map ? data.signals[signal].meaning : signal in view.maps || !embedded.live ? "not measured in these steps" : "Loading…";
     byId("map").hidden = byId("map-legend").hidden = !maps.map;

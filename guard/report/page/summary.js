@@ -20,7 +20,7 @@ function showSummary(data) {
   document.title = `${title} · ${data.run} · fp8guard`;
   byId("verdict").className = tone;
   const clock = `${embedded.live ? "Live, updated" : "Report of"} ${moment(data.time)}`;
-  const texts = { name: data.run, about: data.about.join(" · "), clock, status: title, message };
+  const texts = { name: data.run, about: data.about.join(" · "), clock, status: title, message, judging: data.judging };
   for (const [id, text] of Object.entries(texts)) fill(id, text, breakable);
   fill("findings", notes, terms);
   fill("figures", data.figures, (figures) => figures.map(figureTile));

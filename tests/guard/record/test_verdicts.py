@@ -235,6 +235,25 @@ def test_an_alert_on_growth_ends_where_the_signal_began_even_beyond_the_plain_li
     assert concerns(run) == []
 
 
+def test_the_first_ranks_calm_readings_do_not_end_an_alert_from_its_replica(tmp_path):
+    found = {"signals": ["kurtosis"], "subject": "kurtosis", "value": 900, "threshold": 500}
+    with SyntheticRun(tmp_path, ranks=2) as run:
+        run.act("outliers", ["alert"], [run.layers[1]], cooldown=100, **found)
+        run.advance(100)
+    assert concerns(run) == ["alert"]
+
+
+def test_a_gpu_that_computes_wrongly_stands_until_the_job_restarts(tmp_path):
+    with SyntheticRun(tmp_path, ranks=4) as run:
+        run.act("mine", ["alert"], [run.layers[1]], signals=["layer_rank_error"], host="n1")
+        run.advance(100)
+    assert "Rank 3 on n1 has computed wrong results" in RunReader(tmp_path).health().message
+    with serving(tmp_path) as daemon:
+        assert daemon.scrape().value("rank_faulty", rank="3", host="n1") == 1
+    build_run(tmp_path, first_step=100, steps=5)
+    assert concerns(run) == []
+
+
 def test_an_alert_on_a_signal_of_the_users_own_stands_likewise(tmp_path):
     with SyntheticRun(tmp_path) as run:
         run.act("drift", ["alert"], signals=["kl"], subject="kl", value=3, threshold=2)
@@ -263,8 +282,8 @@ def test_only_a_large_overflow_counts(tmp_path, released):
             run.record({"large_overflow": None} if released else {}, readings)
     health = RunReader(tmp_path).health()
     assert health.totals["overflow_steps"] == 1 and health.clipped_share == pytest.approx(1e-5)
-    (tile,) = [figure for figure in key_figures(health) if figure["label"] == "Overflow"]
-    assert tile["value"] == "0.5%" and "0.001% of values clipped" in tile["note"]
+    (tile,) = [figure for figure in key_figures(health) if "Overflow" in figure["label"]]
+    assert tile["value"] == "0.5%" and "0.001% of values clip" in tile["note"]
     with serving(tmp_path) as daemon:
         scrape = daemon.scrape()
     assert (scrape.value("overflow_step_ratio"), scrape.value("overflow_steps_total")) == (0.005, 1)
