@@ -90,6 +90,8 @@ _ALL = [
         guard_overhead_ratio="Share of recent step time spent in the guard.",
         snapshot_age_steps="Steps since the snapshot that a rollback would restore.",
         checkpoint_step="Step of the newest checkpoint.",
+        good_checkpoint_step="Step of the newest good checkpoint, the trainer's or the guard's.",
+        good_checkpoint_timestamp_seconds="When that one was saved.",
         world_size="Number of ranks.",
         omitted_layers="Layers that have no series of their own, because worse ones fill the cap.",
         judges_late="1 if a healthy step is judged while the next one runs, and 0 if the guard waits for it.",
@@ -107,6 +109,10 @@ _ALL = [
         tokens_lost_total="Tokens undone by rollbacks.",
     ),
     *_metrics((*RUN, "kind"), run_concerns=f"What still stands against the run: {', '.join(KINDS)}."),
+    *_metrics(
+        (*RUN, "step", "writer", "verdict", "reason"),
+        checkpoint_timestamp_seconds="When each of the newest few checkpoints was saved.",
+    ),
     *_metrics((*RUN, "recipe"), moved_layers="Layers in FP8 that the guard has moved to this recipe."),
     *_metrics((*RUN, "precision"), layers="Guarded layers in each precision: fp8 or bf16."),
     *_metrics(

@@ -12,6 +12,7 @@ from fp8guard.incidents import incident as incidents
 from fp8guard.incidents.explanation import explain
 from fp8guard.incidents.health import STATUSES, applied_rate
 from fp8guard.incidents.overflow import overflow_share
+from fp8guard.incidents.saved import newest
 from fp8guard.record import totals
 from fp8guard.record.jsonfiles import Json, number
 from fp8guard.record.table import SUMMARY, Array, Table
@@ -62,6 +63,10 @@ def add_run(samples: Samples, run: str, look: RunView) -> None:
         samples.add("run_status", (run, status), status == health.status)
     for kind in concerns.KINDS:
         samples.add("run_concerns", (run, kind), sum(one.kind == kind for one in health.concerns))
+    for each in health.checkpoints:
+        facts = (each.step, each.writer, each.verdict, each.reason)
+        samples.add("checkpoint_timestamp_seconds", (run, *map(label, facts)), each.time)
+    good, usable = health.good_checkpoint, newest(health.checkpoints, "good", "suspect")
     plain = {
         "run_needs_look": health.tone != "good",
         "run_start_timestamp_seconds": look.run_events[0]["time"] if look.run_events else None,
@@ -69,7 +74,9 @@ def add_run(samples: Samples, run: str, look: RunView) -> None:
         "run_problems": len(health.problems),
         "step": health.step,
         "last_step_timestamp_seconds": health.step_time,
-        "checkpoint_step": _finite(state.get("checkpoint_step")),
+        "checkpoint_step": usable.step if usable else _finite(state.get("checkpoint_step")),
+        "good_checkpoint_step": good.step if good else None,
+        "good_checkpoint_timestamp_seconds": good.time if good else None,
         "judges_late": health.judges_late,
         "attention_clip_on": health.attention_clip.get("on", False),
         "clipped_heads_total": health.attention_clip.get("heads", 0),

@@ -15,6 +15,7 @@ from fp8guard.incidents.health import Health
 from fp8guard.incidents.incident import Incident
 from fp8guard.incidents.reader import RunReader
 from fp8guard.record import directory
+from fp8guard.record.checkpoints import RECORD
 from fp8guard.record.jsonfiles import Json
 from fp8guard.record.names import distinct_names
 from fp8guard.record.search import Search, Stamp, no_answer, stamp
@@ -68,7 +69,7 @@ class _Follower:
             self.result = str(error) if known else f"cannot read {self._path}: {error!r}"
 
     def _look(self, old: RunView | None) -> RunView:
-        names = (directory.MANIFEST, directory.SESSION, directory.STATE, directory.JOURNAL)
+        names = (directory.MANIFEST, directory.SESSION, directory.STATE, directory.JOURNAL, RECORD)
         stamps = {name: stamp(self._path / name) for name in names}
         changed = {name for name in names if stamps[name] != self._stamps.get(name)}
         if old and not old.alive and not changed:

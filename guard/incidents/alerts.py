@@ -16,7 +16,7 @@ _STEPS_READ = 2048
 _BINS = 256
 _TENSOR_READINGS, _RUN_READINGS = 3, 16  # their median counts, so that one odd step changes nothing
 # One update shows these and also hides them, so a calm reading afterwards proves nothing.
-_SHOWN_ONCE = ("layer_master_error", "layer_broken_moments")
+_SHOWN_ONCE = ("layer_master_error", "layer_update_excess", "layer_broken_moments")
 _CONCERNS_OF_THEIR_OWN = frozenset((*BLINDNESS_SIGNALS, "layer_rank_error"))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from fp8guard.incidents.concerns import Concern
 from fp8guard.incidents.incident import Incident, by_process, name_layers
-from fp8guard.incidents.saved import Saved
+from fp8guard.incidents.saved import Saved, newest
 from fp8guard.record.ages import HEARTBEAT_SECONDS, Ages
 from fp8guard.record.jsonfiles import Json, jsonable, number
 from fp8guard.record.table import Array
@@ -80,7 +80,9 @@ class Health:
     """Empty until it has started. Then `on`, `since`, why it `ended`, `heads` scaled and layers `refused`."""
     clipped_share: float | None = None
     """Of the values sampled in the last `RECENT_STEPS` steps. It is read only with `worst_layers`."""
-    checkpoint: Saved | None = None
+    checkpoints: tuple[Saved, ...] = ()
+    """The newest few, the trainer's and the guard's. The newest comes first."""
+    good_checkpoint: Saved | None = None
     """The newest good one."""
     attention_logit: float | None = None
     """The largest of the last `RECENT_STEPS` steps. Likewise read only with `worst_layers`."""
@@ -187,10 +189,12 @@ def was_terminated(state: Json, events: Sequence[Json]) -> bool:
     return at is not None and bool(state.get("step", 0) <= at + _SIGTERM_STEPS)
 
 
-def where_to_resume(saved: Saved | None) -> str:
-    if saved is None:
+def where_to_resume(checkpoints: Sequence[Saved], *, terminated: bool) -> str:
+    """SIGTERM says nothing against the last steps, though no healthy ones could follow their checkpoint."""
+    if (saved := newest(checkpoints, "good", *["suspect"] * terminated)) is None:
         return "The guard knows of no good checkpoint."
-    return f"Resume from the checkpoint of step {saved.step}: {saved.path}."
+    opening = "Resume from the checkpoint" if terminated else "The newest good checkpoint is that"
+    return f"{opening} of step {saved.step}: {saved.path}."
 
 
 def _ongoing(incidents: Sequence[Incident]) -> Incident | None:

@@ -11,7 +11,7 @@ from fp8guard.incidents.health import Health, LayerHealth
 from fp8guard.incidents.incident import Incident
 from fp8guard.incidents.levels import LossHistory
 from fp8guard.incidents.overflow import OverflowSteps, clipped_share
-from fp8guard.incidents.saved import newest_good
+from fp8guard.incidents.saved import newest, recent_checkpoints
 from fp8guard.record.jsonfiles import Json
 from fp8guard.record.reader import RecordReader
 from fp8guard.record.state import run_started
@@ -69,12 +69,15 @@ class RunReader(RecordReader):
         _, events = self._split_events(state)
         found = self._incidents(events, state, alive, by_hand=False)
         standing = concerns.standing(self, state, events, found)
-        terminated, checkpoint = health.was_terminated(state, events), newest_good(self.path, state, events)
+        terminated, saved = (
+            health.was_terminated(state, events),
+            recent_checkpoints(self.path, run_started(state)),
+        )
         status, message = health.judge(
             state, alive, found, ages, self._stall_seconds, concerned=bool(standing), terminated=terminated
         )
-        if status in ("dead", "stopped") and (checkpoint or terminated):
-            message += f" {health.where_to_resume(checkpoint)}"
+        if status in ("dead", "stopped") and (saved or terminated):
+            message += f" {health.where_to_resume(saved, terminated=terminated)}"
         tone, title = health.headline(status, found, standing, paused=health.is_paused(state, ages))
         stop, clipped, logit = max(0, state.get("step", 0)) + 1, None, None
         layers, worst = state.get("layers", []), tuple[LayerHealth, ...]()
@@ -110,7 +113,8 @@ class RunReader(RecordReader):
             recipes=health.moved_recipes(state),
             attention_clip=state.get("attention_clip", {}),
             clipped_share=clipped,
-            checkpoint=checkpoint,
+            checkpoints=saved,
+            good_checkpoint=newest(saved, "good"),
             attention_logit=logit,
             judges_late=state["waits"] is None if "waits" in state else None,
             waits=str(state["waits"]) if state.get("waits") else None,

@@ -11,13 +11,19 @@ import numpy as np
 from fp8guard.errors import GuardError
 from fp8guard.incidents.explanation import Explanation, explain, explain_run
 from fp8guard.incidents.explanation.actions import decisive, is_replayed, tensors_of
-from fp8guard.incidents.explanation.banner import judging, key_figures, replay_figures, replay_verdict, verdict
+from fp8guard.incidents.explanation.banner import (
+    judging,
+    key_figures,
+    replay_figures,
+    replay_verdict,
+    verdict,
+)
 from fp8guard.incidents.health import Health
 from fp8guard.incidents.incident import Incident, targets
 from fp8guard.incidents.reader import RunReader
 from fp8guard.incidents.words import counted, sentence
 from fp8guard.record import directory
-from fp8guard.record.jsonfiles import Json, number, publish
+from fp8guard.record.jsonfiles import Json, jsonable, number, publish
 from fp8guard.record.table import Array
 from fp8guard.report.charts import BINS, Charts, Detail, is_sampled
 from fp8guard.report.page import run_page
@@ -113,6 +119,7 @@ def _without_charts(reader: RunReader) -> tuple[Json, Charts]:
         "verdict": replay_verdict(replay, incidents, told) if replay else verdict(health, incidents, told),
         "figures": replay_figures(replay, health) if replay else key_figures(health),
         "rate_note": _rate_note(health, listed),
+        "checkpoints": jsonable(health.checkpoints),
         "idle_rules": replay["idle_rules"] if replay else [],
         "steps": [steps.start, steps.stop],
         "restarts": replay["restarts"] if replay else [],

@@ -34,7 +34,9 @@ def runs_page(runs: Sequence[Json]) -> str:
     troubled = len(runs) - tones.count("good")
     title = f"{counted(troubled, 'run')} need{'s' * (troubled == 1)} a look" if troubled else "All is well"
     states = Counter("training" if run["status"] in _TRAINING else run["status"] for run in runs)
-    counts = [f"{'all' if count == len(runs) > 1 else f'{count:,}'} {state}" for state, count in states.items()]
+    counts = [
+        f"{'all' if count == len(runs) > 1 else f'{count:,}'} {state}" for state, count in states.items()
+    ]
     message = f"{counted(len(runs), 'run')}: {listed(counts)}."
     tone = next(tone for tone in ("bad", "warn", "good") if tone in tones)
     head = "".join(f"<th>{name}</th>" for name in ("Run", "Status", *_FIGURES, ""))

@@ -124,6 +124,9 @@ def build() -> Dashboard:
         "fp8guard-gpus",
         "GPUs",
         __doc__,
-        {"": [(3, [*stats[:3], wrong]), (3, stats[3:]), (8, [faults]), (8, [ranks, throttling, errors])], "Load": [(8, load), (8, heat)]},
+        {
+            "": [(3, [*stats[:3], wrong]), (3, stats[3:]), (8, [faults]), (8, [ranks, throttling, errors])],
+            "Load": [(8, load), (8, heat)],
+        },
         [variable("host", daemon("gpu_lost"))],
     )

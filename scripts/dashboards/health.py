@@ -11,6 +11,7 @@ from scripts.dashboards.promql import (
     STATUSES,
     finite,
     last_seen,
+    or_zero,
     peak,
     per_minute,
     run,
@@ -75,6 +76,32 @@ def _summary() -> list[Line]:
             limits={1: "orange"},
         ),
     ]
+    safety = [
+        stat(
+            "Good checkpoint",
+            "Step of the newest checkpoint that healthy steps have followed.",
+            last_seen("good_checkpoint_step", _THIS_RUN),
+            "locale",
+        ).no_value("none"),
+        stat(
+            "Its age",
+            "Time since the newest good checkpoint was saved.",
+            f"time() - {last_seen('good_checkpoint_timestamp_seconds', _THIS_RUN)}",
+            "s",
+        ).no_value("none"),
+        stat(
+            "Attention clip",
+            "Whether the guard is holding attention logits down.",
+            f"max({run('attention_clip_on')})",
+            states={0: ("off", "text"), 1: ("on", "blue")},
+        ),
+        stat(
+            "Judging",
+            "Whether the guard judges a step while the next one runs. `fp8guard status` says why not.",
+            or_zero(f"max({run('judges_late')})"),
+            states={0: ("waits", "text"), 1: ("a step late", "green")},
+        ),
+    ]
     history = timeline(
         "Status history",
         "The worst status at each time.",
@@ -82,7 +109,12 @@ def _summary() -> list[Line]:
         status(_THIS_RUN, over_time=True),
         _STATES,
     )
-    return [(3, stats), (6, [incident_table("What went wrong, and what the guard did")]), (3, [history])]
+    return [
+        (3, stats),
+        (6, [incident_table("What went wrong, and what the guard did")]),
+        (3, [history]),
+        (3, safety),
+    ]
 
 
 def _training() -> list[Line]:
@@ -121,7 +153,7 @@ def _training() -> list[Line]:
     )
     logit = lines(
         "Largest attention logit",
-        "Over all layers. In most healthy runs it stays under 100, and heads stop learning once it runs away.",
+        "Over all layers. Most healthy runs stay under 100. Heads stop learning once it runs away.",
         {"logit": finite(_worst("layer_attention_logit"))},
         "short",
         log=True,

@@ -15,6 +15,7 @@ _OUTCOMES = {
     "unresolved": "red",
 }
 _CAUSES = {"transient": "blue", "precision": "purple", "weights": "red", "data": "yellow", "unknown": "text"}
+_VERDICTS = {"good": "green", "suspect": "orange", "bad": "red"}
 _CAUSE = Column("Cause", "cause", states={name: (name, color) for name, color in _CAUSES.items()})
 _NONE = "No incident in this time range"
 
@@ -118,16 +119,34 @@ def build() -> Dashboard:
         ).no_value("No trusted snapshot"),
         lines(
             "Steps since the last checkpoint",
-            "Steps that a crash would lose. Counts only the guard's own checkpoints.",
-            {"steps": f"max({run('step')} - {run('checkpoint_step')})"},
+            "A crash would lose the steps since the newest one, and damage those since the newest good one.",
+            {
+                legend: f"clamp_min(max({run('step')} - {run(name)}), 0)"
+                for legend, name in (("newest", "checkpoint_step"), ("newest good", "good_checkpoint_step"))
+            },
         ).no_value("No checkpoint"),
     ]
+    saved = f"1000 * max by (step, writer, verdict, reason) ({run('checkpoint_timestamp_seconds')})"
+    checkpoints = table(
+        "Checkpoints",
+        "The newest few, the trainer's and the guard's. A restart never begins from a bad one.",
+        [
+            Column("Saved", query=saved, unit="dateTimeAsLocalNoDateIfToday", width=160),
+            Column("Step", "step", width=80),
+            Column("Writer", "writer", width=120),
+            Column("Verdict", "verdict", width=100, states={n: (n, color) for n, color in _VERDICTS.items()}),
+            Column("Reason", "reason"),
+        ],
+        sort="Saved",
+        empty="No checkpoint",
+    )
     return board(
         "fp8guard-incidents",
         "Incidents",
         __doc__,
         {
             "": [(3, totals), (10, [incident_table("Incident log")]), (7, tallies)],
-            "Cost": [(8, cost), (7, fallback)],
+            "Cost": [(8, cost)],
+            "Going back": [(7, fallback), (7, [checkpoints])],
         },
     )

@@ -7,11 +7,13 @@ faults. The GPUs are the fake NVML library's.
 import contextlib
 import math
 import multiprocessing
+import re
 import threading
 import time
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
@@ -19,6 +21,7 @@ from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
 import fp8guard
 from fp8guard.dashboards import bundle
 from fp8guard.record import RunReader
+from fp8guard.rules.catalog import CHECK_SIGNALS
 from tests.support.daemons import serve_process
 from tests.support.monitoring import SCRAPE_SECONDS, View, panels, prometheus, queries
 from tests.support.nvml import build_fake_nvml
@@ -29,8 +32,6 @@ DASHBOARDS = {dashboard["uid"]: dashboard for dashboard in bundle.dashboards()}
 QUERIES = {query.place: query for dashboard in DASHBOARDS.values() for query in queries(dashboard)}
 RUN, OBSERVED_RUN = "lr=3e-3 (a+b)", "a-baseline"  # a name that is no pattern for itself
 OBSERVED_ACTIONS = [f"fp8guard-{uid}/Actions per minute/B" for uid in ("run", "incidents")]
-NOT_IN_THE_TOY = [f"fp8guard-layers/{name}/A" for name in ("Attention logit", "Expert share", "Expert usage")]
-NOT_IN_THE_TOY += ["fp8guard-run/Largest attention logit/A"]
 OVERFLOW_STEP, DAMAGE_STEP, BF16_STEP, LAST_STEP = 40, 80, 110, 135
 PAUSES = (OVERFLOW_STEP - 1, OVERFLOW_STEP, DAMAGE_STEP, LAST_STEP)  # until Prometheus has scraped these
 
@@ -158,7 +159,12 @@ def test_every_query_returns_data_with_the_labels_that_it_shows(scene, uid):
         assert not series or set(query.labels) <= {name for labels, _ in series for name in labels}, (
             query.place
         )
-    assert empty == [place for place in NOT_IN_THE_TOY if place.startswith(uid)]
+    # The toy has no attention, experts or master weights, so some checks never run on it.
+    reader = RunReader(scene.runs / RUN)
+    unmeasured = [name for name in CHECK_SIGNALS if np.isnan(reader.tensor_series(name).values).all()]
+    assert "layer_output_error" not in unmeasured
+    excused = re.compile("|".join(f"fp8guard_{name}{{" for name in unmeasured))
+    assert [place for place in empty if not excused.search(QUERIES[place].expr)] == []
 
 
 @pytest.mark.parametrize("uid", DASHBOARDS)

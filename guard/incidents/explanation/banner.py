@@ -107,6 +107,8 @@ def key_figures(health: Health) -> list[Json]:
         add("Heads clipped", f"{clip['heads']:,}", clip_state(clip))
     if health.step is not None and (health.mode == "enforce" or health.actions):
         add("Steps lost", *lost_figure(health))
+    if health.checkpoints:
+        add("Newest good checkpoint", *checkpoint_figure(health))
     if signals.get("step_seconds", 0) > 0:
         speed = [f"{signals['tokens_per_second']:,.0f} tokens/s"] if "tokens_per_second" in signals else []
         speed += [f"MFU {signals['mfu']:.0%}"] if "mfu" in signals else []
@@ -120,6 +122,12 @@ def key_figures(health: Health) -> list[Json]:
 def lost_figure(health: Health) -> tuple[str, str]:
     skipped = health.actions.get("skip", 0)
     return f"{skipped + health.steps_lost:,}", f"{skipped:,} skipped, {health.steps_lost:,} rolled back"
+
+
+def checkpoint_figure(health: Health) -> tuple[str, str]:
+    if (good := health.good_checkpoint) is None:
+        return "none", f"the newest is {health.checkpoints[0].verdict}"
+    return f"step {good.step:,}", f"saved {duration(good.age)} ago"
 
 
 def judging(health: Health) -> str:

@@ -1,8 +1,15 @@
 """A run's health as lines for a terminal."""
 
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 
-from fp8guard.incidents.explanation.banner import behind_verdict, judging, lost_figure, overflow_figure
+from fp8guard.incidents.explanation.banner import (
+    behind_verdict,
+    checkpoint_figure,
+    judging,
+    lost_figure,
+    overflow_figure,
+)
 from fp8guard.incidents.explanation.story import Explanation
 from fp8guard.incidents.health import RECENT_STEPS, Health, applied_rate, duration
 from fp8guard.incidents.incident import name_layers
@@ -49,6 +56,10 @@ def summary_lines(health: Health, told: Sequence[Explanation]) -> list[str]:
     rows.append(("attention", "; ".join(attention)))
     if overflow := overflow_figure(health):
         rows.append(("overflow", f"over {LARGE_OVERFLOW} times the range in {' '.join(overflow)}"))
+    if health.checkpoints:
+        rows.append(("checkpoint", "newest good: {}, {}".format(*checkpoint_figure(health))))
+        newer = takewhile(lambda each: each.verdict != "good", health.checkpoints[:3])
+        rows += [("", f"step {each.step:,} is {each.verdict}: {each.reason}") for each in newer]
     lost, how = lost_figure(health)
     rows += [
         ("mode", health.mode or ""),

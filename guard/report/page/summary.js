@@ -24,6 +24,21 @@ function showSummary(data) {
   for (const [id, text] of Object.entries(texts)) fill(id, text, breakable);
   fill("findings", notes, terms);
   fill("figures", data.figures, (figures) => figures.map(figureTile));
+  byId("checkpoints").hidden = !data.checkpoints.length;
+  fill("checkpoint-list", data.checkpoints, (checkpoints) => checkpoints.map(checkpointRow));
+}
+
+function checkpointRow({ step, verdict, reason, writer, path, time }) {
+  const tone = { good: "good", bad: "bad" }[verdict] ?? "warn";
+  return element(
+    "p",
+    { className: "checkpoint" },
+    element("b", {}, `Step ${grouped(step)}`),
+    element("span", { className: `status ${tone}` }, verdict),
+    element("span", { className: "reason" }, reason),
+    element("code", {}, path),
+    element("time", {}, `${writer}, ${moment(time)}`),
+  );
 }
 
 // `visit(card, layer)` zooms to the incident and opens that layer, and `select(card)` only opens its first.

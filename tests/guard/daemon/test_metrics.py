@@ -14,6 +14,7 @@ from prometheus_client import generate_latest
 from fp8guard.daemon import watch
 from fp8guard.daemon.catalogue import METRICS
 from fp8guard.record import Recorder
+from fp8guard.record.checkpoints import Checkpoint, CheckpointRecord
 from fp8guard.rules.catalog import ACTIONS, CHECK_SIGNALS
 from tests.support.daemons import ROOT, eventually, serve_process, serving, webhook
 from tests.support.nvml import build_fake_nvml
@@ -26,7 +27,10 @@ def test_every_metric_in_the_catalogue_is_exported_and_passes_promtool(tmp_path)
     fake = build_fake_nvml(tmp_path)
     fake.set(0, xid=79, xids=1)
     with SyntheticRun(tmp_path / "run", ranks=2) as run, webhook() as hook:
-        run.recorder.update(checkpoint_step=0, recipes={run.layers[0]: "mxfp8"})
+        run.recorder.update(waits=None, recipes={run.layers[0]: "mxfp8"})
+        saved = Checkpoint(str(tmp_path), "guard", 0, "a", time.time(), 0, {"step": 0}, "good")
+        CheckpointRecord(run.path, [saved]).write()
+        run.act("gpu-wrong", ["alert"], signals=["layer_rank_error"])
         run.advance(10)
         run.fault("overflow")
         checks = {

@@ -2,7 +2,9 @@
 
 import html
 import json
+import os
 import re
+import time
 
 import pytest
 
@@ -12,6 +14,8 @@ from fp8guard.daemon.settings import Settings
 from fp8guard.daemon.watch import Runs
 from fp8guard.daemon.webhook import Webhook
 from fp8guard.record import RunReader
+from fp8guard.record.checkpoints import Checkpoint, CheckpointRecord
+from fp8guard.report.run import page_data
 from tests.support import browsers, mishaps
 from tests.support.daemons import eventually, serving, webhook
 from tests.support.runs import SyntheticRun, build_run
@@ -315,3 +319,34 @@ def test_a_run_inside_another_is_listed(tmp_path, command):
             page = client.request("")[1]
             assert "1 run needs a look" in page and "collapse</a>" in page
             assert len(client.scrape().find("run_info")) == 2
+
+
+def test_every_view_lists_the_checkpoints_and_names_the_newest_good_one(tmp_path, command):
+    run = build_run(tmp_path / "run", steps=5)
+    record = CheckpointRecord.read(run)
+    verdicts = {10: "good", 20: "good", 30: "bad", 40: "suspect", 50: "good"}
+    for step, verdict in verdicts.items():
+        path = str(tmp_path / f"checkpoint-{step}")
+        facts = (path, "huggingface", step, "a", time.time(), step, {"step": step}, verdict, f"why {step}")
+        record.checkpoints.append(Checkpoint(*facts))
+        if step != 50:  # which has been deleted
+            os.mkdir(path)
+    record.write()
+    status = command("status", run)
+    assert re.search(
+        r"newest good: step 20, saved \d+ s ago step 40 is suspect: why 40 step 30 is bad", status
+    )
+    with serving(run) as client:
+        scrape = client.scrape()
+    assert (scrape.value("good_checkpoint_step"), scrape.value("checkpoint_step")) == (20, 40)
+    assert scrape.find("checkpoint_timestamp_seconds", step="30", verdict="bad", reason="why 30")
+    assert [each["step"] for each in page_data(RunReader(run))["checkpoints"]] == [40, 30, 20, 10]
+    build_run(run, steps=5, started=time.time())  # a new run, to which they do not belong
+    assert "checkpoint " not in command("status", run)
+
+
+def test_the_page_lists_the_checkpoints(page_of):
+    page = page_of("preempted")
+    assert page.locator(".checkpoint").first.inner_text().startswith("Step 31")
+    assert "Newest good checkpoint" in page.inner_text("#figures")
+    assert not page_of("crashed").is_visible("#checkpoints")
