@@ -61,7 +61,12 @@ def heatmap(series: TensorSeries, kinds: Sequence[str], suspects: Suspects, *, s
 
 def _reach(rows: Array, *, sampled: bool) -> int:
     """How many cells may lie between two samples of a layer. The more layers take turns, the more."""
-    turns = [np.flatnonzero(~np.isnan(row)) for row in rows]
-    waits = [np.median(np.diff(at)) if len(at) > 1 else rows.shape[1] for at in turns if len(at)]
+    layer, cell = np.nonzero(~np.isnan(rows))
+    within, samples = np.diff(layer) == 0, np.bincount(layer)
+    gaps, counts = np.diff(cell)[within], samples[samples > 1] - 1
+    # Each layer's gaps in order, one layer after the other, so that all medians are read at once.
+    gaps, first = np.sort(layer[1:][within] * rows.shape[1] + gaps) % rows.shape[1], counts.cumsum() - counts
+    medians = (gaps[first + (counts - 1) // 2] + gaps[first + counts // 2]) / 2
+    waits = np.append(medians, np.full(np.count_nonzero(samples == 1), rows.shape[1]))
     # Under a recipe with no stored scale, even the amax is only sampled.
     return int(_MISSED_TURNS * np.median(waits)) if sampled or np.median(waits) > 1 else 0
