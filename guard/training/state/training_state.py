@@ -246,6 +246,8 @@ class TrainingState:
     def prepare(self, snapshot: Snapshot) -> None:
         """Begin to get the host memory that `capture` would otherwise wait for."""
         frozen = self._frozen_parts()
+        if snapshot.position.step and snapshot.frozen.keys() == frozen.keys():
+            return  # it has held a trained state of this kind
         self.frozen.prepare(frozen)
         snapshot.host.prepare({n: part for n, part in flat(self.live()[0]).items() if n not in frozen})
 
