@@ -101,7 +101,8 @@ class Restarts(Callback):
         choice, loaded = start or (Choice(None), None)
         if loaded is None and not choice.messages:
             if first and self._progress.step == 0 and record.checkpoints:  # a new run in the same directory
-                record.blamed_steps, record.blamed_batches, record.trouble = [], [], None
+                record.blamed_steps, record.blamed_batches = [], []
+                record.trouble = record.fell_back_to = None
                 record.failures, record.had_sound, record.doubted = 0, False, False
                 self._ledger.flush()
             return
@@ -202,6 +203,9 @@ class Restarts(Callback):
     def on_rollback(self, restore: Restore | None) -> None:
         if restore is not None:
             self._record.blamed_batches = self._cursor.left_out[-_REMEMBERED:]
+            if restore.cause.fields.get("checkpoint") and restore.cause.fields.get("diverged_lr"):
+                loss = restore.position.loss
+                self._record.fell_back_to = None if loss is None else (restore.position.step, loss)
             self._trust_again()
             if restore.cause.source != "user":
                 # A restart then keeps the budgets spent, and need not meet the same data again.
