@@ -136,7 +136,7 @@ def lightning(job: Job) -> None:
 
         def optimizer_step(self, *args, **kwargs):
             super().optimizer_step(*args, **kwargs)
-            job.passed(self.global_step, saved=False)
+            job.passed(self.global_step + 1, saved=False)
 
     # With `keep` at 0 there is only last.ckpt, which every save overwrites.
     callbacks = [

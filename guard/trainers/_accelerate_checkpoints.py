@@ -46,9 +46,7 @@ def next_folder(accelerator: Any, guard: TrainerGuard) -> str | None:
     return None
 
 
-def follow(
-    accelerator: Any, guard: TrainerGuard, load_state: Callable[[str], None], *, ending: bool = False
-) -> None:
+def follow(accelerator: Any, guard: TrainerGuard, load_state: Callable[[str], None]) -> None:
     """`load_state` is the accelerator's own. Call again after a save, which shows how they are named."""
 
     def load(path: str) -> dict[str, Any] | None:
@@ -73,5 +71,4 @@ def follow(
         WRITER,
         save=(lambda: accelerator.save_state(next_folder(accelerator, guard))) if can_save else None,
         load=load,
-        saves_at_end=not ending,
     )

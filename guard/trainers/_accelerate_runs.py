@@ -172,6 +172,9 @@ class Runs:
                 run_dir = settings.run_dir_under(self._accelerator.project_dir)
                 run.options = self._family.place({"run_dir": run_dir, **run.given})
             run.open()
+            assert run.guard is not None
+            # A save would no longer pass through our patches.
+            run.guard.patches.on_undo(run.guard.checkpoints.close)
             self._follow_saves()
         for other in self._runs:  # it may have taken this one's model for a teacher
             if not set(other.others).isdisjoint(run.trained):
@@ -186,11 +189,11 @@ class Runs:
         runs = [run for run in self._runs if not set(run.optimizers).isdisjoint(prepared)]
         return runs[0].guard if len(runs) == 1 else None
 
-    def _follow_saves(self, *, ending: bool = False) -> None:
+    def _follow_saves(self) -> None:
         only = self._only_guard
         for guard in filter(None, (run.guard for run in self._runs)):
             if guard is only:
-                saves.follow(self._accelerator, guard, self._plain_load_state, ending=ending)
+                saves.follow(self._accelerator, guard, self._plain_load_state)
             else:
                 guard.checkpoints.follow("")
 
@@ -358,7 +361,8 @@ class Runs:
         return original(*objects)
 
     def _end_training(self, original: Callable[[], None]) -> None:
-        self._follow_saves(ending=True)
+        if (guard := self._only_guard) is not None:
+            guard.end_training()
         self.close()  # first: the process group goes with the original
         original()
 

@@ -138,6 +138,12 @@ class TrainerGuard(Guard):
             self.fail(error)
             raise
 
+    def end_training(self) -> None:
+        """Have the trainer save the final weights now, where its save needs patches that `close` removes."""
+        self.between_steps()
+        self.checkpoints.saves_at_end = False
+        self._parts.lifecycle.end_training()
+
     def load_from(self, checkpoint: str | Path) -> None:
         """The trainer has resumed from this folder. The run goes on even without the guard's part."""
         if (state := read_state(checkpoint)) is not None:

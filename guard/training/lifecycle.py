@@ -34,6 +34,16 @@ def _names_a_device(each: Intervention) -> bool:
     return "layer_rank_error" in each.verdict.signals
 
 
+def _is_last_resort(stop: Intervention) -> bool:
+    return stop.verdict.escalated or stop.instead_of is not None
+
+
+def _is_for_damage(stop: Intervention) -> bool:
+    """A rule may also stop a sound run: at some step, say, or for a hot GPU."""
+    numbers = {"nonfinite", "corrupt_state", "loss", "grad_norm"}.intersection(stop.verdict.signals)
+    return bool(numbers or stop.verdict.tensors) or _is_last_resort(stop)
+
+
 class Lifecycle(Callback):
     def __init__(
         self,
@@ -90,9 +100,7 @@ class Lifecycle(Callback):
             self._recorder.save_evidence(step.number)
             why = "; ".join(filter(None, (stop.verdict.reason, stop.instead_of)))
             self._stop = stop, f"Stopped at step {step.number} by {stop.verdict.rule}: {why}."
-            self._checkpoints.save_last(
-                self._progress.position, "stopped", present=not self._is_damaged(stop)
-            )
+            self._checkpoints.save_last(self._progress.position, "stopped", present=not _is_for_damage(stop))
             if not self._trainer.can_save():
                 self._raise_stop()
 
@@ -110,14 +118,13 @@ class Lifecycle(Callback):
         """Sound enough to be saved as suspect. A few unusual steps are common in a healthy run."""
         return bool(self._trust.streak) or not self._restarts.in_trouble
 
-    def _is_damaged(self, stop: Intervention) -> bool:
-        return stop.source == "rule" and not self._trust.settled
-
     def between_steps(self) -> None:
         """The trainer can save now. May raise TrainingStopped."""
         trainer = self._trainer
         if self._stop is not None:
-            if not self._is_damaged(self._stop[0]) or self._return_to_snapshot():
+            stop = self._stop[0]
+            # One bad step need not have touched the weights. Damage that has outlasted a remedy has.
+            if not _is_for_damage(stop) or self._return_to_snapshot() or not _is_last_resort(stop):
                 trainer.save_now()
         elif trainer.asked or trainer.rolled_back:
             trainer.save_now(only_if_it_saves=not trainer.asked)
@@ -171,18 +178,18 @@ class Lifecycle(Callback):
                 self._checkpoints.save_last(
                     self._progress.position, "end of the run", present=self._seems_sound and not self._stopped
                 )
+            if self._checkpoints.every and not (self._seems_sound or self._stopped):
+                self._events.note(
+                    "warning", "warning: the final weights are not saved: the run ends in an incident"
+                )
             if not self._stopped or self._stop is not None:
-                self._end_trainers()
+                self.end_training()
         except RankLost:
             self._events.warn("the last steps are not saved, because another rank has already gone")
 
-    def _end_trainers(self) -> None:
+    def end_training(self) -> None:
         """Good health at the end of a run is all the proof that there will be."""
         trainer, step = self._trainer, self._progress.position.step
-        if not self._seems_sound and self._checkpoints.every:
-            self._events.note(
-                "warning", "warning: the final weights are not saved, as the run ends in an incident"
-            )
         self._restarts.end_trouble()
         if self._trust.settled:
             trainer.proven = trainer.proven if trainer.proven and trainer.proven[0] == step else (step, step)

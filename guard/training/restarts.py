@@ -65,7 +65,7 @@ class Restarts(Callback):
         self._passed = 0  # healthy ones
         self._spell: Trouble | None = None
         self.in_trouble = False
-        """Whether this spell has had impossible values, or a rule has asked to roll back or to stop."""
+        """Whether this spell has had impossible values, or a rule has asked to roll back."""
 
     def resumed(self, choice: Choice, loaded: Checkpoint | None, *, same_ranks: bool = True) -> None:
         """The record changes only once training begins, since a script may also load in order to evaluate."""
@@ -167,7 +167,7 @@ class Restarts(Callback):
         if now < spell.steps[0] + _MOST_BLAMED:
             spell.steps = spell.steps[0], now + 1
             spell.batches = spell.batches and (spell.batches[0], drawn[-1] + 1 if drawn else spell.batches[1])
-        serious = step.run["corrupt_state"] or not {"rollback", "stop"}.isdisjoint(step.proposed)
+        serious = step.run["corrupt_state"] or "rollback" in step.proposed
         serious = serious or (step.run["nonfinite"] and not step.run["empty_batch"])
         self.in_trouble |= bool(serious)
         if serious and self._record.checkpoints:

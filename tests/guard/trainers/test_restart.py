@@ -149,10 +149,9 @@ def test_repeated_failure_goes_further_back_and_then_stops_for_good(hf):
     for _ in range(4):
         hf.run({44: "nan"}, kill=46, keep=5, rules=rules)
         began.append(hf.first_step)
-    assert began == [0, 40, 30, 30][:2] + began[2:] and began[2] == 30
+    assert began == [0, 40, 30, 20]
     with pytest.raises(fp8guard.TrainingStopped, match="for good"):
         hf.run(keep=5, rules=rules)
-    print(began)
 
 
 def test_a_restart_goes_past_the_data_that_a_rollback_blamed(hf):
