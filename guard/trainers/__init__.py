@@ -9,10 +9,19 @@ if TYPE_CHECKING:
     from fp8guard.trainers import huggingface as huggingface
     from fp8guard.trainers import lightning as lightning
     from fp8guard.trainers import megatron as megatron
+    from fp8guard.trainers import megatron_bridge as megatron_bridge
     from fp8guard.trainers import megatron_lm as megatron_lm
     from fp8guard.trainers import torchtitan as torchtitan
 
-_MODULES = ("accelerate", "huggingface", "lightning", "megatron", "megatron_lm", "torchtitan")
+_MODULES = (
+    "accelerate",
+    "huggingface",
+    "lightning",
+    "megatron",
+    "megatron_bridge",
+    "megatron_lm",
+    "torchtitan",
+)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -8,6 +8,7 @@ import torch
 
 from fp8guard.trainers.patches import Patches
 from fp8guard.trainers.trainer_guard import TrainerGuard
+from fp8guard.training.distributed.wrappers import without_megatron_wrappers
 from fp8guard.training.state.weight_copies import WeightCopies
 
 _FILL = "_copy_main_params_to_param_buffer"
@@ -173,8 +174,10 @@ class QkClipping:
         self._layers = [
             module
             for chunk in chunks
-            for module in chunk.modules()
-            if hasattr(module, "clip_qk") and getattr(getattr(module, "config", None), "qk_clip", False)
+            for name, module in without_megatron_wrappers(chunk).named_modules()
+            if name.startswith("decoder.layers.")  # Megatron never clips the others, such as prediction heads
+            and hasattr(module, "clip_qk")
+            and getattr(getattr(module, "config", None), "qk_clip", False)
         ]
         self._waiting: set[int] = set()
         self._dropped = False

@@ -56,6 +56,11 @@ def attach_to(
             "The optimizer's step runs from a CUDA graph, where the guard cannot drop an update. "
             "Leave out --optimizer-cuda-graph."
         )
+    if not parallel_state.is_initialized():
+        raise GuardError(
+            "The guard finds the stages in megatron.core.parallel_state, which is not initialized. "
+            "Under Megatron-Bridge, set dist.use_decentralized_pg=False."
+        )
     chunks, wrappers = listed(model), list(_wrappers(optimizer))
     if not wrappers:
         raise GuardError("This rank's optimizer holds no parameters. Every rank must train some.")
@@ -65,7 +70,7 @@ def attach_to(
     options |= {"scheduler": schedule, "scaler": _Scalers(scalers) if scalers else None}
     copies = options["gather_weights"] = weight_copies(chunks, wrappers, options.get("gather_weights"))
     copies.master_shards = master_shards(wrappers)
-    if any(getattr(getattr(chunk, "config", None), "cuda_graph_impl", "none") != "none" for chunk in chunks):
+    if uses_graphs(chunks):
         options["cuda_graphs"] = True
     # The inner optimizers hold the FP32 masters, so a rollback restores those with the model's weights.
     guard = attach_guard(_named_stages(chunks), [each.optimizer for each in wrappers], options)
@@ -78,6 +83,12 @@ def attach_to(
     _Steps(guard, chunks, optimizer, schedule, losses, Passes(guard, chunks, copies), norm, reruns)
     copies.follow(guard.patches)
     return guard
+
+
+def uses_graphs(chunks: list[Any]) -> bool:
+    return any(
+        getattr(getattr(chunk, "config", None), "cuda_graph_impl", "none") != "none" for chunk in chunks
+    )
 
 
 def _wrappers(optimizer: Any) -> Iterator[Any]:

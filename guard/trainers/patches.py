@@ -50,3 +50,13 @@ def silenced(owner: Any, name: str) -> Iterator[None]:
         yield
     finally:
         patches.undo()
+
+
+@contextlib.contextmanager
+def attributes(owner: Any, **values: Any) -> Iterator[None]:
+    """Set these for the length of the block."""
+    with contextlib.ExitStack() as undo:
+        for name, value in values.items():
+            undo.callback(setattr, owner, name, getattr(owner, name, None))
+            setattr(owner, name, value)
+        yield

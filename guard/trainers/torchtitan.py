@@ -1,21 +1,19 @@
 """Guard torchtitan's Trainer, or the `Optim` of a loop of your own."""
 
-import io
 import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint.api import CheckpointException
 from torchtitan.components.optim import Optim
 
 from fp8guard.errors import GuardError
 from fp8guard.trainers import settings
+from fp8guard.trainers._torchtitan_checkpoints import TitanCheckpoints
 from fp8guard.trainers.averages import InPlace, with_averages
 from fp8guard.trainers.side_effects import fresh, undone
 from fp8guard.trainers.trainer_guard import TrainerGuard, UpdateDropped, attach_guard
 from fp8guard.training.callbacks import LossClosure
-from fp8guard.training.console import logger
 from fp8guard.training.options import OptionError
 
 
@@ -49,9 +47,9 @@ def attach(trainer: Any, *, replay: bool = True, **options: Any) -> TrainerGuard
     steps = _Steps(guard, optim)
     if engine is not None:
         steps.follow(engine, replay=replay)
-        _follow_trainer(guard, trainer)
         if hasattr(getattr(engine, "checkpointer", None), "_load_checkpoint"):
-            _Saved(guard, engine)
+            TitanCheckpoints(guard, trainer, {**options, "run_dir": guard.run_dir})
+        _follow_trainer(guard, trainer)
     return guard
 
 
@@ -154,33 +152,3 @@ def _follow_trainer(guard: TrainerGuard, trainer: Any) -> None:
     guard.patches.wrap(trainer, "close", close)
     guard.patches.wrap(trainer.metrics_processor, "log", log)
     guard.patches.wrap(trainer.metrics_processor, "log_validation", log_validation)
-
-
-class _Saved:
-    """The guard's state as one opaque value, because DCP loads only the keys that it is shown."""
-
-    def __init__(self, guard: TrainerGuard, engine: Any) -> None:
-        self._guard = guard
-        mesh = engine.parallelism_context.get_optional_mesh("pp")
-        self._key = f"stage{0 if mesh is None else mesh.get_local_rank()}"  # DCP keeps one rank's value a key
-        engine.checkpointer.states["fp8guard"] = self
-        guard.patches.wrap(engine.checkpointer, "_load_checkpoint", self._load)
-        guard.patches.on_undo(lambda: engine.checkpointer.states.pop("fp8guard"))
-
-    def _load(self, original: Callable[..., None], states: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        """Ours goes in a call of its own, since each kind of storage has its own way to lack a key."""
-        original({name: state for name, state in states.items() if name != "fp8guard"}, *args, **kwargs)
-        if "fp8guard" in states:
-            try:
-                original({"fp8guard": self}, *args, **kwargs)
-            except (Exception, CheckpointException) as error:
-                logger.debug("the guard's state did not load", exc_info=error)
-                folder = args[0] if args else kwargs["checkpoint_id"]
-                self._guard.warn(f"{folder} holds no state of the guard, which starts afresh")
-
-    def state_dict(self) -> dict[str, bytes]:
-        torch.save(self._guard.state_dict(), buffer := io.BytesIO())
-        return {self._key: buffer.getvalue()}
-
-    def load_state_dict(self, state: dict[str, bytes]) -> None:
-        self._guard.load_state_dict(torch.load(io.BytesIO(state[self._key]), weights_only=True))

@@ -11,6 +11,11 @@ from fp8guard import trainers
 from fp8guard.trainers.launch.session import Session
 from fp8guard.trainers.patches import Patches
 
+_MEGATRON_TRAINERS = {
+    "megatron_lm": "megatron.training.training",
+    "megatron_bridge": "megatron.bridge.training.pretrain",
+}
+
 
 def follow(session: Session) -> None:
     loops = _Accelerators(session)
@@ -28,7 +33,8 @@ def follow(session: Session) -> None:
     # Each hook runs before any other module can copy a name out of the one that it is for.
     for name, hook in hooks.items():
         wrapt.register_post_import_hook(functools.partial(_intercept, *hook), name)
-    wrapt.register_post_import_hook(functools.partial(_megatron_lm, session), "megatron.training.training")
+    for integration, name in _MEGATRON_TRAINERS.items():
+        wrapt.register_post_import_hook(functools.partial(_install, session, integration), name)
     wrapt.register_post_import_hook(session.watch_optimizers, "torch.optim.optimizer")
 
 
@@ -80,14 +86,16 @@ def _torchtitan(session: Session, train: Callable[..., Any], trainer: Any) -> An
         return train(trainer)
 
 
-def _megatron_lm(session: Session, _module: Any) -> None:
+def _install(session: Session, integration: str, _module: Any) -> None:
     def start(original: Callable[..., Any], *args: Any) -> Any:
         if session.guarded:
             return None
         with session.starting():
             return original(*args)
 
-    Patches().wrap(trainers.megatron_lm.install(replay=session.replay, **session.options), "start", start)
+    Patches().wrap(
+        getattr(trainers, integration).install(replay=session.replay, **session.options), "start", start
+    )
 
 
 class _Accelerators:

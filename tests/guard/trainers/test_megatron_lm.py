@@ -25,8 +25,8 @@ def pretrain(job, checkpoint=None, **settings):
     """Returns the checkpoint that it ends with, and what it gave to TensorBoard and to Weights & Biases."""
     training, checkpointing = types.ModuleType("training"), types.ModuleType("checkpointing")
     args = types.SimpleNamespace(save=job.folder, wandb_exp_name="trial", tensorboard_log_interval=2)
-    vars(args).update(settings)
-    args.check_for_nan_in_loss_and_grad, args.iteration = True, checkpoint["iteration"] if checkpoint else 0
+    vars(args).update(load=None, ckpt_format="torch", async_save=False, no_save_optim=False, **settings)
+    args.iteration = checkpoint["iteration"] if checkpoint else 0
     writer, wandb = mock.Mock(), mock.Mock()
 
     def train(model, optimizer, opt_param_scheduler):
@@ -54,9 +54,12 @@ def pretrain(job, checkpoint=None, **settings):
         train=train,
         training_log=lambda iteration: None,
         evaluate=lambda loss: ({"aux": 9.0, "lm loss": torch.tensor(loss)}, None, False),
-        save_checkpoint=lambda: checkpointing.generate_state_dict(),
+        save_checkpoint=lambda iteration: checkpointing.generate_state_dict(),
+        load_checkpoint=lambda: None,
+        checkpoint_and_decide_exit=lambda: False,
     )
     checkpointing.generate_state_dict = lambda: {"iteration": job.steps}
+    checkpointing.cleanup_old_non_persistent_checkpoint = lambda: None
     checkpointing._load_base_checkpoint = lambda: (checkpoint, "", False, None)
     modules = {"megatron.training.training": training, "megatron.training.checkpointing": checkpointing}
     sys.modules.update(modules)  # in a forked rank
@@ -65,7 +68,11 @@ def pretrain(job, checkpoint=None, **settings):
         model, optimizer, scheduler = megatron.build(job, check_for_nan_in_grad=True)
         checkpointing._load_base_checkpoint()
         training.train([model], optimizer, scheduler)
-        return training.save_checkpoint(), writer.add_scalar.call_args_list[0].args, wandb.log.call_args.args
+        return (
+            training.save_checkpoint(job.steps),
+            writer.add_scalar.call_args_list[0].args,
+            wandb.log.call_args.args,
+        )
 
 
 def test_the_state_goes_through_its_checkpoints_and_the_figures_to_its_loggers(runs):

@@ -14,6 +14,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fp8guard.record import RunReader
+from fp8guard.record.checkpoints import CheckpointRecord
 from tests.support.launches import ROOT, RUN, launch
 from tests.support.toys import interventions, journal
 
@@ -142,3 +143,67 @@ def test_megatrons_own_error_injection_still_ends_the_job_with_its_code(tmp_path
 
     assert [run.exit_code for run in ranks] == [17, 17]
     assert sum("may be faulty" in event["message"] for event in journal(tmp_path / "run")) >= 3
+
+
+def listed(folder):
+    return {each.step: each.verdict for each in CheckpointRecord.read(folder / "fp8guard").listed()}
+
+
+NON_PERSISTENT = "--save-interval 100 --non-persistent-save-interval 10 --non-persistent-ckpt-type"
+ROTATIONS = {
+    "retained": f"{OVERLAPPED} --save-interval 10 --save-retain-interval 100",
+    "torch-format": f"{SHARDED} --save-interval 10 --ckpt-format torch",
+    "asynchronous": f"{SHARDED} --save-interval 10 --save-retain-interval 100 --async-save --async-strategy mcore",
+    "non-persistent": f"{SHARDED} {NON_PERSISTENT} global",
+    "local": f"{SHARDED} {NON_PERSISTENT} local --non-persistent-local-ckpt-dir local",
+    "fsdp": f"{FSDP} --save-interval 10",
+}
+
+
+@pytest.mark.parametrize("kind", ROTATIONS)
+def test_a_job_that_saved_ruined_weights_restarts_from_the_good_ones(kind, tmp_path, monkeypatch):
+    if kind == "local":
+        pytest.importorskip("nvidia_resiliency_ext")
+    monkeypatch.setenv("NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE", "1")
+    flags = saving(tmp_path, 44, *ROTATIONS[kind].split())
+    jobs = {"first": (flags, {30: "nan-weights", 31: "exit"}), "again": (flags, {})}
+    (tmp_path / "rules.yaml").write_text("rules: [{name: nan, when: nonfinite, action: skip}]")
+    outcomes = pretrain(tmp_path, jobs, "--rules", "rules.yaml")
+    first, again = outcomes["first"][1].losses, outcomes["again"][1].losses
+    said = [event["message"] for event in journal(tmp_path / "fp8guard")]
+
+    assert list(again) == list(range(20, 44)) and again[20] == pytest.approx(first[20], abs=1e-3)
+    assert again[43] < again[20] and any("resuming from iter_0000020" in line for line in said)
+    assert listed(tmp_path)[44] == "good" and "bad" not in listed(tmp_path).values()
+    assert kind in ("torch-format", "fsdp") or 10 not in listed(tmp_path)
+
+
+@pytest.mark.parametrize("layout", ["overlapped", "stages", "mxfp8"])
+def test_with_no_snapshots_it_goes_back_to_its_own_checkpoint(layout, tmp_path, monkeypatch):
+    monkeypatch.setenv("NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE", "1")
+    flags = saving(tmp_path, 60, *LAYOUTS[layout].split(), "--save-interval", 10)
+    run = pretrain(tmp_path, {"only": (flags, {23: "nan-weights", 45: "ruin"})}, "--snapshot-every", 0)[
+        "only"
+    ][1]
+    events = [event for event in journal(tmp_path / "fp8guard") if event["action"] == "rollback"]
+
+    assert list(run.losses) == list(range(60)) and len(events) == 2 and run.losses[45] > 3 * run.losses[44]
+    assert events[0]["restored_step"] == 10 and run.losses[24] == pytest.approx(run.losses[10], abs=0.06)
+    assert run.losses[59] < run.losses[44] + 0.06
+
+
+def test_checkpoint_and_stop_save_in_megatrons_format_and_a_named_step_is_obeyed(tmp_path, monkeypatch):
+    monkeypatch.setenv("NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE", "1")
+    (tmp_path / "rules.yaml").write_text(
+        "rules: [{name: save, when: step == 2, action: checkpoint}, {name: end, when: step == 12, action: stop}]"
+    )
+    flags = saving(tmp_path, 21, *ROTATIONS["non-persistent"].split(), "--overlap-grad-reduce")
+    jobs = {
+        "first": (flags, {}),
+        "again": (flags, {20: "exit"}),
+        "named": ([*flags, "--ckpt-step", 3], {4: "exit"}),
+    }
+    outcomes = pretrain(tmp_path, jobs, "--rules", "rules.yaml")
+
+    assert [run.exit_code for run in outcomes["first"]] == [93, 93]
+    assert [min(ranks[1].losses) for ranks in outcomes.values()] == [0, 13, 3]

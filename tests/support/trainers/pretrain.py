@@ -92,6 +92,9 @@ def pretrain(script, arguments, faults, rank):
             fault, watched[:] = faults.get(iteration), map(weakref.ref, (*model[0].modules(), optimizer))
             if fault == "restart":
                 raise Restart
+            if fault == "exit":
+                training.maybe_finalize_async_save(blocking=True, terminate=True)
+                sys.exit(1)
 
             def forward(*args, **kwargs):
                 output, loss = forward_step(*args, **kwargs)
