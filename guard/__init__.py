@@ -23,6 +23,7 @@ __all__ = [
     "__version__",
     "attach",
     "audit",
+    "declare_layer",
     "trainers",
 ]
 
@@ -92,6 +93,19 @@ def audit(
     from fp8guard.auditing.standalone import audit_model
 
     return audit_model(model, compute_loss, budget, process_group)
+
+
+def declare_layer(
+    layer: Any, high_precision: Callable[..., Any] | None = None, *, transposed: bool = False
+) -> None:
+    """Before `attach` or `audit`: declare a module, or all of a class, to be a hand-written FP8 linear.
+
+    `high_precision(module, x)` replaces its `forward` outside FP8, and by default is `F.linear` with its
+    `weight` and `bias`. `transposed` says that the weight is stored as (inputs, outputs).
+    """
+    from fp8guard.hooks.custom.declarations import declare
+
+    declare(layer, high_precision, transposed=transposed)
 
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

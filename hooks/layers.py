@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from fp8guard.hooks.capture import CAPTURED, GraphedModules
+from fp8guard.hooks.custom import adapter as custom
 from fp8guard.hooks.protocol import Adapter, Array, Numerics, TensorId, attention_among
 from fp8guard.hooks.rotation import IN_TURN, IN_TURN_WITH_AMAX, SUSPECTS, Rotation
 from fp8guard.hooks.transfer import Transfer
@@ -29,12 +30,14 @@ _SILENT_STEPS = 2
 
 
 def _adapters(model: torch.nn.Module, warn: Callable[[str], None]) -> list[Adapter]:
-    found = []
+    found: list[Adapter] = []
     with contextlib.ExitStack() as undo:
         for library, ours in _ADAPTERS.items():
             if library in sys.modules and (adapter := importlib.import_module(ours).adapter(model, warn)):
                 found.append(adapter)
                 undo.callback(adapter.close)
+        taken = {layer for adapter in found for layer, _, _ in adapter.tensors}
+        found += filter(None, [custom.adapter(model, warn, taken)])
         undo.pop_all()
     return found
 

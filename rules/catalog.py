@@ -290,6 +290,12 @@ _SIGNALS = (
            sampled=True, symptom="The weight's gradient did not match the output's gradient times the input",
            evidence="the weight's gradient is {:.0%} away from the output's gradient times the input",
            advice=_BACKWARD),
+    Signal("layer_rank_error", "tensor",
+           "The worst error of a layer's three products, if the other ranks have found it right. Else 0.",
+           sampled=True, symptom="One rank alone computed a wrong product",
+           evidence="a product that the other ranks get right is {:.0%} off",
+           advice="Suspect that GPU: take its host out of the job, and test it. If the fault follows the "
+           "rank to another GPU, compare that rank's data and libraries with the others'."),
     Signal("layer_micro_batches_lost", "tensor",
            "Share of the micro-batches that the weight's gradient lacks, or weighs far too little.",
            sampled=True, symptom="Micro-batches were missing from the gradient",
@@ -422,6 +428,7 @@ SAMPLED_SIGNALS = frozenset(signal.name for signal in _SIGNALS if signal.sampled
 CHECK_SIGNALS = frozenset(signal.name for signal in _SIGNALS if signal.evidence)
 # Their verdicts state the evidence in words, and their alerts give the cure.
 FINDING_SIGNALS = CHECK_SIGNALS | {"replica_mismatch"}
+RANK_ERROR = "layer_rank_error"
 BLINDNESS_SIGNALS = tuple(signal.name for signal in _SIGNALS if signal.blindness)
 
 ACTION_SPECS = {action.name: action for action in _ACTIONS}
@@ -444,6 +451,11 @@ COMMANDS = {
 CAUSES = ("transient", "precision", "weights", "data", "unknown")
 TENSOR_KINDS = ("input", "weight", "grad_output")
 ATTENTION_PARTS = ("qkv", "out", "softmax")
+
+
+def blames_device(signals: tuple[str, ...]) -> bool:
+    """Of a verdict's signals. Other rules read this one last, to leave the finding to its own rule."""
+    return signals[:1] == (RANK_ERROR,)
 
 
 def is_built_in(name: str) -> bool:

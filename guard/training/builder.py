@@ -56,7 +56,7 @@ def _introduce(parts: Parts) -> None:
         events.alert(
             "no-fp8-layers",
             "the model has no FP8 layer, so only its loss and gradients are watched. Convert it before "
-            "attach, or pass expect_fp8=False",
+            "attach, name a hand-written one with fp8guard.declare_layer, or pass expect_fp8=False",
         )
     introduce_rules(rules, topology, events)
     if unoptimized := parts.ranks.first_problem(parts.layer_checks.unoptimized):

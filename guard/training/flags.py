@@ -16,6 +16,7 @@ class Flag(enum.IntEnum):
     SAMPLE_LESS = enum.auto()  # the turns take more than their share of the time
     SAMPLE_MORE = enum.auto()
     REPEAT_AGAIN = enum.auto()  # a suspect is inside a graph, and only all ranks together can repeat its call
+    WRONG_PRODUCT = enum.auto()  # a layer is suspect, so the other ranks check it too
     SAVE_READY = enum.auto()  # the checkpoint being written can go on to its next stage
     MEMORY_MISJUDGED = enum.auto()
     SIGTERM = enum.auto()

@@ -67,6 +67,7 @@ from fp8guard.training.measure.checks.layer_checks import LayerChecks
 from fp8guard.training.measure.collector import Collector
 from fp8guard.training.measure.fp8_signals import Fp8Checks
 from fp8guard.training.measure.probe import Probe
+from fp8guard.training.measure.rank_faults import RankFaults
 from fp8guard.training.measure.sampling import Sampling
 from fp8guard.training.measure.sampling_interval import SamplingInterval
 from fp8guard.training.mode import Mode
@@ -228,6 +229,8 @@ class Parts:
         self.fp8_checks = undo.enter_context(
             contextlib.closing(Fp8Checks(model, fp8, expect_fp8=options.expect_fp8))
         )
+        rank_faults = RankFaults(ranks, self.topology, self.engine)
+        self.layer_checks.compare_ranks = rank_faults.add_signal
         self.collector = Collector(
             self.progress,
             self.optimization,
@@ -253,6 +256,7 @@ class Parts:
             self.fallbacks,
             self.progress,
             self.interval,
+            rank_faults,
             place,
         )
         self.consensus = Consensus(ranks, self.topology, model, gradients, self.rules.signals)

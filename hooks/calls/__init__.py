@@ -38,9 +38,12 @@ class _SwitchedLayer:
     """Any layer whose own `forward` obeys `set_precision`."""
 
     def __init__(self, name: str, module: torch.nn.Module, watch: Fp8Layers) -> None:
-        self.module, self.forward = module, module.forward
+        self.module = module
         self._name, self._watch = name, watch
         self._outside = contextlib.ExitStack()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.forward(*args, **kwargs)  # a switch may replace it
 
     @contextlib.contextmanager
     def precision(self, *, low: bool) -> Iterator[None]:

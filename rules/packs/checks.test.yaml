@@ -63,6 +63,10 @@ tests:
       - {step: 5, rule: micro-batch-lost, action: alert}
       - {step: 6, rule: gradient-replaced, action: alert}
 
+  - name: a product is wrong on one rank alone
+    input: {layer_weight_gradient_error: 0.6x9, layer_rank_error: 0x3 0.6x6}
+    expect: {step: 4, rule: gpu-wrong, action: alert}
+
   - name: no gradient
     input: {layer_zero_gradients: 1x20}
     expect: {step: 7, rule: gradient-missing, action: alert}

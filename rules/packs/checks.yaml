@@ -32,6 +32,7 @@ let:
   backward_is_wrong: >-
     (layer_input_gradient_error > backward_bar or layer_weight_gradient_error > backward_bar)
     and (backward_error > most_fp4_backward_error or fallback(previous(format_bits, 1), 8) == 8)
+  not_one_rank_alone: fallback(layer_rank_error, 0) == 0
   # Pretrained models have logits in the hundreds from the start, so only growth counts.
   attention_logits_have_grown: >-
     layer_attention_logit > most_attention_logit and layer_attention_logit > 8 * min(layer_attention_logit, 64, 2)
@@ -45,7 +46,7 @@ x-once: &once
 rules:
   # Rounding alone gives about 0.04 in FP8 and 0.15 in NVFP4.
   - name: output-wrong
-    when: output_is_wrong
+    when: output_is_wrong and not_one_rank_alone
     for: 6
     <<: *once
 
@@ -73,7 +74,7 @@ rules:
 
   # Rounding alone gives up to 0.1 in FP8 and 0.2 in NVFP4.
   - name: gradient-wrong
-    when: backward_is_wrong
+    when: backward_is_wrong and not_one_rank_alone
     for: 6
     <<: *once
 
@@ -84,6 +85,12 @@ rules:
     baseline: all
     action: bf16
     cooldown: 100
+
+  # It takes the place of the two alerts above, and names the host and the device.
+  - name: gpu-wrong
+    when: layer_rank_error > 0 and (output_is_wrong or backward_is_wrong)
+    for: 2
+    <<: *once
 
   # A loop may drop a step's passes now and then, but not on every step.
   - name: micro-batch-lost

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fp8guard.incidents.incident import name_layers
-from fp8guard.rules.catalog import FINDING_SIGNALS, SIGNALS
+from fp8guard.rules.catalog import FINDING_SIGNALS, SIGNALS, blames_device
 from fp8guard.rules.intervention import Intervention, NotApplicable
 from fp8guard.training.actions.action import Action
 from fp8guard.training.callbacks import Step
@@ -80,10 +80,19 @@ class Executor:
             instead_of=each.instead_of,
             rank=verdict.rank,
             host=self._topology.ranks[verdict.rank].host,
+            device=self._device(each),
             source=each.source,
             **fields,
         )
         return each
+
+    def _device(self, each: Intervention) -> str | None:
+        rank = self._topology.ranks[each.verdict.rank]
+        return (
+            ", ".join(filter(None, (rank.device, rank.gpu_uuid)))
+            if blames_device(each.verdict.signals)
+            else None
+        )
 
     def _tensor_names(self, each: Intervention) -> list[str]:
         named = (self._topology.tensors[index] for index in each.verdict.tensors[:_TENSORS_JOURNALLED])
@@ -95,7 +104,8 @@ class Executor:
         if verdict.layers:
             text += f" in {name_layers(self._tensor_names(each) or verdict.layers, 3)}"
         if len(ranks) > 1 and each.source == "rule":
-            text += f" on rank {verdict.rank} ({ranks[verdict.rank].host})"
+            place = filter(None, (ranks[verdict.rank].host, self._device(each)))
+            text += f" on rank {verdict.rank} ({', '.join(place)})"
         for aside in (each.instead_of, cause and f"cause: {cause}"):
             text += f"; {aside}" if aside else ""
         if each.action == "alert" and (found := [n for n in verdict.signals if n in FINDING_SIGNALS]):

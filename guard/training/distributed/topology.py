@@ -39,6 +39,11 @@ class RankInfo:
     run_dir: str
     size: StateSize
     free_bytes: int | None
+    device: str = "cpu"
+
+
+def _device() -> str:
+    return f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else "cpu"
 
 
 def _gpu_uuid() -> str | None:
@@ -63,7 +68,7 @@ class Topology:
         self.own_fp8_tensors, self.own_tensors = fp8.tensors, [*fp8.tensors, *plain]
         digest = hashlib.sha256(repr(self.own_tensors).encode()).hexdigest()
         free = host_memory.available()
-        own = RankInfo(ranks.host, os.getpid(), _gpu_uuid(), digest, settings, run_dir, size, free)
+        own = RankInfo(ranks.host, os.getpid(), _gpu_uuid(), digest, settings, run_dir, size, free, _device())
         self.rank, self.ranks = ranks.rank, ranks.all_gather_object(own)
         self._require_agreement()
         self.ranks_on_this_host = sum(each.host == ranks.host for each in self.ranks)

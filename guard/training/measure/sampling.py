@@ -9,6 +9,7 @@ from fp8guard.training.callbacks import Callback, Step
 from fp8guard.training.flags import Flag, Flags, Votes
 from fp8guard.training.measure.checks.layer_checks import LayerChecks
 from fp8guard.training.measure.fp8_signals import Fp8Checks
+from fp8guard.training.measure.rank_faults import RankFaults
 from fp8guard.training.measure.sampling_interval import SamplingInterval
 from fp8guard.training.progress import Progress
 from fp8guard.training.state.fallbacks import LayerPrecisions
@@ -27,18 +28,23 @@ class Sampling(Callback):
         fallbacks: LayerPrecisions,
         progress: Progress,
         pace: SamplingInterval,
+        rank_faults: RankFaults,
         start: float,
     ) -> None:
         """`start` is the share of the way through the layers at which this rank begins."""
         self._fp8, self._engine, self._checks = fp8, engine, checks
         self._layer_checks, self._fallbacks, self._progress = layer_checks, fallbacks, progress
-        self._pace, self._start = pace, start
+        self._pace, self._rank_faults, self._start = pace, rank_faults, start
         self._searched = False  # since the last healthy step
         self._sweeps, self._votes = False, Votes({})
         fp8.begin_at(start)
 
     def flags(self) -> Flags:
-        return {**self._pace.flags(), Flag.REPEAT_AGAIN: bool(self._suspect_entries())}
+        return {
+            **self._pace.flags(),
+            **self._rank_faults.flags(),
+            Flag.REPEAT_AGAIN: bool(self._suspect_entries()),
+        }
 
     def _suspect_entries(self) -> set[torch.nn.Module]:
         """The compiled modules that hold a layer which should be looked at again at once."""
@@ -59,6 +65,7 @@ class Sampling(Callback):
         self._searched = not step.healthy
         self._pace.hear(step.number, step.votes)
         self._votes = step.votes
+        self._rank_faults.compare(step.votes)
         if not step.late:
             self._plan(self._progress.position.step)
 
@@ -77,7 +84,7 @@ class Sampling(Callback):
             listen_to_all=self._checks.doubts_samples,
         )
         self._layer_checks.follow_fp8_attention(self._fp8.attention_in_fp8, self._fp8.sampled)
-        pending = self._engine.pending(_IN_TURN)
+        pending = [*self._engine.pending(_IN_TURN), *self._rank_faults.asked]
         if suspects := self._layer_checks.plan(
             coming, pending, self._pace.turns if turn else None, self._start
         ):

@@ -90,6 +90,8 @@ class LayerChecks:
         }
         self._sampled_cores: set[torch.nn.Module] = set()
 
+        self.compare_ranks: Callable[[dict[str, Array]], None] = lambda signals: None
+        """Adds what the other ranks have found. It is set once they are known."""
         self._steps = 0
         self._chosen: list[Matrix] = []
         self._slots: dict[int, Slot] = {}
@@ -227,6 +229,7 @@ class LayerChecks:
             signals |= self.readings.decode(transfer)
         self._gradients.excuse(signals, run)
         self._outputs.excuse(signals)
+        self.compare_ranks(signals)
         self._sizes.compare(signals)
         self._casts.decode(signals, run)
 

@@ -1,0 +1,62 @@
+"""Gradients that are reduced or sharded, and a product that is wrong on one rank alone."""
+
+import contextlib
+import socket
+
+import torch
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import fp8guard
+from fp8guard.record import RunReader
+from tests.support.backward import Job, handwritten
+from tests.support.processes import run_ranks
+from tests.support.toys import interventions, journal
+
+
+def train(rank, run_dir, *, wrong_on=(), sharded=False, synced=True, lose=False):
+    job = Job(lambda: handwritten(**({"dw": lambda dw: dw / 2} if rank in wrong_on else {})), micro_batches=3)
+    if lose:
+        job.model.layer.weight.register_hook(lambda grad: grad * (job.index != 1))
+    if sharded:
+        fully_shard(job.model.layer), fully_shard(job.model)
+        job.optimizer = torch.optim.AdamW(job.model.parameters())
+    else:
+        job.model = DistributedDataParallel(job.model)
+    loss = job.loss
+
+    def locally():
+        with job.model.no_sync() if job.index < 2 else contextlib.nullcontext():
+            return loss()
+
+    job.loss = loss if synced else locally
+    torch.manual_seed(rank)
+    with fp8guard.attach(job.model, job.optimizer, "checks", run_dir) as guard:
+        job.train(guard, 14)
+
+
+def alerts(run_dir):
+    return [(line["rule"], line["layers"]) for line in journal(run_dir) if line["action"]]
+
+
+def test_reduced_and_sharded_gradients_are_checked_and_quiet(tmp_path):
+    run_ranks(2, lambda rank: [train(rank, tmp_path / str(way), sharded=way) for way in (False, True)])
+    for way in (False, True):
+        assert interventions(tmp_path / str(way)) == []
+        found = RunReader(tmp_path / str(way)).tensor_signal_names()
+        assert {"layer_input_gradient_error", "layer_weight_gradient_error"} <= set(found)
+
+
+def test_a_micro_batch_that_is_lost_before_the_reduction_is_named(tmp_path):
+    run_ranks(2, lambda rank: train(rank, tmp_path, synced=False, lose=True))
+    assert alerts(tmp_path) == [("micro-batch-lost", ["layer"])]
+
+
+def test_only_a_fault_on_one_rank_names_its_host_and_device(tmp_path):
+    ranks = {"one": [1], "all": [0, 1]}
+    run_ranks(2, lambda rank: [train(rank, tmp_path / name, wrong_on=each) for name, each in ranks.items()])
+    assert alerts(tmp_path / "all") == [("gradient-wrong", ["layer"])]
+    assert alerts(tmp_path / "one") == [("gpu-wrong", ["layer"])]
+    (line,) = (line for line in journal(tmp_path / "one") if line["action"])
+    assert (line["rank"], line["host"], line["device"]) == (1, socket.gethostname(), "cpu")
+    assert f"on rank 1 ({line['host']}, cpu). Suspect that GPU" in line["message"]
