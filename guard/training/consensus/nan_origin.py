@@ -7,6 +7,7 @@ layers keep a sum of what passes through them, which stays on the device unless 
 import contextlib
 import functools
 import math
+import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -77,6 +78,19 @@ def _first(seen: Sequence[tuple[tuple[str, str], bool]], phase: int, stage: int)
     return None
 
 
+def _source_of(blank: str, sound: Sequence[tuple[str, float]]) -> tuple[str, str]:
+    """A layer that is given NaN has not made it. `sound` are the earlier layers, with their inputs' amax."""
+    last, amax = sound[-1] if sound else (blank, math.nan)
+    # Experts take their tokens from a router, and not from the layer that is listed before them.
+    routed = "expert" in (last + blank).lower() and last.rpartition(".")[0] != blank.rpartition(".")[0]
+    if last == blank or routed:
+        return f"the input of {blank}", blank
+    # Layers that read the same input, such as those for queries, keys and values, cannot be told apart.
+    fed = list(dict.fromkeys(layer for layer, its in sound[-3:] if its == amax))
+    parent = posixpath.commonpath([each.replace(".", "/") for each in fed]).replace("/", ".")
+    return f"the output of {' or '.join(fed)}, or on its way to {blank}", parent or last
+
+
 def _compiled(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
     """The modules that run inside a graph. TE's run between the graphs."""
     if starts_graph(module):
@@ -145,8 +159,8 @@ class NanTracer:
         found = _first(forward, _FORWARD, self._stage)
         # In a layer that is not watched, only an input that is NaN throughout leaves a trace.
         vague = bool(found.after) if found else not forward and not math.isfinite(loss)
-        if vague and not self._wide and (blank := self._first_blank_input(signals)):
-            return NanLocation(found.order if found else (_FORWARD,), f"the input of {blank}", blank)
+        if vague and not self._wide and (guess := self._before_blank_input(signals)):
+            return NanLocation(found.order if found else (_FORWARD,), *guess)
         if found is not None:
             return found
         if not math.isfinite(loss):
@@ -154,15 +168,18 @@ class NanTracer:
         backward = [each for each in seen if each[0][1] == "grad_output"]
         return _first(backward, _BACKWARD, -self._stage) or (self._last_bad_gradient() if gradients else None)
 
-    def _first_blank_input(self, signals: Mapping[str, Array]) -> str | None:
-        if (amax := signals.get("amax")) is not None:
-            values = dict(zip(self._tensors, amax.tolist(), strict=False))
-            for (layer, kind, part), value in values.items():
-                ran = not math.isnan(values.get((layer, "weight", part), math.nan))
-                if (
-                    kind == "input" and ran and not math.isfinite(value) and not part.isdigit()
-                ):  # no idle expert
-                    return layer
+    def _before_blank_input(self, signals: Mapping[str, Array]) -> tuple[str, str] | None:
+        """The place and the layer. Where amaxes are only sampled, the first blank one says nothing."""
+        if "scale" not in signals or "amax" not in signals:
+            return None
+        amax = dict(zip(self._tensors, signals["amax"].tolist(), strict=False))
+        sound: list[tuple[str, float]] = []
+        for (layer, kind, part), value in amax.items():
+            if kind == "input" and not math.isnan(amax.get((layer, "weight", part), math.nan)):  # it ran
+                if math.isfinite(value):
+                    sound.append((layer, value))
+                elif not part.isdigit():  # no idle expert
+                    return _source_of(layer, sound)
         return None
 
     def _last_bad_gradient(self) -> NanLocation | None:

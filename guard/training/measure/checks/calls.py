@@ -18,13 +18,13 @@ from torch.utils import _pytree as pytree
 from fp8guard.hooks.capture import is_graphed
 from fp8guard.hooks.compilation import REPEATING, without_recompiles
 from fp8guard.hooks.names import unwrapped
+from fp8guard.hooks.products import is_plain
 from fp8guard.hooks.samples import modeless
 from fp8guard.training.state import rng
 from fp8guard.training.state.training_state import buffers_kept
 
 _TOKENS = 1024
 _TITAN_MESH = "torchtitan.distributed.spmd_types"
-Cut = Callable[[torch.Tensor], torch.Tensor]
 
 
 class EndOfRepeat(Exception):
@@ -39,24 +39,46 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return [each for each in pytree.tree_leaves(value) if torch.is_tensor(each)]
 
 
-def _cut(main: torch.Tensor | None) -> Cut | None:
-    """The shorter of the first two axes is taken for the batch. A wrong guess only shortens the sequences."""
-    if main is None or (main.is_floating_point() and main.dim() < 3):
-        return None
-    axis = int(main.is_floating_point() and main.shape[1] < main.shape[0])
-    batch, length = main.shape[axis], main.shape[1 - axis]
-    if (kept := math.ceil(_TOKENS / max(length, 1))) >= batch:
-        return None
+@dataclass(frozen=True)
+class Cut:
+    """Some sequences of a batch."""
 
-    def cut(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.shape[:2] == main.shape[:2]:
-            return tensor.narrow(axis, 0, kept)
-        return tensor[:kept] if tensor.shape[:1] == (batch,) and batch != length else tensor
+    shape: tuple[int, ...]  # the first two axes of the main argument
+    axis: int
+    kept: int
+    which: torch.Tensor | None  # if not the first ones
 
-    return cut
+    @classmethod
+    def of(cls, main: torch.Tensor | None, *, largest: bool) -> "Cut | None":
+        """The shorter of the first two axes is taken for the batch. A wrong guess only shortens sequences."""
+        if main is None or (main.is_floating_point() and main.dim() < 3):
+            return None
+        axis = int(main.is_floating_point() and main.shape[1] < main.shape[0])
+        if (kept := math.ceil(_TOKENS / max(main.shape[1 - axis], 1))) >= main.shape[axis]:
+            return None
+        which = None
+        if largest and main.is_floating_point() and is_plain(main):
+            others = [each for each in range(main.dim()) if each != axis]
+            which = torch.linalg.vector_norm(main.detach(), math.inf, others).topk(kept).indices
+        return cls(tuple(main.shape[:2]), axis, kept, which)
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        batch, length = self.shape[self.axis], self.shape[1 - self.axis]
+        if tensor.shape[:2] == self.shape:
+            return self._along(tensor, self.axis)
+        return self._along(tensor, 0) if tensor.shape[:1] == (batch,) and batch != length else tensor
+
+    def _along(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
+        if self.which is None or not is_plain(tensor) or tensor.device != self.which.device:
+            return tensor.narrow(axis, 0, self.kept)
+        return tensor.index_select(axis, self.which)
+
+    def gradient(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A loss is taken for a mean, so that each token's gradient keeps its size."""
+        return self(tensor) if tensor.dim() else tensor * (self.kept / self.shape[self.axis])
 
 
-def _copy(tensor: torch.Tensor, cut: Cut | None) -> torch.Tensor:
+def _copy(tensor: torch.Tensor, cut: Callable[[torch.Tensor], torch.Tensor] | None) -> torch.Tensor:
     """Never a view, since a CUDA graph reuses the memory of its outputs."""
     return (cut(tensor) if cut else tensor).detach().clone()
 
@@ -81,9 +103,11 @@ class Call:
         kwargs: dict[str, Any],
         *,
         whole: bool,
+        largest: bool = False,
     ) -> "Call":
+        """With `largest`, a cut keeps the sequences with the largest values, since those set the scales."""
         main = next((each for each in tensors_in((args, kwargs)) if each.dim() > 1), None)
-        cut = None if whole else _cut(main)
+        cut = None if whole else Cut.of(main, largest=largest)
 
         def keep(value: Any) -> Any:
             if torch.is_tensor(value):
@@ -102,7 +126,7 @@ class Call:
         def keep(place: int, gradient: torch.Tensor | None) -> None:
             if gradient is not None and place not in self.gradients:
                 with modeless():
-                    self.gradients[place] = _copy(gradient, self.cut)
+                    self.gradients[place] = _copy(gradient, self.cut and self.cut.gradient)
 
         for place, tensor in enumerate(tensors_in(result)):
             if tensor.grad_fn is not None:

@@ -160,7 +160,8 @@ class Entries:
         self.traced.close()
 
     def call(self, module: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Call:
-        return Call.of(module, function, args, kwargs, whole=module in self._whole)
+        whole, largest = module in self._whole, module in self.with_gradients
+        return Call.of(module, function, args, kwargs, whole=whole, largest=largest)
 
     def retry_whole(self, call: Call) -> bool:
         """After a repeat has failed: whether the next one may not, as it will be given the whole batch."""

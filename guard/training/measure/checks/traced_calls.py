@@ -24,7 +24,8 @@ class _Listener:
         harmless: list[bool] = []
 
         def examine(context: ComptimeContext) -> None:
-            node = context.get_local("tensor").as_proxy().node
+            proxy: Any = context.get_local("tensor").as_proxy()
+            node = proxy.node
             tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.current_tracer
             # Floats that a graph must hand out can change its fusions. A checkpoint allows no assignment.
             is_free = node.op == "placeholder" or not node.meta["example_value"].is_floating_point()

@@ -146,6 +146,19 @@ def test_a_repeat_reads_the_operands_and_the_gradients_that_an_eager_pass_reads(
     np.testing.assert_array_equal(*readings)
 
 
+def test_an_outlier_in_one_sequence_of_a_large_batch_is_in_the_cut(attach):
+    def plant(_, args, output):
+        return output.index_put((torch.tensor(200), torch.tensor(3), torch.tensor(0)), torch.tensor(1e4))
+
+    job = Job(eager, rows=256, fp8=True)
+    job.plain.layers[0].norm = nn.Identity()
+    job.plain.tokens.register_forward_hook(plant)
+    job.plain.layers[0].compile(backend="eager")
+    guard = attach(job, mode="observe")
+    job.train(guard, 2)
+    assert measured(guard, "amax")[QUERIES[0]] == 1e4
+
+
 def outlier_of(layer):
     """Gives the first input channel an outlier once `size` is set, with no change to the graph."""
     size = torch.zeros(attention.WIDTH)
