@@ -188,7 +188,7 @@ class Heads:
     ) -> dict[str, int]:
         tickets = {}
         try:
-            for attention, own in attention_calls(self._entries, call, attentions, stop=True).items():
+            for attention, own in attention_calls(call, attentions, stop=True).items():
                 layer = attention.matrix.layer
                 if (scores := repeated_scores(attention, own)) is not None:
                     with torch.no_grad():

@@ -22,7 +22,7 @@ from fp8guard.hooks.protocol import Array, TensorId
 from fp8guard.hooks.samples import modeless
 from fp8guard.hooks.storage import plain_parts
 from fp8guard.hooks.transfer import Transfer
-from fp8guard.training.measure.checks.outputs import is_te
+from fp8guard.training.measure.checks.linears import is_te
 
 _FORWARD, _LOSS, _BACKWARD, _GRADIENT = range(4)
 # After a non-finite step every layer is watched for this long, so that a lasting fault is placed exactly.

@@ -64,7 +64,6 @@ class _RepeatHooks(StepHooks):
 
 
 def attention_calls(
-    entries: Entries,
     call: Call,
     wanted: Collection[Attention],
     *,
@@ -76,7 +75,7 @@ def attention_calls(
 
     def see(attention: Attention, module: Any, args: Any, kwargs: Any) -> None:
         if attention not in found:
-            found[attention] = entries.call(module, eager_forward(module), args, kwargs)
+            found[attention] = Call.of(module, eager_forward(module), args, kwargs, whole=True)
         if stop and len(found) == len(wanted):
             raise EndOfRepeat
 
@@ -200,13 +199,13 @@ class RepeatedChecks:
         targets = self._targets if call.module in self._entries.with_gradients else None
         try:
             self._outputs.watch(due)
-            self._backward.watch(due)
+            self._backward.watch(due if call.gradients else [])  # a fixed scale suits only real gradients
             self._experts.watch(held.mixtures)
             for module in {*held.fp8_layers.values(), *(matrix.module for matrix in due)}:
                 self._hooks.after(module, self._reach)
             with self._fp8.sampling(held.fp8_layers):
                 stop = call.module in self._entries.graphed
-                inner = attention_calls(self._entries, call, held.attentions, stop=stop, targets=targets)
+                inner = attention_calls(call, held.attentions, stop=stop, targets=targets)
         finally:
             self._hooks.remove()
             self._targets.clear()

@@ -1,5 +1,7 @@
 """The checks see inside compiled and graphed models, whose graphs and results they leave as they are."""
 
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -147,16 +149,24 @@ def test_a_repeat_reads_the_operands_and_the_gradients_that_an_eager_pass_reads(
 
 
 def test_an_outlier_in_one_sequence_of_a_large_batch_is_in_the_cut(attach):
-    def plant(_, args, output):
-        return output.index_put((torch.tensor(200), torch.tensor(3), torch.tensor(0)), torch.tensor(1e4))
-
-    job = Job(eager, rows=256, fp8=True)
-    job.plain.layers[0].norm = nn.Identity()
-    job.plain.tokens.register_forward_hook(plant)
-    job.plain.layers[0].compile(backend="eager")
+    model = converted(nn.Sequential(nn.Linear(16, 16)))
+    model.compile(backend="eager")
+    job, x = types.SimpleNamespace(model=model, optimizer=adamw(model.parameters())), torch.randn(8, 1024, 16)
+    x[5, 3, 0], lengths = 1e4, []
     guard = attach(job, mode="observe")
-    job.train(guard, 2)
-    assert measured(guard, "amax")[QUERIES[0]] == 1e4
+    for _ in range(2):
+        (loss := model(x).mean()).backward()
+        with model[0].register_forward_hook(lambda _, args, __: lengths.append(len(args[0]))):
+            guard.step(loss)
+    assert measured(guard, "amax") == {"0": 1e4} and lengths == [1]
+
+
+def test_a_block_that_cannot_run_on_a_cut_is_given_the_whole_batch(attach, capsys):
+    job = Job(blocks, rows=80)  # so the tokens are taken for the batch, and the rotary angles do not fit
+    guard = attach(job, expect_fp8=False)
+    job.train(guard, 5)
+    assert list(measured(guard, "layer_attention_logit")) == QUERIES
+    assert "cannot sample" not in capsys.readouterr().err
 
 
 def outlier_of(layer):
@@ -185,6 +195,16 @@ def test_an_outlier_inside_a_compiled_function_is_cured(attach, prepare):
     job.train(guard, 6)
     assert guard.bf16_layers == QUERIES[1:]
     assert attention.loss_of(job.called, 0).item() < 4
+
+
+def test_attention_inside_a_compiled_function_is_clipped(attach):
+    job = Job(function)
+    job.optimizer.param_groups[0]["lr"] = 0
+    guard = attach(job, attention.CLIP_FROM_STEP_3, expect_fp8=False)
+    job.train(guard, 2)
+    job.plain.layers[0].mixer.into[0].weight.data[: attention.HEAD] *= 400
+    job.train(guard, 6)
+    assert attention.true_logits(job.plain)[0] < 80 and len(job.graphs) == 1
 
 
 def test_sharded_blocks_share_one_graph_and_an_outlier_on_one_rank_is_cured_on_both(run_dir):
