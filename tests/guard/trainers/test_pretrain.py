@@ -153,7 +153,8 @@ NON_PERSISTENT = "--save-interval 100 --non-persistent-save-interval 10 --non-pe
 ROTATIONS = {
     "retained": f"{OVERLAPPED} --save-interval 10 --save-retain-interval 100",
     "torch-format": f"{SHARDED} --save-interval 10 --ckpt-format torch",
-    "asynchronous": f"{SHARDED} --save-interval 10 --save-retain-interval 100 --async-save --async-strategy mcore",
+    "asynchronous": f"{SHARDED} --save-interval 10 --save-retain-interval 100 "
+    "--async-save --async-strategy mcore",
     "non-persistent": f"{SHARDED} {NON_PERSISTENT} global",
     "local": f"{SHARDED} {NON_PERSISTENT} local --non-persistent-local-ckpt-dir local",
     "fsdp": f"{FSDP} --save-interval 10",
@@ -195,7 +196,8 @@ def test_with_no_snapshots_it_goes_back_to_its_own_checkpoint(layout, tmp_path, 
 def test_checkpoint_and_stop_save_in_megatrons_format_and_a_named_step_is_obeyed(tmp_path, monkeypatch):
     monkeypatch.setenv("NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE", "1")
     (tmp_path / "rules.yaml").write_text(
-        "rules: [{name: save, when: step == 2, action: checkpoint}, {name: end, when: step == 12, action: stop}]"
+        "rules: [{name: save, when: step == 2, action: checkpoint},"
+        " {name: end, when: step == 12, action: stop}]"
     )
     flags = saving(tmp_path, 21, *ROTATIONS["non-persistent"].split(), "--overlap-grad-reduce")
     jobs = {

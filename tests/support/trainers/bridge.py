@@ -1,4 +1,4 @@
-"""A script for `fp8guard run`: Megatron-Bridge's own `pretrain()`, once for each pickled job, on two ranks."""
+"""A script for `fp8guard run`: Megatron-Bridge's own `pretrain()`, for each pickled job, on two ranks."""
 
 import importlib
 import math
