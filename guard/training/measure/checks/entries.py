@@ -38,13 +38,22 @@ def _is_megatron_graph(module: Any) -> bool:
     return [each for each in module.modules() if hasattr(type(each), _MEGATRON_SWITCH)] == [module]
 
 
+def _compiled_functions(module: torch.nn.Module) -> list[Any]:
+    """Those that the module's own code may call."""
+    if type(module).__module__.startswith(("transformer_engine.", "torch.nn.")):
+        return []
+    values = (*vars(module).values(), *(value for _, value in named_by_forward(type(module))))
+    return list(filter(is_compiled_function, filter(inspect.isfunction, values)))
+
+
 def _calls_compiled(module: torch.nn.Module) -> bool:
-    for each in module.modules():
-        if not type(each).__module__.startswith(("transformer_engine.", "torch.nn.")):
-            values = (*vars(each).values(), *(value for _, value in named_by_forward(type(each))))
-            if any(map(is_compiled_function, filter(inspect.isfunction, values))):
-                return True
-    return any(map(starts_graph, module.modules()))
+    return any(_compiled_functions(each) or starts_graph(each) for each in module.modules())
+
+
+def _compiles_children(module: torch.nn.Module) -> bool:
+    """Whether it calls a part of itself from a compiled method."""
+    codes = (getattr(inspect.unwrap(each), "__code__", None) for each in _compiled_functions(module))
+    return any(name in module._modules for code in filter(None, codes) for name in code.co_names)
 
 
 def _is_sharded(module: Any) -> bool:
@@ -92,6 +101,9 @@ class Entries:
         # Attention without a known core is seen through a function mode, which would cost a compile too.
         coreless = (each.module for each in attentions if each.core is None)
         self._partly_compiled = set(filter(_calls_compiled, coreless))
+        if self._functions:
+            parents = (each for each in self._model.modules() if each._modules)
+            self._partly_compiled.update(filter(_compiles_children, parents))
         self._visit(self._root, None, None)
 
     def _visit(self, module: torch.nn.Module, entry: torch.nn.Module | None, shard: Any) -> None:

@@ -184,7 +184,20 @@ def parts_in_a_function(model, **how):
     return model, torch.compile(lambda tokens: model.head(model.body(tokens)), **how)
 
 
-@pytest.mark.parametrize("prepare", [function, parts_in_a_function])
+def one_method(model, **how):
+    class Partly(attention.Layer):
+        @torch.compile(**how)
+        def branch(self, x):
+            return self.mixer(self.norm(x))
+
+        def forward(self, x):
+            return x + self.branch(x)
+
+    model.layers[1].__class__ = Partly
+    return model, model
+
+
+@pytest.mark.parametrize("prepare", [function, parts_in_a_function, one_method])
 def test_an_outlier_inside_a_compiled_function_is_cured(attach, prepare):
     job = Job(prepare, fp8=True)
     size = outlier_of(job.plain.layers[1].mixer.into[0])
