@@ -351,7 +351,7 @@ _SIGNALS = (
            "layers."),
     Signal("layer_weight_ratio", "tensor", "At the start and after a load: a weight's size over its peers'.",
            sampled=True, symptom="A weight was far larger than its peers",
-           evidence="the loaded weight is {:.0f} times the size of its peers",
+           evidence="the loaded weight is at least {:.0f} times the size of its peers",
            advice="A quantized checkpoint was probably read without its scales. Mend the loader and start "
            "again from the original checkpoint, since any that this run saves has the fault too."),
     Signal("layer_gradient_leftover", "tensor",

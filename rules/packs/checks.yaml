@@ -10,7 +10,7 @@ let:
   most_fp8_gradient_lost: 0.4
   most_gradient_flushed: 0.45
   most_fp8_gradient_flushed: 0.2
-  most_weight_ratio: 100
+  most_weight_ratio: 30
   most_master_gap: 0.25
   most_update_lost: 0.5
   most_update_ratio: 0.1
@@ -110,7 +110,7 @@ rules:
     for: 6
     <<: *once
 
-  # FP8 codes without their scale are about a thousand times too large.
+  # Six pretrained models reach 4. FP8 codes without their scale give some hundreds, and seldom under 40.
   - name: weight-oversized
     when: layer_weight_ratio > most_weight_ratio
     <<: *once

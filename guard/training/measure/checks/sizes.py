@@ -11,6 +11,7 @@ from fp8guard.training.measure.checks.readings import Readings
 
 SIGNAL = "layer_weight_ratio"
 _ELEMENTS = 512
+_LEAST_PEER = 0.05  # so that one weight drawn from a unit normal never stands out
 _LARGEST_PEER = 4  # FP8 and INT8 codes average some tens, and may be all that a model holds
 
 
@@ -39,7 +40,7 @@ class SizeCheck:
             return
         peers = sizes[sizes < _LARGEST_PEER]
         level = np.quantile(peers, 0.75, method="lower") if peers.size else 0.0
-        sizes[list(self._usual)] /= np.maximum(list(self._usual.values()), level)
+        sizes[list(self._usual)] /= np.maximum(list(self._usual.values()), max(level, _LEAST_PEER))
 
 
 def _size(sample: Array) -> dict[str, float]:
