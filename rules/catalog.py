@@ -195,7 +195,8 @@ _SIGNALS = (
            blindness="The FP8 scales are not being updated.",
            hint="FP8 layers ran but their scales were not updated. Look for an autocast inside a reentrant "
            "te.checkpoint or inside a disabled autocast, and move it outside. Or for a deep copy of a module "
-           "that had already run, or a change of recipe or history length",
+           "that had already run, or a change of recipe or history length. If attention is the only FP8, "
+           "use current scaling",
            advice=STUCK,
            symptom="The FP8 scales were not updated"),
     Signal("stale_scale", "run",
@@ -361,7 +362,7 @@ _SIGNALS = (
            advice="Clear it, and any main_grad, once after each update and not between micro-batches. If it "
            "also serves to gather the weights, clear it when they have been copied out."),
     Signal("layer_gradient_flushed", "tensor",
-           "For an output's gradient: the lesser of `underflow_fraction` and `quantization_error`.",
+           "For an output's gradient: the lesser of `underflow_fraction` and the error that its cast causes.",
            sampled=True, symptom="The gradient's cast rounded most of it to zero",
            evidence="the cast rounds so much of the gradient to zero that at least {:.0%} is lost",
            advice="Look for a floor under the amax (amax_epsilon) or a scale that does not follow it. "

@@ -9,6 +9,7 @@ import torch
 
 from fp8guard.errors import GuardError
 from fp8guard.training.commands import introduce_rules
+from fp8guard.training.decide.blindness import alert_no_fp8
 from fp8guard.training.guard import Guard
 from fp8guard.training.measure.checks.setup import unoptimized_warning
 from fp8guard.training.options import Options
@@ -52,12 +53,8 @@ def _introduce(parts: Parts) -> None:
         rules_digest=rules.digest,
     )
     memory.report_shortage()
-    if options.expect_fp8 and not layers:
-        events.alert(
-            "no-fp8-layers",
-            "the model has no FP8 layer, so only its loss and gradients are watched. Convert it before "
-            "attach, name a hand-written one with fp8guard.declare_layer, or pass expect_fp8=False",
-        )
+    if options.expect_fp8 and not topology.possible_layers:
+        alert_no_fp8(events)
     introduce_rules(rules, topology, events)
     if unoptimized := parts.ranks.first_problem(parts.layer_checks.unoptimized):
         events.note("warning", f"warning: {unoptimized_warning(unoptimized)}")

@@ -476,7 +476,10 @@ class Parts:
 
     def _register(self) -> None:
         """Who hears of each step, and whose state is saved."""
-        blindness = BlindnessAlerts(self.engine, self.events)
+        only_attention = bool(self.topology.possible_layers) and not self.topology.layers
+        blindness = BlindnessAlerts(
+            self.engine, self.events, awaits_attention=self.options.expect_fp8 and only_attention
+        )
         self._undo.callback(blindness.report_unseen)
         # The swap comes first, so that the others meet the model's own weights. The level follows the rules'
         # windows, and the trials follow the level. Restore points come late, since they save the rest.

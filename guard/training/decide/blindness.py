@@ -14,6 +14,15 @@ _NORM_PATIENCE = 32  # a loss scaler that is finding its scale leaves no norm fo
 _UNSEEN_AT = (200, 10_000)
 
 
+def alert_no_fp8(events: EventLog) -> None:
+    events.alert(
+        "no-fp8-layers",
+        "the model has no FP8 layer, so only its loss and gradients are watched. Convert it before you "
+        "build its optimizer and attach, or name a hand-written one with fp8guard.declare_layer. Only a run "
+        "that is meant to be in BF16 should pass expect_fp8=False",
+    )
+
+
 class _Absence:
     """A value that should come on every step. If it keeps coming back, only a much longer gap counts."""
 
@@ -31,8 +40,9 @@ class _Absence:
 
 
 class BlindnessAlerts(Callback):
-    def __init__(self, engine: Engine, events: EventLog) -> None:
-        self._engine, self._events = engine, events
+    def __init__(self, engine: Engine, events: EventLog, *, awaits_attention: bool) -> None:
+        """With `awaits_attention`, the FP8 that is expected can only be attention, which a pass must show."""
+        self._engine, self._events, self._awaits_attention = engine, events, awaits_attention
         self._streaks = dict.fromkeys(BLINDNESS_SIGNALS, 0)
         self._answered: set[str] = set()  # by a rule, since the signal was last down
         self._judged = 0
@@ -54,6 +64,8 @@ class BlindnessAlerts(Callback):
             if self._streaks[name] == _PATIENCE and name not in self._answered:
                 self._events.alert(name.replace("_", "-"), SIGNALS[name].hint)
         self._judged += 1
+        if self._awaits_attention and self._judged == _PATIENCE and not run.get("fp8_attention"):
+            alert_no_fp8(self._events)
         if run.get("tokens") != 0:  # a step whose labels are all masked has neither
             self._follow_inputs(run)
         if self._judged in _UNSEEN_AT:

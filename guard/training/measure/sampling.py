@@ -7,6 +7,7 @@ from fp8guard.rules.catalog import CHECK_SIGNALS
 from fp8guard.rules.engine import Engine
 from fp8guard.training.callbacks import Callback, Step
 from fp8guard.training.flags import Flag, Flags, Votes
+from fp8guard.training.measure.checks import casts
 from fp8guard.training.measure.checks.layer_checks import LayerChecks
 from fp8guard.training.measure.fp8_signals import Fp8Checks
 from fp8guard.training.measure.rank_faults import RankFaults
@@ -46,12 +47,15 @@ class Sampling(Callback):
             Flag.REPEAT_AGAIN: bool(self._suspect_entries()),
         }
 
+    def _pending(self) -> list[int]:
+        return self._layer_checks.casts.weights_of(self._engine.pending(_IN_TURN))
+
     def _suspect_entries(self) -> set[torch.nn.Module]:
         """The compiled modules that hold a layer which should be looked at again at once."""
         checks = self._layer_checks
         if not checks.entries.of:
             return set()
-        pending = set(self._engine.pending(_IN_TURN))
+        pending = set(self._pending())
         layers = self._fp8.suspects(self._engine.watched().tolist())
         layers.update(matrix.layer for matrix in checks.matrices if matrix.tensor in pending)
         return checks.repeats.holding(layers)
@@ -84,9 +88,10 @@ class Sampling(Callback):
             listen_to_all=self._checks.doubts_samples,
         )
         self._layer_checks.follow_fp8_attention(self._fp8.attention_in_fp8, self._fp8.sampled)
-        pending = [*self._engine.pending(_IN_TURN), *self._rank_faults.asked]
-        if suspects := self._layer_checks.plan(
-            coming, pending, self._pace.turns if turn else None, self._start
-        ):
-            self._fp8.also_sample(suspects)
+        turns = self._pace.turns if turn else None
+        checked = self._layer_checks.plan(
+            coming, [*self._pending(), *self._rank_faults.asked], turns, self._start
+        )
+        if self._engine.pending((casts.FLUSHED, *casts.BACKWARD_ERRORS)):
+            self._fp8.also_sample(checked)
         self._layer_checks.plan_repeats(coming, self._pace.at_most(coming), None if search else urgent)

@@ -10,7 +10,7 @@ from fp8guard.cli.main import main
 from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.te import private
 from fp8guard.record import RunReader
-from tests.support.learners import measured
+from tests.support.learners import measured, said
 from tests.support.processes import run_ranks
 from tests.support.readings import Seen
 from tests.support.recipes import te_recipe
@@ -56,6 +56,25 @@ def fp8_job(kind="delayed"):
 
 def rules(*texts):
     return "rules:\n" + "".join(f"  - {{name: r{at}, {text}}}\n" for at, text in enumerate(texts))
+
+
+@pytest.mark.parametrize("in_fp8", [True, False])
+def test_attention_may_be_a_models_only_fp8(attach, in_fp8):
+    class Core(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.core = te.DotProductAttention(2, WIDTH // 2, qkv_format="bshd")
+            self.qkv, self.head = torch.nn.Linear(WIDTH, 3 * WIDTH), torch.nn.Linear(WIDTH, 8)
+
+        def forward(self, x):
+            parts = self.qkv(x).bfloat16().view(4, 16, 3, 2, -1).unbind(2)
+            return self.head(x + self.core(*(each.contiguous() for each in parts)).view(x.shape))
+
+    job = Toy(recipe=te_recipe("current", fp8_dpa=in_fp8), model=Core)
+    guard = attach(job)
+    job.guarded(guard, 6)
+    assert [line["rule"] for line in said(guard)] == ([] if in_fp8 else ["no-fp8-layers"])
+    assert list(measured(guard, "amax")) == ["core"] * in_fp8
 
 
 def test_each_cast_is_read_under_its_own_name():
@@ -135,7 +154,7 @@ def test_attention_is_a_layer_only_once_it_has_run_in_fp8(attach, run_dir):
 def test_the_default_pack_moves_attention_whose_logits_are_not_held(attach, run_dir, fp8):
     toy = job_of("current", fp8_dpa=fp8)
     toy.model.attention.qkv.weight.data.mul_(300)  # from the start, so that no clip lowers them
-    guard = attach(toy)
+    guard = attach(toy, "{extends: default, let: {most_weight_ratio: 1000}}")
     toy.guarded(guard, 8)
     guard.close()
     assert guard.bf16_layers == [CORE] * fp8 and (CORE in RunReader(run_dir).layers()) == fp8

@@ -7,6 +7,8 @@ import numpy as np
 from fp8guard.hooks.protocol import Array, TensorId
 
 FLUSHED, STUCK = "layer_gradient_flushed", "layer_scale_stuck"
+BACKWARD_ERRORS = ("layer_input_gradient_error", "layer_weight_gradient_error")
+_MUCH = 0.25
 _CASTS_AT_ONE = 8  # the first is by design, and so is the first after a rollback to the start
 # A scale is rightly 1 if the history holds the format's maximum itself. The amax is then seldom far below it.
 _FAR_BELOW = 1 / 16
@@ -26,8 +28,8 @@ class CastCheck:
         self._casts_at_one: Array | None = None
 
     def weights_of(self, tensors: Iterable[int]) -> list[int]:
-        """For each output's gradient among these, the weight of its product."""
-        return [self._weight_of[tensor] for tensor in tensors if tensor in self._weight_of]
+        """These tensors, with the weight of its product in place of each output's gradient."""
+        return [self._weight_of.get(tensor, tensor) for tensor in tensors]
 
     def decode(self, signals: dict[str, Array], run: Mapping[str, float]) -> None:
         if "underflow_fraction" in signals:
@@ -36,8 +38,19 @@ class CastCheck:
             # A delayed scale is 1 on its first cast, which loses most gradients.
             judged = self._is_gradient & (signals.get("scale", 0) != 1)
             signals[FLUSHED] = np.where(judged, lost, np.float32(np.nan))
+            self._claim_products(signals)
         if "scale" in signals and "overflow_ratio" in signals:
             self._follow_scales(signals, frozen=bool(run.get("scales_frozen")))
+
+    def _claim_products(self, signals: dict[str, Array]) -> None:
+        """A backward product that is wrong by no more than the cast's zeros explain is the same finding."""
+        flushed, lost = signals[FLUSHED], signals["underflow_fraction"]
+        for gradient in np.flatnonzero((flushed >= 0) & (lost > _MUCH) & (signals["format_bits"] == 8)):
+            weight, zeros = self._weight_of[int(gradient)], lost[gradient]
+            for errors in (signals[name] for name in BACKWARD_ERRORS if name in signals):
+                if _MUCH < errors[weight] <= np.sqrt(zeros):
+                    flushed[gradient] = max(flushed[gradient], min(zeros, errors[weight]))
+                    errors[weight] = np.nan
 
     def _follow_scales(self, signals: dict[str, Array], *, frozen: bool) -> None:
         """An update that does not run at all has an alert of its own."""

@@ -70,7 +70,7 @@ class LayerChecks:
         self._experts = ExpertCheck(model, self.matrices, hooks, readings)
         self._updates = UpdateCheck(optimization, left_out, readings, warn)
         self._leftovers = LeftoverCheck(self.matrices, left_out, optimization, hooks, readings, warn)
-        self._sizes, self._casts = SizeCheck(self.matrices, readings), CastCheck(tensors)
+        self._sizes, self.casts = SizeCheck(self.matrices, readings), CastCheck(tensors)
         self.entries = Entries(model, warn)
         self._look_everywhere = self._warned = False
         self.repeats = RepeatedChecks(
@@ -124,10 +124,8 @@ class LayerChecks:
         self._sampled_cores = {self._cores[name][0] for name in in_fp8 if name in sampled}
 
     def plan(self, step: int, pending: Iterable[int], turn: int | None, start: float) -> set[str]:
-        """Returns the layers whose FP8 casts must be sampled on that step too."""
+        """Returns the layers that it has chosen."""
         pending = set(pending)
-        flushed = self._casts.weights_of(pending)
-        pending.update(flushed)
         # A load checks all layers and reports a step later. No layer takes its turn before that report.
         chosen = [] if self._just_loaded else self._schedule.choose(step, pending, turn, start)
         self._chosen = [matrix for matrix in chosen if matrix.parameter is not None]
@@ -139,7 +137,7 @@ class LayerChecks:
         if (self._chosen or first or self._sampled_cores) and not self._hooks.tracing.happened:
             seen = dict.fromkeys(matrix for matrix in self._chosen if matrix.module not in hidden)
             with unnoticed(self._model, self._warn):
-                for check in (self._outputs, self._backward, self._gradients, self._leftovers, self._experts):
+                for check in (self._outputs, self._backward, self._gradients, self._experts):
                     check.watch(list(seen))
                 chosen_attention = (
                     each
@@ -147,7 +145,10 @@ class LayerChecks:
                     if first or each.matrix in seen or each.core in self._sampled_cores
                 )
                 self.attention.watch(each for each in chosen_attention if each.module not in hidden)
-        return {matrix.layer for matrix in self._chosen if flushed}
+        if self._chosen:
+            with unnoticed(self._model, self._warn):
+                self._leftovers.watch(self._chosen, hidden)
+        return {matrix.layer for matrix in self._chosen}
 
     def plan_repeats(self, step: int, interval: int, urgent: Collection[torch.nn.Module] | None) -> None:
         """After `plan`. Entries that have just been found are all looked at."""
@@ -231,7 +232,7 @@ class LayerChecks:
         self._outputs.excuse(signals)
         self.compare_ranks(signals)
         self._sizes.compare(signals)
-        self._casts.decode(signals, run)
+        self.casts.decode(signals, run)
 
     def _unhook(self) -> None:
         self.attention.leave()

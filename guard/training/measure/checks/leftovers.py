@@ -56,7 +56,10 @@ class LeftoverCheck:
         note = untraced(lambda optimizer, *_: self._stepped.add(id(optimizer)), self._tracing)
         self._handles = [optimizer.register_step_post_hook(note) for optimizer in optimization.hookable]
 
-    def watch(self, matrices: Sequence[Matrix]) -> None:
+    def watch(self, matrices: Sequence[Matrix], hidden: Container[torch.nn.Module]) -> None:
+        """`hidden` modules are inside a graph, which a weight's own hook is not."""
+        if self._tracing.happened:  # under compiled autograd, each new hook would cost a compile
+            return
         for matrix in matrices:
             weight = matrix.parameter
             if matrix in self._left_out or not (weight.requires_grad and weight.is_leaf):
@@ -65,7 +68,10 @@ class LeftoverCheck:
             if not hasattr(weight, "main_grad"):
                 self._hooks.keep(weight.register_hook(self._reader(matrix, "grad")))
             # Neither FSDP nor a fused accumulation waits for the weight's own hook.
-            if matrix not in self._shared and (hasattr(weight, "main_grad") or local(weight) is not weight):
+            early = hasattr(weight, "main_grad") or local(weight) is not weight
+            if early and not (
+                matrix in self._shared or matrix.module in hidden or self._hooks.tracing.happened
+            ):
                 self._hooks.after(matrix.module, functools.partial(self._see, matrix))
 
     def _see(self, matrix: Matrix, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:

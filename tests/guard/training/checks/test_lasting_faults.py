@@ -83,12 +83,13 @@ def test_outliers_zeros_and_a_large_tied_embedding_are_no_finding(watch):
     assert said(guard) == [] and 0.5 < max(measured(guard, "layer_weight_ratio").values()) < 5
 
 
-def test_a_gradient_buffer_that_holds_the_weights_is_named(watch):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_gradient_buffer_that_holds_the_weights_is_named(watch, compiled):
     def gather(_):
         for layer in linears(job):
             layer.weight.grad = layer.weight.detach().clone()
 
-    job = Learner()
+    job = Learner(prepare=lambda model: compiled and model.block.compile(backend="eager"))
     guard = watch(job)
     job.train(guard, 12, before=gather)
     assert set(alert(guard, "gradient-leftover", "gather the weights")["layers"]) == LINEARS
