@@ -6,7 +6,7 @@ export OMP_NUM_THREADS ?= 1
 # Packages are installed without bytecode. Unless their first import may cache it, every process compiles torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest-te test-oldest-trainers test-install view lint bench faults causes healthy collapse finetune audit dashboards signals gpu-check
+.PHONY: demo test test-oldest-te test-oldest-trainers test-install view lint bench faults causes restarts healthy collapse finetune audit dashboards signals gpu-check
 
 demo: .venv/.demo
 	$(BIN)/fp8guard demo
@@ -52,6 +52,9 @@ faults: .venv/.demo
 
 causes: .venv/.demo
 	$(BIN)/python benchmarks/causes.py
+
+restarts: .venv/.installed
+	$(BIN)/python benchmarks/restarts.py
 
 healthy: .venv/.demo
 	$(BIN)/python benchmarks/healthy.py --seeds 0 1 2 --jobs 2

@@ -1,7 +1,7 @@
 """The one owner of how a run ends: by a `stop`, by SIGTERM, or by `close`."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NoReturn
 
@@ -73,9 +73,29 @@ class Lifecycle(Callback):
         self._stopped = self._excluded = False
         self._stop: tuple[Intervention, str] | None = None  # which waits until the trainer can save
         preemption.on_received = weakref.WeakMethod(self._note_sigterm)
+        preemption.on_expired = weakref.WeakMethod(self._save_snapshot_alone)
+        self._in_step = False
 
     def _note_sigterm(self) -> None:
         self._events.publish(sigterm_step=self._progress.step)
+
+    def _save_snapshot_alone(self) -> None:
+        """The live state is in doubt. Several ranks can save nothing, as the others may be anywhere."""
+        if self._ranks.size > 1 or self._in_step:
+            return
+        try:
+            self._checkpoints.save_snapshot("the job is ending")
+        except Exception as error:  # the device may be what has failed
+            self._events.warn(
+                f"the newest trusted snapshot cannot be saved ({type(error).__name__}: {error})"
+            )
+
+    def post_exchange(self, run: Mapping[str, float]) -> None:
+        self._in_step = True
+
+    def on_step_end(self, step: Step) -> None:
+        self._in_step = False
+        self._preemption.note_step()
 
     def wants_wait(self) -> bool:
         return self._preemption.received
@@ -155,12 +175,14 @@ class Lifecycle(Callback):
         raise TrainingStopped(message)
 
     def close(self, error: BaseException | None, *, may_save: bool) -> None:
-        """`error` is what has ended the loop. The other ranks may then be anywhere, so nothing is saved."""
+        """`error` is what has ended the loop. The live state is then not saved."""
         if self.closed:
             return
         try:
             if may_save and error is None:
                 self._save()
+            elif error is not None and not self._stopped:
+                self._save_snapshot_alone()
         finally:
             self._shut("stopped" if self._stopped else status_after(error))
         if self._preemption.received:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fp8guard.errors import TrainingStopped
-from fp8guard.record.checkpoints import ARCHIVE, RECORD, Checkpoint, CheckpointRecord
+from fp8guard.record.checkpoints import ARCHIVE, RECENT, RECORD, Checkpoint, CheckpointRecord
 from fp8guard.record.jsonfiles import append_lines, encode, write_json
 from fp8guard.record.worker import Worker
 from fp8guard.training.checkpoint.choice import admit, announced
@@ -88,7 +88,8 @@ class Ledger:
         """Collective. Going back into the archive changes verdicts there, so then all of it returns."""
         own = None
         if self._ranks.is_rank0:
-            own = self.record.checkpoints if self.record.find(path) else self.record.listed()
+            is_recent = self.record.find(path) in self.record.checkpoints[-RECENT:]
+            own = self.record.checkpoints if is_recent else self.record.listed()
         self.record.checkpoints = self._ranks.all_gather_object(own)[0] or []
         return self.record.find(path)
 

@@ -136,15 +136,18 @@ class CheckpointManager:
             return
         if self.every and settled and not self._save_unless_saved(position, why, trusted=True):
             return
+        if self.save_snapshot(why) and self.every and present and not settled:
+            why += "; suspect, as the last steps were not healthy"
+            self._save_unless_saved(position, why, trusted=False)
+
+    def save_snapshot(self, why: str) -> bool:
+        """Save the newest trusted one, if no checkpoint is as new. Returns whether the disk has kept up."""
         trusted = self._snapshots.trusted
-        if (self.every or self._asked) and trusted and trusted[-1].position.step > self.saver.origin:
+        if not ((self.every or self._asked) and trusted and trusted[-1].position.step > self.saver.origin):
+            return True
+        if self.saver.wait(last=True) and trusted[-1].position.step > self.saver.origin:
             self._save_trusted(why)
-            if not self.saver.wait(last=True):
-                return
-        if self.every and present and not settled:
-            self._save_unless_saved(
-                position, f"{why}; suspect, as the last steps were not healthy", trusted=False
-            )
+        return self.saver.wait(last=True)
 
     def _save_unless_saved(self, position: Position, why: str, *, trusted: bool) -> bool:
         """Returns whether the disk has kept up."""

@@ -21,6 +21,8 @@ class Preemption:
         self._active = False
         # A weak reference, since the installed handler must not keep a dropped guard alive.
         self.on_received: Callable[[], Callable[[], None] | None] = lambda: None
+        self.on_expired: Callable[[], Callable[[], None] | None] = lambda: None
+        self._step_ended, self._step_seconds = 0.0, 0.0
         if grace and threading.current_thread() is not threading.main_thread():
             warn("SIGTERM will not save a checkpoint, because attach was not called from the main thread")
         elif grace:
@@ -39,20 +41,34 @@ class Preemption:
             return earlier.fatal
         return bool(self._previous == signal.SIG_DFL)
 
+    def note_step(self) -> None:
+        now = time.monotonic()
+        self._step_ended, self._step_seconds = now, now - (self._step_ended or now)
+
+    @property
+    def _patience(self) -> float:
+        """Steps that outlast the grace would otherwise never be saved."""
+        return max(self._grace, 2 * self._step_seconds)
+
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if not self._active or os.getpid() != self._pid:  # a forked child has nothing to save
             self.pass_on(frame)
         elif self._deadline is None:
-            self._deadline = time.monotonic() + self._grace
+            self._deadline = time.monotonic() + self._patience
             if tell := self.on_received():
                 tell()
             # Sent to a process group it also ends the loader's workers, and torch would raise at that.
             self._on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            self._timer = threading.Timer(self._grace, os.kill, (self._pid, number))
+            self._timer = threading.Timer(self._patience, os.kill, (self._pid, number))
             self._timer.daemon = True
             self._timer.start()
         elif time.monotonic() >= self._deadline:  # before that it is a repeat: launchers forward signals
-            self._warn(f"no step ended within {self._grace:g} s of SIGTERM, so nothing more is saved")
+            self._warn(
+                f"no step ended within {self._patience:g} s of SIGTERM, so the last steps are not saved"
+            )
+            self.hold()
+            if save := self.on_expired():
+                save()
             self.pass_on(frame)
 
     def hold(self) -> None:

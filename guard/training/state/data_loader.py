@@ -3,9 +3,11 @@
 A position counts the batches drawn from the loader since the run began, over all epochs.
 """
 
+import collections
 import contextlib
 import copy
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +30,7 @@ class Mark:
     complete: bool = False  # this epoch has no batch left
     loader: Any = None  # its state, if it has begun and can be rewound
     generators: list[torch.Tensor] = field(default_factory=list)
+    share: float = 0.0  # of this epoch that has been drawn, if the loader has a length
 
 
 def _is_stateful(loader: Any) -> bool:
@@ -65,6 +68,7 @@ class DataCursor(Callback):
         self._exhausted = False
         self._starts: list[tuple[int, int | None]] = []  # of each epoch: position, and the sampler's epoch
         self._pending: Mark | None = None
+        self._share_to_pass = 0.0  # of the next epoch that is opened
         self._first: Mark | None = None  # this loader's earliest
         self._told: int | None = None  # the sampler's epoch, as the user's loop set it
 
@@ -76,6 +80,7 @@ class DataCursor(Callback):
             with contextlib.suppress(TypeError):  # a loader over an iterable dataset may have no length
                 drawn = self.position - self._starts[self._drawing][0]
                 mark.complete |= isinstance(self.loader, Sized) and drawn == len(self.loader)
+                mark.share = drawn / max(len(self.loader), 1)
             if _is_stateful(self.loader):
                 try:
                     mark.loader = copy.deepcopy(self.loader.state_dict())
@@ -163,9 +168,13 @@ class DataCursor(Callback):
 
     def _open(self) -> None:
         self._drawing, self._exhausted = self._drawing + self._exhausted, False
+        share, self._share_to_pass = self._share_to_pass, 0.0
+        passed = round(share * len(self.loader)) if share else 0
         if self._drawing >= len(self._starts):
-            self._starts.append((self.position, self._told))
+            self._starts.append((self.position - passed, self._told))
         self._iterate()
+        assert self._iterator is not None
+        collections.deque(itertools.islice(self._iterator, passed), maxlen=0)
         self._first = self._first or self.mark()
 
     def _iterate(self) -> None:
@@ -180,7 +189,7 @@ class DataCursor(Callback):
         if unbegun and self._first is not None:
             mark = self._first
         if mark.loader is None or not _is_stateful(self.loader):
-            if mark.position and not mark.complete:
+            if mark.position and not mark.complete and not self._share_to_pass:
                 self._warn(
                     f"the loader's position in epoch {mark.epoch} cannot be restored, so it begins where it "
                     "stands. A StatefulDataLoader on the same number of ranks continues exactly"
@@ -217,6 +226,8 @@ class DataCursor(Callback):
         self._starts = [(position, told) for position, told in state["starts"]]
         if not same_ranks:  # each rank now has other batches, so the old positions name nothing
             mark.loader, self.left_out = None, []
+        # A distributed sampler deals out one order, so the same share of the batches is the same data.
+        self._share_to_pass = 0.0 if same_ranks or mark.complete else mark.share
         self.epoch, self._first, self.untrained = mark.epoch + mark.complete, None, True
         self.rewind(mark)
 

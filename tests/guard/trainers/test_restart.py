@@ -202,7 +202,7 @@ def test_a_file_that_every_save_overwrites_is_copied_while_it_is_the_good_one(tm
 def test_a_kill_at_any_point_leaves_a_good_checkpoint_and_no_restart_from_a_bad_one(
     tmp_path, monkeypatch, seed
 ):
-    """What a kill would leave is examined after each step, and around every change to a checkpoint's files."""
+    """What a kill would leave is examined after each step, and around each change to a checkpoint's files."""
     draw = random.Random(seed)
     launches = Launches(TRAINERS[seed % 3], tmp_path / "out")
     at, kind = draw.choice([30, 40]) + draw.randint(-2, 1), draw.choice(["nan", "finite"])

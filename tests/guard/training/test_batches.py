@@ -163,9 +163,10 @@ def test_left_out_batches_stay_out_after_a_restart(attach, how):
     run.train(itertools.islice(run.guard.batches(run.loader), 11), bad={9})
     run.guard.close()
     run = Run().attach(attach)
-    assert run.guard.resume() == 5
+    start = 6 if how == "checkpoint_every" else 5  # which also saves the final weights
+    assert run.guard.resume() == start
     run.train(bad={9})
-    assert run.seen == [5, 6, 7, 8, 10, 11]
+    assert run.seen == [*range(start, 9), 10, 11]
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -210,3 +211,18 @@ def test_wrong_arguments_are_explained(attach):
         run.guard.batches(3)
     with pytest.raises(fp8guard.GuardError, match="epochs must be a whole number"):
         run.guard.batches(run.loader, epochs=1.5)
+
+
+def test_on_another_number_of_ranks_the_epoch_goes_on_where_it_was(attach):
+    def run_as_first_of(ranks):
+        sampler = torch.utils.data.DistributedSampler(range(24), ranks, rank=0, shuffle=False)
+        return Run(24, sampler=sampler).attach(attach)
+
+    before = run_as_first_of(2)
+    before.train(itertools.islice(before.guard.batches(before.loader), 4))
+    state = before.guard.state_dict() | {"world_size": 2}
+    before.guard.close()
+    after = run_as_first_of(1)
+    after.guard.load_state_dict(state)
+    after.train(after.guard.batches(after.loader, epochs=2))
+    assert before.seen == [0, 2, 4, 6] and after.seen == [*range(8, 24), *range(24)]

@@ -431,3 +431,54 @@ def test_a_run_directory_of_format_1_still_opens(tmp_path):
     _, expected, all_seen = train_the_fixture(tmp_path / "afresh", epochs=2)
     assert start == 9 and seen == all_seen[-len(seen) :]
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
+
+
+def test_an_exception_saves_the_newest_trusted_snapshot(attach, run_dir):
+    toy = Toy()
+    with pytest.raises(ZeroDivisionError), attach(toy, checkpoint_every=100, snapshot_every=4) as guard:
+        toy.guarded(guard, 11)
+        raise ZeroDivisionError
+    assert saved(run_dir) == [8]
+
+
+def test_a_run_that_ends_on_an_unusual_step_saves_its_final_weights_as_suspect(attach, run_dir, capsys):
+    toy = Toy()
+    guard = attach(toy, rule("nonfinite", "skip"), checkpoint_every=4, keep_checkpoints=1, snapshot_every=0)
+    toy.guarded(guard, 9)
+    spoil(toy, guard)
+    toy.guarded(guard, 1)
+    guard.close()
+    assert verdicts(run_dir, capsys) == [(4, "good"), (11, "suspect")]
+    assert resumed(attach)[0].step == 11
+
+
+def verdicts(run_dir, capsys):
+    capsys.readouterr()
+    assert main(["checkpoints", str(run_dir), "--json"]) == 0
+    return [(row["step"], row["verdict"]) for row in json.loads(capsys.readouterr().out)]
+
+
+def test_a_resume_reads_only_the_newest_few_and_can_still_go_back_to_any(
+    attach, run_dir, monkeypatch, capsys
+):
+    toy = Toy()
+    with attach(toy, checkpoint_every=1, keep_checkpoints=100, snapshot_every=0) as guard:
+        toy.guarded(guard, 24)
+    (run_dir / "checkpoints.json").unlink()  # as in a directory from an earlier release
+    (run_dir / "checkpoints.jsonl").unlink()
+    assert verdicts(run_dir, capsys) == [(step, "good") for step in range(1, 25)]
+    read, read_manifest = set(), folder.read_manifest
+    monkeypatch.setattr(folder, "read_manifest", lambda path: read.add(path) or read_manifest(path))
+    toy, guard = resumed(attach, checkpoint_every=100, keep_checkpoints=23)
+    assert toy.step == 24 and len(read) == 16
+    toy.guarded(guard, 1)
+    guard.close()
+    assert saved(run_dir) == list(range(3, 26))
+    guard = attach(toy)
+    with pytest.raises(fp8guard.GuardError, match="no checkpoint of step 2"):
+        guard.resume(2)
+    assert guard.resume(step=4) == 4
+    toy.guarded(guard, 1)
+    guard.close()
+    assert verdicts(run_dir, capsys) == [(step, "good" if step <= 4 else "bad") for step in range(3, 26)]
+    assert resumed(attach)[0].step == 4

@@ -261,6 +261,25 @@ def test_sigterm_between_steps_waits_only_for_the_grace(tmp_path):
         assert job.outcomes(timeout=50) == [Failure("died", "exit code -15")]
 
 
+def test_sigterm_waits_for_a_slow_step_and_else_saves_the_newest_snapshot(tmp_path):
+    def train(_, step_ends):
+        toy = Toy()
+        options = {"checkpoint_every": 100, "snapshot_every": 4, "sigterm_grace": 0.01}
+        guard = fp8guard.attach(toy.model, toy.optimizer, None, tmp_path / "run", **options)
+        toy.step = guard.resume()
+        toy.guarded(guard, 6)
+        time.sleep(1)
+        toy.guarded(guard, 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.1 if step_ends else 100)
+        toy.guarded(guard, 1)
+
+    for step_ends in (True, False):
+        with Job(1, lambda rank, ends=step_ends: train(rank, ends)) as job:
+            assert job.outcomes(timeout=50) == [Failure("died", "exit code -15")]
+    assert saved_steps(tmp_path) == [8, 12]
+
+
 def test_a_second_job_is_refused_and_disturbs_nothing(tmp_path):
     script = Script(tmp_path)
     with script.attach() as guard:
