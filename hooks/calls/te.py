@@ -12,6 +12,8 @@ from fp8guard.hooks.names import named_modules
 from fp8guard.hooks.te import private
 from fp8guard.hooks.te.adapter import TransformerEngine
 from fp8guard.hooks.te.layers import Layer
+from fp8guard.hooks.te.private.ops import Op, hook_diverted
+from fp8guard.hooks.te.private.overrides import plain_gradients, swapped, without_overlap
 from fp8guard.hooks.wrapping import unwrapped_forward
 
 
@@ -29,17 +31,17 @@ class _Module:
     def precision(self, *, low: bool) -> Iterator[None]:
         with (
             private.alone(self._recipe if low else None, self._group),
-            private.plain_gradients(self.module),
+            plain_gradients(self.module),
             self._state(low=low),
         ):
             yield
 
     def _state(self, *, low: bool) -> contextlib.AbstractContextManager[None]:
         moved = low and self._moved is not None
-        return private.swapped(self._layer, self._moved) if moved else contextlib.nullcontext()
+        return swapped(self._layer, self._moved) if moved else contextlib.nullcontext()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with private.without_overlap(self._layer):
+        with without_overlap(self._layer):
             return unwrapped_forward(self._layer)(*args, **kwargs)
 
     @contextlib.contextmanager
@@ -56,7 +58,7 @@ class _Operation(_Module):
         return self._layer.op
 
     def _state(self, *, low: bool) -> contextlib.AbstractContextManager[None]:
-        return super()._state(low=low) if low else private.swapped(self._layer, None)
+        return super()._state(low=low) if low else swapped(self._layer, None)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         unit = self._layer.unit
@@ -65,7 +67,7 @@ class _Operation(_Module):
     @contextlib.contextmanager
     def intercept(self, visit: Visit) -> Iterator[None]:
         with self._watch.outside_fp8([self._name]):
-            private.hook_diverted(self._layer, lambda *call: visit(self._name, *call))
+            hook_diverted(self._layer, lambda *call: visit(self._name, *call))
             yield
 
 
@@ -75,7 +77,7 @@ def repeatable_layers(watch: Fp8Layers) -> dict[str, Repeatable | None]:
     for adapter in watch.adapters:
         for layer, casts in adapter.casts() if isinstance(adapter, TransformerEngine) else ():
             scored = private.ran_in_fp8(casts) and not layer.is_attention
-            kind = _Operation if isinstance(layer.module, private.Op) else _Module
+            kind = _Operation if isinstance(layer.module, Op) else _Module
             found[layer.name] = kind(layer, casts, watch) if scored else None
     return found
 

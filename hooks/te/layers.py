@@ -11,7 +11,8 @@ import transformer_engine.pytorch as te
 from fp8guard.hooks.names import named_modules
 from fp8guard.hooks.protocol import ATTENTION_PARTS, KINDS, TensorId
 from fp8guard.hooks.te import attention, private
-from fp8guard.hooks.te.private import BACKWARD, FORWARD, Op
+from fp8guard.hooks.te.private import BACKWARD, FORWARD
+from fp8guard.hooks.te.private.ops import Op, linears
 
 INPUT, WEIGHT, GRAD_OUTPUT = range(3)
 
@@ -67,7 +68,7 @@ def _candidates(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
     containers = {unit: m for _, m in named if isinstance(m, te.ops.Sequential) for unit in m}
     taken: set[Any] = set()
     for name, module in named:
-        ops = [op for op in private.linears(module) if op not in taken]
+        ops = [op for op in linears(module) if op not in taken]
         taken.update(ops)
         for op in ops:
             yield name if len(ops) == 1 else names[op], Op(op, module, containers.get(module, module))

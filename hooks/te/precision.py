@@ -10,16 +10,17 @@ import torch
 from fp8guard.hooks.storage import dequantized
 from fp8guard.hooks.te import attention, private, stored_weights
 from fp8guard.hooks.te.layers import Layer
-from fp8guard.hooks.te.private import Op
+from fp8guard.hooks.te.private.ops import Op, divert
+from fp8guard.hooks.te.private.overrides import has_plain_userbuffers, swapped, without_overlap
 from fp8guard.hooks.te.recipes import SaferRecipe, name_of
 from fp8guard.hooks.wrapping import wrap_forward
 
 
 def _overlap(module: Any, recipe: Any) -> AbstractContextManager[None]:
     """Userbuffers are made for one format. All tensor-parallel peers give them up on the same step."""
-    if recipe is None and private.has_plain_userbuffers():
+    if recipe is None and has_plain_userbuffers():
         return contextlib.nullcontext()
-    return private.without_overlap(module)
+    return without_overlap(module)
 
 
 class Switch:
@@ -33,7 +34,7 @@ class Switch:
         self._module, self._safer, self._is_attention = module, safer, layer.is_attention
         self._undo: list[Callable[[], None]] = []
         if isinstance(module, Op):
-            self._undo.append(private.divert(module, self._around_op))
+            self._undo.append(divert(module, self._around_op))
             return
         self._undo.append(wrap_forward(module, self._around))
         self._undo += [wrap_forward(each, attention.without_handovers) for each in layer.neighbours]
@@ -56,7 +57,7 @@ class Switch:
         safer = self._safer
         recipe = None if safer is None else safer.for_call(args, {})
         with (
-            private.swapped(self._module, safer.casts if safer else None),
+            swapped(self._module, safer.casts if safer else None),
             private.autocast(recipe),
             _overlap(self._module, recipe),
         ):
@@ -77,7 +78,7 @@ class Switch:
             updates = trains and private.claim_backward_update(module)
         contexts: list[AbstractContextManager[Any]] = [private.autocast(recipe), _overlap(module, recipe)]
         if safer is not None:
-            contexts.append(private.swapped(module, safer.casts))
+            contexts.append(swapped(module, safer.casts))
         if recipe is None:  # it could not read the FP8 output of another module
             args, kwargs = (
                 tuple(map(dequantized, args)),

@@ -9,7 +9,8 @@ from transformer_engine.common import recipe as te_recipes
 
 from fp8guard.hooks.te import private
 from fp8guard.hooks.te.layers import Layer
-from fp8guard.hooks.te.private import Op
+from fp8guard.hooks.te.private.ops import Op
+from fp8guard.hooks.te.private.overrides import Casts
 
 _CLASSES = {
     "delayed": "DelayedScaling",
@@ -58,7 +59,7 @@ def safer_than(present: str | None) -> tuple[str, ...]:
 class SaferRecipe:
     def __init__(self, layer: Layer, name: str, warn: Callable[[str], None]) -> None:
         self.name, self._module, self._warn = name, layer.module, warn
-        self.casts = private.Casts()
+        self.casts = Casts()
         self._lack = private.unsupported(name)  # a run may resume on other GPUs than it moved on
         self._recipes: dict[str | None, Any] = {}
 

@@ -15,7 +15,7 @@ from fp8guard.hooks.te import private
 from fp8guard.hooks.te.layers import WEIGHT, Layer
 from fp8guard.hooks.te.op_operands import OpPass
 from fp8guard.hooks.te.operands import AttentionPass, Operand, Pass, weights
-from fp8guard.hooks.te.private import Op
+from fp8guard.hooks.te.private.ops import Op
 from fp8guard.hooks.te.recompute import values_of
 
 

@@ -7,6 +7,7 @@ import torch
 
 from fp8guard.hooks.te import private
 from fp8guard.hooks.te.layers import Layer
+from fp8guard.hooks.te.private.ops import Op
 from fp8guard.hooks.wrapping import wrap_forward
 
 # Room above the amax that a rescale expects. One bit of range, against clipping on the next step.
@@ -71,7 +72,7 @@ class ScaleState:
                 self._waiting.pop(name)[1]()
             return forward(*args, **kwargs)
 
-        caller = module.caller if isinstance(module, private.Op) else module
+        caller = module.caller if isinstance(module, Op) else module
         self._waiting[name] = saved, wrap_forward(caller, load, outermost=True)
 
     def close(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fp8guard.hooks.te import private
+from fp8guard.hooks.te.private.overrides import has_plain_userbuffers, without_overlap
 
 
 @contextlib.contextmanager
@@ -18,8 +19,8 @@ def fp8_suspended(root: torch.nn.Module) -> Iterator[None]:
         entered.append(stack := contextlib.ExitStack())
         if private.fp8_enabled():
             stack.enter_context(private.autocast(None))
-        if not private.has_plain_userbuffers():
-            stack.enter_context(private.without_overlap(module))
+        if not has_plain_userbuffers():
+            stack.enter_context(without_overlap(module))
 
     def leave(*_: Any) -> None:
         if entered:  # an earlier pre-hook may have raised before ours ran

@@ -1,14 +1,15 @@
-"""Every use of Transformer Engine's private interface, and the check that it still fits."""
+"""Every use of Transformer Engine's private interface is in this package.
 
-import functools
+Here are its global state, that of its modules, and the check that both still fit.
+"""
+
 import importlib
 import importlib.metadata
 import inspect
-import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,7 +19,6 @@ from fp8guard.hooks.formats import E2M1, E4M3, E5M2, Format
 from fp8guard.hooks.products import is_plain
 from fp8guard.hooks.protocol import AdapterError
 from fp8guard.hooks.scaling import TENSOR, Scaling
-from fp8guard.hooks.wrapping import own_forward, wrap_forward
 
 OLDEST, NEWEST = (2, 5), (2, 21)
 FORWARD, BACKWARD = "scaling_fwd", "scaling_bwd"
@@ -26,10 +26,7 @@ _UPDATE = "reduce_and_update_fp8_tensors"
 POSITION = "buffer_index_and_autocast_key"
 _MODULE_NEEDS = ("fp8", "fp8_meta", "quantizers", "_fp8_workspaces", "_get_weight_tensors")
 _FORMATS = {7: E4M3, 8: E5M2}  # by TE's DType
-_GROUPED: Any = getattr(te.ops, "GroupedLinear", ())
-_MODES = {FORWARD: "forward", BACKWARD: "backward"}
-_DIVERTED = "_fp8guard_diverted"
-_RECOMPUTE_POSITION = "global_fp8_buffer_pos_fwd_recompute"
+RECOMPUTE_POSITION = "global_fp8_buffer_pos_fwd_recompute"
 _SUPPORT = {"current": "fp8", "block": "fp8_block_scaling", "mxfp8": "mxfp8"}
 
 _fp8 = importlib.import_module("transformer_engine.pytorch.fp8")
@@ -307,7 +304,7 @@ def drop_abandoned_recomputes(modules: list[Any]) -> None:
     """A checkpointed forward without its backward leaves scales queued for the wrong recompute."""
     queues = _globals().fp8_tensors_recompute_buffer
     for module in modules:
-        index = module.fp8_meta.get(_RECOMPUTE_POSITION)
+        index = module.fp8_meta.get(RECOMPUTE_POSITION)
         if index is not None and index < len(queues):
             queues[index].clear()
     if not any(queues):
@@ -366,17 +363,6 @@ def alone(its_recipe: Any, group: Any) -> Iterator[None]:
 
 
 @contextmanager
-def plain_gradients(module: Any) -> Iterator[None]:
-    """Have a module or op return its weight gradient, rather than add it to `main_grad` or put it off."""
-    flags = dict.fromkeys(
-        {"fuse_wgrad_accumulation", "_accumulate_into_main_grad"} & vars(module).keys(), False
-    )
-    store = getattr(module, "wgrad_store", None)
-    with shadowed(module, flags), nullcontext() if store is None else shadowed(store, {"enabled": False}):
-        yield
-
-
-@contextmanager
 def shadowed(module: Any, values: Mapping[str, Any]) -> Iterator[None]:
     """Give a module other attributes or parameters for a while."""
     own = vars(module)
@@ -388,61 +374,6 @@ def shadowed(module: Any, values: Mapping[str, Any]) -> Iterator[None]:
         for name in values:
             own.pop(name, None)  # FSDP may have set a parameter meanwhile
         own.update(before)
-
-
-def has_plain_userbuffers() -> bool:
-    """Whether communication can overlap outside FP8. Megatron sets up an FP8 job's buffers for FP8 alone."""
-    return any(isinstance(key, tuple) and key[1].name == "NONE" for key in _base._ub_communicators or ())
-
-
-def without_overlap(module: Any) -> AbstractContextManager[None]:
-    """The module gathers and scatters by ordinary collectives, and not through userbuffers."""
-    if isinstance(module, Op):
-        return shadowed(module.op, {"_userbuffers_options": None})
-    options = [name for name in vars(module) if name.startswith(("ub_overlap_", "ub_bulk_"))]
-    return shadowed(module, dict.fromkeys(options, False))
-
-
-@dataclass
-class Casts:
-    """How a layer cast its tensors on its last call. The functions here take one in place of a module."""
-
-    fp8: bool = False
-    fp8_meta: dict[str, Any] = field(default_factory=dict)
-    quantizers: dict[str, list[Any]] = field(default_factory=lambda: {FORWARD: [], BACKWARD: []})
-    op_state: tuple[Any, Any] = (None, None)
-    _fp8_workspaces: dict[str, Any] = field(default_factory=dict)
-
-
-@contextmanager
-def swapped(module: Any, casts: Casts | None) -> Iterator[None]:
-    """Let a layer build and use the state in `casts`, or an op none, in place of its own.
-
-    TE drops the state of a module whose recipe changes, and of an op that runs outside FP8. The scales
-    that it builds on their return are never updated.
-    """
-    if isinstance(module, Op):
-        op, own = module.op, (module.op._fp8_metas, module.op._quantizers)
-        op._fp8_metas, op._quantizers = casts.op_state if casts else (None, None)
-        try:
-            yield
-        finally:
-            if casts is not None:
-                casts.op_state, casts.quantizers = (op._fp8_metas, op._quantizers), module.quantizers
-                casts.fp8, casts.fp8_meta = op._fp8_metas is not None, module.fp8_meta
-            op._fp8_metas, op._quantizers = own
-        return
-    assert casts is not None
-    built = FORWARD in casts.fp8_meta
-    if not built:
-        state = (FORWARD, BACKWARD, POSITION, _RECOMPUTE_POSITION)
-        casts.fp8_meta = {key: value for key, value in module.fp8_meta.items() if key not in state}
-        casts.fp8_meta["recipe"] = active_recipe()
-    casts.fp8 = fp8_enabled()
-    marks = dict.fromkeys(("fp8_initialized", "fp8_meta_tensors_initialized"), built)
-    state_of_ours = {"fp8": built and casts.fp8, "fp8_meta": casts.fp8_meta, "quantizers": casts.quantizers}
-    with shadowed(module, marks | state_of_ours | {"_fp8_workspaces": cached_weights(casts)}):
-        yield
 
 
 def _ranks(group: Any) -> tuple[int, ...]:
@@ -486,145 +417,3 @@ def claim_backward_update(module: Any) -> bool:
 
 def update_backward_scales() -> None:
     getattr(_manager, _UPDATE)(forward=False)
-
-
-# The operations API, shaped so that the functions above can treat an op as a module.
-
-
-def is_fusible(module: Any) -> bool:
-    return isinstance(module, te.ops.FusibleOperation)
-
-
-def basic_ops(module: Any) -> list[Any]:
-    return list(module.basic_ops) if is_fusible(module) and module.is_fused_op else [module]
-
-
-def linears(module: Any) -> list[Any]:
-    return [op for op in basic_ops(module) if isinstance(op, (te.ops.BasicLinear, _GROUPED))]
-
-
-class Op:
-    """One linear op, with the attributes of a TE module.
-
-    `unit` is the op itself or the `ops.Linear` around it. `caller` is the module whose call runs it: its
-    `ops.Sequential`, where hooks on the op would never fire, or else `unit`.
-    """
-
-    def __init__(self, op: Any, unit: Any, caller: Any) -> None:
-        self.op, self.unit, self.caller = op, unit, caller
-        self.grouped = isinstance(op, _GROUPED)
-        self.is_old = not hasattr(op, "reset_recipe_state")  # as in TE 2.5
-        self.gemms: int = op.num_groups if self.grouped else 1
-        self.tp_group = getattr(op, "tensor_parallel_group", None)
-        self.sequence_parallel = getattr(op, "sequence_parallel", False)
-        self.parallel_mode = getattr(op, "tensor_parallel_mode", None)
-        self._fp8_workspaces: dict[str, Any] = {}
-
-    @property
-    def fp8(self) -> bool:
-        return self.op._fp8_metas is not None and _DIVERTED not in vars(self.unit)
-
-    @property
-    def fp8_meta(self) -> dict[str, Any]:
-        if not (metas := self.op._fp8_metas):
-            return {}
-        forward, backward = metas["forward"], metas["backward"]
-        places = [*forward.get(POSITION, ()), *backward.get(POSITION, ())]
-        return {**forward, **backward, POSITION: places}
-
-    @property
-    def quantizers(self) -> dict[str, list[Any]]:
-        return {direction: (self.op._quantizers or {}).get(mode, []) for direction, mode in _MODES.items()}
-
-    def _get_weight_tensors(self) -> list[Any]:
-        if not self.grouped:
-            return [self.op.weight]
-        return [getattr(self.op, f"weight{expert}", None) for expert in range(self.gemms)]
-
-    def init_fp8_metadata(self, num_gemms: int) -> None:
-        if self.is_old:
-            self.op.pre_forward()
-        else:
-            self.op.reset_recipe_state(recipe=active_recipe())
-
-    def chain(self) -> tuple[list[Any], list[Any]]:
-        """What the caller runs before this op, and after it."""
-        units = [self.unit] if self.caller is self.unit else list(self.caller)
-        ops = [op for unit in units for op in basic_ops(unit)]
-        at = ops.index(self.op)
-        return ops[:at], ops[at + 1 :]
-
-    def cannot_switch(self) -> str | None:
-        if len(linears(self.unit)) > 1:
-            return "it shares a fused operation with another linear"
-        if self.caller is self.unit:
-            return "it has a forward of its own in place of TE's" if own_forward(self.unit) else None
-        others = [op for ops in self.chain() for op in ops if is_fusible(op)]
-        wired = any(any(getattr(op, "_extra_input_channels", ())) for op in (self.op, *others))
-        # TE 2.5 passes extra tensors to a single fuser only.
-        if wired or (self.is_old and any(op.num_extra_inputs or op.num_extra_outputs for op in others)):
-            return "its ops.Sequential passes extra tensors between ops, so it cannot be split"
-        return None
-
-
-class _Diversion:
-    """The context in which an op runs. In a copy of the model it does nothing."""
-
-    def __init__(
-        self, around: Callable[[tuple[Any, ...]], AbstractContextManager[None]] | None = None
-    ) -> None:
-        self.around = around or (lambda _: nullcontext())
-        self.hook: Callable[[Any, Any, Any], Any] = lambda _args, _kwargs, result: result
-
-    def __call__(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self.around(args or (kwargs["input"],)):
-            return self.hook(args, kwargs, forward(*args, **kwargs))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Diversion, ()
-
-
-@functools.cache
-def _diverted_fuser(kind: type) -> type:
-    """A subclass, because a Sequential tells its fusers by their class."""
-
-    def call(fuser: Any, *args: Any, **kwargs: Any) -> Any:
-        return vars(fuser)[_DIVERTED](functools.partial(kind.__call__, fuser), *args, **kwargs)
-
-    return type(kind.__name__, (kind,), {"__call__": torch.compiler.disable(call)})
-
-
-def _regroup(sequential: Any) -> None:
-    """Give each diverted op a fuser of its own, so that its neighbours keep their recipe."""
-    groups = []
-    for diverted, units in itertools.groupby(sequential, lambda unit: _DIVERTED in vars(unit)):
-        if not diverted:
-            groups += sequential._make_module_groups(list(units))
-            continue
-        for unit in units:
-            (fuser,) = sequential._make_module_groups([unit])
-            fuser.__class__ = _diverted_fuser(fuser.__class__)
-            vars(fuser)[_DIVERTED] = vars(unit)[_DIVERTED]
-            groups.append(fuser)
-    sequential._module_groups = groups
-
-
-def hook_diverted(op: Op, hook: Callable[[Any, Any, Any], Any]) -> None:
-    """While the diversion lasts, `hook(args, kwargs, result)` gives the result of each call."""
-    vars(op.unit)[_DIVERTED].hook = hook
-
-
-def divert(op: Op, around: Callable[[tuple[Any, ...]], AbstractContextManager[None]]) -> Callable[[], None]:
-    """Run each call of one op inside `around(args)`. Returns the undo."""
-    diversion = vars(op.unit)[_DIVERTED] = _Diversion(around)
-    if op.caller is op.unit:
-        finish = wrap_forward(op.unit, diversion)
-    else:
-        finish = functools.partial(_regroup, op.caller)
-        finish()
-
-    def undo() -> None:
-        del vars(op.unit)[_DIVERTED]
-        finish()
-
-    return undo
