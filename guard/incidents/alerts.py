@@ -21,17 +21,18 @@ _CONCERNS_OF_THEIR_OWN = frozenset((*BLINDNESS_SIGNALS, "layer_rank_error"))
 
 
 @dataclass(frozen=True)
-class StandingAlert:
+class Alert:
     line: Json
     incident: str
     """Its id."""
     reading: float
     """Of the line's `subject`, lately. NaN if the record cannot tell."""
+    stands: bool
 
 
-def standing_alerts(
+def unanswered_alerts(
     record: RecordReader, state: Json, events: Sequence[Json], incidents: Sequence[Incident]
-) -> Iterator[StandingAlert]:
+) -> Iterator[Alert]:
     step, clip = state.get("step", 0), state.get("attention_clip", {})
     moved = {*state.get("bf16_layers", ()), *state.get("recipes", ())}
     repeated = {str(line.get("repeats")): line["step"] for line in events if line.get("kind") == "repeat"}
@@ -56,8 +57,7 @@ def standing_alerts(
             # A rule often asks for growth too, and its plain limit may lie below this tensor's healthy level.
             bound = limit if cooling or math.isinf(value) else (limit + value) / 2
             stands = reading == value or sign * reading > sign * bound
-        if stands:
-            yield StandingAlert(line, one.id, reading)
+        yield Alert(line, one.id, reading, stands)
 
 
 def _unanswered(incidents: Sequence[Incident]) -> list[tuple[Incident, Json]]:

@@ -4,12 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from fp8guard.incidents.alerts import StandingAlert, standing_alerts
+from fp8guard.incidents.alerts import Alert
 from fp8guard.incidents.incident import QUIET_STEPS, Incident, by_process, name_layers
 from fp8guard.incidents.levels import acceptance
 from fp8guard.incidents.words import figure, sentence
 from fp8guard.record.jsonfiles import Json, number
-from fp8guard.record.reader import RecordReader
 from fp8guard.rules.catalog import BLINDNESS_SIGNALS, SIGNALS
 
 KINDS = ("blind", "nonfinite", "loss-raised", "alert", "gpu", "rate-cut", "rules-invalid")
@@ -28,7 +27,7 @@ class Concern:
 
 
 def standing(
-    record: RecordReader, state: Json, events: Sequence[Json], incidents: Sequence[Incident]
+    state: Json, events: Sequence[Json], incidents: Sequence[Incident], alerts: Sequence[Alert]
 ) -> list[Concern]:
     """`events` and `incidents` are those of the present run."""
     signals, latest = state.get("run", {}), by_process(events)[-1]
@@ -37,7 +36,7 @@ def standing(
         *_nonfinite(signals),
         *_faulty_gpus(latest),
         *_raised_loss(state, events, incidents),
-        *_alerts(list(standing_alerts(record, state, events, incidents))),
+        *_alerts([alert for alert in alerts if alert.stands]),
         *_rate_cut(signals, incidents),
         *_invalid_rules(latest),
     ]
@@ -112,7 +111,7 @@ def why_accepted(line: Json) -> str:
     )
 
 
-def _alerts(alerts: Sequence[StandingAlert]) -> Iterator[Concern]:
+def _alerts(alerts: Sequence[Alert]) -> Iterator[Concern]:
     if alerts:
         these = "this alert" if len(alerts) == 1 else "these alerts"
         text = f"Nothing has mended {these}: {name_layers(list(map(_alert, alerts)), _ALERTS_NAMED)}."
@@ -121,13 +120,13 @@ def _alerts(alerts: Sequence[StandingAlert]) -> Iterator[Concern]:
         yield Concern("alert", " ".join([text, *readings]), rules, ids)
 
 
-def _alert(alert: StandingAlert) -> str:
+def _alert(alert: Alert) -> str:
     line = alert.line
     where = f" in {name_layers(line['layers'], 1)}" if line["layers"] else ""
     return f"{line['rule']}{where} (step {line['step']})"
 
 
-def _reading(alert: StandingAlert) -> str:
+def _reading(alert: Alert) -> str:
     if math.isnan(alert.reading):
         return ""
     name = str(alert.line["subject"]).removeprefix("layer_").replace("_", " ")

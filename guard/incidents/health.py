@@ -70,6 +70,8 @@ class Health:
     title: str = ""
     """The verdict in a word or three."""
     concerns: tuple[Concern, ...] = ()
+    settled: tuple[str, ...] = ()
+    """The ids of the alerts whose signal is back within bounds."""
     error: str | None = None
     """The exception that ended the trainer."""
     idle_seconds: float | None = None

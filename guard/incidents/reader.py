@@ -7,6 +7,7 @@ import numpy as np
 
 from fp8guard.incidents import concerns, grouping, health
 from fp8guard.incidents import incident as incidents
+from fp8guard.incidents.alerts import unanswered_alerts
 from fp8guard.incidents.health import Health, LayerHealth
 from fp8guard.incidents.incident import Incident
 from fp8guard.incidents.levels import LossHistory
@@ -68,7 +69,8 @@ class RunReader(RecordReader):
         state, alive, ages = self._look()
         _, events = self._split_events(state)
         found = self._incidents(events, state, alive, by_hand=False)
-        standing = concerns.standing(self, state, events, found)
+        alerts = list(unanswered_alerts(self, state, events, found))
+        standing = concerns.standing(state, events, found, alerts)
         terminated, saved = (
             health.was_terminated(state, events),
             recent_checkpoints(self.path, run_started(state)),
@@ -121,6 +123,7 @@ class RunReader(RecordReader):
             tone=tone,
             title=title,
             concerns=tuple(standing),
+            settled=tuple(one.incident for one in alerts if not one.stands and not np.isnan(one.reading)),
             error=str(state["error"]) if state.get("error") else None,
             idle_seconds=ages.step if "step" in state else None,
         )

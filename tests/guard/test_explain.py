@@ -165,3 +165,10 @@ def test_odd_journal_lines_neither_crash_it_nor_drive_the_terminal(tmp_path, cap
     printed = capsys.readouterr().out
     assert r"\x1b[2J in a\nb" in printed and "\x1b" not in printed and "damaged" in printed
     assert main(["report", str(run)]) == 0
+
+
+def test_nobody_is_told_to_start_a_clip_that_the_guard_has_started(tmp_path):
+    verdict = ("mine", ["clip-attention"], ["up"], "x", {"signals": ["layer_attention_logit"]})
+    assert told(tmp_path / "a", verdict).lines["Change"].startswith("Nothing, while the clip")
+    command = f"`fp8guard ctl '{tmp_path}/a b/run' clip-attention`"
+    assert command in told(tmp_path / "a b", verdict, mode="observe").lines["Change"]

@@ -154,7 +154,7 @@ def test_the_steps_lost_are_the_sum_of_the_cards(tmp_path, capsys):
     assert main(["status", str(run)]) == 0 and "14: 2 skipped, 12 rolled back" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("command", ["explain", "report", "ctl"])
+@pytest.mark.parametrize("command", ["explain", "report", "checkpoints", "ctl"])
 def test_a_command_takes_the_folder_that_holds_one_run_and_refuses_to_choose(tmp_path, capsys, command):
     arguments = [command, str(tmp_path), *["checkpoint", "--timeout", "0"] * (command == "ctl")]
     build_run(tmp_path / "_fp8guard", steps=5)
@@ -188,3 +188,12 @@ def test_every_view_says_whether_the_guard_waits(tmp_path, capsys, waits, words)
     assert words in capsys.readouterr().out and words in data_of(tmp_path)["judging"]
     with serving(tmp_path) as daemon:
         assert daemon.scrape().value("judges_late") == (waits is None)
+
+
+def test_dense_sampling_at_the_start_leaves_no_later_holes_but_an_outage_does(tmp_path):
+    with SyntheticRun(tmp_path, layers=1) as run:
+        for step in range(200):
+            sampled = step < 15 or (step <= 100 and step % 10 == 0) or step == 199
+            run.record(tensors={"layer_update_ratio": {1: 0.01} if sampled else {}})
+    (view,) = data_of(tmp_path, signal="layer_update_ratio")["views"]
+    assert 10 <= view["maps"]["layer_update_ratio"]["reach"] < 99

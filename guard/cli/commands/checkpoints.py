@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fp8guard.record import directory
 from fp8guard.record.checkpoints import CheckpointRecord
+from fp8guard.record.search import the_run
 from fp8guard.record.summary import printable
 
 
@@ -17,8 +18,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    directory.read_manifest(args.run_dir)
-    record = CheckpointRecord.read(args.run_dir)
+    directory.read_manifest(run_dir := the_run(args.run_dir))
+    record = CheckpointRecord.read(run_dir)
     record.add_unrecorded()
     good, listed = record.newest_good(), record.listed()
     if args.json:

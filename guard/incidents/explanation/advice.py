@@ -3,7 +3,7 @@
 import math
 
 from fp8guard.incidents.explanation.actions import decisive, is_replayed, tensors_of
-from fp8guard.incidents.incident import Incident
+from fp8guard.incidents.incident import Incident, was_applied
 from fp8guard.incidents.levels import acceptance
 from fp8guard.record.jsonfiles import Json, number
 from fp8guard.rules.catalog import CLIPPED, DAMAGED, DIAGNOSED, OUTLIER, POISONED, SIGNALS, STUCK
@@ -16,6 +16,10 @@ _BY_CAUSE = {
     "weights": "If it returns at the same point, lower the learning rate or clip gradients harder. If one "
     "value jumped for no reason, suspect the GPU's memory.",
 }
+_CLIPPING = (
+    "Nothing, while the clip holds the logits down. In a new run, normalise the queries and keys, or lower "
+    "the learning rate."
+)
 _ACCEPTED = (
     "Look for a change in the data or the objective at this step. If it was meant, say so with "
     "`fp8guard ctl DIR expect-change`, or beforehand with guard.expect_change()."
@@ -32,6 +36,8 @@ def advise(incident: Incident) -> str:
     advice = [_BY_CAUSE.get(incident.cause or "") or _by_signal(event)]
     if incident.cause == "precision" and advice[0] not in (CLIPPED, POISONED, STUCK):
         advice = [OUTLIER]
+    if event["action"] == "clip-attention" and was_applied(event):
+        advice = [_CLIPPING]
     if any(line.get("lasting_cut") for line in incident.events):
         advice = [
             SIGNALS["divergences"].advice,

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from fp8guard.incidents.explanation.story import Explanation
-from fp8guard.incidents.health import PAUSED, Health, applied_rate, duration
+from fp8guard.incidents.health import PAUSED, RECENT_STEPS, Health, applied_rate, duration
 from fp8guard.incidents.incident import Incident
 from fp8guard.incidents.overflow import overflow_share
 from fp8guard.incidents.words import clip_state, counted, figure, listed, recipe_name, share
@@ -102,7 +102,7 @@ def key_figures(health: Health) -> list[Json]:
     if overflow := overflow_figure(health):
         add(f"Overflow over {LARGE_OVERFLOW}\u00d7", *overflow)
     if health.attention_logit is not None:
-        add("Attention logit", figure(health.attention_logit), "largest of late")
+        add("Attention logit", figure(health.attention_logit), f"largest in {RECENT_STEPS} steps")
     if clip := health.attention_clip:
         add("Heads clipped", f"{clip['heads']:,}", clip_state(clip))
     if health.step is not None and (health.mode == "enforce" or health.actions):

@@ -1,6 +1,7 @@
 """One incident in a few plain lines."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -110,17 +111,22 @@ def explain_run(
     start = max(0, min(incident.first_step for incident in incidents) - QUIET_STEPS)
     stop = max(incident.last_step for incident in incidents) + 2 * QUIET_STEPS
     loss, tokens = (reader.run_series(name, start=start, stop=stop) for name in ("loss", "tokens"))
-    standing = {id_ for concern in (health or reader.health(0)).concerns for id_ in concern.incidents}
+    health = health or reader.health(0)
     told = (explain(incident, distributed=distributed, loss=loss, tokens=tokens) for incident in incidents)
-    return [_in_run(one, reader, standing=one.incident.id in standing) for one in told]
+    return [_as_it_stands(one, reader.path, health) for one in told]
 
 
-def _in_run(told: Explanation, reader: RunReader, *, standing: bool) -> Explanation:
-    lines, standing = dict(told.lines), standing and told.incident.outcome == "quiet"
-    if "Change" in lines:
-        lines["Change"] = for_run(lines["Change"], reader.path)
+def _as_it_stands(told: Explanation, run_dir: Path, health: Health) -> Explanation:
+    """With what only the run as a whole can tell."""
+    one, lines = told.incident, dict(told.lines)
+    if "Change" in lines and not actions.is_replayed(one):
+        lines["Change"] = for_run(lines["Change"], run_dir)
+    quiet = one.outcome == "quiet" and not _has_passed(one)
+    standing = quiet and any(one.id in concern.incidents for concern in health.concerns)
     if standing and "Outcome" in lines:
         lines["Outcome"] = "Nothing has mended it."
+    elif quiet and one.id in health.settled:
+        lines["Outcome"] = "The signal is back within bounds."
     return replace(told, lines=lines, standing=standing)
 
 

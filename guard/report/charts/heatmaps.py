@@ -62,11 +62,14 @@ def heatmap(series: TensorSeries, kinds: Sequence[str], suspects: Suspects, *, s
 def _reach(rows: Array, *, sampled: bool) -> int:
     """How many cells may lie between two samples of a layer. The more layers take turns, the more."""
     layer, cell = np.nonzero(~np.isnan(rows))
-    within, samples = np.diff(layer) == 0, np.bincount(layer)
-    gaps, counts = np.diff(cell)[within], samples[samples > 1] - 1
-    # Each layer's gaps in order, one layer after the other, so that all medians are read at once.
-    gaps, first = np.sort(layer[1:][within] * rows.shape[1] + gaps) % rows.shape[1], counts.cumsum() - counts
-    medians = (gaps[first + (counts - 1) // 2] + gaps[first + counts // 2]) / 2
-    waits = np.append(medians, np.full(np.count_nonzero(samples == 1), rows.shape[1]))
+    within, samples, width = np.diff(layer) == 0, np.bincount(layer), rows.shape[1]
+    gaps, longest = np.diff(cell)[within], np.zeros(len(samples), np.intp)
+    np.maximum.at(longest, layer[1:][within], gaps)
+    # A layer's longest gap may be an outage, and is left out.
+    counts = np.bincount(gaps, minlength=width + 1) - np.bincount(longest[samples > 2], minlength=width + 1)
+    counts[width] += np.count_nonzero(samples == 1)
+    # The gap in which the median cell lies, since a run's first steps and suspect layers are sampled densely.
+    cells = np.cumsum(counts * np.arange(width + 1))
+    usual = int(np.searchsorted(cells, cells[-1] / 2))
     # Under a recipe with no stored scale, even the amax is only sampled.
-    return int(_MISSED_TURNS * np.median(waits)) if sampled or np.median(waits) > 1 else 0
+    return _MISSED_TURNS * usual if sampled or usual > 1 else 0

@@ -38,7 +38,8 @@ function bridged(row, reach, usual, isAway) {
   samples.slice(1).forEach((next, index) => {
     const last = samples[index];
     if (next - last > reach) return;
-    const value = Math.min(row[last] ?? usual, row[next] ?? usual);
+    // After the last sample, the one before it stands in, or a lasting fault would seem to have ended.
+    const value = Math.min(row[last] ?? usual, row[next] ?? row[samples[index - 1]] ?? usual);
     // Some signals go on while their layer is in BF16, and those have samples there.
     const goesOn = [last, next].every((bin) => bin < 0 || bin >= row.length || isAway(bin));
     for (let bin = last + 1; bin < next; bin++) if (goesOn || !isAway(bin)) filled[bin] = value;

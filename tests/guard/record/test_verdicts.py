@@ -224,6 +224,7 @@ def test_an_alert_stands_for_as_long_as_its_signal_is_out_of_bounds(
         assert concerns(run) == ["alert"]
         sample(run, 48, signal, good)
         assert concerns(run) == []
+        assert explain_run(RunReader(tmp_path))[0].lines["Outcome"] == "The signal is back within bounds."
 
 
 def test_an_alert_on_growth_ends_where_the_signal_began_even_beyond_the_plain_limit(tmp_path):
