@@ -17,6 +17,16 @@ class Budgets:
         earlier = sum(0 < step - taken < budget.within for taken in self._taken[action])
         return budget if earlier >= budget.limit else None
 
+    def replacements(self, step: int) -> dict[str, str]:
+        """What stands in for each action whose budget is spent at this step."""
+        found: dict[str, str] = {}
+        for action in (action for action, taken in self._taken.items() if taken):
+            passed, last = set(), action
+            while last not in passed and (spent := self.spent(step, last)):
+                passed.add(last)
+                last = found[action] = spent.then
+        return found
+
     def charge(self, step: int, action: str) -> None:
         """A step counts once, however many rules take the action on it."""
         if (budget := self._budgets.get(action)) is not None:

@@ -7,8 +7,7 @@ of a rule are computed by the engine's own closures. Only what reads this step's
 import functools
 import math
 import operator
-import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +18,6 @@ from fp8guard.rules import scalars, tree
 from fp8guard.rules.catalog import DROPPING
 from fp8guard.rules.engine import Engine
 from fp8guard.rules.evaluator import Evaluator
-from fp8guard.rules.ruleset import Rule
 from fp8guard.rules.tensor_windows import EVERY
 from fp8guard.rules.vectors import VectorCompiler, array_functions
 from fp8guard.rules.verdict import Frame
@@ -35,101 +33,105 @@ class Device:
     upload: Callable[[NDArray[Any]], Any]
 
 
-@dataclass
-class _Compiled:
+@dataclass(eq=False)
+class GateRule:
+    """A rule that can drop an update."""
+
+    evaluator: Evaluator
     holds: _Closure
-    present: frozenset[str]
+    present: frozenset[str]  # the signals whose values of this step it reads
+    always_drops: bool
     chosen: bytes = b""
     mask: Any = None
+
+    def is_ready(self, step: int) -> bool:
+        rule, trigger = self.evaluator.rule, self.evaluator.trigger
+        if rule.streak > 1 and not trigger.running:
+            return False
+        return (rule.streak == 1 and not rule.cooldown) or bool(trigger.ready(step).any())
 
 
 class Gate:
     def __init__(self, engine: Engine, device: Device) -> None:
         self._engine, self._device, self._functions = engine, device, array_functions(device.xp)
-        self._compiled = weakref.WeakKeyDictionary[Evaluator, _Compiled]()
+        self._basis: object = None
+        self._rules: list[GateRule] = []
 
-    def objection(self, step: int, readable: Collection[str]) -> tuple[str, bool] | None:
+    def _dropping(self, step: int) -> list[GateRule]:
+        """Rules that read `cause` are left out. They need `replay`, with which the guard waits anyway."""
+        evaluators, replaced = self._engine.evaluators, self._engine.budgets.replacements(step)
+        if self._basis == (evaluators, replaced):
+            return self._rules
+        self._basis, self._rules = (evaluators, replaced), []
+        for evaluator in evaluators:
+            rule, condition = evaluator.rule, evaluator.rule.condition
+            stages = [{replaced.get(action, action) for action in stage} for stage in rule.ladder]
+            if rule.observes or rule.scope == "cause" or all(map(DROPPING.isdisjoint, stages)):
+                continue
+            certain = DROPPING - {"rollback"} if rule.rollback.trial else DROPPING
+            tested = {part.signal for part in tree.walk(condition) if isinstance(part, tree.IsNan)}
+            present = frozenset(tree.present_signals(condition) | tested) - {"step"}
+            holds = self._condition(condition, evaluator.compiler)
+            self._rules.append(GateRule(evaluator, holds, present, not any(map(certain.isdisjoint, stages))))
+        return self._rules
+
+    def objection(self, step: int, readable: Set[str]) -> tuple[str, bool] | None:
         """Why the device could not decide this step from these signals, and whether that will last.
 
         It is the same on every rank, since it never depends on one rank's tensors.
         """
         passing = None
-        for evaluator in self._dropping(step):
-            rule = evaluator.rule
-            if unknown := sorted(self._of(evaluator).present.difference(readable)):
-                why = f"rule {rule.name} can drop an update by `{unknown[0]}`, which only the host knows"
-            elif not self._always_drops(rule, step):
-                why = f"only the host can tell whether rule {rule.name} drops an update"
-            else:
+        for each in self._dropping(step):
+            if each.always_drops and each.present <= readable:
                 continue
-            if evaluator.per_tensor or rule.streak == 1:
+            lasts = each.evaluator.per_tensor or each.evaluator.rule.streak == 1
+            if not (lasts or each.is_ready(step)):
+                continue
+            name = each.evaluator.rule.name
+            why = f"only the host can tell whether rule {name} drops an update"
+            if unknown := sorted(each.present - readable):
+                why = f"rule {name} can drop an update by `{unknown[0]}`, which only the host knows"
+            if lasts:
                 return why, True
-            if evaluator.trigger.ready(step)[0]:
-                passing = why, False
+            passing = why, False
         return passing
 
-    def _dropping(self, step: int) -> Iterator[Evaluator]:
-        """Rules that read `cause` are left out. They need `replay`, with which the guard waits anyway."""
-        for evaluator in self._engine.evaluators:
-            rule = evaluator.rule
-            if not rule.observes and rule.scope != "cause":
-                actions = (self._within_budget(action, step) for stage in rule.ladder for action in stage)
-                if not DROPPING.isdisjoint(actions):
-                    yield evaluator
+    def armed(self, step: int) -> tuple[list[GateRule], list[GateRule]]:
+        """The tensor rules and the run rules that drop this step's update if they hold.
 
-    def _within_budget(self, action: str, step: int) -> str:
-        replaced = set()
-        while action not in replaced and (spent := self._engine.budgets.spent(step, action)):
-            replaced.add(action)
-            action = spent.then
-        return action
+        Only for a step without an objection.
+        """
+        ready = [each for each in self._dropping(step) if each.is_ready(step)]
+        return [r for r in ready if r.evaluator.per_tensor], [r for r in ready if not r.evaluator.per_tensor]
 
-    def _always_drops(self, rule: Rule, step: int) -> bool:
-        certain = DROPPING - {"rollback"} if rule.rollback.trial else DROPPING
-        stages = ((self._within_budget(action, step) for action in stage) for stage in rule.ladder)
-        return not any(certain.isdisjoint(stage) for stage in stages)
-
-    def armed(self, step: int) -> list[Evaluator]:
-        """The rules that drop this step's update if they hold. Only for a step without an objection."""
-        return [each for each in self._dropping(step) if each.trigger.ready(step).any()]
-
-    def signals(self, rules: Sequence[Evaluator]) -> set[str]:
-        return {name for each in rules for name in self._of(each).present}
-
-    def holds(self, rules: Sequence[Evaluator], step: int, values: Mapping[str, Value]) -> Value:
-        """Whether any of these rules holds. A signal that is not among the `values` is missing."""
+    def holds(self, rules: Sequence[GateRule], step: int, values: Mapping[str, Value]) -> Value:
+        """Whether any of these rules holds, which are all of one scope. Other signals are missing."""
         frame, found = Frame(step, {}), []
         with np.errstate(all="ignore"):
-            for evaluator in rules:
-                held = self._of(evaluator).holds(frame, values)
-                if evaluator.per_tensor and held is not False:
-                    held = (self._mask(evaluator, step) & held).any()
-                found.append(held)
-        return _joined(found, operator.or_, decisive=True)
+            for each in rules:
+                held = each.holds(frame, values)
+                found.append(self._masked(each, step, held) if each.evaluator.per_tensor else held)
+        held = _joined(found, operator.or_, decisive=True)
+        return held if isinstance(held, bool) or not held.ndim else held.any()
 
-    def _mask(self, evaluator: Evaluator, step: int) -> Any:
-        ready, compiled = evaluator.trigger.ready(step), self._of(evaluator)
-        chosen = np.zeros_like(ready)
-        chosen[evaluator.selection] = ready[evaluator.selection]
-        if (key := chosen.tobytes()) != compiled.chosen:
-            compiled.chosen, compiled.mask = key, self._device.upload(chosen)
-        return compiled.mask
-
-    def _of(self, evaluator: Evaluator) -> _Compiled:
-        if (compiled := self._compiled.get(evaluator)) is None:
-            condition = evaluator.rule.condition
-            tested = {part.signal for part in tree.walk(condition) if isinstance(part, tree.IsNan)}
-            present = frozenset(tree.present_signals(condition) | tested) - {"step"}
-            holds = self._condition(condition, evaluator.compiler)
-            compiled = self._compiled[evaluator] = _Compiled(holds, present)
-        return compiled
+    def _masked(self, rule: GateRule, step: int, held: Value) -> Value:
+        if held is False:
+            return False
+        evaluator = rule.evaluator
+        if rule.mask is None or evaluator.rule.streak > 1 or evaluator.rule.cooldown:
+            ready = evaluator.trigger.ready(step)
+            chosen = np.zeros_like(ready)
+            chosen[evaluator.selection] = ready[evaluator.selection]
+            if (key := chosen.tobytes()) != rule.chosen:
+                rule.chosen, rule.mask = key, self._device.upload(chosen)
+        return rule.mask & held
 
     def _condition(self, node: tree.Condition, host: VectorCompiler) -> _Closure:
         match node:
             case tree.Compare():
                 compare = scalars.COMPARISONS[node.operator]
-                sides = self._quantity(node.left, host), self._quantity(node.right, host)
-                return lambda *given: _compared(compare, *(side(*given) for side in sides))
+                left, right = self._quantity(node.left, host), self._quantity(node.right, host)
+                return lambda *given: _compared(compare, left(*given), right(*given))
             case tree.IsNan(name):
                 return lambda _, values: name in values and values[name] != values[name]
         assert isinstance(node, tree.AllOf | tree.AnyOf)
@@ -164,7 +166,7 @@ def _compared(compare: Callable[[Any, Any], Any], left: Value, right: Value) -> 
     return not missing and compare(left, right)
 
 
-def _joined(values: Any, join: Callable[[Any, Any], Any], *, decisive: bool) -> Value:
+def _joined(values: Iterable[Value], join: Callable[[Any, Any], Any], *, decisive: bool) -> Value:
     """What the host knows decides at once, or drops out, and costs no kernel."""
     unknown = []
     for value in values:

@@ -59,10 +59,13 @@ class UpdateQueue:
                 return value.float()
             return torch.full((), float(value), dtype=torch.float32, device=device)
 
-        gate, armed = self.gate, self.gate.armed(step) if self.mode.enforcing else []
+        gate = self.gate
+        on_tensors, on_run = gate.armed(step) if self.mode.enforcing else ([], [])
+        armed = bool(on_tensors or on_run)
         own, weight = measurement.scalars.on_device(device) if armed or not self.alone else ({}, 0.0)
-        on_tensors = [each for each in armed if each.per_tensor]
-        signals = self.collector.signals_on_device(measurement, gate.signals(on_tensors))
+        signals = self.collector.signals_on_device(
+            measurement, {name for rule in on_tensors for name in rule.present}
+        )
         held = gate.holds(
             on_tensors, step, {**own, **signals, "corrupt_state": measurement.known["corrupt_state"]}
         )
@@ -71,7 +74,7 @@ class UpdateQueue:
         answer = ticket = None
         if self.mode.enforcing and (armed or not self.alone):
             run, held = self.consensus.on_device(sent, own, held)
-            by_run = gate.holds([each for each in armed if not each.per_tensor], step, run)
+            by_run = gate.holds(on_run, step, run)
             answer = as_tensor(by_run if held is False else held | by_run)
             ticket = measurement.transfer.add(answer)
         measurement.transfer.start()

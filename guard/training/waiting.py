@@ -82,7 +82,7 @@ class Waiting(Callback):
 
     def _reason(self, step: int) -> tuple[str | None, bool]:
         """The reason to wait on every step, and whether this one has to."""
-        why = self._job or self.always
+        why = self.always or self._job
         if why is None and self.gradients.clips_by_exchange:
             why = "clipping needs the other ranks' gradient norms"
         if why is None and self.ranks.size > 1 and self.engine.rules.has_mixed_rules:
@@ -106,10 +106,11 @@ class Waiting(Callback):
             self.always = self.always or REPLAY
         reason, waits = self._reason(step)
         if reason != self.reason:
-            self.reason = reason
+            news, self.reason = None in (reason, self.reason), reason
             self.events.publish(waits=reason)
-            self.events.note("waiting", f"step {step}: {self._describe()}", quiet=reason in self._said)
-            self._said.add(reason)
+            if news:
+                self.events.note("waiting", f"step {step}: {self._describe()}", quiet=reason in self._said)
+                self._said.add(reason)
         if waits:
             return True, flags
         changed = self._own_objection() is not None

@@ -12,6 +12,7 @@ from fp8guard.training.checkpoint.export import newest_checkpoint, read_weights
 from fp8guard.training.distributed import host_memory
 from tests.support.classifier import Classifier, lines
 from tests.support.device_jobs import DeviceJob, RealDevice
+from tests.support.late import fused
 from tests.support.launches import ROOT
 from tests.support.simulated_device import SimulatedDevice
 from tests.support.toys import differing, interventions
@@ -39,21 +40,23 @@ def warnings(guard):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["delayed", "torchao"])
-def test_cuda_itself_reports_one_wait_in_a_healthy_step(attach, kind):
-    job = DeviceJob(RealDevice(), kind)
+def test_cuda_itself_reports_no_wait_for_the_whole_stream_in_a_healthy_step(attach, kind):
+    job = fused(DeviceJob(RealDevice(), kind))
     guard = attach(job, snapshot_every=4)
     train(job, guard, 2)
     with catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            train(job, guard, 8)
+            for _ in range(8):
+                job.guarded(guard)
         finally:
             torch.cuda.set_sync_debug_mode("default")
     places = [Path(each.filename).resolve() for each in caught if "synchronizing" in str(each.message)]
     ours = [
         path for path in places if path.is_relative_to(ROOT / "guard") or path.is_relative_to(ROOT / "hooks")
     ]
-    assert [path.name for path in ours if path.parent.name != "reference"] == 8 * ["transfer.py"]
+    assert [path.name for path in ours if path.parent.name != "reference"] == []
+    assert guard._parts.progress.unjudged
     saved = guard._parts.snapshots.trusted[-1].tensors
     assert all(tensor.is_pinned() for name, tensor in saved.items() if name.startswith("model/"))
 
