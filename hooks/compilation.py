@@ -92,15 +92,21 @@ class Tracing:
         self.note: Callable[[], bool] = torch.compiler.assume_constant_result(note)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _eagerly(function: Callable[..., None], args: tuple[Any, ...]) -> None:
+    """One wrapper for all hooks, since making one takes longer than most hooks do."""
+    function(*args)
+
+
 def untraced(function: Callable[..., None], tracing: Tracing) -> Callable[..., None]:
     """A hook that runs as plain Python between compiled graphs, and vanishes from inside one."""
-    eager, note = torch.compiler.disable(function), tracing.note
+    note = tracing.note
 
     def hook(*args: Any) -> None:
         if torch.compiler.is_compiling():
             note()
         else:
-            eager(*args)
+            _eagerly(function, args)
 
     return uncompiled(hook)
 

@@ -1,5 +1,6 @@
 """Does a layer's output equal its input times its weight?"""
 
+import collections
 import functools
 import importlib
 import math
@@ -103,9 +104,18 @@ class OutputCheck:
             return
         for name in filter(signals.__contains__, PRODUCT_SIGNALS):
             fewest = _CRUSHES if name == SIGNAL else _CRUSHES_GRADIENTS
-            lagging = (signals["overflow_ratio"] > _CLIPS) | (signals["range_bits"] < fewest)
-            named = (self._tensors[index] for index in np.flatnonzero(lagging).tolist())
-            layers = {layer for layer, kind, _ in named if kind != "grad_output" or name != SIGNAL}
             for index in np.flatnonzero(np.isfinite(signals[name])).tolist():
-                if self._tensors[index][0] in layers:
+                casts = self._casts[self._tensors[index][0], name != SIGNAL]
+                if (
+                    (signals["overflow_ratio"][casts] > _CLIPS) | (signals["range_bits"][casts] < fewest)
+                ).any():
                     signals[name][index] = np.nan
+
+    @functools.cached_property
+    def _casts(self) -> dict[tuple[str, bool], list[int]]:
+        """Each layer's tensors, without and with its gradients."""
+        found = collections.defaultdict[tuple[str, bool], list[int]](list)
+        for index, (layer, kind, _) in enumerate(self._tensors):
+            found[layer, True].append(index)
+            found[layer, False] += [index] * (kind != "grad_output")
+        return found
