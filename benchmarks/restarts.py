@@ -3,10 +3,13 @@
 python benchmarks/restarts.py [TRAINER ...]
 
 Each row gives the final loss above that of an undamaged run. It fails if a guarded one is over 0.05 nats.
+`megatron` needs a checkout of Megatron-LM in MEGATRON_LM.
 """
 
+import contextlib
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -14,6 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+ROOT = Path(__file__).resolve().parents[1]
 MOST_GAP = 0.05  # nats
 
 
@@ -30,6 +34,9 @@ def _job(name: str) -> Trainer:
 
 
 TRAINERS = {name: _job(name) for name in ("huggingface", "lightning", "accelerate")}
+TRAINERS["torchtitan"] = Trainer(lambda folder: ["-m", "benchmarks.restart_torchtitan", str(folder)])
+if os.environ.get("MEGATRON_LM"):
+    TRAINERS["megatron"] = Trainer(lambda folder: ["-m", "benchmarks.restart_megatron", str(folder)], 90)
 GUARDS = {"no guard": None, "snapshots": [], "no snapshots": ["--snapshot-every", "0"]}
 # The kind of damage, and the steps from the save to the kill.
 MISHAPS = [("finite", 0), ("nan", 0), ("finite", 20)]
@@ -39,8 +46,18 @@ def launch(trainer: Trainer, folder: Path, flags: list[str] | None, mishaps: str
     guard = [] if flags is None else ["-m", "fp8guard", "run", *flags]
     command = [sys.executable, *trainer.launcher, *guard, *trainer.script(folder)]
     environment = {**os.environ, "RESTART_MISHAPS": mishaps, "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    return done.stdout + done.stderr
+    # A pipe would stay open for as long as any helper process of a killed job lives.
+    with tempfile.TemporaryFile("w+") as output:
+        job = subprocess.Popen(
+            command, cwd=ROOT, env=environment, stdout=output, stderr=output, start_new_session=True
+        )
+        try:
+            job.wait()
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(job.pid, signal.SIGKILL)
+        output.seek(0)
+        return output.read()
 
 
 def final_loss(output: str) -> float:

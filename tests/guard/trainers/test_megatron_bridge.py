@@ -47,8 +47,8 @@ def test_it_drops_a_nan_goes_back_to_its_checkpoint_and_resumes_in_one_run_direc
     board = EventAccumulator(str(tmp_path / "board")).Reload().Scalars("fp8guard/rollbacks")
 
     assert interventions(run_dir)[0] == (5, "nonfinite", "skip")
-    assert next(event["cause"] for event in events if event.get("cause")) == "data"
-    assert rollback["restored_step"] == 20 and losses[35] > 3 * losses[34] and losses[43] < losses[20] + 0.06
+    assert "rerun: loss nan; outside FP8: loss nan" in next(e["evidence"] for e in events if e["action"])
+    assert rollback["restored_step"] == 30 and losses[35] > 3 * losses[34] and losses[43] < losses[30]
     assert list(losses) == list(range(44)) and list(runs["more"]["losses"]) == [44, 45]
     assert reader.run_series("loss").steps.tolist() == list(range(46))
     assert reader.run_series("val_loss").steps.tolist() == [8, 16, 24, 32, 40]
