@@ -10,14 +10,14 @@ from fp8guard.incidents.incident import QUIET_STEPS, Incident, targets, was_appl
 from fp8guard.record.jsonfiles import Json, number
 from fp8guard.record.reader import RecordReader
 from fp8guard.record.table import LOW_IS_WORST, worst
-from fp8guard.rules.catalog import BLINDNESS_SIGNALS, SIGNALS
+from fp8guard.rules.catalog import BLINDNESS_SIGNALS, RANK_ERROR, SIGNALS
 
 _STEPS_READ = 2048
 _BINS = 256
 _TENSOR_READINGS, _RUN_READINGS = 3, 16  # their median counts, so that one odd step changes nothing
 # One update shows these and also hides them, so a calm reading afterwards proves nothing.
 _SHOWN_ONCE = ("layer_master_error", "layer_update_excess", "layer_broken_moments")
-_CONCERNS_OF_THEIR_OWN = frozenset((*BLINDNESS_SIGNALS, "layer_rank_error"))
+_CONCERNS_OF_THEIR_OWN = frozenset((*BLINDNESS_SIGNALS, RANK_ERROR))
 
 
 @dataclass(frozen=True)

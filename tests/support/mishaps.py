@@ -11,6 +11,7 @@ from fp8guard.cli import control
 from fp8guard.record import RunReader
 from tests.support.classifier import Classifier
 from tests.support.daemons import eventually, script
+from tests.support.runs import build_run
 from tests.support.toys import Toy, interventions
 
 _TRAINER = """
@@ -115,6 +116,10 @@ def preempted(run_dir):
             job.train(guard, 1)
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+def observed(run_dir):
+    build_run(run_dir, mode="observe", steps=120, layers=3)
 
 
 def crashed(run_dir):

@@ -135,15 +135,6 @@ def test_run_with_no_tensors_and_no_finite_loss(open_report, tmp_path):
     assert page.locator("#line .point").count() == 5
 
 
-def test_marks_of_an_observed_run_say_what_would_have_been_done(open_report, tmp_path):
-    page = open_report(build_run(tmp_path / "run", mode="observe", steps=120, layers=3))
-    assert "would have skipped" in hover_text(page, "line", 60, 0.05)
-    page.click("#incident-1 .chip")
-    traces = page.evaluate("document.querySelector('[data-signal=amax] .plot').data")
-    (hovers,) = [one["hovertext"] for one in traces if one.get("name") == "actions"]
-    assert len(hovers) == 2 and all("would have" in text for text in hovers)
-
-
 def test_live_page_follows_the_run_keeps_the_zoom_and_admits_a_lost_daemon(open_page, tmp_path):
     def shows(selector, text):
         page.locator(selector, has_text=text).wait_for()

@@ -30,6 +30,7 @@ VERDICTS = {
     "crashed": ("Dead", "MemoryError: tried to allocate 2 GiB"),
     "killed": ("Dead", "It was last seen", "It left no error"),
     "rate_cut": ("Finished, needs a look", "cut the learning rate to 25%", "because of the rule cut"),
+    "observed": ("Finished, needs a look",),
     "rate_restored": ("Finished",),
     "preempted": (
         "Stopped",
@@ -142,15 +143,8 @@ def test_notifications_give_that_verdict(notified):
 
 def test_troubled_runs_come_first(root, daemon, scrape, command):
     order = list(listed(daemon))
-    assert order[:7] == [
-        "fp8_off",
-        "crashed",
-        "killed",
-        "preempted",
-        "raised_loss",
-        "rate_cut",
-        "three_faults",
-    ]
+    assert order[:5] == ["fp8_off", "crashed", "killed", "preempted", "observed"]
+    assert order[5:8] == ["raised_loss", "rate_cut", "three_faults"]
     printed = command("status", root)
     assert sorted(order, key=printed.index) == order
     assert scrape.value("run_status", run="fp8_off", status="healthy") == 0
@@ -350,3 +344,13 @@ def test_the_page_lists_the_checkpoints(page_of):
     assert page.locator(".checkpoint").first.inner_text().startswith("Step 31")
     assert "Newest good checkpoint" in page.inner_text("#figures")
     assert not page_of("crashed").is_visible("#checkpoints")
+
+
+def test_marks_of_an_observed_run_say_what_would_have_been_done(page_of):
+    page = page_of("observed")
+    assert "would have skipped" in browsers.hover_text(page, "line", 60, 0.05)
+    page.click("#incident-1 > summary")
+    page.locator("[data-signal=amax] .plot .scatterlayer").first.wait_for()
+    traces = page.evaluate("document.querySelector('[data-signal=amax] .plot').data")
+    (hovers,) = [one["hovertext"] for one in traces if one.get("name") == "actions"]
+    assert len(hovers) == 2 and all("would have" in text for text in hovers)
