@@ -4,7 +4,7 @@ let:
   most_output_error: 0.5
   most_fp8_output_error: 0.25
   most_backward_error: 0.25
-  most_fp4_backward_error: 0.45
+  most_fp4_backward_error: 0.6
   most_gradient_replaced: 0.25
   most_gradient_lost: 0.8
   most_fp8_gradient_lost: 0.4
@@ -72,7 +72,7 @@ rules:
     action: bf16
     cooldown: 100
 
-  # Rounding alone gives up to 0.1 in FP8 and 0.2 in NVFP4.
+  # Rounding alone gives up to 0.12 in FP8. In NVFP4 it gives about 0.17, and 0.45 beside a weight's outliers.
   - name: gradient-wrong
     when: backward_is_wrong and not_one_rank_alone
     for: 6

@@ -12,7 +12,7 @@ from fp8guard.training.distributed.topology import Topology
 from fp8guard.training.flags import Flag, Flags, Votes
 from fp8guard.training.measure.checks.outputs import PRODUCT_SIGNALS
 
-_RIGHT = 0.25  # no healthy format's error reaches it
+_RIGHT = 0.25  # if another rank is further off too, no GPU is blamed
 _CONFIRMATIONS = 2  # steps
 
 

@@ -17,6 +17,8 @@ from fp8guard.training.optim.optimizers import Optimization
 SIGNAL = "layer_weight_gradient_error"
 # Sharpness-aware and adversarial training throw a pass or two away on purpose.
 _MOST_DISCARDS = 2
+# Like tokens round alike, so some error grows with their number. A converged gradient grows with its root.
+_ALIKE = 0.03
 
 
 @dataclass
@@ -24,6 +26,7 @@ class _Part:
     """One call's. Blocks are numbered in the order in which they were kept, and block 0 is all zeros."""
 
     exact: int
+    tokens: int
     norms: int  # the first of its factors' four
     scales: Array  # turn those into the norm that the block would have if its terms were unrelated
     before: int  # the buffers, as the call's backward pass began
@@ -103,7 +106,9 @@ class WeightGradient:
         )
         self._norms += [each.norm for each in block.factors]
         before = 0 if needless else self._buffers()
-        return _Part(self._keep(block.exact), len(self._norms) - 4, scales, before, len(self._arrivals))
+        return _Part(
+            self._keep(block.exact), block.tokens, len(self._norms) - 4, scales, before, len(self._arrivals)
+        )
 
     def _all_were_cleared(self) -> bool:
         """The optimizer's first parameter is the last that a backward pass reaches, so it tells."""
@@ -158,7 +163,7 @@ class WeightGradient:
         def formula(blocks: Array, norms: Array) -> dict[str, float]:
             table = blocks.reshape(count, -1)
             table = np.concatenate([np.zeros_like(table[:1]), table])
-            sizes = np.array([slack * _size(table, norms, part) for part in parts])
+            sizes = slack * np.array([_sizes(table, norms, part) for part in parts])
             error, values = _products(table, parts, sizes, rounding)
             if not received or not (alone or _stayed_here(table, parts)):
                 return {SIGNAL: error}
@@ -171,13 +176,15 @@ class WeightGradient:
         self._blocks, self._norms = [], []
 
 
-def _size(table: Array, norms: Array, part: _Part) -> float:
-    """Rounding errors grow with the terms of a sum, also where those cancel.
+def _sizes(table: Array, norms: Array, part: _Part) -> tuple[float, float]:
+    """What to measure an error against: one along the exact gradient, and any other.
 
-    And the chosen channels may all be so small beside the others that a healthy cast loses them.
+    Rounding errors grow with the terms of a sum, also where those cancel. And the chosen channels may all be
+    so small beside the others that a healthy cast loses them.
     """
-    chosen, whole = (norms[part.norms : part.norms + 4] * part.scales).reshape(2, 2).prod(1)
-    return float(max(np.linalg.norm(table[part.exact]), chosen, whole))
+    terms = (norms[part.norms : part.norms + 4] * part.scales).reshape(2, 2).prod(1).max()
+    size = max(np.linalg.norm(table[part.exact]), terms)
+    return float(size), float(np.hypot(size, _ALIKE * part.tokens**0.5 * terms))
 
 
 def _is_deferred(table: Array, part: _Part) -> bool:
@@ -195,7 +202,7 @@ def _stayed_here(table: Array, parts: list[_Part]) -> bool:
 def _products(table: Array, parts: list[_Part], sizes: Array, rounding: float) -> tuple[float, list[Array]]:
     """The worst call's error, and each call's gradient. For a deferred one, that is what it should be."""
     norm = np.linalg.norm
-    sizes = np.maximum(sizes, sizes.mean() / 2)  # calls share a delayed scale, which suits the largest
+    sizes = np.maximum(sizes, sizes.mean(0) / 2)  # calls share a delayed scale, which suits the largest
     errors, values = [np.nan], []
     for part, size in zip(parts, sizes, strict=True):
         exact, value = table[part.exact], table[part.given]
@@ -207,7 +214,8 @@ def _products(table: Array, parts: list[_Part], sizes: Array, rounding: float) -
             if norm(value - table[part.before] - exact) < norm(value - exact):
                 value = value - table[part.before]
         values.append(value)
-        errors.append(norm(value - exact) / size)
+        along = abs((value - exact) @ exact) / norm(exact)
+        errors += [along / size[0], norm(value - exact) / size[1]]
     return float(np.fmax.reduce(errors)), values
 
 

@@ -208,3 +208,16 @@ def test_loss_scaling_is_no_fault(watch):
     guard = watch(job, scaler=job.scaler)
     job.train(guard, 6)
     assert max(values(guard, "layer", INPUT, WEIGHT, LOST, REPLACED)) < 1e-4
+
+
+def test_many_like_tokens_at_convergence_are_no_fault(watch):
+    """Their rounding errors add up, while their gradients cancel."""
+    job = Job(lambda: converted(nn.Linear(WIDTH, WIDTH)))
+    words = torch.randn(64, WIDTH).repeat(256, 1)
+    # Each word has the same few gradients, whose sum is zero.
+    gradient = torch.randn(8, 1, 64, WIDTH).expand(8, 32, 64, WIDTH)
+    gradient = (gradient - gradient.mean(0)).reshape(-1, WIDTH)
+    job.loss = lambda: (job.model.layer(words) * gradient).sum()
+    guard = watch(job)
+    job.train(guard, 5)
+    assert values(guard, "layer", WEIGHT)[0] < 0.15
