@@ -53,7 +53,7 @@ faults: .venv/.demo
 causes: .venv/.demo
 	$(BIN)/python benchmarks/causes.py
 
-restarts: .venv/.installed
+restarts: .venv/.dev
 	$(BIN)/python benchmarks/restarts.py
 
 healthy: .venv/.demo

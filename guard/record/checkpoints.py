@@ -81,8 +81,9 @@ class CheckpointRecord:
     doubted: bool = (
         False  # a rule has objected to the loss since the newest good one, and nothing explains it
     )
-    # The origin and the loss of the checkpoint that a diverged run went back to, until the run does as well.
-    fell_back_to: tuple[int, float] | None = None
+    fell_back_to: int | None = (
+        None  # the origin of the checkpoint that the last divergence sent the run back to
+    )
     trouble: Trouble | None = None  # still open, so that a job which finds it knows that the last one failed
     failed_at: int = 0  # the furthest step of data at which a job has failed
     failures: int = 0  # jobs that have failed there

@@ -204,8 +204,7 @@ class Restarts(Callback):
         if restore is not None:
             self._record.blamed_batches = self._cursor.left_out[-_REMEMBERED:]
             if restore.cause.fields.get("checkpoint") and restore.cause.fields.get("diverged_lr"):
-                loss = restore.position.loss
-                self._record.fell_back_to = None if loss is None else (restore.position.step, loss)
+                self._record.fell_back_to = restore.position.step
             self._trust_again()
             if restore.cause.source != "user":
                 # A restart then keeps the budgets spent, and need not meet the same data again.

@@ -1,4 +1,4 @@
-"""The `checkpoint` action: save in the trainer's own format, or else in the guard's."""
+"""The `checkpoint` action: save in the trainer's format, for its resume, and in the guard's, for export."""
 
 from collections.abc import Sequence
 
@@ -21,5 +21,5 @@ class SaveCheckpoint(Action):
     def after_update(self, plan: Sequence[Intervention]) -> None:
         if any(each.applied for each in plan):
             self._trainer.asked = True
-            if not self._trainer.can_save() or self._checkpoints.every:
+            if not (self._trainer.can_save() and self._checkpoints.objection()):
                 self._checkpoints.ask()

@@ -147,12 +147,6 @@ class Ledger:
             return
         checkpoint.verdict, checkpoint.reason = "good", reason
         record.doubted &= checkpoint.origin <= self._doubted_at
-        if (
-            (back := record.fell_back_to)
-            and checkpoint.origin > back[0]
-            and (loss is None or loss <= back[1])
-        ):
-            record.fell_back_to = None
         for each, why in self._overtaken:
             if each.writer == checkpoint.writer and each is not checkpoint:
                 each.condemn(why)

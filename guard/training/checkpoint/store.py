@@ -159,10 +159,9 @@ class CheckpointStore:
         by_origin = {each.origin: each for each in sorted([*self.past, entry], key=lambda each: each.serial)}
         ordered = sorted(by_origin.values(), key=lambda each: each.serial)
         recent = set(ordered[-self._keep :])
-        if (back := self._ledger.record.fell_back_to) and any(each.name == good for each in recent):
-            good = next(
-                (each.name for each in ordered if each.origin == back[0]), good
-            )  # it has the best loss
+        if any(each.name == good for each in recent):
+            # The one extra place is free, so it keeps the state from before the run last diverged.
+            good = next((e.name for e in ordered if e.origin == self._ledger.record.fell_back_to), good)
         kept = [each for each in ordered if each in recent or each.name == good]
         needless = {*self.past, *self._abandoned, entry}.difference(kept)
         self.past, self._abandoned = kept, []
