@@ -119,7 +119,8 @@ def _configuration(job: Job, async_mode: str) -> Trainer.Config:
 def _train(job: Job, async_mode: str) -> None:
     trainer = _configuration(job, async_mode).build()
     engine, train_step = trainer.engine, trainer.train_step
-    job.net = engine.model_parts[0].net
+    job.net, job.optimizer = engine.model_parts[0].net, engine.optim.optimizers.optimizers[0]
+    job.scheduler = engine.optim.lr_schedulers.schedulers[0]
 
     def with_mishaps(batches):
         job.passed(engine.num_completed_steps, saved=True)

@@ -1,4 +1,4 @@
-"""Restarts through the checkpoints of Hugging Face, Lightning and Accelerate."""
+"""Restarts through the checkpoints of Hugging Face, Lightning, Accelerate and torchtitan."""
 
 import contextlib
 import json
@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fp8guard
-from benchmarks import restart_jobs
+from benchmarks import restart_jobs, restart_torchtitan
 from benchmarks.restart_jobs import Job, damage
 from fp8guard.cli.main import main
 from fp8guard.record.checkpoints import CheckpointRecord
@@ -19,7 +19,7 @@ from fp8guard.training.distributed import host_memory
 from tests.support.toys import journal
 from tests.support.trainers.accelerate import fresh_state
 
-TRAINERS = ["huggingface", "lightning", "accelerate"]
+TRAINERS = ["huggingface", "lightning", "accelerate", "torchtitan"]
 
 
 class Killed(BaseException):
@@ -52,7 +52,9 @@ class Launches:
         self.job = Job(self.folder, steps, 10, keep, attach=options, on_step=passed, resume=resume)
         try:
             with contextlib.suppress(Killed):
-                getattr(restart_jobs, self.trainer)(self.job)
+                getattr(restart_torchtitan if self.trainer == "torchtitan" else restart_jobs, self.trainer)(
+                    self.job
+                )
         finally:
             for guard in list(
                 fp8guard.trainers.trainer_guard._OPEN
@@ -204,7 +206,7 @@ def test_a_kill_at_any_point_leaves_a_good_checkpoint_and_no_restart_from_a_bad_
 ):
     """What a kill would leave is examined after each step, and around each change to a checkpoint's files."""
     draw = random.Random(seed)
-    launches = Launches(TRAINERS[seed % 3], tmp_path / "out")
+    launches = Launches(TRAINERS[seed % 4], tmp_path / "out")
     at, kind = draw.choice([30, 40]) + draw.randint(-2, 1), draw.choice(["nan", "finite"])
     options = {"snapshot_every": draw.choice([0, 8]), "keep": 1, "steps": 64}
     seen = {"good": 0, "points": 0}

@@ -16,6 +16,7 @@ from torchtitan.components.checkpointer.torch_checkpointing import (
 from torchtitan.components.optim import EMA
 
 import fp8guard
+from fp8guard.record.checkpoints import CheckpointRecord
 from tests.support.processes import run_ranks
 from tests.support.toys import journal
 from tests.support.trainers.task import batch
@@ -122,20 +123,52 @@ def test_a_rollback_leaves_the_emas_tensors_where_they_are(runs):
     assert run_ranks(1, train) == [(True, True)]
 
 
+@pytest.fixture
+def torch_checkpointer(monkeypatch):
+    """With no process of its own, and no direct I/O, which not every file system has."""
+    buffered = LocalFileSystemStorageConfig(use_direct_io=False)
+    init = functools.partialmethod(TorchCheckpointingManager.__init__, storage_config=buffered)
+    monkeypatch.setattr(TorchCheckpointingManager, "__init__", init)
+    monkeypatch.setattr(torch_checkpointing, "_async_save_config", torch_checkpointing._sync_save_config)
+    return TorchCheckpointingManager.Config
+
+
+@pytest.mark.parametrize("kind", ["asynchronous", "torch_checkpointing"])
+def test_two_ranks_go_back_to_a_checkpoint_and_a_later_job_saves_over_a_bad_one(
+    runs, kind, torch_checkpointer
+):
+    asynchronous = functools.partial(CheckpointManager.Config, async_mode="async")
+    checkpointer = asynchronous if kind == "asynchronous" else torch_checkpointer
+    rules, how = "rules: [{name: back, when: step == 10, action: rollback}]", {"snapshot_every": 0}
+    first = runs.job(14, rules, guard=how, save_at=4)
+    second = runs.job(9, guard=how, save_at=4, resume=True, folder=runs.folder)
+
+    def train(job):
+        ranks = run_ranks(
+            2 if kind == "asynchronous" else 1, lambda _: train_here(job, checkpointer=checkpointer)
+        )
+        return ranks[0], {each.step: each.verdict for each in CheckpointRecord.read(runs.run_dir).listed()}
+
+    run, verdicts = train(first)
+    (restored,) = (event["restored_step"] for event in journal(runs.run_dir) if event["action"] == "rollback")
+    ranks = max(run.losses) // 13
+    assert restored == 4 and run.weights[11 * ranks].equal(run.weights[4 * ranks])
+    assert (verdicts[4], verdicts[8], verdicts[11]) == ("good", "bad", "good")
+    assert train(second)[1][8] != "bad"
+
+
 @pytest.mark.parametrize(
     ("kind", "guarded_first"),
     [("remote", True), ("torch_checkpointing", True), ("torch_checkpointing", False)],
 )
-def test_it_resumes_from_checkpoints_that_have_no_local_metadata_file(runs, kind, guarded_first, monkeypatch):
+def test_it_resumes_from_checkpoints_that_have_no_local_metadata_file(
+    runs, kind, guarded_first, torch_checkpointer
+):
     rules = "rules: [{name: drop, when: step == 1, action: skip}]"
     first = runs.job(3, rules, guard=guarded_first, save_at=2)
     second = runs.job(4, rules, save_at=2, resume=True, folder=runs.folder)
     remote = functools.partial(CheckpointManager.Config, folder="memory://bucket/run")
-    checkpointer = remote if kind == "remote" else TorchCheckpointingManager.Config
-    buffered = LocalFileSystemStorageConfig(use_direct_io=False)  # which not every file system has
-    init = functools.partialmethod(TorchCheckpointingManager.__init__, storage_config=buffered)
-    monkeypatch.setattr(TorchCheckpointingManager, "__init__", init)
-    monkeypatch.setattr(torch_checkpointing, "_async_save_config", torch_checkpointing._sync_save_config)
+    checkpointer = remote if kind == "remote" else torch_checkpointer
 
     def train(_):
         train_here(first, checkpointer=checkpointer)
