@@ -14,6 +14,7 @@ from megatron.core.rerun_state_machine import RerunState, RerunStateMachine, Rer
 
 from fp8guard.errors import GuardError
 from fp8guard.trainers.trainer_guard import TrainerGuard
+from fp8guard.training import launcher
 
 # After so many, the next rejection on that rank is Megatron's to handle, and it exits with its own code.
 _MOST_TRANSIENT = 2
@@ -23,7 +24,8 @@ _MOST_IN_A_ROW = 8  # the default rules have by then tried a snapshot's weights
 class _Rejection(NamedTuple):
     rank: int
     replica: int
-    place: str
+    host: str
+    device: int
     transient: bool
 
 
@@ -94,7 +96,8 @@ class NanChecks:
             self._own = _Rejection(
                 torch.distributed.get_rank(),
                 parallel_state.get_data_parallel_rank(),
-                f"{socket.gethostname()}, device {torch.cuda.current_device()}",
+                socket.gethostname(),
+                torch.cuda.current_device(),
                 differs and math.isfinite(result),
             )
 
@@ -109,9 +112,10 @@ class NanChecks:
         every: list[Any] = [None] * torch.distributed.get_world_size()
         torch.distributed.all_gather_object(every, own)
         rejections, step = list(filter(None, every)), self._guard.steps
-        if transient := [f"rank {each.rank} ({each.place})" for each in rejections if each.transient]:
+        transient = [each for each in rejections if each.transient]
+        if places := [f"rank {each.rank} ({each.host}, device {each.device})" for each in transient]:
             self._guard.warn(
-                f"step {step} gave a NaN or Inf on {', '.join(transient[:8])}, and Megatron's rerun did "
+                f"step {step} gave a NaN or Inf on {', '.join(places[:8])}, and Megatron's rerun did "
                 f"not. That GPU may be faulty. At {_MOST_TRANSIENT + 1} on one rank, Megatron ends the job"
             )
         alone = (
@@ -119,6 +123,10 @@ class NanChecks:
         )
         if own is not None and own.transient:
             self._transient += 1
+            # A NaN also reaches the other stages, whose nodes are not to blame.
+            if self._transient > _MOST_TRANSIENT and all(each.host == own.host for each in transient):
+                why = f"{self._transient} NaNs on rank {own.rank} did not recur"
+                launcher.ask_fault_tolerant_launcher("ExcludeThisNode", why, self._guard.warn)
         elif own is not None and alone:
             self._in_a_row = 1 + self._in_a_row * (self._last_step == step - 1)
             self._last_step = step

@@ -1,5 +1,6 @@
 """Keep the newest good checkpoint from Megatron's three ways to delete old ones."""
 
+import functools
 import inspect
 import os
 import shutil
@@ -29,6 +30,9 @@ class Rotation:
         patches.wrap(checkpointing, _CLEANUP, self._clean_up)
         if hasattr(checkpointing, _DELETE):
             patches.wrap(checkpointing, _DELETE, self._delete_previous)
+        elif not checkpointing.__name__.startswith("megatron.bridge"):  # 0.16 deletes in a local function
+            patches.on_undo(functools.partial(setattr, checkpointing, "shutil", shutil))
+            checkpointing.shutil = types.SimpleNamespace(**vars(shutil) | {"rmtree": self._remove_previous})
 
     def _removable(self, paths: list[str]) -> list[str]:
         assert self.checkpoints is not None
@@ -61,6 +65,9 @@ class Rotation:
             return
         for path in self._previous:
             original(os.path.dirname(path), folders.iteration_of(path), *args)
+
+    def _remove_previous(self, path: str) -> None:
+        _remove([path] if self.checkpoints is None else self._previous)
 
     def before_local_save(self, manager: Any) -> None:
         """Collective. Each rank deletes its own files, and only the first knows what is still on its disk."""

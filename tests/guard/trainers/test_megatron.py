@@ -57,12 +57,17 @@ def test_megatrons_own_check_no_longer_ends_the_job(runs, mode):
     assert runs.series("tokens") == [64] * 3 and runs.causes() == {1: "data"}
 
 
-def test_megatron_still_names_a_gpu_with_transient_errors_and_exits_at_the_third(runs, tmp_path):
+def test_megatron_still_names_a_gpu_with_transient_errors_and_exits_at_the_third(runs, tmp_path, monkeypatch):
+    def ask(action, *_):
+        (tmp_path / f"{action}-{torch.distributed.get_rank()}").touch()
+
+    monkeypatch.setattr("fp8guard.training.launcher.ask_fault_tolerant_launcher", ask)
     job = runs.job(9, faults={3: "glitch", 7: "glitch", 11: "glitch"})
     codes = checked(job, 2, result_rejected_tracker_filename=tmp_path / "rejected")
     named = [event for event in journal(runs.run_dir) if "may be faulty" in event["message"]]
 
     assert [event["step"] for event in named] == [1, 3, 5] and "on rank 1 (" in named[0]["message"]
+    assert [path.name for path in tmp_path.glob("Exclude*")] == ["ExcludeThisNode-1"]
     assert codes == [17, 17] and len(runs.series("loss")) == 5
     assert (tmp_path / "rejected").read_text().upper().count("FIRST_RERUN_NOT_REPRODUCIBLE") == 3
 
