@@ -9,14 +9,15 @@ import transformer_engine.pytorch as te
 from fp8guard.hooks.backward import Block, LinearCall, Rms, back_through, fp32, norms, some
 from fp8guard.hooks.products import is_plain
 from fp8guard.hooks.te import private, recompute
-from fp8guard.hooks.te.outputs import span_of
+from fp8guard.hooks.te.outputs import own_tokens, parallel_mode, span_of
 
 
 def call_of(module: Any, key: str, x: Any, splits: Any, output: Any) -> LinearCall | None:
     """`key` names a weight, and `splits` are a grouped linear's. None where this rank cannot tell."""
-    split = getattr(module, "tp_size", 1) > 1
-    if not (is_plain(x) and is_plain(output)) or (split and module.sequence_parallel):
+    if not (is_plain(x) and is_plain(output)):
         return None
+    if (mode := parallel_mode(module)) and module.sequence_parallel:
+        return _ScatteredCall(module, x) if mode == "row" and isinstance(module, te.Linear) else None
     x, weight = recompute.rows(x), getattr(module, key)
     call: LinearCall
     if isinstance(module, te.GroupedLinear):
@@ -34,8 +35,7 @@ def call_of(module: Any, key: str, x: Any, splits: Any, output: Any) -> LinearCa
         call = LinearCall(x, functools.partial(_joined, private.weights(module)), len(weight))
     else:
         return None
-    summed = split and getattr(module, "parallel_mode", "column") == "column"
-    call.checks_input = not summed and not getattr(module, "return_layernorm_output", False)
+    call.checks_input = mode in (None, "row") and not getattr(module, "return_layernorm_output", False)
     return call
 
 
@@ -49,6 +49,22 @@ def _joined(pieces: list[Any]) -> torch.Tensor | None:
 def _normed(module: Any, x: torch.Tensor) -> torch.Tensor:
     bias = None if module.normalization == "RMSNorm" else module.layer_norm_bias
     return recompute.normed(x, module, module.layer_norm_weight.detach(), bias)
+
+
+class _ScatteredCall(LinearCall):
+    """A row-parallel layer is given all tokens, but sees the output's gradient only for this rank's."""
+
+    def __init__(self, module: Any, x: torch.Tensor) -> None:
+        own = own_tokens(module, x)
+        super().__init__(own, functools.partial(_joined, private.weights(module)), module.out_features)
+        self._module, self._count = module, len(own)
+
+    def own(self, gradient: torch.Tensor) -> torch.Tensor:
+        rows = recompute.rows(gradient)
+        return rows if len(rows) == self._count else own_tokens(self._module, rows)
+
+    def weight_gradient(self, dy: torch.Tensor) -> None:
+        return None
 
 
 class _NormedCall(LinearCall):
@@ -87,7 +103,7 @@ class _MlpCall(_NormedCall):
 
     def _chosen(self, rows: torch.Tensor) -> torch.Tensor:
         """A gated activation has two rows of the first weight for each hidden channel."""
-        return rows.unflatten(0, (-1, self._hidden))[:, self._channels].flatten(0, 1)
+        return torch.unflatten(rows, 0, (-1, self._hidden))[:, self._channels].flatten(0, 1)
 
     def block(self, matrix: torch.Tensor) -> torch.Tensor:
         if self._first:

@@ -11,8 +11,10 @@ from fp8guard.hooks.te import recompute
 
 def product_of(module: Any, key: str, x: Any, splits: Any, output: Any) -> Product | None:
     """`key` names a weight, and `splits` are a grouped linear's. None where this rank cannot tell."""
-    if not (is_plain(x) and is_plain(output)) or _mixes_ranks(module):
+    if not (is_plain(x) and is_plain(output)) or (mode := parallel_mode(module)) in ("row", "both"):
         return None
+    if mode and module.sequence_parallel:
+        output = own_tokens(module, output)
     if isinstance(module, te.GroupedLinear):
         if (span := span_of(key, splits)) is None:
             return None
@@ -41,11 +43,14 @@ def span_of(key: str, splits: Any) -> slice | None:
     return slice(sum(before), sum(before) + own) if own else None
 
 
-def _mixes_ranks(module: Any) -> bool:
-    """Only a column-parallel layer that is given every token computes its outputs alone."""
-    if getattr(module, "tp_size", 1) == 1:
-        return False
-    return bool(getattr(module, "parallel_mode", "row") == "row" or module.sequence_parallel)
+def parallel_mode(module: Any) -> str | None:
+    """Under tensor parallelism: `column`, `row`, or `both` for a fused MLP. Else None."""
+    return getattr(module, "parallel_mode", "both") if getattr(module, "tp_size", 1) > 1 else None
+
+
+def own_tokens(module: Any, gathered: torch.Tensor) -> torch.Tensor:
+    """The rows that sequence parallelism leaves to this rank outside the layer."""
+    return recompute.rows(gathered).chunk(module.tp_size)[torch.distributed.get_rank(module.tp_group)]
 
 
 def _hidden(module: Any, tokens: torch.Tensor) -> torch.Tensor | None:

@@ -35,7 +35,7 @@ def compare(received: Array, parts: list[Array], others: list[Array]) -> dict[st
     fitted = columns @ weights
     # Clipping by value changes no sign, and an unrelated gradient has half of them wrong.
     found = {REPLACED: float(2 * np.abs(fitted)[fitted * received < 0].sum() / np.abs(fitted).sum())}
-    residual = np.linalg.norm(received - fitted) / np.linalg.norm(received)
+    residual = float(np.linalg.norm(received - fitted) / np.linalg.norm(received))
     if residual < _EXPLAINED and len(parts) > 1:
         noise = max(residual, 0.01) * np.linalg.norm(received) / np.sqrt(len(received) - len(sizes))
         margins = _SURE * noise * np.sqrt(np.diag(inverse))

@@ -61,15 +61,13 @@ class Linears:
 
     def may_be_a_product(self, matrix: Matrix) -> bool:
         """An adapter such as LoRA adds to the product. It has weights of its own, or freezes this one."""
-        module, stated = matrix.module, _stated_flip(matrix.module) is not None
+        module = matrix.module
+        # Pruning and the older weight norms compute `weight` from a parameter of another name.
+        named = _stated_flip(module) is not None and (matrix.key == "weight" or is_te(type(module)))
         if _is_known(module):
-            return stated and ("weight" in matrix.key or is_linear_shaped(module))
+            return named or (declaration(module) is not None and is_linear_shaped(module))
         extra = any(p.dim() > 1 and p is not matrix.parameter for p in module.parameters())
-        shaped = (
-            (not extra or bool(matrix.part)) and "weight" in matrix.key
-            if stated
-            else is_linear_shaped(module)
-        )
+        shaped = (named and (not extra or bool(matrix.part))) or is_linear_shaped(module)
         trains = matrix.parameter.requires_grad or looks_like_fp8(module)
         return shaped and trains and self._flips.get(matrix, False) is not None
 

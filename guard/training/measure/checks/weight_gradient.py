@@ -81,7 +81,7 @@ class WeightGradient:
 
     def _buffers(self) -> int:
         main, grad = None if self._lent else getattr(self._weight, "main_grad", None), self._weight.grad
-        blocks = [self._block(main)] if self._fits(main) else []
+        blocks = [self._block(main)] if main is not None and self._fits(main) else []
         blocks += [self._block(grad)] if self._is_real(grad) else []
         return self._keep(sum(blocks[1:], blocks[0])) if blocks else 0
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformer_engine.pytorch as te
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.backward import Job, Stack, finding, handwritten, values
@@ -149,6 +150,10 @@ def hooked(job):
     job.model.layer.register_forward_hook(lambda _, __, out: out.register_hook(torch.neg) and None)
 
 
+def pruned(job):
+    prune.random_unstructured(job.model.layer, "weight", 0.5)
+
+
 def clipped_by_value(job):
     job.after = lambda: nn.utils.clip_grad_value_(job.model.parameters(), 1e-5)
 
@@ -180,7 +185,7 @@ def recomputed(reentrant):
 HABITS = {
     **{
         each.__name__: each
-        for each in (tied, shared, hooked, clipped_by_value, first_pass_discarded, penalised)
+        for each in (tied, shared, hooked, pruned, clipped_by_value, first_pass_discarded, penalised)
     },
     "recomputed": recomputed(False),
     "reentrant": recomputed(True),
@@ -197,7 +202,9 @@ def test_what_a_loop_does_on_purpose_is_no_fault_and_keeps_its_bits(watch, name)
         job.train(guard, 6)
         weights.append(job.model.layer.weight)
     assert torch.equal(*weights)
-    found = {signal: measured(guard, signal) for signal in (INPUT, WEIGHT, LOST, REPLACED)}
+    found = {
+        signal: measured(guard, signal) for signal in ("layer_output_error", INPUT, WEIGHT, LOST, REPLACED)
+    }
     assert all(value < 0.02 for each in found.values() for value in each.values()), found
     assert name == "penalised" or (found[INPUT] and found[WEIGHT] and found[REPLACED])
 

@@ -3,7 +3,9 @@
 import contextlib
 import socket
 
+import numpy as np
 import torch
+import transformer_engine.pytorch as te
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -11,7 +13,7 @@ import fp8guard
 from fp8guard.record import RunReader
 from tests.support.backward import Job, handwritten
 from tests.support.processes import run_ranks
-from tests.support.toys import interventions, journal
+from tests.support.toys import WIDTH, interventions, journal
 
 
 def train(rank, run_dir, *, wrong_on=(), sharded=False, synced=True, lose=False):
@@ -60,3 +62,33 @@ def test_only_a_fault_on_one_rank_names_its_host_and_device(tmp_path):
     (line,) = (line for line in journal(tmp_path / "one") if line["action"])
     assert (line["rank"], line["host"], line["device"]) == (1, socket.gethostname(), "cpu")
     assert f"on rank 1 ({line['host']}, cpu). Suspect that GPU" in line["message"]
+
+
+def test_tensor_parallel_layers_are_checked_as_far_as_one_rank_can(tmp_path):
+    def main(rank, sequence):
+        options = {"tp_group": torch.distributed.group.WORLD, "tp_size": 2, "sequence_parallel": sequence}
+        job = Job(
+            lambda: torch.nn.Sequential(
+                te.LayerNormLinear(WIDTH, 2 * WIDTH, parallel_mode="column", **options),
+                te.Linear(2 * WIDTH, WIDTH, parallel_mode="row", **options),
+            ),
+            micro_batches=2,
+        )
+        torch.manual_seed(rank * sequence)
+        with fp8guard.attach(
+            job.model, job.optimizer, "checks", tmp_path / str(sequence), expect_fp8=False
+        ) as guard:
+            job.train(guard, 6)
+
+    run_ranks(2, lambda rank: [main(rank, sequence) for sequence in (False, True)])
+    for sequence in (False, True):
+        reader = RunReader(tmp_path / str(sequence))
+        expected = {
+            "layer_output_error": {"layer.0"},
+            "layer_input_gradient_error": {"layer.1"},
+            "layer_weight_gradient_error": set() if sequence else {"layer.0", "layer.1"},
+        }
+        for signal, layers in expected.items():
+            names, found = reader.tensor_series(signal).by_layer()
+            read = {name for name, column in zip(names, found.T, strict=True) if np.isfinite(column).any()}
+            assert read - {"first"} == layers and np.nanmax(found) < 1e-4, signal
