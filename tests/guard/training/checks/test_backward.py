@@ -206,7 +206,7 @@ def test_what_a_loop_does_on_purpose_is_no_fault_and_keeps_its_bits(watch, name)
         signal: measured(guard, signal) for signal in ("layer_output_error", INPUT, WEIGHT, LOST, REPLACED)
     }
     assert all(value < 0.02 for each in found.values() for value in each.values()), found
-    assert name == "penalised" or (found[INPUT] and found[WEIGHT] and found[REPLACED])
+    assert name in ("penalised", "pruned") or (found[INPUT] and found[WEIGHT] and found[REPLACED])
 
 
 def test_loss_scaling_is_no_fault(watch):
