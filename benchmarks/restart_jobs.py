@@ -157,6 +157,7 @@ def lightning(job: Job) -> None:
         max_steps=job.steps,
         callbacks=callbacks,
         accelerator="cpu",
+        devices=int(os.environ.get("WORLD_SIZE", "1")),
         gradient_clip_val=1.0,
         enable_progress_bar=False,
         enable_model_summary=False,

@@ -16,7 +16,8 @@ from fp8guard.cli.main import main
 from fp8guard.record.checkpoints import CheckpointRecord
 from fp8guard.training.checkpoint.choice import choose
 from fp8guard.training.distributed import host_memory
-from tests.support.toys import journal
+from tests.support.processes import as_under_torchrun, run_ranks
+from tests.support.toys import differing, journal
 from tests.support.trainers.accelerate import fresh_state
 
 TRAINERS = ["huggingface", "lightning", "accelerate", "torchtitan"]
@@ -110,6 +111,17 @@ def test_a_suspect_checkpoint_is_tried_against_the_good_one_with_no_room_in_memo
     assert (launches.first_step, rollback["restored_step"], rollback["cause"]) == (40, 30, "weights")
     assert loss < 1.3 and len(addresses) == len(launches.job.optimizer.state)
     assert launches.job.scheduler.last_epoch == 60 and launches.verdicts().get(40, "bad") == "bad"
+
+
+def test_two_ranks_try_a_suspect_checkpoint_and_go_back_together(launches):
+    def run(rank, *args, **kwargs):
+        as_under_torchrun(rank)
+        os.environ["TORCHELASTIC_RUN_ID"] = "job"
+        launches.run(*args, snapshot_every=0, **kwargs)
+        return launches.job.net.state_dict()
+
+    run_ranks(2, lambda rank: run(rank, {40: "finite"}, kill=40))
+    assert differing(*run_ranks(2, run)) == [] and launches.lines(action="rollback")[0]["restored_step"] == 30
 
 
 def test_stop_saves_in_the_trainers_format_and_only_a_person_undoes_it(launches, monkeypatch):
