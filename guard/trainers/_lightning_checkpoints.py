@@ -10,7 +10,7 @@ from fp8guard.record.checkpoints import RECORD, CheckpointRecord
 from fp8guard.trainers.patches import Patches
 from fp8guard.trainers.trainer_guard import TrainerGuard
 from fp8guard.training import launcher
-from fp8guard.training.checkpoint.choice import Choice, choose, is_spelt_out
+from fp8guard.training.checkpoint.choice import Choice, choose, is_spelt_out, wanted_step
 
 _WRITER = "lightning"
 _LATEST = re.compile(r"last(-v?\d+)?\.\w+|hpc_ckpt_\d+\.ckpt")
@@ -104,7 +104,9 @@ def _inherit_record(run_dir: Path, resumed: Any) -> None:
     for path in sorted(others, key=os.path.getmtime, reverse=True):
         record = CheckpointRecord.read(path.parent)
         stays_stopped = record.stopped is not None and launcher.is_restart_of(record.stopped_in)
-        if stays_stopped or (resumed is not None and record.find(resumed) is not None):
+        step = wanted_step(record)
+        is_asked_for = step is not None and any(each.step == step for each in record.listed())
+        if stays_stopped or is_asked_for or (resumed is not None and record.find(resumed) is not None):
             record.run_dir = Path(os.path.realpath(run_dir))
             run_dir.mkdir(parents=True, exist_ok=True)
             record.write()
