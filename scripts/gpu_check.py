@@ -2,7 +2,7 @@
 
 The machine needs torch, numpy and PyYAML, and no installation of fp8guard. If it has no network or lacks
 other packages, run `--prepare` elsewhere first and copy the bundle along. The `megatron-` stages need
-a checkout of Megatron-LM in MEGATRON_LM, and have never run on a GPU.
+a checkout of Megatron-LM in MEGATRON_LM.
 
 Exit code: 0 if something passed and nothing failed, 1 if not, 2 if the check cannot start.
 """
