@@ -1,5 +1,6 @@
 """Run a rule set over a recorded run, and list what would have fired."""
 
+import itertools
 import math
 import os
 import tempfile
@@ -20,6 +21,28 @@ from fp8guard.rules.tree import can_hold
 from fp8guard.rules.verdict import Frame, Verdict
 
 _FLUSH_EVERY = 4096  # a replay outruns the recorder's thread, which would drop what it cannot queue
+
+_SHORTEST_STRETCH, _LONGEST_STRETCH = 64, 4096  # of points that are judged at once
+
+
+def _judged(points: Iterator[Point], engine: Engine) -> Iterator[tuple[Point, Sequence[Verdict]]]:
+    """Quiet stretches are judged at once. Where they are short that does not pay, and is tried less often."""
+    ahead: list[Point] = []
+    size, singly = _SHORTEST_STRETCH, 1
+    while ahead := ahead + list(itertools.islice(points, max(max(size, singly) - len(ahead), 0))):
+        unbroken = itertools.takewhile(lambda point: not point.restart, ahead[:size])
+        quiet = engine.step_while_quiet([Frame(each.step, each.run, each.tensors) for each in unbroken])
+        yield from zip(ahead[:quiet], itertools.repeat(()))
+        if quiet == size:
+            size, singly = min(2 * size, _LONGEST_STRETCH), 0
+        else:
+            size = max(quiet, _SHORTEST_STRETCH)
+            singly = 8 if quiet >= _SHORTEST_STRETCH else min(max(2 * singly, 8), _LONGEST_STRETCH // 4)
+        for point in ahead[quiet : quiet + singly]:
+            if point.restart:
+                engine.restart()
+            yield point, engine.step(Frame(point.step, point.run, point.tensors))
+        del ahead[: quiet + singly]
 
 
 class Event(NamedTuple):
@@ -73,14 +96,12 @@ class _Judging:
 
     def __iter__(self) -> Iterator[tuple[Point, Sequence[Verdict]]]:
         result, engine = self.result, Engine(self._usable_rules(), self._log.tensors)
-        for point in self._log:
-            step, run, restart, tensors = point
+        for point, verdicts in _judged(iter(self._log), engine):
+            step, run, restart, _ = point
             if restart:
-                engine.restart()
                 result.restarts.append(result.points)
-            verdicts = engine.step(Frame(step, run, tensors))
-            position = result.points if "loss" in run else max(result.points - 1, 0)
             for verdict in verdicts:
+                position = result.points if "loss" in run else max(result.points - 1, 0)
                 result.events += (_event(position, step, verdict, action) for action in verdict.actions)
             result.points += "loss" in run
             yield point, verdicts

@@ -1,5 +1,6 @@
 """Run a rule set over frames of signals."""
 
+import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from fp8guard.rules.catalog import (
     CHECK_SIGNALS,
     SAMPLED_SIGNALS,
     SIGNALS,
+    TENSOR_SIGNALS,
     is_built_in,
 )
 from fp8guard.rules.evaluator import THE_RUN, Evaluator
@@ -163,6 +165,21 @@ class Engine:
         plan = self.resolve(frame.step, verdicts, Job()) if verdicts else []
         self.end_step(plan)
         return by_verdict(plan)
+
+    def step_while_quiet(self, frames: Sequence[Frame]) -> int:
+        """The same as `step`, but faster, for some of the first frames: none gives a verdict or has a cause.
+
+        Returns how many it took. That is none while a streak runs, and it stops at any tensor signal.
+        """
+        frames = list(itertools.takewhile(lambda frame: not (frame.tensors or frame.cause), frames))
+        if not frames or self._awaited or any(e.trigger.running for e in self._evaluators):
+            return 0
+        with np.errstate(all="ignore"):
+            # A tensor window outlasts its signal. A rule that reads nothing else holds on all steps or none.
+            for e in (evaluator for evaluator in self._scoped["tensor"] if evaluator.can_hold(())):
+                if e.rule.signals - TENSOR_SIGNALS.keys() or e.holding(frames[0], e.selection).size:
+                    return 0
+            return self._windows.feed_while_quiet(frames, (e.rule for e in self._scoped["run"]))
 
     def end_step(self, plan: Sequence[Intervention]) -> None:
         """Offer the step's values to the windows. A trial that is in the plan is only recorded."""

@@ -57,6 +57,10 @@ class Series:
         values.append(value)
         self.cache.clear()
 
+    def extend(self, values: Iterable[float]) -> None:
+        self.values.extend(values)
+        self.cache, self._ordered, self._differences = {}, [], []
+
 
 def _median(ordered: list[float]) -> float:
     middle, odd = divmod(len(ordered), 2)

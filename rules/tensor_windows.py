@@ -38,6 +38,17 @@ def _mad(rows: Floats) -> Floats:
     return _median(np.abs(rows - _median(rows)[:, None]))
 
 
+def order_statistic(measure: Measure, rows: Floats) -> Floats:
+    """Of each row, without its NaNs. For `noise` the oldest value must come first."""
+    name, q = measure
+    if name == "noise":
+        return NOISE_SCALE * _mad(np.diff(rows.astype(np.float64)))
+    if name in ("min", "max"):
+        extremes: Floats = (np.fmin if name == "min" else np.fmax).reduce(rows, axis=1)
+        return extremes
+    return _quantile(rows, q) if name == "quantile" else _median(rows) if name == "median" else _mad(rows)
+
+
 class _Moments:
     """Running sums of each ring, so that mean and std do not cost a pass over it."""
 
@@ -106,15 +117,8 @@ class TensorWindow:
         stale = self._tensors[where][self._stale[where]]
         if stale.size:
             rows = np.ascontiguousarray(self._rings[:, stale].T)
-            for (name, q), cache in self._cache.items():
-                if name == "noise":
-                    cache[stale] = NOISE_SCALE * _mad(np.diff(self._in_order(stale).astype(np.float64)))
-                elif name == "quantile":
-                    cache[stale] = _quantile(rows, q)
-                elif name in ("min", "max"):
-                    cache[stale] = (np.fmin if name == "min" else np.fmax).reduce(rows, axis=1)
-                else:
-                    cache[stale] = _median(rows) if name == "median" else _mad(rows)
+            for each, cache in self._cache.items():
+                cache[stale] = order_statistic(each, self._in_order(stale) if each[0] == "noise" else rows)
             self._stale[stale] = False
         return self._cache[measure][where]
 

@@ -5,14 +5,17 @@ that a step costs one append and one computation of each statistic, however many
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import combinations
 from typing import Any
+
+import numpy as np
 
 from fp8guard.rules import scalars, tree
 from fp8guard.rules.catalog import TENSOR_SIGNALS
 from fp8guard.rules.ruleset import Rule
 from fp8guard.rules.run_windows import RunWindow, Series
+from fp8guard.rules.stretches import Stretch
 from fp8guard.rules.verdict import Frame
 from fp8guard.rules.window_plans import WindowPlan, plan_rule, plan_windows
 
@@ -73,6 +76,20 @@ class WindowPool:
                     changed = any(a.values == b.values for a, b in combinations(group, 2))
         if changed:
             self._regroup()
+
+    def feed_while_quiet(self, frames: Sequence[Frame], rules: Iterable[Rule]) -> int:
+        """Offer the steps before the first on which one of these rules holds. Returns how many they are."""
+        if self._indebted:
+            return 0
+        sources = {window.plan.signal: window.plan.source for window in self._all if window.plan.source}
+        stretch = Stretch(frames, {name: (sources[name], own) for name, own in self._of_derived.items()})
+        count = stretch.quiet((rule.condition, self.of_rules[rule]) for rule in rules)
+        columns = {signal: stretch.column(signal)[:count] for signal, _ in self._groups}
+        for (signal, length), group in self._groups.items():
+            for series in group:
+                series.extend(columns[signal][np.isfinite(columns[signal])][-length:].tolist())
+        self._regroup()
+        return count
 
     def _hold_out(self, run: Mapping[str, float], held: set[RunWindow], dropped: bool) -> bool:
         """Move the windows that refuse this step to copies, which it will not reach. True if any did."""

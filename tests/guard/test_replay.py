@@ -1,6 +1,8 @@
 """`fp8guard replay`."""
 
 import json
+import math
+import random
 import subprocess
 import sys
 
@@ -8,7 +10,11 @@ import numpy as np
 import pytest
 
 from fp8guard.cli.main import main
+from fp8guard.logs import Log, Point
 from fp8guard.record import Recorder
+from fp8guard.replay import replay
+from fp8guard.rules import load_rules
+from fp8guard.rules.engine import Engine
 from tests.support.logs import command_json, saved
 from tests.support.runs import build_run
 
@@ -105,3 +111,38 @@ def test_it_reads_a_pipe_without_torch():
     command = [sys.executable, "-c", script, "replay", "-", "--json"]
     done = subprocess.run(command, input=b"step,loss\n1,2\n2,1\n", capture_output=True, check=True)
     assert json.loads(done.stdout)["points"] == 2
+
+
+EVERY_STATISTIC = """
+extends: default
+let: {gap: "loss - median(loss, 9, 2)", smooth: "max(gap, 5)"}
+rules:
+  - {name: a, when: "loss > mean(loss, 20) + 3.5 * std(loss, 20)", action: skip}
+  - {name: b, when: "gap > 2 * quantile(smooth, 600, 0.9, 30) or loss < min(loss, 700) - 0.1", action: alert}
+  - {name: c, when: "abs(val_loss - previous(val_loss, 2)) > 9 * mad(val_loss, 6, 2)", for: 2, action: alert}
+  - {name: d, when: "step % 1500 == 0 or not isfinite(grad_norm)", action: alert}
+"""
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_quiet_stretches_are_judged_at_once_as_they_would_be_step_by_step(tmp_path, monkeypatch, seed):
+    rng, points, level = random.Random(seed), [], 3.0
+    for index in range(5000):
+        level += rng.choice([0.6, -0.3]) * (rng.random() < 0.0003)
+        odd = rng.choice([2.0, 0.5, math.nan, math.inf]) if rng.random() < 0.001 else 0.0
+        run = {
+            "loss": round(level + odd + rng.gauss(0, 0.03), 2),
+            "lr": 1e-3,
+            "nonfinite": float(math.isnan(odd)),
+        }
+        run |= {"grad_norm": odd + rng.random()} if index % 3 else {}
+        run |= {"val_loss": level + rng.gauss(0, 0.01)} if index % 50 == 0 else {}
+        points.append(Point(index % 4000, run, restart=index == 4000))
+    log = Log("test", {name: name for point in points for name in point.run}, lambda: iter(points))
+    (tmp_path / "rules.yaml").write_text(EVERY_STATISTIC)
+    rules, singly, step = load_rules(tmp_path / "rules.yaml"), [], Engine.step
+    monkeypatch.setattr(Engine, "step", lambda engine, frame: singly.append(frame) or step(engine, frame))
+    at_once = replay(log, rules)
+    assert len(singly) < 4000 and len({event.rule for event in at_once.events}) >= 5
+    monkeypatch.setattr(Engine, "step_while_quiet", lambda *_: 0)
+    assert replay(log, rules) == at_once

@@ -81,11 +81,11 @@ def test_a_snapshot_is_put_off_until_its_memory_is_pinned(attach, monkeypatch):
 class Adapted:
     """A frozen layer and a small one that trains."""
 
-    def __init__(self, run_dir, place=lambda model: model):
+    def __init__(self, run_dir, place=lambda model: model, fused=False):
         torch.manual_seed(0)
         self.base = torch.nn.Linear(64, 67, bias=False).requires_grad_(False)
         self.model, self.place = place(torch.nn.Sequential(self.base, torch.nn.Linear(67, 1))), place
-        optimizer = torch.optim.Adam(self.model.parameters(), 1e-4)
+        optimizer = torch.optim.Adam(self.model.parameters(), 1e-4, fused=fused)
         self.guard = fp8guard.attach(self.model, optimizer, None, run_dir, snapshot_every=4, expect_fp8=False)
         self.weights = [self.base.weight.detach().clone()]  # by step
 
@@ -137,6 +137,19 @@ def test_each_snapshot_holds_a_frozen_weight_as_it_was_then(run_dir, change, tim
             job.train(1, CHANGES[change]) if step < times else job.train(1)
             assert all(torch.equal(weight, job.weights[at]) for at, weight in job.kept().items())
         assert max(job.kept()) >= 16
+
+
+@pytest.mark.parametrize("at", [7, 8])
+def test_a_frozen_weight_is_also_held_as_it_was_when_steps_are_judged_late(run_dir, at):
+    with SimulatedDevice() as device:
+        job = Adapted(run_dir, device.place, fused=True)
+        with job.guard:
+            job.train(at)
+            job.train(1, CHANGES["one bit"])
+            for _ in range(12):
+                job.train(1)
+                assert all(torch.equal(weight, job.weights[step]) for step, weight in job.kept().items())
+            assert max(job.kept()) >= 16 and device.take().count(WAIT) < 12
 
 
 def test_a_snapshot_by_hand_holds_a_frozen_weight_that_has_just_changed(run_dir):
