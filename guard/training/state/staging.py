@@ -6,11 +6,25 @@ of the user's can fail because of them. Libraries that allocate without torch ar
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
 _MARGIN = 0.2  # of the device's memory
+# The GPU serves one stream's copies to the host until they end or a kernel comes between them. Without such a
+# pause after this many bytes, the step's own small copy would wait for all of them, and training with it.
+_BETWEEN_PAUSES = 2**27
+
+
+def _send_with_pauses(copies: Sequence[torch.Tensor], targets: Sequence[torch.Tensor]) -> None:
+    sent = 0
+    for copy, target in zip(copies, targets, strict=True):
+        pieces = (each.view(-1).view(torch.uint8).split(_BETWEEN_PAUSES) for each in (copy, target))
+        for piece, place in zip(*pieces, strict=True):
+            place.copy_(piece, non_blocking=True)
+            if (sent := sent + len(piece)) >= _BETWEEN_PAUSES:
+                sent = 0
+                piece[:1].add_(1)  # any kernel will do, and this piece has been sent
 
 
 class Staging:
@@ -53,11 +67,9 @@ class Staging:
             except torch.OutOfMemoryError:  # as when the process may use only a part of the device
                 return None
             self._stream.wait_stream(training)
-            for copy, source in zip(copies, sources.values(), strict=True):
-                copy.copy_(source)
+            torch._foreach_copy_(copies, list(sources.values()))
             training.wait_stream(self._stream)
-            for name, copy in zip(sources, copies, strict=True):
-                targets[name].copy_(copy, non_blocking=True)
+            _send_with_pauses(copies, [targets[name] for name in sources])
         self._cached = max(self._cached, sum(copy.nbytes for copy in copies))
         self._released = self._released_by_now()
         arrived: torch.cuda.Event = self._stream.record_event()

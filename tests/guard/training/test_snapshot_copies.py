@@ -59,3 +59,14 @@ def test_pinning_does_not_spoil_a_graph_that_is_being_captured():
     graph.replay()
     buffers.fill(live)
     assert buffers.tensors["0"].is_pinned() and buffers.tensors["0"][0] == 7
+
+
+@pytest.mark.gpu
+def test_a_small_copy_does_not_wait_for_a_snapshots():
+    live, buffers = state(), HostBuffers()
+    for _ in range(2):  # the first loads the kernels
+        torch.cuda.synchronize()
+        buffers.fill(live, staged=True)
+        live["0"][:8].cpu()
+        overtook = not any(event.query() for event in buffers._copies.values())
+    assert overtook

@@ -11,7 +11,7 @@ import transformer_engine.pytorch as te
 
 import fp8guard
 from fp8guard.training.distributed import host_memory
-from fp8guard.training.state import pinned
+from fp8guard.training.state import pinned, staging
 from fp8guard.training.state.host_buffers import HostBuffers
 from fp8guard.training.state.training_state import Snapshot
 from tests.support import optimizers
@@ -38,6 +38,8 @@ def test_a_copy_goes_through_as_much_gpu_memory_as_is_plentiful(monkeypatch, spa
     kinds["d"] = ((9, 9), torch.float32)
     sources = {name: (10 * torch.rand(shape)).to(dtype).t() for name, (shape, dtype) in kinds.items()}
     buffers, on_gpu = HostBuffers(), []
+    values = {name: source.clone() for name, source in sources.items()}
+    monkeypatch.setattr(staging, "_BETWEEN_PAUSES", 7)
 
     def empty(*shape, device, real=torch.empty, **options):
         if refused:
@@ -50,6 +52,9 @@ def test_a_copy_goes_through_as_much_gpu_memory_as_is_plentiful(monkeypatch, spa
         monkeypatch.setattr(torch, "empty", empty)
         buffers.fill({name: device.place(source) for name, source in sources.items()}, staged=True)
         assert len(on_gpu) == staged and not any(each() is not None for each in on_gpu)
+        assert all(torch.equal(buffers.tensors[name], source) for name, source in values.items())
+        device.take()
+        buffers.fill(sources, staged=True)
         buffers.fill(sources)
         assert device.take().count(WAIT) == 0 and len(device.pinned) == 1
         copies = buffers.tensors
