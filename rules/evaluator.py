@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -59,12 +60,11 @@ class Evaluator:
             for plan in plan_rule(rule)
             if plan.signal in TENSOR_SIGNALS
         }
-        compiler = self.compiler = VectorCompiler(size, self.run_windows, self.tensor_windows)
-        self._explainer = Explainer(rule.condition, compiler)
+        self.compiler = VectorCompiler(size, self.run_windows, self.tensor_windows)
         self._ceiling = scalars.compile_quantity(rule.ceiling, self.run_windows) if rule.ceiling else None
         if self.per_tensor:
             self.selection = _select(rule, tensors)
-            self.holding = compiler.condition(rule.condition)
+            self.holding = self.compiler.condition(rule.condition)
         else:
             self.holds = scalars.compile_condition(rule.condition, self.run_windows)
         measured = tree.all_signals(rule.condition) - {"step"}
@@ -74,6 +74,11 @@ class Evaluator:
         is_schedule = not measured and rule.scope != "cause"
         self.means_trouble = not (is_schedule or rule.observes) and not DROPPING.isdisjoint(rule.actions)
         self.rebased = NOTHING  # the tensors for which a `rebase` stage fired on this step
+
+    @cached_property
+    def _explainer(self) -> Explainer:
+        """Most rules never fire, and building this would take most of the time of building an engine."""
+        return Explainer(self.rule.condition, self.compiler)
 
     def can_hold(self, measured: Collection[str]) -> bool:
         """On a step that has only these of the tensor signals. A window outlasts its signal."""
