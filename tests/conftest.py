@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import time
@@ -23,6 +24,13 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """Imports leave a million objects. Each full collection would walk them, and a fork would copy them."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
