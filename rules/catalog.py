@@ -1,6 +1,6 @@
 """Every built-in signal and action, one row each.
 
-The rules, the ranks, the record, the metrics, the advice and docs/signals.md take what they need from here.
+The rules, the ranks, the record, the metrics, the advice and the manual take what they need from here.
 """
 
 from dataclasses import KW_ONLY, dataclass
@@ -43,6 +43,8 @@ class ActionSpec:
     done: str
     """How an explanation says that it was taken."""
     _: KW_ONLY
+    effect: str
+    """What the manual says of it."""
     drops_update: bool = False
     diagnosed: bool = False
     """With `replay`, the guard looks for the cause of whatever asked for it."""
@@ -393,32 +395,53 @@ _SIGNALS = (
 
 # A healthy run may switch precision, cut the rate or save on a schedule, so running out of those only alerts.
 _ACTIONS = (
-    ActionSpec("alert", "raised an alert", passive=True, folds=True),
+    ActionSpec("alert", "raised an alert", passive=True, folds=True,
+               effect="Record the finding and notify. Training is left as it is."),
     ActionSpec("skip", "skipped", drops_update=True, diagnosed=True, folds=True, strength=1,
-               budget=(50, 100, "rollback")),
+               budget=(50, 100, "rollback"),
+               effect="Drop this step's update. The weights and the optimizer's state stay bit for bit as "
+               "they were."),
     ActionSpec("rescale", "reset the scales of {layers}", diagnosed=True, mends_scales=True, folds=True,
                strength=2,
                budget=(50, 200, "bf16"), command="reset the scales of these layers, or of all",
-               takes_layers=True),
+               takes_layers=True,
+               effect="Clear a tensor's amax history, and set its scale for twice its latest amax. Only "
+               "delayed scaling stores a scale to reset."),
     ActionSpec("bf16", "moved {layers} to BF16", diagnosed=True, guess=True, lasts=True, strength=4,
                budget=(100, 200, "alert"),
-               command="run these layers, or all, outside FP8", takes_layers=True),
+               command="run these layers, or all, outside FP8", takes_layers=True,
+               effect="Run the layers outside FP8, in the parameter or AMP dtype. After 200 steps they "
+               "return with fresh scales. A layer that then fails sooner than its last stay lasted "
+               "stays out twice as long. A `LayerNormMLP` or `GroupedLinear` switches as a whole."),
     ActionSpec("fp8", "returned {layers} to FP8", opens_incident=False,
-               budget=(50, 200, "alert"), command="return these layers, or all, to FP8", takes_layers=True),
+               budget=(50, 200, "alert"), command="return these layers, or all, to FP8", takes_layers=True,
+               effect="Return layers to FP8."),
     ActionSpec("recipe", "moved {layers} to a safer recipe", strength=3, budget=(100, 200, "alert"),
-               command="run these layers, or all, in a safer recipe (see --to)", takes_layers=True),
+               command="run these layers, or all, in a safer recipe (see --to)", takes_layers=True,
+               effect="Run Transformer Engine's layers in a safer recipe. They return as they do after "
+               "`bf16`."),
     ActionSpec("restore-recipe", "returned {layers} to the run's own recipe", opens_incident=False,
                budget=(50, 200, "alert"), command="return these layers, or all, to their own recipe",
-               takes_layers=True),
+               takes_layers=True,
+               effect="Return layers to the run's own recipe."),
     ActionSpec("rollback", "rolled back", drops_update=True, diagnosed=True, guess=True, strength=5,
-               budget=(5, 500, "stop"), command="restore the newest trusted snapshot"),
+               budget=(5, 500, "stop"), command="restore the newest trusted snapshot",
+               effect="Restore the newest trusted snapshot, or else a good checkpoint. The rules' windows "
+               "go back with the weights, and layers keep their present precision. The schedule and "
+               "the random generators are rewound only if the data is, so that the run gets past a "
+               "bad batch."),
     ActionSpec("lr", "lowered the learning rate", folds=True, strength=3,
-               budget=(50, 200, "alert")),
+               budget=(50, 200, "alert"),
+               effect="Lower the learning rate for a while and ramp back, or cut it for good. It is lower "
+               "only during `optimizer.step`, so your scheduler never sees the cut."),
     ActionSpec("clip-attention", "began to clip attention heads", lasts=True, strength=3,
-               command="keep every attention head's logits in bounds from now on"),
+               command="keep every attention head's logits in bounds from now on",
+               effect="From now on, scale down each attention head whose logits are above its limit."),
     ActionSpec("checkpoint", "saved a checkpoint", passive=True, opens_incident=False,
-               budget=(20, 100, "alert"), command="save the newest trusted state to disk"),
-    ActionSpec("stop", "stopped the run", drops_update=True, command="save the evidence and stop training"),
+               budget=(20, 100, "alert"), command="save the newest trusted state to disk",
+               effect="Save the newest trusted state to disk, and have the trainer save too."),
+    ActionSpec("stop", "stopped the run", drops_update=True, command="save the evidence and stop training",
+               effect="Save the evidence and the progress, and raise `TrainingStopped`."),
 )
 # fmt: on
 

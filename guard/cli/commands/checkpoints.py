@@ -13,6 +13,10 @@ from fp8guard.record.summary import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Each entry of the JSON has `step`, `verdict`, `reason`, `writer`, `path`, `time`, `complete` and "
+        "`newest_good`."
+    )
     parser.add_argument("run_dir", metavar="DIR", type=Path, help="a run directory")
     parser.add_argument("--json", action="store_true", help="print a list of objects, oldest first")
 

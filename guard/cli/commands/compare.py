@@ -9,6 +9,17 @@ from pathlib import Path
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "In the JSON, `verdict` is `b_worse`, `b_better`, `same`, `within_noise`, `nonfinite` (a run ends "
+        "in NaN or Inf) or `too_short` (under 8 shared points). `loss` covers the last fifth of the shared "
+        "points, and at least 16. It has the means `a` and `b`, `gap` (B minus A), `relative_gap`, "
+        "`noise`, `standard_error`, `margin` and `consistent`. `overall_loss` is the same over all shared "
+        "points. `nonfinite` counts each run's non-finite losses, which the means leave out. `validation` "
+        "has the loss, the perplexity and their gaps at the last shared evaluation. `tokens_per_second`, "
+        "`step_seconds`, `mfu` and `memory_bytes` have each run's median (for memory, its peak) and their "
+        "`ratio`. `run_names` names each side that is a run directory. What is unknown is null, and "
+        "non-finite numbers are strings."
+    )
     parser.add_argument("a", metavar="A", help="the baseline run or log")
     parser.add_argument("b", metavar="B", help="the run or log to judge")
     parser.add_argument(

@@ -8,6 +8,11 @@ from fp8guard.errors import GuardError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Libraries load in child processes, so a crash or a hang becomes a finding, and the exit code is "
+        "always 0. The JSON has `versions` and `checks`. Each check has `name`, `detail`, `consequence` "
+        "and a `status` of `ok`, `absent`, `warning` or `broken`."
+    )
     parser.add_argument(
         "--timeout",
         type=float,

@@ -6,6 +6,12 @@ from pathlib import Path
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "The JSON has `run`, `status`, `title`, `message`, `problems`, `incidents` and "
+        "`earlier_incidents`. Each incident has the printed lines under `explanation`, beside its `rule`, "
+        "`reason`, `layers`, `origin`, `actions`, `cause`, `outcome` and other facts. Its `steps_lost` and "
+        "`tokens_lost` count rollbacks only."
+    )
     parser.add_argument("run_dir", metavar="DIR", type=Path, help="a run directory, finished or live")
     parser.add_argument("--json", action="store_true", help="print the incidents as JSON")
 

@@ -23,6 +23,11 @@ _BURST_GAP = 20  # points between firings that still share a line
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "The exit code is 0 whatever fired, and 2 if the log or the rules cannot be read. The JSON has "
+        "`points`, `format`, `columns`, `restarts`, `notes`, `idle_rules` (those that lack a signal) and "
+        "`events`. Each event has `index`, `step`, `rule`, `action`, `layers`, `reason` and `trial`."
+    )
     parser.add_argument("log", metavar="LOG", help="a file or a directory; - is standard input")
     parser.add_argument("--rules", metavar="FILE", help="a rules file or a pack (default: the default pack)")
     parser.add_argument("--loss-column", metavar="NAME", help="the series that is the training loss")

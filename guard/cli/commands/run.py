@@ -1,13 +1,10 @@
 """Run a training script under the guard, with no edit to it.
 
-It finds Hugging Face's Trainer, Lightning, Accelerate, torchtitan and Megatron. On several ranks:
-torchrun ... -m fp8guard run [OPTIONS] SCRIPT [ARGS]
+It finds Hugging Face's Trainer, Lightning, Accelerate, torchtitan and Megatron. On several ranks, use
+`torchrun ... -m fp8guard run [OPTIONS] SCRIPT [ARGS]`.
 """
 
 import argparse
-import ast
-import inspect
-import itertools
 import os
 import types
 import typing
@@ -15,16 +12,16 @@ from typing import Any
 
 from fp8guard.errors import GuardError
 from fp8guard.training import launcher
-from fp8guard.training.options import Options
+from fp8guard.training.options import Options, descriptions
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS]"
     parser.allow_abbrev = False  # or an argument of the script could be taken for an ambiguous one of ours
     parser.add_argument("-m", dest="as_module", action="store_true", help="run a module, as python -m does")
-    about = _descriptions()
+    about = descriptions()
     for name, how in _flags().items():
-        parser.add_argument(f"--{name.replace('_', '-')}", help=about.get(name), **how)
+        parser.add_argument(f"--{name.replace('_', '-')}", help=about[name].replace("%", "%%"), **how)
     parser.add_argument(
         "--no-replay", dest="replay", action="store_false", help="Never run a training step a second time."
     )
@@ -50,16 +47,6 @@ def _flags() -> dict[str, dict[str, Any]]:
         if kind in readers:
             flags[name] = readers[kind]
     return flags
-
-
-def _descriptions() -> dict[str, str]:
-    """The string under each field, which Python does not keep."""
-    (definition,) = ast.parse(inspect.getsource(Options)).body
-    return {
-        ast.unparse(field.target): str(ast.literal_eval(after.value)).replace("%", "%%")
-        for field, after in itertools.pairwise(typing.cast(ast.ClassDef, definition).body)
-        if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr)
-    }
 
 
 def run(args: argparse.Namespace) -> int:
