@@ -408,7 +408,7 @@ class Runs:
         automatic = saves.automatic_folder(self._accelerator)
         path = saves.latest(automatic)[1] if given is None and automatic else given
         if len(runs := self._listed()) != 1:
-            return Choice(path and os.fspath(path))
+            return Choice(None if path is None else os.fspath(path))
         run_dir = settings.run_dir_under(self._accelerator.project_dir)
         options = runs[0].options or {"run_dir": run_dir, **runs[0].given}
         return choose(options, saves.WRITER, path, named=given is not None and saves.is_named(given))

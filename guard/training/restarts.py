@@ -115,7 +115,11 @@ class Restarts(Callback):
                 each.condemn(f"the run failed again by step {record.failed_at} after it")
             elif loaded is not None and each.lineage == loaded.lineage and each.origin > loaded.origin:
                 each.condemn(f"the run was resumed from {loaded.name}, behind it")
-        record.trouble, record.began, record.began_in = None, loaded and loaded.name, launcher.identity()
+        record.trouble, record.began, record.began_in = (
+            None,
+            loaded.name if loaded else None,
+            launcher.identity(),
+        )
         record.from_step = record.from_step if choice.from_step is None else choice.from_step
         self._ledger.flush()
 

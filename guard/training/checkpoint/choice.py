@@ -31,7 +31,7 @@ class Choice:
 
     @property
     def step(self) -> int | None:
-        return self.checkpoint and self.checkpoint.step
+        return None if self.checkpoint is None else self.checkpoint.step
 
 
 def choose(
