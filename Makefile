@@ -55,6 +55,7 @@ causes: .venv/.demo
 
 restarts: .venv/.dev
 	$(BIN)/python benchmarks/restarts.py
+	$(BIN)/python benchmarks/resume_cost.py
 
 healthy: .venv/.demo
 	$(BIN)/python benchmarks/healthy.py --seeds 0 1 2 --jobs 2

@@ -131,6 +131,6 @@ def remove(paths: Iterable[Path]) -> None:
 def remove_leftovers(folder: Path) -> None:
     """What a killed job had not finished, or not yet trusted."""
     with contextlib.suppress(OSError):
-        for path in list(folder.glob("*step-*")):
-            if path.suffix in (DRAFT, _REMOVED):
-                shutil.rmtree(path, ignore_errors=True)
+        for name in os.listdir(folder):
+            if "step-" in name and name.endswith((DRAFT, _REMOVED)):
+                shutil.rmtree(folder / name, ignore_errors=True)

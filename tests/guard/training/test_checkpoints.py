@@ -18,8 +18,12 @@ import torch
 import fp8guard
 from fp8guard.cli.main import main
 from fp8guard.record import RunReader
+from fp8guard.record.checkpoints import CheckpointRecord
+from fp8guard.rules.verdict import Verdict
+from fp8guard.training import launcher
 from fp8guard.training.checkpoint import folder, writer
 from fp8guard.training.distributed import host_memory
+from fp8guard.training.restarts import Restarts
 from fp8guard.training.state import serialization
 from tests.fixtures.checkpoint_format_1 import train as train_the_fixture
 from tests.support.restartable import Script
@@ -482,3 +486,18 @@ def test_a_resume_reads_only_the_newest_few_and_can_still_go_back_to_any(
     guard.close()
     assert verdicts(run_dir, capsys) == [(step, "good" if step <= 4 else "bad") for step in range(3, 26)]
     assert resumed(attach)[0].step == 4
+
+
+@pytest.mark.parametrize(
+    ("signal", "asked"), [("loss", "ShutdownWorkload"), ("layer_rank_error", "ExcludeThisNode")]
+)
+def test_a_stop_tells_the_fault_tolerant_launcher(attach, run_dir, monkeypatch, signal, asked):
+    sent, toy = [], Toy()
+    monkeypatch.setenv("FT_LAUNCHER_IPC_SOCKET", str(run_dir / "unused"))
+    monkeypatch.setattr(launcher, "ask_fault_tolerant_launcher", lambda action, *_: sent.append(action))
+    monkeypatch.setattr(Restarts, "review", lambda *_: ([Verdict("r", ("stop",), signals=(signal,))], []))
+    with pytest.raises(fp8guard.TrainingStopped):
+        toy.guarded(attach(toy), 1)
+    assert sent == [asked] and (CheckpointRecord.read(run_dir).stopped is None) == (
+        asked == "ExcludeThisNode"
+    )
