@@ -18,7 +18,7 @@ SIGNAL = "layer_weight_gradient_error"
 # Sharpness-aware and adversarial training throw a pass or two away on purpose.
 _MOST_DISCARDS = 2
 # Like tokens round alike, so some error grows with their number. A converged gradient grows with its root.
-_ALIKE = 0.03
+_ALIKE = np.array([0.01, 0.04])  # along the exact gradient, and in any direction
 
 
 @dataclass
@@ -176,7 +176,7 @@ class WeightGradient:
         self._blocks, self._norms = [], []
 
 
-def _sizes(table: Array, norms: Array, part: _Part) -> tuple[float, float]:
+def _sizes(table: Array, norms: Array, part: _Part) -> Array:
     """What to measure an error against: one along the exact gradient, and any other.
 
     Rounding errors grow with the terms of a sum, also where those cancel. And the chosen channels may all be
@@ -184,7 +184,8 @@ def _sizes(table: Array, norms: Array, part: _Part) -> tuple[float, float]:
     """
     terms = (norms[part.norms : part.norms + 4] * part.scales).reshape(2, 2).prod(1).max()
     size = max(np.linalg.norm(table[part.exact]), terms)
-    return float(size), float(np.hypot(size, _ALIKE * part.tokens**0.5 * terms))
+    sizes: Array = np.hypot(size, _ALIKE * part.tokens**0.5 * terms)
+    return sizes
 
 
 def _is_deferred(table: Array, part: _Part) -> bool:
