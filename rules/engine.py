@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from fp8guard.rules.budgets import Budgets
 from fp8guard.rules.catalog import (
     CHECK_SIGNALS,
+    DROPPING,
     SAMPLED_SIGNALS,
     SIGNALS,
     TENSOR_SIGNALS,
@@ -113,7 +115,7 @@ class Engine:
         if held.size:
             self._held[evaluator] = held
             self.troubled |= evaluator.means_trouble
-        rests = evaluator.rule.name in self._unanswered and not evaluator.means_trouble
+        rests = evaluator.rule.name in self._unanswered and DROPPING.isdisjoint(evaluator.rule.actions)
         return [] if rests else evaluator.judge(frame, held)
 
     def resolve(self, step: int, verdicts: Iterable[Verdict], job: Job) -> list[Intervention]:
@@ -252,6 +254,9 @@ class Engine:
         signals = frozenset(signals)
         self._windows.clear(signals)
         _clear_run_streaks(self._evaluators, signals)
+
+    def windows_emptied(self, signals: Collection[str]) -> AbstractContextManager[None]:
+        return self._windows.emptied(signals)
 
     def accept_level(self, signals: Iterable[str], keep: int) -> None:
         """Take the latest `keep` values of these run signals as their level, and clear their rules' streaks.

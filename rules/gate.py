@@ -4,10 +4,11 @@ The host has judged every earlier step, so it knows the windows, streaks, cooldo
 of a rule are computed by the engine's own closures. Only what reads this step's values runs on the device.
 """
 
+import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fp8guard.rules import scalars, tree
-from fp8guard.rules.catalog import DROPPING
+from fp8guard.rules.catalog import CHECK_SIGNALS, DROPPING
 from fp8guard.rules.engine import Engine
 from fp8guard.rules.evaluator import Evaluator
 from fp8guard.rules.tensor_windows import EVERY
@@ -24,6 +25,11 @@ from fp8guard.rules.verdict import Frame
 
 Value = Any  # a float or a bool that the host knows, or an array on the device
 _Closure = Callable[[Frame, Mapping[str, Value]], Value]
+
+
+def weight_of(signal: str) -> str:
+    """The name of a value that is 0 if the step lacks `signal`. A NaN in its place is then no reading."""
+    return f"weight of {signal}"
 
 
 @dataclass(frozen=True)
@@ -66,11 +72,18 @@ class Gate:
         for evaluator in evaluators:
             rule, condition = evaluator.rule, evaluator.rule.condition
             stages = [{replaced.get(action, action) for action in stage} for stage in rule.ladder]
-            if rule.observes or rule.scope == "cause" or all(map(DROPPING.isdisjoint, stages)):
+            # A rule whose budget is spent still drops an update that is not finite.
+            if (
+                rule.observes
+                or rule.scope == "cause"
+                or all(map(DROPPING.isdisjoint, (*rule.ladder, *stages)))
+            ):
                 continue
             certain = DROPPING - {"rollback"} if rule.rollback.trial else DROPPING
             tested = {part.signal for part in tree.walk(condition) if isinstance(part, tree.IsNan)}
-            present = frozenset(tree.present_signals(condition) | tested) - {"step"}
+            # The checks also measure layers outside FP8, for which the device has no place.
+            checks = tree.windowed_signals(condition) & CHECK_SIGNALS
+            present = frozenset(tree.present_signals(condition) | tested | checks) - {"step"}
             holds = self._condition(condition, evaluator.compiler)
             self._rules.append(GateRule(evaluator, holds, present, not any(map(certain.isdisjoint, stages))))
         return self._rules
@@ -104,10 +117,16 @@ class Gate:
         ready = [each for each in self._dropping(step) if each.is_ready(step)]
         return [r for r in ready if r.evaluator.per_tensor], [r for r in ready if not r.evaluator.per_tensor]
 
-    def holds(self, rules: Sequence[GateRule], step: int, values: Mapping[str, Value]) -> Value:
-        """Whether any of these rules holds, which are all of one scope. Other signals are missing."""
+    def holds(
+        self, rules: Sequence[GateRule], step: int, values: Mapping[str, Value], emptied: Collection[str] = ()
+    ) -> Value:
+        """Whether any of these rules holds, which are all of one scope. Other signals are missing.
+
+        The run windows over the `emptied` signals count as empty.
+        """
         frame, found = Frame(step, {}), []
-        with np.errstate(all="ignore"):
+        windows = self._engine.windows_emptied(emptied) if emptied else contextlib.nullcontext()
+        with windows, np.errstate(all="ignore"):
             for each in rules:
                 held = each.holds(frame, values)
                 found.append(self._masked(each, step, held) if each.evaluator.per_tensor else held)
@@ -133,7 +152,7 @@ class Gate:
                 left, right = self._quantity(node.left, host), self._quantity(node.right, host)
                 return lambda *given: _compared(compare, left(*given), right(*given))
             case tree.IsNan(name):
-                return lambda _, values: name in values and values[name] != values[name]
+                return lambda _, values: _is_nan(values, name)
         assert isinstance(node, tree.AllOf | tree.AnyOf)
         parts, either = [self._condition(part, host) for part in node.parts], isinstance(node, tree.AnyOf)
         join = operator.or_ if either else operator.and_
@@ -159,6 +178,10 @@ class Gate:
             return on_device(*(device.constant(a) if isinstance(a, float) else a for a in arguments))
 
         return apply
+
+
+def _is_nan(values: Mapping[str, Value], name: str) -> Value:
+    return name in values and (values[name] != values[name]) & (values.get(weight_of(name), 1.0) > 0)
 
 
 def _compared(compare: Callable[[Any, Any], Any], left: Value, right: Value) -> Value:

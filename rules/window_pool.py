@@ -4,8 +4,9 @@ Each rule owns its windows, but most of them hold the same values. Equal windows
 that a step costs one append and one computation of each statistic, however many rules read it.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
@@ -113,6 +114,18 @@ class WindowPool:
         for window in self._over(signals, rule):
             window.assign(())
         self._regroup()
+
+    @contextlib.contextmanager
+    def emptied(self, signals: Collection[str]) -> Iterator[None]:
+        """Inside, the windows read as they would after `clear`."""
+        kept = {window: window.series for window in self._over(signals, None)}
+        try:
+            for window in kept:
+                window.series = Series((), window.plan.length)
+            yield
+        finally:
+            for window, series in kept.items():
+                window.series = series
 
     def accept_level(self, signals: Collection[str], keep: int, rule: Rule | None = None) -> None:
         for window in self._over(signals, rule):

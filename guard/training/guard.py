@@ -17,10 +17,11 @@ from fp8guard.rules.verdict import Verdict
 from fp8guard.training.callbacks import LossClosure
 from fp8guard.training.decision import Decision
 from fp8guard.training.distributed.comm import RankLost
+from fp8guard.training.late_steps import LateStep
 from fp8guard.training.options import OptionError
 from fp8guard.training.parts import Parts
 from fp8guard.training.state.data_loader import Batches
-from fp8guard.training.step import LateStep, OpenStep
+from fp8guard.training.step import OpenStep
 from fp8guard.training.waiting import OWN_UPDATE
 
 T = TypeVar("T")
@@ -111,13 +112,13 @@ class Guard:
         `replay` recomputes and returns this step's loss. It is called only to find an incident's cause, and
         to try a snapshot on the same batch.
         """
-        runner, current = self._parts.runner, self._begin(loss, None, replay)
+        late, current = self._parts.late, self._begin(loss, None, replay)
         if isinstance(current, LateStep):
             # The last step of a loop that never closes its guard belongs in the record too.
-            self._last_step = self._last_step or weakref.finalize(self, runner.settle_alone)
+            self._last_step = self._last_step or weakref.finalize(self, late.settle_alone)
             return current.decision
         self._parts.update.run(dropped=current.step.dropped)
-        return runner.watched(self._finish(current))
+        return late.watched(self._finish(current))
 
     def decide(
         self, loss: Any = None, grad_norm: Any = None, *, replay: LossClosure | None = None
@@ -138,7 +139,7 @@ class Guard:
             raise OptionError(
                 f"replay must be a function that returns the loss, not a {type(replay).__name__}."
             )
-        return self._parts.runner.begin(loss, grad_norm, replay)
+        return self._parts.late.begin(loss, grad_norm, replay)
 
     def finish(self, decision: Decision) -> Decision:
         """The second half of `step`, after your own update and schedule. May raise `TrainingStopped`.
@@ -204,6 +205,7 @@ class Guard:
     @contextlib.contextmanager
     def bf16(self) -> Iterator[None]:
         """Run the whole model outside FP8, for an evaluation. The FP8 state is left as it was."""
+        self._parts.late.settle_alone()  # inside, a switch to BF16 would be undone at the end
         with self._parts.fp8.outside_fp8(self._parts.fp8.layers):
             yield
 
@@ -211,7 +213,7 @@ class Guard:
         """The guard's own state and the FP8 scales, for a checkpoint that you write yourself."""
         self._require_whole_state(together=False)
         position = self._progress.position
-        if (last := self._parts.runner.preview()) is not None:
+        if (last := self._parts.late.preview()) is not None:
             tokens, rate = last.signals.get("tokens", 0.0), last.signals.get("lr", 0.0)
             position = self._progress.after(updated=last.updated, tokens=tokens, rate=rate)
         return self._parts.guard_state.save_with_scales(position)
@@ -258,8 +260,8 @@ class Guard:
     def _settle(parts: Parts, *, together: bool) -> None:
         """Judge the last step, if that is still to do. `together` says that all ranks make this call."""
         if not together:
-            parts.runner.settle_alone()
-        elif (step := parts.runner.settle()) is not None:
+            parts.late.settle_alone()
+        elif (step := parts.late.settle()) is not None:
             parts.lifecycle.after_step(step)
 
     def _require_whole_state(self, *, together: bool = True) -> None:

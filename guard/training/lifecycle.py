@@ -96,6 +96,7 @@ class Lifecycle(Callback):
     def on_step_end(self, step: Step) -> None:
         self._in_step = False
         self._preemption.note_step()
+        self._report_faulty_node(step)
 
     def wants_wait(self) -> bool:
         return self._preemption.received
@@ -112,7 +113,6 @@ class Lifecycle(Callback):
             if self._preemption.fatal:
                 self._shut("stopped")
             self._preemption.pass_on()
-        self._report_faulty_node(step)
         if self._stop is not None:  # the trainer has not come to where it can save
             self._raise_stop()
         if stop := next((e for e in (*step.plan, *step.commanded) if e.action == "stop" and e.applied), None):

@@ -60,6 +60,7 @@ from fp8guard.training.distributed.topology import Topology
 from fp8guard.training.distributed.wrappers import as_module
 from fp8guard.training.events import EventLog
 from fp8guard.training.guard_state import GuardState, Stateful
+from fp8guard.training.late_steps import LateSteps
 from fp8guard.training.lifecycle import Lifecycle
 from fp8guard.training.measure.adam_rms import AdamLag
 from fp8guard.training.measure.checks.checksums import Checksums
@@ -440,10 +441,6 @@ class Parts:
         )
         self.runner = StepRunner(
             progress=progress,
-            cursor=self.cursor,
-            waiting=waiting,
-            queue=queue,
-            restore_points=self.restore_points,
             collector=self.collector,
             probe=self.probe,
             consensus=self.consensus,
@@ -454,6 +451,15 @@ class Parts:
             commands=self.commands,
             recorder=steps,
             callbacks=self.callbacks,
+        )
+        self.late = LateSteps(
+            runner=self.runner,
+            progress=progress,
+            cursor=self.cursor,
+            callbacks=self.callbacks,
+            waiting=waiting,
+            queue=queue,
+            restore_points=self.restore_points,
         )
         self.resumer = Resumer(
             self.guard_state,
@@ -488,7 +494,14 @@ class Parts:
                 *(self.swap, self.update, self.unjudged, self.collector, self.consensus, self.judge),
                 *(blindness, self.restore_check, self.level, self.divergences, self.bad_batches, self.cursor),
                 *(self.recipes, self.bf16, self.clip, self.lower_rate, self.sampling, self.randomness),
-                *(self.restore_points, self.restarts, self.trials, self.lifecycle, self.waiting),
+                *(
+                    self.restore_points,
+                    self.restarts,
+                    self.trials,
+                    self.lifecycle,
+                    self.waiting,
+                    self.planner,
+                ),
             ]
         )
         self._saved |= {

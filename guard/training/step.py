@@ -1,40 +1,27 @@
-"""One training step: measure, agree, judge, resolve, act, record.
-
-A step that is judged late is measured and launched at once, and goes through the rest when it is settled.
-"""
+"""The stages of a training step: measure, agree, judge, resolve, act, record."""
 
 import dataclasses
 import math
-import threading
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from fp8guard.rules.catalog import ACTIONS
 from fp8guard.training.actions.executor import Executor
 from fp8guard.training.actions.planner import Late, Planner
 from fp8guard.training.callbacks import Callback, LossClosure, Step
-from fp8guard.training.checkpoint.restore_points import RestorePoints
 from fp8guard.training.commands import Commands
-from fp8guard.training.consensus.reduce import Consensus, Sent, SharedMetrics
+from fp8guard.training.consensus.reduce import Consensus, SharedMetrics
+from fp8guard.training.consensus.signal_row import Sent
 from fp8guard.training.control import ControlMessages
 from fp8guard.training.decide.judge import Judge
-from fp8guard.training.decision import Decision, LateDecision, resolve
+from fp8guard.training.decision import Decision
 from fp8guard.training.flags import Flag, Flags
 from fp8guard.training.measure.collector import Collector, Measurement
 from fp8guard.training.measure.probe import Probe
 from fp8guard.training.optim.update import Update
 from fp8guard.training.progress import Progress
 from fp8guard.training.recording.steps import StepRecorder
-from fp8guard.training.state.data_loader import DataCursor
-from fp8guard.training.update_queue import QueuedStep, UpdateQueue
-from fp8guard.training.waiting import Waiting
-
-# Once the next step's passes have begun, these wait for its end.
-_CHANGES = frozenset(ACTIONS) - {"alert", "skip"}
 
 
 @dataclass(frozen=True)
@@ -47,22 +34,9 @@ class OpenStep:
     seconds: float  # that the guard has taken so far
 
 
-@dataclass(frozen=True)
-class LateStep:
-    """A step whose update is queued, and which is yet to be judged."""
-
-    decision: Decision
-    launch: QueuedStep
-    batches: tuple[int, ...]
-    seconds: float
-    thread: int = dataclasses.field(default_factory=threading.get_ident)
-    autograd_nodes: int = dataclasses.field(default_factory=torch._C._autograd._get_sequence_nr)
-
-
 @dataclass(kw_only=True, eq=False)
 class StepRunner:
     progress: Progress
-    cursor: DataCursor
     collector: Collector
     probe: Probe
     consensus: Consensus
@@ -73,95 +47,20 @@ class StepRunner:
     commands: Commands
     recorder: StepRecorder
     callbacks: Callback
-    waiting: Waiting
-    queue: UpdateQueue
-    restore_points: RestorePoints
     intact: bool = True  # False during a step, and so for good once one has failed half-way
-    _late: LateStep | None = None
     _messages: ControlMessages | None = None  # until a step waits
-    _read: bool = False  # the last decision, before this step
 
-    def begin(self, loss: Any, grad_norm: Any, replay: LossClosure | None) -> OpenStep | LateStep:
-        self.update.require_control()
-        self.settle(_CHANGES)
+    def measure(self, loss: Any, grad_norm: Any, replay: LossClosure | None) -> tuple[Measurement, Flags]:
+        """Queue the step's readings, and say what it has that needs them at once."""
         self.progress.end_step()  # the last one may have been interrupted
-        started, number, self.intact = time.perf_counter(), self.progress.step, False
+        self.intact = False
         self.callbacks.pre_step()
         measurement = self.collector.collect(loss, grad_norm)
         self.consensus.collect(measurement.transfer)
         self._messages = self._messages or self.commands.messages()
-        own = {Flag.HAS_REPLAY: replay is not None, Flag.HAS_MESSAGES: bool(self._messages)}
-        owed, read, self._read = bool(self.planner.postponed), self._read, False
-        waits, flags = self.waiting.decide(number, own, self.callbacks, owed=owed, read=read)
-        if not waits:
-            return self._launch(self.collector.timed(measurement), flags, started)
-        before = time.perf_counter()
-        measurement.transfer.run()
-        started += time.perf_counter() - before  # on a GPU, that is mostly the backward pass finishing
-        measurement = self.collector.timed(measurement)
-        return self._decide(measurement, flags, tuple(self.cursor.drawn), started, replay=replay)
+        return measurement, {Flag.HAS_REPLAY: replay is not None, Flag.HAS_MESSAGES: bool(self._messages)}
 
-    def _launch(self, measurement: Measurement, flags: Flags, started: float) -> LateStep:
-        number, batches, device = self.progress.step, tuple(self.cursor.drawn), self.waiting.device
-        assert device is not None
-        flags = {**flags, **self.callbacks.flags(), Flag.SNAPSHOT_DUE: self.restore_points.due_next}
-        launch = self.queue.send(number, measurement, flags, device)
-        before = time.perf_counter()
-        self.queue.run_update(launch)
-        started += time.perf_counter() - before
-        self.callbacks.post_launch(flags)
-        decision = LateDecision(number, lambda: self._on_read(launch))
-        self._late = LateStep(decision, launch, batches, time.perf_counter() - started)
-        self.progress.unjudged, self.intact = 1, True
-        return self._late
-
-    def settle(self, postpones: Collection[str] = ()) -> Step | None:
-        """Collective. Judge the step that has been launched, if there is one."""
-        if (late := self._late) is None:
-            return None
-        launch, limits = late.launch, Late(late.launch.wait(), postpones)
-        self._late, self.intact, started = None, False, time.perf_counter() - late.seconds
-        self.progress.unjudged = 0
-        step, decision = self.finish(
-            self._decide(launch.measurement, launch.sent, late.batches, started, late=limits)
-        )
-        resolve(late.decision, decision)
-        return step
-
-    def settle_alone(self) -> None:
-        """For a caller that the other ranks may not follow, or that may come between two passes.
-
-        A `stop` is left to the next step, which can raise it.
-        """
-        late = self._late
-        if late is None or not self.queue.alone or late.thread != threading.get_ident():
-            return
-        # A graph's replay makes no autograd nodes.
-        idle = late.autograd_nodes == torch._C._autograd._get_sequence_nr() and not self.update.is_graphed
-        self.settle({"stop"} if idle and not self.cursor.drawn else _CHANGES)
-
-    def preview(self) -> Decision | None:
-        """Of the step that has been launched, if there is one."""
-        return None if self._late is None else self.queue.preview(self._late.launch)
-
-    def _on_read(self, launch: QueuedStep) -> Decision:
-        self._read = True
-        if self._late is not None and self._late.launch is launch:
-            self.settle_alone()
-        return self.queue.preview(launch)
-
-    def watched(self, decision: Decision) -> Decision:
-        """A decision that has been made, such that the guard notices when it is read."""
-        if self.queue.alone or self.waiting.reason is not None:
-            return decision
-
-        def on_read() -> Decision:
-            self._read |= self.progress.step + self.progress.unjudged == decision.step + 1
-            return decision
-
-        return LateDecision(decision.step, on_read)
-
-    def _decide(
+    def decide(
         self,
         measurement: Measurement,
         exchange: Flags | Sent,
@@ -171,7 +70,8 @@ class StepRunner:
         replay: LossClosure | None = None,
         late: Late | None = None,
     ) -> OpenStep:
-        number, may_wait = self.progress.step, late is None or self.queue.mode.enforcing
+        """Collective, once the readings have arrived. A `late` step has sent its part of the `exchange`."""
+        number, may_wait = self.progress.step, late is None or self.planner.mode.enforcing
         local = self.collector.read(measurement, self.consensus.tensor_signals(), may_wait=may_wait)
         verdicts, troubled = self.judge.judge_tensors(number, local, self.planner.postponed)
         messages = None

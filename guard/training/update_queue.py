@@ -1,16 +1,19 @@
 """Queue a step's update before the host has seen the step. The device holds it back if a rule drops it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from fp8guard.hooks.transfer import upload
-from fp8guard.rules.gate import Device, Gate
-from fp8guard.training.consensus.reduce import Consensus, Sent
+from fp8guard.rules.gate import Device, Gate, GateRule
+from fp8guard.training.consensus.late_row import any_holds, any_raised, run_on_device
+from fp8guard.training.consensus.reduce import Consensus
+from fp8guard.training.consensus.signal_row import Sent
+from fp8guard.training.decide.loss_level import OF_THE_DATA
 from fp8guard.training.decision import Decision
-from fp8guard.training.flags import Flags
+from fp8guard.training.flags import Flag, Flags
 from fp8guard.training.measure.collector import Collector, Measurement
 from fp8guard.training.mode import Mode
 from fp8guard.training.optim.unjudged import UnjudgedUpdates
@@ -73,22 +76,33 @@ class UpdateQueue:
         sent = self.consensus.send_unread(measurement, own, weight, held, flags)
         answer = ticket = None
         if self.mode.enforcing and (armed or not self.alone):
-            run, held = self.consensus.on_device(sent, own, held)
-            by_run = gate.holds(on_run, step, run)
+            by_run = self._run_rules_hold(on_run, step, run_on_device(sent, own, weight), sent)
+            held = any_holds(sent, held)
             answer = as_tensor(by_run if held is False else held | by_run)
             ticket = measurement.transfer.add(answer)
         measurement.transfer.start()
         return QueuedStep(step, measurement, sent, answer, ticket)
 
-    def run_update(self, launch: QueuedStep) -> None:
-        with self.unjudged.allowed():
-            self.update.launch(launch.step, launch.measurement.known.get("lr"), launch.held)
+    def _run_rules_hold(
+        self, rules: Sequence[GateRule], step: int, run: Mapping[str, Any], sent: Sent
+    ) -> Any:
+        """If any rank expects a change, the host will empty the loss's windows before it judges."""
+        held = self.gate.holds(rules, step, run)
+        windowed = any(rule.evaluator.run_windows for rule in rules)
+        if not windowed or (expected := any_raised(sent, Flag.CHANGE_EXPECTED)) is False:
+            return held
+        afresh = self.gate.holds(rules, step, run, emptied=OF_THE_DATA)
+        return afresh if expected is True else torch.where(expected, afresh, held)
 
-    def preview(self, launch: QueuedStep) -> Decision:
+    def run_update(self, queued: QueuedStep) -> None:
+        with self.unjudged.allowed():
+            self.update.launch(queued.step, queued.measurement.known.get("lr"), queued.held)
+
+    def preview(self, queued: QueuedStep) -> Decision:
         """What is known of a step before its rules have run. It changes nothing, and needs no other rank."""
-        held, measurement = launch.wait(), launch.measurement
+        held, measurement = queued.wait(), queued.measurement
         if self.alone:
             run = {**measurement.known, **measurement.scalars.on_host()[0]}
         else:
-            run = dict(self.consensus.preview(launch.sent).run)
-        return Decision(launch.step, not held, ("skip",) * held, ("skip",) * held, None, run)
+            run = dict(self.consensus.preview(queued.sent).run)
+        return Decision(queued.step, not held, ("skip",) * held, ("skip",) * held, None, run)

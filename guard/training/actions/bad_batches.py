@@ -23,13 +23,14 @@ class BadBatches(Callback):
         self._spell: deque[_Trouble] = deque(maxlen=_REMEMBERED)
         self._bad_weights = False  # in this spell
         self._before: Sequence[int] = ()  # the last healthy step's
+        self._owed = False  # the next step carries out this one's rollback, whatever its own batch is like
         self._tried: set[int] = set()  # where spells began that were rolled back
 
     def post_decision(self, step: Step) -> None:
-        batches = step.batches
+        batches, owed, self._owed = step.batches, self._owed, "rollback" in step.postponed
         if not step.healthy:
             cause = "weights" if step.votes.any(Flag.ON_SNAPSHOT) else step.cause  # the batch is not to blame
-            self._spell.append(_Trouble(batches, step.dropped, cause in _NOT_THE_DATA))
+            self._spell.append(_Trouble(batches, step.dropped, owed or cause in _NOT_THE_DATA))
             self._bad_weights |= bool(step.run["corrupt_state"]) or cause == "weights"
             return
         if self._spell:
@@ -60,4 +61,4 @@ class BadBatches(Callback):
             self._tried.add(start)
         self._skipped.clear()
         self._spell.clear()
-        self._bad_weights, self._before = False, ()
+        self._bad_weights, self._before, self._owed = False, (), False

@@ -10,7 +10,7 @@ from fp8guard.rules.intervention import Intervention
 from fp8guard.rules.resolver import Job
 from fp8guard.rules.verdict import Verdict
 from fp8guard.training.actions.action import Action
-from fp8guard.training.callbacks import LossClosure, Step
+from fp8guard.training.callbacks import Callback, LossClosure, Restore, Step
 from fp8guard.training.decide.judge import Judgement
 from fp8guard.training.decide.trial.trials import Trials
 from fp8guard.training.mode import Mode
@@ -28,7 +28,7 @@ class Late:
 
 
 @dataclass(frozen=True)
-class Planner:
+class Planner(Callback):
     engine: Engine
     actions: Mapping[str, Action]
     mode: Mode
@@ -63,6 +63,10 @@ class Planner:
         return replace(
             step, late=True, held=late.held, postponed=[each.actions[0] for each in self.postponed]
         )
+
+    def on_rollback(self, restore: Restore | None) -> None:
+        """The state that a postponed rollback was to leave is gone."""
+        self.postponed[:] = [each for each in self.postponed if each.actions != ("rollback",)]
 
 
 class _LiveJob(Job):

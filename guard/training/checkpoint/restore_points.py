@@ -79,6 +79,7 @@ class RestorePoints(Callback):
             self._snapshots.confirm(position.step, kept)
         if step.votes.any(Flag.MEMORY_MISJUDGED):
             self._snapshots.plan_again(self._ranks.all_gather_object)
+            self.due_next = False  # there may be no room for it now
         elif kept and not step.late:
             self._snapshots.take(kept)
         if not step.late:

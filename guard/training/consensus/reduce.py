@@ -1,9 +1,6 @@
 """Turn each rank's metrics into one set of facts that all ranks share.
 
 A healthy step exchanges one short row. Only a step that some rank flags exchanges more.
-
-A step that is judged late sends its row before the host has read anything of it. The row has the loss and
-the norm, straight from the device. What the host works out from the step's readings goes with the next row.
 """
 
 import dataclasses
@@ -17,36 +14,42 @@ import numpy.typing as npt
 import torch
 
 from fp8guard.errors import GuardError
-from fp8guard.hooks.protocol import Array, Numerics
+from fp8guard.hooks.protocol import Array
 from fp8guard.hooks.transfer import Transfer
-from fp8guard.record.table import ABSENT
 from fp8guard.rules.catalog import SIGNALS
 from fp8guard.rules.verdict import Verdict
 from fp8guard.training.callbacks import Callback, Step
+from fp8guard.training.consensus.late_row import Backlog, device_columns
 from fp8guard.training.consensus.nan_origin import NanLocation, NanTracer, first_of
 from fp8guard.training.consensus.replica_mismatch import Mismatch, ReplicaMismatch
 from fp8guard.training.consensus.scale_mismatch import ScaleMismatch
-from fp8guard.training.consensus.signal_row import FACT, Column, Columns, RankValues, SentRow, SignalRow
+from fp8guard.training.consensus.signal_row import (
+    BITS,
+    FACT,
+    HELD,
+    LOSS_WEIGHT,
+    Column,
+    Columns,
+    RankValues,
+    Sent,
+    SignalRow,
+)
 from fp8guard.training.consensus.verdicts import RankVerdict, by_onset, gather_verdicts, one_a_rule
 from fp8guard.training.control import ControlMessages
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.distributed.topology import Topology
 from fp8guard.training.flags import Flag, Flags, Votes
-from fp8guard.training.measure.checks.checksums import Checksum
 from fp8guard.training.measure.collector import LocalMetrics, Measurement
-from fp8guard.training.measure.scalars import ON_DEVICE
+from fp8guard.training.measure.losses import is_empty
 from fp8guard.training.optim.grad_norm import Gradients, RankNorms
 from fp8guard.training.state.corruption import Corruption
 
-_BITS, _LOSS_WEIGHT, _FP8_LAYERS = f"{FACT}bits", f"{FACT}loss weight", f"{FACT}recorded FP8 layers"
-_HELD = f"{FACT}held"
+_FP8_LAYERS = f"{FACT}recorded FP8 layers"
 # What differs between the ranks of most jobs.
 _DIFFERING = (
     *("loss", "grad_norm", "overflow", "large_overflow", "adam_rms", "step_seconds", "guard_seconds"),
-    *("memory_bytes", "tokens", "nonfinite", "corrupt_state", _BITS, _LOSS_WEIGHT, _FP8_LAYERS, _HELD),
+    *("memory_bytes", "tokens", "nonfinite", "corrupt_state", BITS, LOSS_WEIGHT, _FP8_LAYERS, HELD),
 )
-# These may be up for one step only.
-_FLAGS = ("overflow", "large_overflow", "scales_reset", "scales_stale", "scales_frozen")
 
 
 @dataclass(frozen=True)
@@ -93,25 +96,6 @@ class SharedMetrics:
         return self.suspect
 
 
-@dataclass(frozen=True)
-class Sent:
-    """What this rank has put into a step's exchange."""
-
-    run: Mapping[str, float]
-    flags: Flags
-    row: SentRow | None  # None with one rank
-    checksum: Checksum | None = None
-
-
-@dataclass(frozen=True)
-class _Unshared:
-    """What this rank has found on the last step, too late for that step's row."""
-
-    run: Mapping[str, float] = dataclasses.field(default_factory=dict)
-    verdicts: Sequence[Verdict] = ()
-    troubled: bool = False
-
-
 class Consensus(Callback):
     def __init__(
         self,
@@ -128,7 +112,7 @@ class Consensus(Callback):
         self._row = SignalRow(ranks, [*_DIFFERING, *ReplicaMismatch.FACTS])
         self._scales = ScaleMismatch(ranks, topology)
         self._replicas = ReplicaMismatch(ranks, 0 if gradients.replicas is None else gradients.replicas.kind)
-        self._unshared, self._last = _Unshared(), LocalMetrics({"fp8_layers": 0.0}, Numerics())
+        self._backlog = Backlog()
         self.carry(read_by_rules)
 
     def carry(self, signals: Iterable[str]) -> None:
@@ -141,7 +125,7 @@ class Consensus(Callback):
 
     @property
     def unshared_verdicts(self) -> Sequence[Verdict]:
-        return self._unshared.verdicts
+        return self._backlog.verdicts
 
     def collect(self, transfer: Transfer) -> None:
         self._tracer.collect(transfer)
@@ -150,11 +134,10 @@ class Consensus(Callback):
         """Collective. `verdicts` and `troubled` are about this rank's tensors."""
         if self._ranks.size == 1:
             return Sent(local.run, flags, None)
-        older, run = self._unshared.run, local.run
-        run = {**older, **run, **{n: max(v, run[n]) for n, v in older.items() if n in run and n in _FLAGS}}
+        run = self._backlog.with_read(local.run)
         found = bool(verdicts or local.corruption or run["nonfinite"])
         flags = {**flags, Flag.SCALER_SKIPS: local.scaler_skips, Flag.HAS_FINDINGS: found}
-        return self._send(run, {_LOSS_WEIGHT: local.loss_weight}, {**flags, Flag.TROUBLED: troubled}, local)
+        return self._send(run, {LOSS_WEIGHT: local.loss_weight}, {**flags, Flag.TROUBLED: troubled}, local)
 
     def send_unread(
         self, measurement: Measurement, own: Mapping[str, Any], weight: Any, held: Any, flags: Flags
@@ -162,23 +145,17 @@ class Consensus(Callback):
         """Collective, and without a wait. `own` are this rank's signals on the device."""
         if self._ranks.size == 1:
             return Sent(measurement.known, flags, None)
-        known = {name: value for name, value in measurement.known.items() if name not in ON_DEVICE}
-        run = {"fp8_layers": self._last.run["fp8_layers"], **self._unshared.run, **known}
+        run = self._backlog.with_unread(measurement.known)
         flags = {**flags, Flag.HAS_FINDINGS: measurement.corruption is not None, Flag.TROUBLED: False}
-        own = {**own, _LOSS_WEIGHT: weight, _HELD: held}
-        if "tokens" in own:
-            own["tokens"] = torch.where(own["tokens"].isnan(), ABSENT, own["tokens"])
-        if isinstance(weight, torch.Tensor):
-            own["loss"] = torch.where(weight > 0, own["loss"], ABSENT)
-        return self._send(run, own, flags, self._last)
+        return self._send(run, device_columns(own, weight, held), flags, self._backlog.last)
 
     def _send(
         self, run: Mapping[str, float], more: Mapping[str, Any], flags: Flags, of: LocalMetrics
     ) -> Sent:
         bits = {
             **flags,
-            Flag.HAS_FINDINGS: flags[Flag.HAS_FINDINGS] or bool(self._unshared.verdicts),
-            Flag.TROUBLED: flags[Flag.TROUBLED] or self._unshared.troubled,
+            Flag.HAS_FINDINGS: flags[Flag.HAS_FINDINGS] or bool(self._backlog.verdicts),
+            Flag.TROUBLED: flags[Flag.TROUBLED] or self._backlog.troubled,
             Flag.HAS_NORM: "grad_norm" in run or "grad_norm" in more,
             Flag.NORM_IS_SHARE: self._gradients.measured_a_share,
         }
@@ -186,27 +163,13 @@ class Consensus(Callback):
             {
                 **run,
                 **more,
-                _BITS: sum(1 << flag for flag, up in bits.items() if up),
+                BITS: sum(1 << flag for flag, up in bits.items() if up),
                 _FP8_LAYERS: self._topology.recorded_layers_in_fp8(of.numerics),
                 **self._replicas.own(of.checksum),
                 **self._scales.own(of.numerics.shared_scales),
             }
         )
         return Sent(run, bits, row, of.checksum)
-
-    def on_device(self, sent: Sent, own: Mapping[str, Any], held: Any) -> tuple[dict[str, Any], Any]:
-        """The run signals that `receive` will give, and whether any rank's tensors hold the update back."""
-        run = {**own, "corrupt_state": sent.run["corrupt_state"]}
-        if sent.row is not None:
-            table = sent.row.on_device
-            run = {name: table[name].max() for name in ("nonfinite", "corrupt_state", "grad_norm")}
-            weights, held = table[_LOSS_WEIGHT], table[_HELD].any()
-            run["loss"] = torch.where(weights > 0, table["loss"] * weights, 0.0).sum() / weights.sum()
-            run["tokens"] = table["tokens"].nan_to_num(-1).max()  # all that matters is whether it is 0
-        if "tokens" in run and "loss" in run:
-            empty = _is_empty(run)
-            run |= {"loss": run["loss"].masked_fill(empty, math.nan), "nonfinite": run["nonfinite"] + empty}
-        return run, held
 
     def preview(self, sent: Sent) -> SharedMetrics:
         """With several ranks: what the row alone tells. It changes nothing, and needs no other rank."""
@@ -233,13 +196,12 @@ class Consensus(Callback):
         flagged = held or shared.run["nonfinite"]
         flagged = flagged or shared.votes.any(Flag.HAS_FINDINGS) or shared.votes.any(Flag.HAS_MESSAGES)
         if sent.row is not None:
-            verdicts = [*self._unshared.verdicts, *verdicts]
+            verdicts = [*self._backlog.verdicts, *verdicts]
             if held is None:
-                self._unshared, self._last = _Unshared(), dataclasses.replace(local, checksum=None)
+                self._backlog = Backlog(dataclasses.replace(local, checksum=None))
             else:
                 unsent = {name: local.run[name] for name in local.read_late}
-                self._unshared = _Unshared(unsent, () if flagged else verdicts, troubled and not held)
-                self._last = local
+                self._backlog = Backlog(local, unsent, () if flagged else verdicts, troubled and not held)
         if not flagged:
             return shared
         location = None
@@ -295,7 +257,7 @@ class Consensus(Callback):
         run = {**known, **tally.signals()}
         run["fp8_layers"] = max(run["fp8_layers"], round(tally.column(_FP8_LAYERS).sum()))
         by_rank = {name: tally.column(name) for name in ("loss", "grad_norm", "step_seconds")}
-        suspect, weights = 0, tally.column(_LOSS_WEIGHT)
+        suspect, weights = 0, tally.column(LOSS_WEIGHT)
         if len(holders := (weights > 0).nonzero()[0]):
             losses, weights = by_rank["loss"][holders], weights[holders]
             with np.errstate(invalid="ignore", over="ignore"):
@@ -308,7 +270,7 @@ class Consensus(Callback):
             run["grad_norm"] = self._gradients.agreed_norm(norms)
         if counts[Flag.SCALER_SKIPS] and not run["nonfinite"]:
             run.pop("grad_norm", None)
-        flagged = raised[Flag.HAS_FINDINGS] | (tally.column(_HELD) > 0) | (tally.column("nonfinite") > 0)
+        flagged = raised[Flag.HAS_FINDINGS] | (tally.column(HELD) > 0) | (tally.column("nonfinite") > 0)
         by_rank["flagged"] = flagged.astype(np.float64)
         return SharedMetrics(
             _with_empty(run), Votes(counts, tally.size), by_rank, tally, norms, suspect=suspect
@@ -328,23 +290,18 @@ class Consensus(Callback):
         self._tracer.close()
 
 
-def _is_empty(run: Mapping[str, Any]) -> Any:
-    """No rank has had a label, so the loss is 0 / 0."""
-    return (run.get("tokens") == 0) & (run.get("loss") == 0)
-
-
 def _with_empty(run: Mapping[str, float]) -> Mapping[str, float]:
-    return {**run, "loss": math.nan, "nonfinite": 1.0} if _is_empty(run) else run
+    return {**run, "loss": math.nan, "nonfinite": 1.0} if is_empty(run) else run
 
 
 def _unpacked(tally: RankValues) -> tuple[dict[Flag, npt.NDArray[np.bool_]], dict[Flag, int]]:
     """Which ranks have raised each flag, and how many."""
-    if (common := tally.common(_BITS)) is not None:
+    if (common := tally.common(BITS)) is not None:
         either = np.zeros(tally.size, np.bool_), np.ones(tally.size, np.bool_)
         bits = {flag: int(common) >> flag & 1 for flag in Flag}
         return {name: either[up] for name, up in bits.items()}, {n: tally.size * up for n, up in bits.items()}
     masks = 1 << np.array(list(Flag), np.int32)[:, None]
-    raised = dict(zip(Flag, tally.column(_BITS).astype(np.int32) & masks > 0, strict=True))
+    raised = dict(zip(Flag, tally.column(BITS).astype(np.int32) & masks > 0, strict=True))
     return raised, {name: int(np.count_nonzero(each)) for name, each in raised.items()}
 
 

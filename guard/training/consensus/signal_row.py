@@ -18,11 +18,14 @@ from fp8guard.record.table import ABSENT, present
 from fp8guard.rules.catalog import SIGNALS, TENSOR_SIGNALS
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.distributed.replicas import digest
+from fp8guard.training.flags import Flags
+from fp8guard.training.measure.checks.checksums import Checksum
 
 Column = npt.NDArray[np.float64]
 Columns = dict[str, Column]
 
 FACT = "#"  # begins the name of a value that is no signal
+BITS, LOSS_WEIGHT, HELD = f"{FACT}bits", f"{FACT}loss weight", f"{FACT}held"
 _ALWAYS = frozenset(name for name, signal in SIGNALS.items() if signal.per_rank)
 _WAYS = {name: signal.across_ranks for name, signal in SIGNALS.items()}
 _MOST_UNREAD = 32  # columns for logged signals that no rule reads
@@ -85,6 +88,16 @@ class SentRow:
     """Waits for the exchange, and needs no other rank."""
     rest: Mapping[str, float]
     on_device: Mapping[str, torch.Tensor]  # all ranks' values, by name
+
+
+@dataclass(frozen=True)
+class Sent:
+    """What this rank has put into a step's exchange."""
+
+    run: Mapping[str, float]
+    flags: Flags
+    row: SentRow | None  # None with one rank
+    checksum: Checksum | None = None
 
 
 class SignalRow:

@@ -60,7 +60,9 @@ class Judge(Callback):
         owed = (*postponed, *self._consensus.unshared_verdicts) if self._mode.enforcing else ()
         self._engine.begin_step({verdict.rule for verdict in owed if not PASSIVE.issuperset(verdict.actions)})
         found = [] if self._swap.used else self._match_tensors(step, local.run, local, mixed=False)
-        return found, self._engine.troubled
+        # From here on the ranks must agree, so this rank's trouble counts only through their vote.
+        troubled, self._engine.troubled = self._engine.troubled, False
+        return found, troubled
 
     def _match_tensors(
         self, step: int, run: Mapping[str, float], local: LocalMetrics, *, mixed: bool

@@ -17,7 +17,7 @@ from fp8guard.training.rerun.step_reruns import Outcome
 _STEPS = 32
 _NORM_FACTOR = 10.0  # a gradient norm is raised beyond this multiple of its median
 # Other data, or another objective, moves all of these.
-_OF_THE_DATA = ("loss", "val_loss", "grad_norm")
+OF_THE_DATA = ("loss", "val_loss", "grad_norm")
 
 
 class LossLevel(Callback):
@@ -69,7 +69,7 @@ class LossLevel(Callback):
 
     def restart(self) -> None:
         """Whatever loss comes next is the level."""
-        self._engine.clear_windows(_OF_THE_DATA)
+        self._engine.clear_windows(OF_THE_DATA)
         self._losses.clear()
         self._norms.clear()
         self.changed_at = self._progress.step

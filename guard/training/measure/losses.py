@@ -1,6 +1,7 @@
 """A step's loss, as given or from its micro-batches. In numpy, or in torch on the device."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 _NO_WEIGHT = 1e-9  # so that a rank's loss shows only if no other rank has one
@@ -11,6 +12,11 @@ class StepLoss(NamedTuple):
     weight: Any  # this rank's share in the mean loss. 0 if it has no loss.
     tokens: Any  # NaN if they are unknown
     spoilt: Any  # whether a micro-batch that counts is not finite
+
+
+def is_empty(run: Mapping[str, Any]) -> Any:
+    """Whether no rank has had a label, so that the loss is 0 / 0."""
+    return (run.get("tokens") == 0) & (run.get("loss") == 0)
 
 
 def step_loss(xp: Any, given: Any, count: Any, losses: Any, tokens: Any) -> StepLoss:

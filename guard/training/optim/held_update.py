@@ -30,6 +30,17 @@ def cannot_hold(optimizers: Sequence[Any]) -> str | None:
     return None
 
 
+def makes_momentum(optimizers: Sequence[Any]) -> bool:
+    """SGD allocates a group's momentum on its first update, and leaves it unwritten if that is held back."""
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            trained = (each for each in group["params"] if each.grad is not None)
+            first = next(trained, None) if group.get("momentum") else None
+            if first is not None and optimizer.state.get(first, {}).get("momentum_buffer") is None:
+                return True
+    return False
+
+
 def _is_ours(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("fp8guard.")
 

@@ -6,7 +6,7 @@ from fp8guard.training.callbacks import Callback, Restore, Step
 from fp8guard.training.flags import Flag
 from fp8guard.training.mode import Mode
 from fp8guard.training.optim.grad_norm import Gradients, RankNorms
-from fp8guard.training.optim.held_update import cannot_hold, held_if
+from fp8guard.training.optim.held_update import cannot_hold, held_if, makes_momentum
 from fp8guard.training.optim.learning_rate import LearningRate
 from fp8guard.training.optim.optimizers import Optimization
 
@@ -51,7 +51,7 @@ class Update(Callback):
         self._gradients.clip()
         self._factor = self._rate.lower(step, self._last_rate if rate is None else rate)
         # The ranks hear only a step later that one of them has changed its optimizer.
-        if held is None or cannot_hold(optimizers):
+        if held is None or cannot_hold(optimizers) or makes_momentum(optimizers):
             self.run(dropped=held is not None and bool(held))
             return
         with held_if(optimizers, held):

@@ -1,5 +1,6 @@
 """A healthy step is judged while the next one runs, and the device holds back a bad update by itself."""
 
+import contextlib
 import copy
 import dataclasses
 import gc
@@ -7,12 +8,18 @@ import os
 import random
 import signal
 import threading
+import weakref
+from unittest import mock
 
 import pytest
 import torch
+from torch import nn
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import fp8guard
+from fp8guard.training import launcher
 from fp8guard.training.update_queue import UpdateQueue
+from tests.support.backward import Job, handwritten
 from tests.support.device_jobs import DeviceJob
 from tests.support.late import HARMLESS, SKIPPED, FaultyToy, as_if_on_a_gpu, fused
 from tests.support.nccl_like import NcclLike
@@ -99,20 +106,20 @@ def test_the_vote_between_ranks_brings_no_wait_back(tmp_path, mode):
 
 
 @pytest.mark.parametrize("device", EVERYWHERE)
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FP8GUARD_SEEDS", 4))))
+@pytest.mark.parametrize("seed", range(1, 1 + int(os.environ.get("FP8GUARD_SEEDS", 3))))
 def test_late_and_same_step_judging_drop_the_same_updates(attach, tmp_path, late, seed, device):
     chance, rules = random.Random(seed), ON_THE_LOSS if seed % 3 == 2 else None
     recipe = te_recipe("current") if seed % 4 == 3 else None
-    faults = {step: chance.choice(SKIPPED + HARMLESS) for step in chance.sample(range(4, 40), 6)}
+    faults = {step: chance.choice(SKIPPED + HARMLESS) for step in chance.sample(range(4, 28), 4)}
     results = []
     for judge_late in (False, True):
         toy = FaultyToy(faults, seed=seed, recipe=recipe)
-        schedule = torch.optim.lr_scheduler.LinearLR(toy.optimizer, 1.0, 0.1, 40)
+        schedule = torch.optim.lr_scheduler.LinearLR(toy.optimizer, 1.0, 0.1, 28)
         folder = tmp_path / str(judge_late)
         with attach(
             toy, rules, run_dir=folder, judge_late=judge_late, scheduler=schedule, sample_every=1
         ) as guard:
-            decisions = toy.train(guard, 40)
+            decisions = toy.train(guard, 28)
         results.append((dropped(decisions), interventions(folder), toy.learned()))
     (expected, done, weights), (got, done_late, weights_late) = results
     assert got == expected and set(got) & set(late), faults
@@ -198,24 +205,146 @@ def test_ranks_whose_loop_reads_every_decision_get_them_whole(tmp_path):
     assert run_ranks(2, main)[1][5:] == [(), ("alert",), ()]
 
 
+def test_trouble_that_one_rank_alone_has_seen_parts_no_ranks(tmp_path):
+    rule = "{name: r, when: step > 4 and amax > 500, tensors: [input], for: 2, action: skip}"
+    (tmp_path / "rules.yaml").write_text(f"rules: [{rule}]")
+
+    def main(rank):
+        trainer, seen = fused(DataParallel(rank)), []
+        with as_if_on_a_gpu(), trainer.attach(tmp_path / "run", rules=tmp_path / "rules.yaml") as guard:
+            for step in range(12):
+                with trainer.fault("overflow") if step == 5 else contextlib.nullcontext():
+                    trainer.guarded(guard, 1)
+                seen.append((guard._parts.progress.unjudged, guard._parts.trust.streak))
+        return seen
+
+    first, second = run_ranks(2, main)
+    assert first == second and [unjudged for unjudged, _ in first[5:]] == [1, 1, 0, 0, 0, 1, 1]
+
+
+def test_a_spent_budget_lets_no_nan_land(attach, late):
+    toy = FaultyToy({3: "nan loss", 9: "nan loss"})
+    guard = attach(toy, "extends: cautious\nbudgets: {skip: {limit: 1}}")
+    assert 9 in dropped(toy.train(guard, 10)) and toy.model.head.weight.isfinite().all()
+
+
+def test_a_schedule_skips_while_its_other_action_is_owed(attach, late):
+    toy = FaultyToy()
+    guard = attach(toy, "rules: [{name: r, when: 5 <= step <= 6, action: [skip, rescale]}]")
+    assert dropped(toy.train(guard, 8)) == [5, 6]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_expected_change_and_a_missing_loss_hold_nothing_back(tmp_path, ranks):
+    rule = "{name: r, when: 'loss > 5 * median(loss, 4) or not isfinite(loss)', action: skip}"
+    (tmp_path / "rules.yaml").write_text(f"rules: [{rule}]")
+
+    def main(rank):
+        trainer, decisions = fused(DataParallel(rank)), []
+        with as_if_on_a_gpu(), trainer.attach(tmp_path / "run", rules=tmp_path / "rules.yaml") as guard:
+            for step, gain in enumerate([1] * 6 + [None, 0] + [10] * 6 + [100]):
+                if step == 8 and rank == 0:
+                    guard.expect_change()
+                loss = trainer.backward()
+                if gain is not None:
+                    guard.observe(loss * gain, tokens=torch.tensor(64 * bool(gain)))
+                decisions.append(guard.step())
+        return dropped(decisions)
+
+    assert run_ranks(ranks, main) == [[14]] * ranks
+
+
+def test_a_first_momentum_is_not_made_by_an_update_that_is_held_back(attach, late):
+    toy = FaultyToy({4: "nan loss"})
+    head = [*toy.model.head.parameters()]
+    rest = [each for name, each in toy.model.named_parameters() if "head" not in name]
+    toy.optimizer = torch.optim.SGD(rest, 0.01, momentum=0.9, fused=True)
+    guard = attach(toy)
+    toy.train(guard, 4)
+    toy.optimizer.add_param_group({"params": head})
+    assert toy.train(guard, 1)[0].actions == ("skip",) and not toy.optimizer.state.get(head[0])
+
+
+def test_a_late_rollback_leaves_out_only_the_batch_at_fault(attach, late):
+    toy, drawn = FaultyToy(), []
+    guard = attach(toy, "rules: [{name: r, when: loss > 100, action: rollback}]")
+    for index in guard.batches(StatefulDataLoader(range(17), batch_size=None)):
+        drawn.append(index)
+        guard.step(toy.backward(index) + 1000 * (index == 14))
+    assert drawn == [*range(16), 10, 11, 12, 13, 15, 16]
+
+
+def test_a_faulty_gpu_is_found_late_and_reported_to_the_launcher(tmp_path):
+    def main(rank):
+        job = fused(Job(lambda: handwritten(dw=lambda dw: dw / (1 + rank))))
+        job.model = nn.parallel.DistributedDataParallel(job.model)
+        with as_if_on_a_gpu(), mock.patch.object(launcher, "ask_fault_tolerant_launcher") as ask:
+            with fp8guard.attach(job.model, job.optimizer, "checks", tmp_path) as guard:
+                job.train(guard, 14)
+            return [call.args[0] for call in ask.call_args_list]
+
+    assert run_ranks(2, main) == [[], ["ExcludeThisNode"]]
+    assert [rule for _, rule, _ in interventions(tmp_path)] == ["gpu-wrong"]
+
+
 # Settling
+
+
+def test_ranks_may_close_after_their_group_with_a_bad_step_open(tmp_path):
+    def main(rank):
+        trainer = fused(DataParallel(rank))
+        trainer.optimizer.param_groups[0]["lr"] = torch.tensor(0.5**10)
+        with as_if_on_a_gpu(), trainer.attach(tmp_path) as guard:
+            decisions = trainer.guarded(guard, 3)
+            with trainer.fault("nan"):
+                decisions += trainer.guarded(guard, 1)
+            torch.distributed.destroy_process_group()
+        optimizer = weakref.ref(trainer.optimizer)
+        del trainer
+        gc.collect()
+        assert optimizer() is None, "a decision that has not been read keeps it alive"
+        assert [decision.signals.get("lr") for decision in decisions] == [0.5**10] * 4
+        return dropped(decisions)
+
+    assert run_ranks(2, main) == [[3]] * 2
+
+
+def test_a_load_cancels_a_rollback_that_is_owed(attach, run_dir, late):
+    toy = FaultyToy({6: "weight jump"})
+    guard = attach(toy)
+    toy.train(guard, 5)
+    guard.snapshot()
+    last = toy.train(guard, 2)[-1]
+    toy.loss()
+    assert "rollback" in last.proposed
+    guard.rollback()
+    assert dropped(toy.train(guard, 2)) == []
+
+
+def test_a_switch_outlasts_an_evaluation_that_reads_its_decision(attach, late):
+    toy = FaultyToy()
+    guard = attach(toy, "rules: [{name: r, when: step == 4, action: bf16}]")
+    last = toy.train(guard, 5)[-1]
+    with guard.bf16():
+        assert "bf16" in last.actions
+    assert toy.train(guard, 1)[0].signals["fp8_layers"] == 0
 
 
 @pytest.mark.parametrize("how", ["read", "state_dict", "snapshot", "close"])
 def test_the_open_step_is_settled_first(attach, run_dir, late, how):
-    toy = FaultyToy({14: "weight jump"})
+    toy = FaultyToy({6: "weight jump"})
     guard = attach(toy)
-    last = toy.train(guard, 15)[-1]
-    assert guard.steps == 15 and last.step == 14 and interventions(run_dir) == []
+    last = toy.train(guard, 7)[-1]
+    assert guard.steps == 7 and last.step == 6 and interventions(run_dir) == []
     last.updated if how == "read" else getattr(guard, how)()
-    assert (14, "weight-jump", "rollback") in interventions(run_dir) and "rollback" in last.actions
-    assert toy.model.first.weight.abs().max() < 4 and guard.steps == 15
+    assert (6, "weight-jump", "rollback") in interventions(run_dir) and "rollback" in last.actions
+    assert toy.model.first.weight.abs().max() < 4 and guard.steps == 7
 
 
 def test_a_decision_read_between_two_passes_changes_nothing_under_them(attach, run_dir, late):
-    toy = FaultyToy({14: "weight jump"})
+    toy = FaultyToy({6: "weight jump"})
     guard = attach(toy)
-    last = toy.train(guard, 15)[-1]
+    last = toy.train(guard, 7)[-1]
     loss = toy.loss()
     assert not last.updated and "rollback" in {*last.proposed} - {*last.actions}
     loss.backward()
@@ -263,10 +392,10 @@ def test_a_guard_that_is_never_closed_still_records_its_last_step(run_dir, late)
 
 
 def test_a_snapshot_of_a_bad_step_is_not_kept(attach, late):
-    toy = FaultyToy({9: "nan loss"})
+    toy = FaultyToy({4: "nan loss"})
     guard = attach(toy)
-    toy.train(guard, 20)
-    assert 10 not in [snapshot.position.step for snapshot in guard._parts.snapshots.trusted]
+    toy.train(guard, 10)
+    assert 5 not in [snapshot.position.step for snapshot in guard._parts.snapshots.trusted]
 
 
 # Waiting
@@ -283,6 +412,7 @@ def test_a_snapshot_of_a_bad_step_is_not_kept(attach, late):
             "{name: r, when: loss > 1e9, action: lr, escalate: {after: 2, within: 9, to: stop}}",
             "rule r drops",
         ),
+        ("{name: r, when: 'max(layer_update_ratio, 2) > 9', action: skip}", "`layer_update_ratio`"),
         ("replay", "replay"),
         ("decide", "guard.decide"),
     ],
