@@ -56,7 +56,7 @@ def test_the_default_pack_starts_it_once_and_then_counts(guarded, run_dir, capsy
     job = Job(first_head=300)
     first, rows = true_logits(job.model), job.queries[:HEAD].clone()
     job.growth = 2
-    guard = guarded(job)
+    guard = guarded(job, "{extends: default, let: {most_weight_ratio: 1000}}")
     job.train(guard, 25)
     job.growth = 1.2
     job.train(guard, 8)
