@@ -9,7 +9,7 @@ from fp8guard.hooks.backward import LinearCall
 from fp8guard.hooks.custom.declarations import declaration
 from fp8guard.hooks.custom.detection import is_linear_shaped, looks_like_fp8
 from fp8guard.hooks.products import is_plain
-from fp8guard.hooks.wrapping import has_library_forward
+from fp8guard.hooks.wrapping import has_library_forward, own_forward
 from fp8guard.training.measure.checks.matrices import Matrix, unquantized
 
 
@@ -37,6 +37,12 @@ def plain_values(weight: Any) -> torch.Tensor | None:
 
 def _is_known(module: torch.nn.Module) -> bool:
     return has_library_forward(module) or declaration(module) is not None
+
+
+def _is_megatron_row(module: Any) -> bool:
+    """Its `forward` only calls TE's. No first output can show that, since each is a sum over ranks."""
+    passes_on = type(module).forward.__module__.startswith("megatron.core.") and own_forward(module) is None
+    return passes_on and getattr(module, "parallel_mode", None) == "row" and module.tp_size > 1
 
 
 def _stated_flip(module: torch.nn.Module) -> bool | None:
@@ -86,7 +92,7 @@ class Linears:
             self._flips.setdefault(matrix, flip if matches else None)
 
     def is_a_product(self, matrix: Matrix, flip: bool) -> bool:
-        return _is_known(matrix.module) or self._flips.get(matrix) is flip
+        return _is_known(matrix.module) or self._flips.get(matrix) is flip or _is_megatron_row(matrix.module)
 
     def call(self, matrix: Matrix, x: torch.Tensor, splits: Any, output: torch.Tensor) -> LinearCall | None:
         module, weight = matrix.module, matrix.parameter
