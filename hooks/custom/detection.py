@@ -45,7 +45,8 @@ def _fp8_names(function: Any, depth: int = _DEPTH) -> frozenset[str]:
 
 def looks_like_fp8(module: torch.nn.Module) -> bool:
     """A flag such as `use_fp8` that is off speaks against it."""
-    if not is_linear_shaped(module) or not inspect.isfunction(forward := type(module).forward):
+    forward = getattr(type(module), "forward", None)  # a TorchScript module's class has none
+    if not is_linear_shaped(module) or not inspect.isfunction(forward):
         return False
     names = _fp8_names(forward)
     return bool(names) and not any(vars(module).get(name) is False for name in names)
