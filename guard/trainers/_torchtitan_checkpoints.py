@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -110,7 +111,8 @@ class TitanCheckpoints:
         # The run has come back to this step. DCP writes over the old folder, but torch_checkpointing raises.
         refuses = hasattr(manager, "_manager_config") and is_bad and os.path.isdir(path)
         if refuses and torch.distributed.get_rank() == 0:
-            manager._storage.remove(path)
+            os.rename(path, aside := f"{path}.bad-{time.time():.0f}")
+            self._guard.warn(f"the bad checkpoint of step {step} is now {aside}, which no rotation removes")
         saved = save(step, last_step)
         self._writing = path, manager.save_future
         self._note_if_written()

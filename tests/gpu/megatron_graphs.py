@@ -47,6 +47,7 @@ def losses(mode, folder, *guard):
 @pytest.mark.parametrize("mode", ["transformer_engine", "full_iteration", "local"])
 def test_no_action_harms_the_run(mode, tmp_path, record_property):
     options = ["--rules", Path(__file__).with_name("every_action.yaml"), "--snapshot-every", 4]
+    options.append("--no-replay")  # a rehearsal has no graph, and would hold its trial by reruns
     plain = losses(mode, tmp_path)
     guarded = losses(mode, tmp_path, "-m", "fp8guard", "run", *options, "--run-dir", tmp_path / "run")
     events = [event for event in journal(tmp_path / "run") if event["action"] not in (None, "alert")]

@@ -155,6 +155,7 @@ def test_two_ranks_go_back_to_a_checkpoint_and_a_later_job_saves_over_a_bad_one(
     assert restored == 4 and run.weights[11 * ranks].equal(run.weights[4 * ranks])
     assert (verdicts[4], verdicts[8], verdicts[11]) == ("good", "bad", "good")
     assert train(second)[1][8] != "bad"
+    assert len(list(runs.folder.glob("checkpoint/step-8.bad-*"))) == (kind == "torch_checkpointing")
 
 
 @pytest.mark.parametrize(
