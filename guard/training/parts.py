@@ -430,6 +430,7 @@ class Parts:
             engine=self.engine,
             gate=gate,
             optimization=self.optimization,
+            holding=self.update.holding,
             gradients=self.gradients,
             ranks=ranks,
             mode=self.mode,

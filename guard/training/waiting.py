@@ -17,7 +17,7 @@ from fp8guard.training.events import EventLog
 from fp8guard.training.flags import Flag, Flags
 from fp8guard.training.mode import Mode
 from fp8guard.training.optim.grad_norm import Gradients
-from fp8guard.training.optim.held_update import cannot_hold
+from fp8guard.training.optim.held_update import Holding
 from fp8guard.training.optim.optimizers import Optimization
 from fp8guard.training.state.trust import SETTLED
 
@@ -39,6 +39,7 @@ class Waiting(Callback):
     engine: Engine
     gate: Gate
     optimization: Optimization
+    holding: Holding
     gradients: Gradients
     ranks: Ranks
     mode: Mode
@@ -78,7 +79,7 @@ class Waiting(Callback):
             return "its loss scaler needs to know of an overflow"
         if self.ranks.device not in (None, self.device):
             return "its process group does not communicate on the GPU"
-        return cannot_hold(self.optimization.outer) if self.mode.enforcing else None
+        return self.holding.objection() if self.mode.enforcing else None
 
     def _reason(self, step: int) -> tuple[str | None, bool]:
         """The reason to wait on every step, and whether this one has to."""

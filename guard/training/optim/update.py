@@ -6,7 +6,7 @@ from fp8guard.training.callbacks import Callback, Restore, Step
 from fp8guard.training.flags import Flag
 from fp8guard.training.mode import Mode
 from fp8guard.training.optim.grad_norm import Gradients, RankNorms
-from fp8guard.training.optim.held_update import cannot_hold, held_if, makes_momentum
+from fp8guard.training.optim.held_update import Holding
 from fp8guard.training.optim.learning_rate import LearningRate
 from fp8guard.training.optim.optimizers import Optimization
 
@@ -16,6 +16,7 @@ class Update(Callback):
         self, optimization: Optimization, gradients: Gradients, rate: LearningRate, mode: Mode
     ) -> None:
         self._optimization, self._gradients, self._rate, self._mode = optimization, gradients, rate, mode
+        self.holding = Holding(optimization)
         self._factor = 1.0  # of the update that was queued last
         self._last_rate = 0.0
 
@@ -47,14 +48,13 @@ class Update(Callback):
 
     def launch(self, step: int, rate: float | None, held: torch.Tensor | None) -> None:
         """Queue the update of a step that is yet to be judged. A `rate` on the device is None."""
-        optimizers = self._optimization.outer
         self._gradients.clip()
         self._factor = self._rate.lower(step, self._last_rate if rate is None else rate)
-        # The ranks hear only a step later that one of them has changed its optimizer.
-        if held is None or cannot_hold(optimizers) or makes_momentum(optimizers):
+        # This rank may wait alone: the others hear only a step later that it has changed its optimizer.
+        if held is None or not self.holding.possible_now():
             self.run(dropped=held is not None and bool(held))
             return
-        with held_if(optimizers, held):
+        with self.holding.held_if(held):
             self.run(dropped=False)
 
     @property

@@ -25,7 +25,7 @@ from tests.support.late import HARMLESS, SKIPPED, FaultyToy, as_if_on_a_gpu, fus
 from tests.support.nccl_like import NcclLike
 from tests.support.parallel import DataParallel, FullySharded
 from tests.support.processes import run_ranks
-from tests.support.recipes import te_recipe
+from tests.support.recipes import fp8_weights, te_recipe
 from tests.support.simulated_device import TO_HOST, WAIT, SimulatedDevice
 from tests.support.toys import Toy, differing, interventions, journal
 
@@ -256,13 +256,14 @@ def test_an_expected_change_and_a_missing_loss_hold_nothing_back(tmp_path, ranks
 
 def test_a_first_momentum_is_not_made_by_an_update_that_is_held_back(attach, late):
     toy = FaultyToy({4: "nan loss"})
-    head = [*toy.model.head.parameters()]
+    head = [*toy.model.head.requires_grad_(False).parameters()]
     rest = [each for name, each in toy.model.named_parameters() if "head" not in name]
     toy.optimizer = torch.optim.SGD(rest, 0.01, momentum=0.9, fused=True)
     guard = attach(toy)
     toy.train(guard, 4)
+    toy.model.head.requires_grad_()
     toy.optimizer.add_param_group({"params": head})
-    assert toy.train(guard, 1)[0].actions == ("skip",) and not toy.optimizer.state.get(head[0])
+    assert toy.train(guard, 1)[0].actions == ("skip",) and 4 in late and not toy.optimizer.state.get(head[0])
 
 
 def test_a_late_rollback_leaves_out_only_the_batch_at_fault(attach, late):
@@ -407,6 +408,8 @@ def test_a_snapshot_of_a_bad_step_is_not_kept(attach, late):
         ("late", "while the next one runs"),
         ("optimizer", "fused=True"),
         ("hook", "step hooks"),
+        ("stored", "stored in low precision"),
+        ("stray", "none of its optimizers"),
         ("{name: r, when: kurtosis > 1e9, action: skip}", "`kurtosis`"),
         (
             "{name: r, when: loss > 1e9, action: lr, escalate: {after: 2, within: 9, to: stop}}",
@@ -418,11 +421,14 @@ def test_a_snapshot_of_a_bad_step_is_not_kept(attach, late):
     ],
 )
 def test_it_says_whether_it_waits_and_why(attach, late, capsys, case, words):
-    toy = Toy() if case == "optimizer" else fused(Toy())
+    with fp8_weights(te_recipe("delayed")) if case == "stored" else contextlib.nullcontext():
+        toy = Toy() if case == "optimizer" else fused(Toy())
+    if case == "stray":
+        toy.optimizer.param_groups[0]["params"].pop()
     if case == "hook":
         toy.optimizer.register_step_post_hook(lambda *_: None)
     guard = attach(toy, f"rules: [{case}]" if "{" in case else None)
-    for _ in range(4):
+    for _ in range(3):
         if case == "decide":
             guard.finish(guard.decide(toy.backward()))
         else:
