@@ -209,3 +209,13 @@ def test_checkpoint_and_stop_save_in_megatrons_format_and_a_named_step_is_obeyed
 
     assert [run.exit_code for run in outcomes["first"]] == [93, 93]
     assert [min(ranks[1].losses) for ranks in outcomes.values()] == [0, 13, 3]
+
+
+def test_a_lasting_nan_on_one_replica_is_saved_for_another_gpu_and_passed_on_the_same(tmp_path, monkeypatch):
+    monkeypatch.setenv("NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE", "1")
+    job = saving(tmp_path, 14, *SHARDED.split()), dict.fromkeys(range(2, 11), "nan")
+    first, again = (ranks[1] for ranks in pretrain(tmp_path, {"first": job, "again": job}).values())
+
+    assert (first.exit_code, max(first.losses)) == (16, 10)
+    assert again.exit_code is None and list(again.losses) == [10, 11, 12, 13]
+    assert np.isfinite(again.losses[13]) and (10, "skip") in actions(tmp_path / "fp8guard")
