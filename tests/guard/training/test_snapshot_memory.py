@@ -16,6 +16,7 @@ from fp8guard.training.state.host_buffers import HostBuffers
 from fp8guard.training.state.training_state import Snapshot
 from tests.support import optimizers
 from tests.support.device_jobs import DeviceJob
+from tests.support.processes import run_ranks
 from tests.support.simulated_device import WAIT, SimulatedDevice
 from tests.support.toys import interventions, journal
 
@@ -155,6 +156,19 @@ def test_a_frozen_weight_is_also_held_as_it_was_when_steps_are_judged_late(run_d
                 job.train(1)
                 assert all(torch.equal(weight, job.weights[step]) for step, weight in job.kept().items())
             assert max(job.kept()) >= 16 and device.take().count(WAIT) < 12
+
+
+def test_all_ranks_take_a_snapshot_again_if_a_frozen_weight_has_changed_on_one(run_dir):
+    def train(rank):
+        job = Adapted(run_dir)
+        with job.guard:
+            job.train(7)
+            job.train(1, CHANGES["one bit"]) if rank else job.train(1)
+            job.train(5)
+            return {step: torch.equal(weight, job.weights[step]) for step, weight in job.kept().items()}
+
+    first, second = run_ranks(2, train)
+    assert first == second and all(first.values()) and 8 not in first and max(first) > 8
 
 
 def test_a_snapshot_by_hand_holds_a_frozen_weight_that_has_just_changed(run_dir):
