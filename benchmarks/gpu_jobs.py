@@ -262,15 +262,14 @@ def megatron(steps, wait_for_turn, *, experts=False, shallow=False):
             stack.enter_context(pretraining_on_cpu())
         from megatron.training import training
 
-        from fp8guard.trainers.megatron import attach_to
+        from fp8guard.trainers.megatron import attach
 
         set_up, train_step, drawn = training.setup_model_and_optimizer, training.train_step, []
 
         def set_up_in_turn(*args, **kwargs):
             wait_for_turn()
             model, optimizer, scheduler = set_up(*args, **kwargs)
-            checks = [(training.get_args(), "check_for_nan_in_loss_and_grad")]  # as `fp8guard run` has it
-            drawn.append(steps(lambda **options: attach_to(model, optimizer, scheduler, options, checks)))
+            drawn.append(steps(functools.partial(attach, model, optimizer, scheduler=scheduler)))
             return model, optimizer, scheduler
 
         def drawn_step(*args, **kwargs):
