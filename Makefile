@@ -6,7 +6,7 @@ export OMP_NUM_THREADS ?= 1
 # Packages are installed without bytecode. Unless their first import may cache it, every process compiles torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest-te test-oldest-trainers test-install view lint bench faults causes restarts healthy collapse finetune audit dashboards signals gpu-check
+.PHONY: demo test test-oldest-te test-oldest-trainers test-install view lint bench faults causes restarts healthy collapse finetune audit dashboards reference gpu-check
 
 demo: .venv/.demo
 	$(BIN)/fp8guard demo
@@ -44,8 +44,8 @@ bench: .venv/.dev
 dashboards: .venv/.dev
 	$(BIN)/python -m scripts.dashboards
 
-signals: .venv/.demo
-	$(BIN)/python scripts/signals_page.py
+reference: .venv/.demo
+	$(BIN)/python -m scripts.reference
 
 faults: .venv/.demo
 	$(BIN)/python benchmarks/faults.py

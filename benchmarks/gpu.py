@@ -4,6 +4,10 @@ Each job has a process. All import and compile side by side, and are then timed 
 guarded steps and plain steps again, on one model. The guard's first steps are counted apart, as start-up.
 `te-logging` is `te-delayed` with TE's own statistics on every step, and no guard.
 
+`ratio` compares the steps between snapshots, and `error` is its standard error. `with_snapshots` includes a
+young run's snapshots, and `snapshot_ms` is what each cost. `reading_its_loss` is the ratio of an unguarded
+loop that calls `loss.item()`.
+
 The exit code is 1 if a job fails or misses the target. Without a GPU the jobs are tiny, as a rehearsal.
 """
 

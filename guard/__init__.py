@@ -65,7 +65,7 @@ def attach(
 ) -> "Guard":
     """Watch a model's training, and return the guard whose `step` replaces the optimizer's.
 
-    docs/attaching.md describes each option. None stands for an option's default. Any other keyword is
+    docs/options.md describes each option. None stands for an option's default. Any other keyword is
     a type error, and at run time a `GuardError` that suggests the right name.
     """
     given = dict(locals())
@@ -88,7 +88,7 @@ def audit(
     """Measure which layers should leave low precision, for at most `budget` of those layers' FLOPs.
 
     `compute_loss` enters the autocast and returns one batch's loss, the same batch on every call. A list
-    of such functions gives several batches. The model is left as it was. See docs/audit.md.
+    of such functions gives several batches. The model is left as it was. See docs/precision.md.
     """
     from fp8guard.auditing.standalone import audit_model
 

@@ -6,6 +6,13 @@
     import transformer_engine.pytorch as te
 
 They round as the real kernels do and are far slower: use them for tests, demos and trying rules.
+Products accumulate in FP32, so their last bits differ from a GPU's, by about 0.02%. Run one by one, the norms
+and activations gave an H100's values in 99.99% of the elements or more.
+
+`install()` lasts for the life of the process. It gives TE a view of torch that reports an FP8 GPU (see
+`device`), and `NVTE_TORCH_COMPILE`, `NVTE_FLASH_ATTN`, `NVTE_FUSED_ATTN` and `NVTE_MASKED_SOFTMAX_FUSION`
+then default to 0. FP8 attention needs TE's own emulation, `NVTE_UnfusedDPA_Emulate_FP8=1`. There are no
+Triton kernels, no `fullgraph` compile, and no NVFP4 with 4over6, row scales or UE5M3.
 """
 
 import importlib.util

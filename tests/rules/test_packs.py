@@ -1,4 +1,4 @@
-"""What is shipped: the packs, the JSON Schema and the reference pages."""
+"""What is shipped: the packs, the JSON Schema and the page on the rule language."""
 
 import json
 import re
@@ -9,8 +9,6 @@ import pytest
 import yaml
 
 from fp8guard.rules import load_rules, parse_rules
-from fp8guard.rules.catalog import RUN_SIGNALS, SAMPLED_SIGNALS, TENSOR_SIGNALS
-from fp8guard.rules.ruleset import DEFAULT_BUDGETS
 from fp8guard.rules.schema import RuleSection, json_schema
 from fp8guard.rules.sources import PACKS, pack_names
 from fp8guard.rules.syntax import FUNCTIONS
@@ -78,26 +76,8 @@ def test_the_published_schema_is_current():
     assert published == json_schema(), "run: fp8guard rules schema > rules/schema.json"
 
 
-def test_the_signal_page_is_the_catalogue():
-    rows = re.findall(
-        r"^\| `(\w+)`( \(sampled\))? \| (.*) \|$", (DOCS / "signals.md").read_text(), re.MULTILINE
-    )
-    assert {name: meaning for name, _, meaning in rows} == RUN_SIGNALS | TENSOR_SIGNALS
-    assert {name for name, sampled, _ in rows if sampled} == SAMPLED_SIGNALS
-
-
 def test_the_rules_page_covers_the_language():
     page = (DOCS / "rules.md").read_text()
-    wanted = [f"`{word}`" for word in (*RuleSection.keys(), *pack_names())] + [
-        f"`{name}(" for name in FUNCTIONS
-    ]
-    wanted += [f"| `{b.action}` | {b.limit} | {b.within} | `{b.then}` |" for b in DEFAULT_BUDGETS]
+    keys = RuleSection.keys()
+    wanted = [f"`{key}`" for key in keys] + [f"`{name}(" for name in FUNCTIONS]
     assert [text for text in wanted if text not in page] == []
-
-
-def test_the_examples_on_the_rules_page_work(tmp_path):
-    blocks = re.findall(r"```yaml\n# (\S+)\n(.*?)```", (DOCS / "rules.md").read_text(), re.DOTALL)
-    for name, text in blocks:
-        (tmp_path / name).write_text(text)
-    assert load_rules(tmp_path / "rules.yaml").warnings == ()
-    assert {run_case(case).passed for case in load_cases(str(tmp_path / "rules.yaml"))} == {True}

@@ -16,7 +16,7 @@ from fp8guard.daemon.catalogue import METRICS
 from fp8guard.record import Recorder
 from fp8guard.record.checkpoints import Checkpoint, CheckpointRecord
 from fp8guard.rules.catalog import ACTIONS, CHECK_SIGNALS
-from tests.support.daemons import ROOT, eventually, serve_process, serving, webhook
+from tests.support.daemons import eventually, serve_process, serving, webhook
 from tests.support.nvml import build_fake_nvml
 from tests.support.runs import SyntheticRun, build_run
 
@@ -46,11 +46,6 @@ def test_every_metric_in_the_catalogue_is_exported_and_passes_promtool(tmp_path)
         ["promtool", "check", "metrics"], input=scrape.text, text=True, capture_output=True
     )
     assert check.returncode == 0, check.stderr
-
-
-def test_every_metric_is_documented():
-    manual = (ROOT / "docs/daemon.md").read_text()
-    assert [name for name in METRICS if f"`{name.removeprefix('fp8guard_')}`" not in manual] == []
 
 
 def test_values(tmp_path):

@@ -1,4 +1,4 @@
-"""The promises in docs/architecture.md, one section each."""
+"""The promises in docs/contributing.md, one section each."""
 
 import builtins
 import copy
