@@ -1,5 +1,13 @@
 """Check fp8guard on a GPU, in stages. The first four end within five minutes, and the longer ones follow.
 
+  training          no harm, rollbacks, reruns, trials, the audit and checkpoints
+  step-time         guarded against plain FP8, on one job of benchmarks/gpu.py
+  nccl, nccl-alone  DDP and FSDP2 on up to four GPUs or on two ranks that share one, and on one rank
+  megatron-MODE     unedited pretrain_gpt.py takes every action under that kind of CUDA graph
+  failures          runs that fail by themselves must end near a sound one
+  the rest          the other tests marked `gpu`, every job's step time, and the injected faults
+
+Without a compiled Transformer Engine, the reference kernels run on CUDA tensors and only torchao is timed.
 The machine needs torch, numpy and PyYAML, and no installation of fp8guard. If it has no network or lacks
 other packages, run `--prepare` elsewhere first and copy the bundle along. The `megatron-` stages need
 a checkout of Megatron-LM in MEGATRON_LM.

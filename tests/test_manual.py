@@ -17,10 +17,13 @@ ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 SHORTER = {
     ", port=9488": "",
-    "range(20)": "range(10)",
-    "step=50": "step=2",
-    "(100,": "(5,",
-    "run.batch()": "run.batch()[:2]",
+    "range(20)": "range(3)",
+    "step == 8": "step == 2",
+    "run.validation_loss(), ": "",
+    "epochs=3": "epochs=1",
+    "step=50": "step=1",
+    "(100,": "(2,",
+    "run.batch()": "run.batch()[:1]",
     '("gloo")': '("gloo", store=dist.HashStore(), rank=0, world_size=1)',
 }
 

@@ -1,7 +1,8 @@
 # Prometheus and Grafana for fp8guard: `docker compose up -d`, then open http://127.0.0.1:3000.
 #
 # The daemon binds loopback, which a container can reach only from the host's own network.
-# So both use that network, and bind loopback themselves.
+# So both use that network, and bind loopback themselves. Docker Desktop needs host networking on, and Enhanced
+# Container Isolation off. Under rootless Docker, the "host" network may be a separate one.
 name: fp8guard
 
 services:

@@ -46,8 +46,9 @@ def _introduce(parts: Parts) -> None:
     kept = f"up to {memory.slots} snapshots of {describe(size)} in host memory"
     events.note(
         "start",
-        f"{'guarding' if options.mode == 'enforce' else 'observing'} {len(layers)} FP8 layers with "
-        f"{len(rules.rules)} rules; {kept if memory.slots else 'no snapshots'}; "
+        f"{'guarding' if options.mode == 'enforce' else 'observing'} {len(layers)} FP8 "
+        f"layer{'s' * (len(layers) != 1)} with {len(rules.rules)} rules; "
+        f"{kept if memory.slots else 'no snapshots'}; "
         f"{parts.waiting.introduce()}; run directory {parts.run_dir}",
         snapshot_bytes=size.snapshot,
         rules_digest=rules.digest,

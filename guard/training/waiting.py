@@ -73,6 +73,8 @@ class Waiting(Callback):
         self._job = self.ranks.first_problem(self._own_objection())
 
     def _own_objection(self) -> str | None:
+        if self.device is None and all(parameter.is_cpu for parameter in self.optimization.parameters):
+            return "the model is on the CPU"
         if self.device is None or self.optimization.parameters[0].device != self.device:
             return "the model is not on one GPU"
         if self.optimization.scaler is not None:

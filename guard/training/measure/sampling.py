@@ -1,4 +1,8 @@
-"""Choose the layers whose elements the next step looks at."""
+"""Choose the layers whose elements the next step looks at.
+
+Layers take turns, and replicas begin at different layers so that they cover the model sooner. A few suspects
+are sampled on every step: layers whose amax has just leapt, or on which a rule's `for` count is running.
+"""
 
 import torch
 
