@@ -139,7 +139,8 @@ class SignalRow:
         tally = sent.read()
         if tally.common(FACT) is not None:
             return tally
-        return self._widened(np.array([tally.column(name) for name in self._names]), sent.rest)
+        table = np.array([tally.column(name) for name in self._names]).reshape(-1, tally.size)
+        return self._widened(table, sent.rest)
 
     def _widened(self, table: Column, rest: Mapping[str, float]) -> RankValues:
         """Collective. Give a column to each value that differs, as far as there is room."""

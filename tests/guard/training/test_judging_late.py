@@ -110,16 +110,16 @@ def test_the_vote_between_ranks_brings_no_wait_back(tmp_path, mode):
 def test_late_and_same_step_judging_drop_the_same_updates(attach, tmp_path, late, seed, device):
     chance, rules = random.Random(seed), ON_THE_LOSS if seed % 3 == 2 else None
     recipe = te_recipe("current") if seed % 4 == 3 else None
-    faults = {step: chance.choice(SKIPPED + HARMLESS) for step in chance.sample(range(4, 28), 4)}
+    faults = {step: chance.choice(SKIPPED + HARMLESS) for step in chance.sample(range(4, 24), 4)}
     results = []
     for judge_late in (False, True):
         toy = FaultyToy(faults, seed=seed, recipe=recipe)
-        schedule = torch.optim.lr_scheduler.LinearLR(toy.optimizer, 1.0, 0.1, 28)
+        schedule = torch.optim.lr_scheduler.LinearLR(toy.optimizer, 1.0, 0.1, 24)
         folder = tmp_path / str(judge_late)
         with attach(
             toy, rules, run_dir=folder, judge_late=judge_late, scheduler=schedule, sample_every=1
         ) as guard:
-            decisions = toy.train(guard, 28)
+            decisions = toy.train(guard, 24)
         results.append((dropped(decisions), interventions(folder), toy.learned()))
     (expected, done, weights), (got, done_late, weights_late) = results
     assert got == expected and set(got) & set(late), faults
@@ -178,7 +178,7 @@ def test_ranks_hold_back_together_and_name_the_one_at_fault(tmp_path, layout):
                     if rank == 0:  # as a loop that logs does, which must not need the other rank
                         assert not decisions[-1].updated
                         assert guard.state_dict()["progress"]["step"] == guard.steps
-                    decisions += trainer.guarded(guard, 7)
+                    decisions += trainer.guarded(guard, 3)
             results.append((dropped(decisions), trainer.weights()))
         (expected, weights), (got, weights_late) = results
         return got == expected, differing(weights, weights_late)

@@ -23,7 +23,7 @@ def test_only_values_that_differ_get_a_column_and_each_costs_a_further_exchange_
     def main(rank):
         row, alike = SignalRow(Ranks(), []), {f"same{at}": at for at in range(100)} | {"tokens": 5}
         steps = [alike, alike | {"lr": math.nan if rank else 1.0}, alike | {"lr": rank}, {}]
-        found = [counted(lambda own=own: row.exchange(own).signals()) for own in steps]
+        found = [counted(lambda own=own: row.receive(row.send(own)).signals()) for own in steps]
         return [(repr(run.get("lr")), run.get("tokens"), run.get("same7"), sizes) for run, sizes in found]
 
     found, others = run_ranks(2, main)
@@ -42,9 +42,9 @@ def test_signals_that_no_rule_reads_get_32_columns_and_the_rest_stay_on_their_ra
     def main(rank):
         row, own = SignalRow(Ranks(), []), {f"own{at:02}": rank for at in range(40)}
         row.carry(["reward"])
-        row.exchange(own)
-        run, sizes = counted(lambda: row.exchange(own).signals())
-        return run, len(sizes), row.exchange(own | {"reward": rank}).signals()["reward"]
+        row.receive(row.send(own))
+        run, sizes = counted(lambda: row.receive(row.send(own)).signals())
+        return run, len(sizes), row.receive(row.send(own | {"reward": rank})).signals()["reward"]
 
     assert run_ranks(2, main) == [({f"own{at:02}": 0.5 for at in range(32)}, 1, 0.5)] * 2
 
