@@ -49,12 +49,13 @@ tests:
       format_bits: {up/weight: 8 _x6, down/weight: 4 _x6}
       layer_input_gradient_error: {up/weight: _ 0.3x6, down/weight: _ 0.3x6}
       layer_weight_gradient_error: {head/weight: _ 0.3x6}
+      layer_backward_error: {up/weight: _ 0.3x6, down/weight: _ 0.3x6, head/weight: _ 0.3x6}
     expect:
       - {step: 6, rule: gradient-wrong, action: alert, layers: [head, up]}
       - {step: 6, rule: gradient-cast-broken, action: bf16, layers: up}
 
   - name: a wrong output is the finding, though it spoils the gradients too
-    input: {layer_output_error: 0.6x8, layer_input_gradient_error: 0.7x8}
+    input: {layer_output_error: 0.6x8, layer_input_gradient_error: 0.7x8, layer_backward_error: 0.7x8}
     expect: {step: 5, rule: output-wrong, action: alert}
 
   - name: the optimizer does not get the sum of the gradient's parts
@@ -63,8 +64,18 @@ tests:
       - {step: 5, rule: micro-batch-lost, action: alert}
       - {step: 6, rule: gradient-replaced, action: alert}
 
+  - name: a right backward product ends a streak
+    input: {layer_weight_gradient_error: (0.6 0.1)x8, layer_backward_error: (0.6 0.1)x8}
+    expect: []
+
+  - name: a sample of the casts alone does not
+    input: {format_bits: 8x12, layer_input_gradient_error: (_ 0.6)x6, layer_backward_error: (_ 0.6)x6}
+    expect:
+      - {step: 11, rule: gradient-wrong, action: alert}
+      - {step: 11, rule: gradient-cast-broken, action: bf16}
+
   - name: a product is wrong on one rank alone
-    input: {layer_weight_gradient_error: 0.6x9, layer_rank_error: 0x3 0.6x6}
+    input: {layer_weight_gradient_error: 0.6x9, layer_backward_error: 0.6x9, layer_rank_error: 0x3 0.6x6}
     expect: {step: 4, rule: gpu-wrong, action: alert}
 
   - name: no gradient

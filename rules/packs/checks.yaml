@@ -27,11 +27,10 @@ let:
     layer_gradient_flushed > most_fp8_gradient_flushed
     and (format_bits == 8 or layer_gradient_flushed > most_gradient_flushed)
   # A wrong output is the finding if there is one. Its error also shows how coarse a hand-written cast is.
-  backward_error: greater(fallback(layer_input_gradient_error, layer_weight_gradient_error), fallback(layer_weight_gradient_error, 0))
   backward_bar: greater(most_backward_error, 2.5 * fallback(layer_output_error, 0))
   backward_is_wrong: >-
-    (layer_input_gradient_error > backward_bar or layer_weight_gradient_error > backward_bar)
-    and (backward_error > most_fp4_backward_error or fallback(previous(format_bits, 1), 8) == 8)
+    (fallback(layer_input_gradient_error, 0) > backward_bar or fallback(layer_weight_gradient_error, 0) > backward_bar)
+    and (layer_backward_error > most_fp4_backward_error or fallback(previous(format_bits, 1), 8) == 8)
   not_one_rank_alone: fallback(layer_rank_error, 0) == 0
   # Pretrained models have logits in the hundreds from the start, so only growth counts.
   attention_logits_have_grown: >-

@@ -12,6 +12,7 @@ from fp8guard.hooks.edges import edges_to, on_output_gradient
 from fp8guard.hooks.products import is_plain
 from fp8guard.hooks.protocol import Array
 from fp8guard.hooks.samples import unnoticed
+from fp8guard.training.measure.checks import weight_gradient
 from fp8guard.training.measure.checks.linears import Linears, main_tensors
 from fp8guard.training.measure.checks.matrices import Matrix
 from fp8guard.training.measure.checks.passes import StepHooks
@@ -174,3 +175,9 @@ def _input_error(slack: float, **calls: Array) -> dict[str, float]:
     usable = (shares > _TYPICAL) & (sizes > 0)
     sizes = slack * np.maximum(sizes, sizes.mean() / 2)  # calls share a delayed scale, which suits the larger
     return {SIGNAL: float((errors / sizes)[usable].max())} if usable.any() else {}
+
+
+def add_worse(signals: dict[str, Array]) -> None:
+    """A rule's streak ends only on a step that has all its signals, and a layer may have only one product."""
+    if found := [signals[name] for name in (SIGNAL, weight_gradient.SIGNAL) if name in signals]:
+        signals["layer_backward_error"] = np.fmax.reduce(found)

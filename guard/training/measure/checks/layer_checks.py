@@ -16,7 +16,7 @@ from fp8guard.hooks.stopwatch import SAMPLING
 from fp8guard.hooks.transfer import Transfer
 from fp8guard.training.measure.checks import setup
 from fp8guard.training.measure.checks.attention import AttentionCheck
-from fp8guard.training.measure.checks.backward import BackwardCheck
+from fp8guard.training.measure.checks.backward import BackwardCheck, add_worse
 from fp8guard.training.measure.checks.casts import CastCheck
 from fp8guard.training.measure.checks.entries import Entries
 from fp8guard.training.measure.checks.experts import ExpertCheck
@@ -233,6 +233,7 @@ class LayerChecks:
         self.compare_ranks(signals)
         self._sizes.compare(signals)
         self.casts.decode(signals, run)
+        add_worse(signals)
 
     def _unhook(self) -> None:
         self.attention.leave()

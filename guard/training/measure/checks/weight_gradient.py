@@ -18,7 +18,7 @@ SIGNAL = "layer_weight_gradient_error"
 # Sharpness-aware and adversarial training throw a pass or two away on purpose.
 _MOST_DISCARDS = 2
 # Like tokens round alike, so some error grows with their number. A converged gradient grows with its root.
-_ALIKE = np.array([0.01, 0.04])  # along the exact gradient, and in any direction
+_ALIKE = np.array([0.01, 0.1])  # along the exact gradient, and in any direction
 
 
 @dataclass
@@ -27,6 +27,7 @@ class _Part:
 
     exact: int
     tokens: int
+    rows: int
     norms: int  # the first of its factors' four
     scales: Array  # turn those into the norm that the block would have if its terms were unrelated
     before: int  # the buffers, as the call's backward pass began
@@ -107,7 +108,13 @@ class WeightGradient:
         self._norms += [each.norm for each in block.factors]
         before = 0 if needless else self._buffers()
         return _Part(
-            self._keep(block.exact), block.tokens, len(self._norms) - 4, scales, before, len(self._arrivals)
+            self._keep(block.exact),
+            block.tokens,
+            len(block.exact),
+            len(self._norms) - 4,
+            scales,
+            before,
+            len(self._arrivals),
         )
 
     def _all_were_cleared(self) -> bool:
@@ -200,6 +207,17 @@ def _stayed_here(table: Array, parts: list[_Part]) -> bool:
     return not taken and not any(_is_deferred(table, part) for part in parts)
 
 
+def _slope(error: Array, exact: Array, rows: int) -> float:
+    """By what share the gradient is too long or too short, in sum and also in most of its rows.
+
+    In a head, the rows of a few frequent tokens hold most of the rounding error.
+    """
+    products, squares = ((each * exact).reshape(rows, -1).sum(1) for each in (error, exact))
+    if not (used := squares > 0).any():
+        return 0.0
+    return float(min(abs(products.sum() / squares.sum()), abs(np.median(products[used] / squares[used]))))
+
+
 def _products(table: Array, parts: list[_Part], sizes: Array, rounding: float) -> tuple[float, list[Array]]:
     """The worst call's error, and each call's gradient. For a deferred one, that is what it should be."""
     norm = np.linalg.norm
@@ -215,7 +233,7 @@ def _products(table: Array, parts: list[_Part], sizes: Array, rounding: float) -
             if norm(value - table[part.before] - exact) < norm(value - exact):
                 value = value - table[part.before]
         values.append(value)
-        along = abs((value - exact) @ exact) / norm(exact)
+        along = _slope(value - exact, exact, part.rows) * norm(exact)
         errors += [along / size[0], norm(value - exact) / size[1]]
     return float(np.fmax.reduce(errors)), values
 
