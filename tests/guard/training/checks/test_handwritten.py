@@ -11,6 +11,7 @@ from torch import nn
 import fp8guard
 from tests.support.backward import Handwritten, Job, Product, finding, handwritten, values
 from tests.support.learners import said
+from tests.support.simulated_device import WAIT, SimulatedDevice
 from tests.support.toys import WIDTH
 
 SATURATES = {"gradient_scale": 2.0**36}
@@ -109,3 +110,18 @@ def test_a_wrong_declaration_is_refused():
         fp8guard.declare_layer("head")
     with pytest.raises(fp8guard.GuardError, match="must be a function"):
         fp8guard.declare_layer(handwritten(), "linear")
+
+
+def test_a_broken_cast_is_also_left_behind_when_steps_are_judged_late(attach):
+    with SimulatedDevice() as device:
+        job = Job(lambda: declared(handwritten(**SATURATES)))
+        device.place(job.model)
+        job.optimizer = torch.optim.AdamW(job.model.parameters(), fused=True)
+        job.loss = lambda: job.model(device.place(torch.randn(64, WIDTH))).square().mean()
+        guard = attach(job, snapshot_every=0)
+        job.train(guard, 3)
+        device.take()
+        job.train(guard, 4)
+        assert device.take().count(WAIT) == 0
+        job.train(guard, 12)
+        assert [line["rule"] for line in said(guard)] == ["gradient-wrong", "gradient-cast-broken"]
