@@ -11,6 +11,7 @@ Engine. So the function may be a closure, and only its result has to be picklabl
 
 import datetime
 import faulthandler
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -40,6 +41,7 @@ class Failure:
 
 
 def _rank_main(function, rank, size, folder, group_timeout):
+    gc.freeze()  # a process group among the parent's garbage would wait for threads that no fork has
     with open(folder / f"{rank}.stack", "w") as stack:
         faulthandler.register(signal.SIGUSR2, stack)
         torch.set_num_threads(1)
