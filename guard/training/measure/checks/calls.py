@@ -6,8 +6,7 @@ import importlib
 import math
 import sys
 import warnings
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +18,8 @@ from fp8guard.hooks.capture import is_graphed
 from fp8guard.hooks.compilation import REPEATING, without_recompiles
 from fp8guard.hooks.names import unwrapped
 from fp8guard.hooks.products import is_plain
-from fp8guard.hooks.samples import modeless
+from fp8guard.hooks.samples import unnoticed
+from fp8guard.training.measure.checks.module_state import evaluating, gradients_aside
 from fp8guard.training.state import rng
 from fp8guard.training.state.training_state import buffers_kept
 
@@ -120,12 +120,12 @@ class Call:
         mesh = titan.current_spmd_mesh() if titan is not None else None
         return cls(module, function, pytree.tree_map(keep, (args, kwargs)), cut, autocast, mesh)
 
-    def keep_gradients(self, result: Any) -> None:
+    def keep_gradients(self, result: Any, warn: Callable[[str], None]) -> None:
         """Of the real call's result, once the backward pass comes to it."""
 
         def keep(place: int, gradient: torch.Tensor | None) -> None:
             if gradient is not None and place not in self.gradients:
-                with modeless():
+                with unnoticed(self.module, warn):
                     self.gradients[place] = _copy(gradient, self.cut and self.cut.gradient)
 
         for place, tensor in enumerate(tensors_in(result)):
@@ -145,7 +145,9 @@ class Call:
             stack.callback(rng.restore, rng.full_state())
             stack.enter_context(torch.no_grad())
             stack.enter_context(buffers_kept(dict(self.module.named_modules())))
-            stack.enter_context(_evaluating(self.module))
+            stack.enter_context(evaluating(self.module))
+            if targets is not None:
+                stack.enter_context(gradients_aside(self.module))
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(without_recompiles(eager=True))
             stack.enter_context(REPEATING(sampled=sampled))
@@ -161,7 +163,7 @@ class Call:
                     self._backward(tensors_in(result), targets)
 
     def _backward(self, results: list[torch.Tensor], targets: Sequence[Any]) -> None:
-        """It touches no `grad`. A loss needs no gradient to start from."""
+        """A loss needs no gradient to start from."""
         given = self.gradients or {at: torch.ones_like(t) for at, t in enumerate(results[:1]) if not t.dim()}
         starts = [
             (result, given[at])
@@ -181,34 +183,3 @@ def eager_forward(module: torch.nn.Module) -> Callable[..., Any]:
     if (inner := unwrapped(module)) is not module:
         return inner._call_impl
     return type(module).forward.__get__(module) if is_graphed(module) else module.forward
-
-
-def pre_hooks_from(module: torch.nn.Module, package: str) -> list[int]:
-    hooks = ((key, getattr(hook, "func", hook)) for key, hook in module._forward_pre_hooks.items())
-    return [key for key, hook in hooks if (getattr(hook, "__module__", None) or "").startswith(package)]
-
-
-def _same(now: Any, before: Any) -> bool:
-    values = (now.values(), before.values()) if isinstance(now, dict) else (now, before)
-    return len(now) == len(before) and all(a is b for a, b in zip(*values, strict=True))
-
-
-@contextlib.contextmanager
-def _evaluating(root: torch.nn.Module) -> Iterator[None]:
-    """Afterwards the modules' attributes are as before, such as TE's notes on its last pass."""
-    tables: list[Any] = [vars(module) for module in root.modules()]
-    tables += [value for table in tables for value in table.values() if type(value) in (dict, list)]
-    saved = [table.copy() for table in tables]
-    for module in root.modules():
-        vars(module)["training"] = False
-        # These would gather the weights, and the next pass would then go without the update.
-        if gathers := pre_hooks_from(module, "megatron.core.distributed."):
-            hooks = module._forward_pre_hooks
-            module._forward_pre_hooks = OrderedDict((key, hooks[key]) for key in hooks if key not in gathers)
-    try:
-        yield
-    finally:
-        for table, before in zip(tables, saved, strict=True):
-            if not _same(table, before):
-                table.clear()
-                (table.update if isinstance(table, dict) else table.extend)(before)

@@ -3,13 +3,11 @@
 import contextlib
 import dataclasses
 import functools
-import gc
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch._dynamo.eval_frame import OptimizedModule
 
 from fp8guard.hooks.capture import capturing, is_graphed
 from fp8guard.hooks.compilation import (
@@ -19,11 +17,12 @@ from fp8guard.hooks.compilation import (
     starts_graph,
     untraced,
 )
-from fp8guard.hooks.names import unwrapped
 from fp8guard.hooks.samples import unnoticed
-from fp8guard.training.measure.checks.calls import Call, eager_forward, pre_hooks_from
+from fp8guard.training.measure.checks.calls import Call, eager_forward
 from fp8guard.training.measure.checks.logits import Attention, named_by_forward
+from fp8guard.training.measure.checks.module_state import pre_hooks_from
 from fp8guard.training.measure.checks.traced_calls import TracedCalls
+from fp8guard.training.measure.checks.wrapper_search import WrapperSearch
 
 # Megatron's layers pass their arguments to this method on every call, before a graph can skip their hooks.
 _MEGATRON_SWITCH = "_should_call_local_cudagraph"
@@ -38,40 +37,39 @@ def _is_megatron_graph(module: Any) -> bool:
     return [each for each in module.modules() if hasattr(type(each), _MEGATRON_SWITCH)] == [module]
 
 
-def _compiled_functions(module: torch.nn.Module) -> list[Any]:
-    """Those that the module's own code may call."""
-    if type(module).__module__.startswith(("transformer_engine.", "torch.nn.")):
-        return []
-    values = (*vars(module).values(), *(value for _, value in named_by_forward(type(module))))
-    return list(filter(is_compiled_function, filter(inspect.isfunction, values)))
+def _partly_compiled(model: torch.nn.Module, attentions: Iterable[Attention]) -> set[torch.nn.Module]:
+    """The modules that run in Python, but call compiled functions which a hook or a mode would disturb."""
 
+    @functools.cache
+    def named_by(kind: type) -> list[Any]:
+        return [value for _, value in named_by_forward(kind) if inspect.isfunction(value)]
 
-def _calls_compiled(module: torch.nn.Module) -> bool:
-    return any(_compiled_functions(each) or starts_graph(each) for each in module.modules())
+    def compiled_in(module: torch.nn.Module) -> list[Any]:
+        if type(module).__module__.startswith(("transformer_engine.", "torch.nn.")):
+            return []
+        own = filter(inspect.isfunction, vars(module).values())
+        return list(filter(is_compiled_function, (*own, *named_by(type(module)))))
 
+    def compiles_children(module: torch.nn.Module) -> bool:
+        codes = (getattr(inspect.unwrap(each), "__code__", None) for each in compiled_in(module))
+        return any(name in module._modules for code in filter(None, codes) for name in code.co_names)
 
-def _compiles_children(module: torch.nn.Module) -> bool:
-    """Whether it calls a part of itself from a compiled method."""
-    codes = (getattr(inspect.unwrap(each), "__code__", None) for each in _compiled_functions(module))
-    return any(name in module._modules for code in filter(None, codes) for name in code.co_names)
+    # Attention without a known core is seen through a function mode, which would cost a compile.
+    coreless = (each.module for each in attentions if each.core is None)
+    found = {each for each in coreless if any(compiled_in(m) or starts_graph(m) for m in each.modules())}
+    if compiled_functions():
+        found.update(each for each in model.modules() if each._modules and compiles_children(each))
+    return found
 
 
 def _is_sharded(module: Any) -> bool:
     return hasattr(module, "_get_fsdp_state")
 
 
-def _as_called(model: torch.nn.Module) -> torch.nn.Module:
-    """A loop may give the guard its model, and call the wrapper that `torch.compile` made of it."""
-    if isinstance(model, OptimizedModule):
-        return model
-    wrappers = (each for each in gc.get_objects() if issubclass(type(each), OptimizedModule))
-    return next((each for each in wrappers if unwrapped(each) is unwrapped(model)), model)
-
-
 class Entries:
     def __init__(self, model: torch.nn.Module, warn: Callable[[str], None]) -> None:
         self._model, self._tracing, self._warn = model, Tracing(), warn
-        self._root, self._functions = model, 0
+        self._wrapper = WrapperSearch(model)
         self.traced = TracedCalls(model)
         self.ever_caught = False
         self.of: dict[torch.nn.Module, torch.nn.Module] = {}
@@ -80,12 +78,13 @@ class Entries:
         self.never_gathered = any(pre_hooks_from(each, _MEGATRON_FSDP) for each in model.modules())
         """Whether weights are whole only inside the trainer's passes, so that no call can be repeated."""
         self.calls: dict[torch.nn.Module, Call] = {}
-        """Those that were caught on the last step."""
+        """Those of the last step that were to be kept until after its update."""
         self._caught: dict[torch.nn.Module, Call] = {}
         self._open: dict[torch.nn.Module, Call] = {}  # caught, and yet to return
         self.with_gradients: set[torch.nn.Module] = set()
         """The entries whose repeats have a backward pass."""
-        self._wanted: set[torch.nn.Module] = set()
+        self._sampled: set[torch.nn.Module] = set()  # on the coming step
+        self._kept: set[torch.nn.Module] = set()
         self._catches = contextlib.ExitStack()
         self.outer: set[torch.nn.Module] = set()
         """Entries that hold other entries, so that FSDP's hooks run in their repeats."""
@@ -95,16 +94,9 @@ class Entries:
 
     def find(self, attentions: Iterable[Attention]) -> None:
         """After a pass, since a model is often compiled or captured after attach."""
-        if self._root is self._model and self._functions != compiled_functions():  # the search is slow
-            self._root, self._functions = _as_called(self._model), compiled_functions()
         self.of, self.graphed = {}, set()
-        # Attention without a known core is seen through a function mode, which would cost a compile too.
-        coreless = (each.module for each in attentions if each.core is None)
-        self._partly_compiled = set(filter(_calls_compiled, coreless))
-        if self._functions:
-            parents = (each for each in self._model.modules() if each._modules)
-            self._partly_compiled.update(filter(_compiles_children, parents))
-        self._visit(self._root, None, None)
+        self._partly_compiled = _partly_compiled(self._model, attentions)
+        self._visit(self._wrapper.as_called(), None, None)
 
     def _visit(self, module: torch.nn.Module, entry: torch.nn.Module | None, shard: Any) -> None:
         if entry is None:
@@ -126,11 +118,18 @@ class Entries:
         entry = self.of.get(module)
         return None if entry in self.graphed or entry in self.outer else entry
 
-    def catch(self, module: Any) -> None:
-        """Keep the module's first call in the coming step's training passes, with its result's gradients."""
-        if module in self._wanted or self.never_gathered:
+    def _is_wanted(self, module: torch.nn.Module) -> bool:
+        return module in self._sampled or module in self._kept
+
+    def catch(self, module: Any, *, to_sample: bool = False) -> None:
+        """Keep the module's first call in the coming step's training passes.
+
+        It goes to `calls`, unless it is `to_sample`. Then `end_step` returns it, with its result's gradients.
+        """
+        hooked = self._is_wanted(module)
+        (self._sampled if to_sample else self._kept).add(module)
+        if hooked or self.never_gathered:
             return
-        self._wanted.add(module)
         see = functools.partial(self._see, module._call_impl, module)
         if _is_megatron_graph(module):
             self._catches.enter_context(_announced(module, _MEGATRON_SWITCH, see, lambda _: None))
@@ -151,13 +150,14 @@ class Entries:
                 self._caught[module] = self._open[module] = self.call(module, function, args, kwargs)
 
     def _see_result(self, module: Any, _: Any, result: Any) -> None:
-        if (call := self._open.pop(module, None)) is not None and module in self.with_gradients:
-            call.keep_gradients(result)
+        call = self._open.pop(module, None)
+        if call is not None and module in self._sampled and module in self.with_gradients:
+            call.keep_gradients(result, self._warn)
 
-    def end_step(self) -> None:
+    def end_step(self) -> dict[torch.nn.Module, Call]:
         self._catches.close()
         for module, listener in self.traced.listeners.items():
-            if module in self._wanted and module not in self._caught and listener.last is not None:
+            if self._is_wanted(module) and module not in self._caught and listener.last is not None:
                 args, kwargs, autocasts = listener.last
                 with unnoticed(module, self._warn):
                     call = self.call(module, eager_forward(module), args, kwargs)
@@ -165,15 +165,20 @@ class Entries:
                     self._caught[module] = dataclasses.replace(call, autocast=(device, *autocasts[device]))
         self.traced.end_step()
         self.ever_caught |= bool(self._caught)
-        self.calls, self._caught, self._open, self._wanted = self._caught, {}, {}, set()
+        caught, self._caught, self._open = self._caught, {}, {}
+        self.calls = {module: call for module, call in caught.items() if module in self._kept}
+        self._sampled, self._kept = set(), set()
+        return caught
 
     def close(self) -> None:
         self._catches.close()
         self.traced.close()
+        self._wrapper.close()
 
     def call(self, module: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Call:
-        whole, largest = module in self._whole, module in self.with_gradients
-        return Call.of(module, function, args, kwargs, whole=whole, largest=largest)
+        # A cut that fails on one rank would leave the others waiting in an inner unit's all-gather.
+        whole = module in self._whole or module in self.outer
+        return Call.of(module, function, args, kwargs, whole=whole, largest=module in self.with_gradients)
 
     def retry_whole(self, call: Call) -> bool:
         """After a repeat has failed: whether the next one may not, as it will be given the whole batch."""

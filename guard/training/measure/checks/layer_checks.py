@@ -186,8 +186,7 @@ class LayerChecks:
     def repeat(self) -> None:
         """Before the FP8 layers are read, since this samples those that are compiled."""
         self._unhook()
-        self.entries.end_step()
-        self.repeats.measure()
+        self.repeats.measure(self.entries.end_step())
         self._steps += 1
         if self._steps.bit_count() == 1 or self._steps % _STEPS_BETWEEN_SEARCHES == 0:  # alike on all ranks
             self._find_entries()

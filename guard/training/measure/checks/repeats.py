@@ -6,7 +6,8 @@ The user's graphs are never changed, so a step computes the same bits whether or
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +41,10 @@ from fp8guard.training.optim.optimizers import Optimization
 _MOST_TURNS, _MOST_STEPS = 32, 256
 # Repeats out of turn are dear, so a suspect that lasts gets so many steps of them, and then one in so many.
 _SPARE_STEPS, _STEPS_FOR_A_SPARE = 32, 64
+# Each holds a copy of its input and of its gradient through the passes, when memory is scarcest.
+_MOST_OUT_OF_TURN = 8
+# When steps are judged late, the vote on a repeat's readings first reaches the plan three steps after it.
+_STEPS_TO_VOTE = 3
 
 
 @dataclass
@@ -112,7 +117,8 @@ class RepeatedChecks:
         self._contents: dict[torch.nn.Module, _Contents] = {}
         self._turns, self._spare = 1, float(_SPARE_STEPS)
         self._planned: list[torch.nn.Module] = []
-        self._recent: collections.deque[list[torch.nn.Module]] = collections.deque(maxlen=2)
+        self._recent: collections.deque[list[torch.nn.Module]] = collections.deque(maxlen=_STEPS_TO_VOTE)
+        self._queued: dict[torch.nn.Module, None] = {}  # for a repeat out of turn, in order
         self._targets: list[Any] = []  # of the backward pass of the repeat under way
 
     def assign(self, attentions: Iterable[Attention]) -> None:
@@ -132,15 +138,16 @@ class RepeatedChecks:
             # TE's modules are sampled and checked where they run, between the graphs.
             if module in entries.of and entries.of[module] not in entries.graphed and not is_te(type(module)):
                 contents[entries.of[module]].fp8_layers[layer] = module
-        self._contents, self._planned = dict(contents), []
+        self._contents, self._planned, self._queued = dict(contents), [], {}
         self._recent.clear()
         self._turns = min(max(len(layers) // 2, 1), _MOST_TURNS)
-        # TE's backward pass may add to the run's gradients, and FSDP's hooks would reduce them.
+        # A backward pass may add to TE's or Megatron's gradients, and FSDP's hooks would reduce them.
         entries.with_gradients = {
             entry
             for entry, held in contents.items()
             if held.fp8_layers and entry not in entries.outer
             if not any(map(is_te, set(map(type, entry.modules()))))
+            if not any(hasattr(weight, "main_grad") for weight in entry.parameters())
         }
 
     def holding(self, layers: Iterable[str]) -> set[torch.nn.Module]:
@@ -165,25 +172,32 @@ class RepeatedChecks:
         self._spare = min(self._spare + 1 / _STEPS_FOR_A_SPARE, _SPARE_STEPS)
         urgent = () if self._spare < 1 else self._contents if urgent is None else urgent
         self._spare -= bool(urgent)
+        if urgent:
+            self._queued |= dict.fromkeys(entry for entry in self._contents if entry in urgent)
+        out_of_turn = list(itertools.islice(self._queued, _MOST_OUT_OF_TURN))
         steps = min(self._turns * interval, max(interval, _MOST_STEPS))
         self._planned = [
             entry
             for at, entry in enumerate(self._contents)
-            if step % steps == at * steps // len(self._contents) or entry in urgent
+            if step % steps == at * steps // len(self._contents) or entry in out_of_turn
         ]
         for entry in self._planned:
-            self._entries.catch(entry)
+            self._queued.pop(entry, None)
+            self._entries.catch(entry, to_sample=True)
 
-    def measure(self) -> None:
+    def measure(self, calls: Mapping[torch.nn.Module, Call]) -> None:
         planned, self._planned = self._planned, []
         self._recent.append(planned)
-        for call in filter(None, map(self._entries.calls.get, planned)):
-            with unnoticed(call.module, self._warn), self._entries.gathered(call.module):
-                try:
-                    self._repeat(call, self._contents[call.module])
-                except Exception as error:
-                    self._ask_less(call, error)
-            call.gradients.clear()
+        for entry in planned:
+            # A rank that has not called the entry, such as an idle expert, must still join the all-gather.
+            with unnoticed(entry, self._warn), self._entries.gathered(entry):
+                if (call := calls.get(entry)) is not None:
+                    try:
+                        self._repeat(call, self._contents[entry])
+                    except Exception as error:
+                        self._ask_less(call, error)
+                    finally:
+                        call.gradients.clear()
 
     def _ask_less(self, call: Call, error: Exception) -> None:
         """The next repeat gets the whole batch if the cut may be to blame, or else no backward pass."""
