@@ -8,6 +8,7 @@ import shutil
 
 import pytest
 import torch
+from accelerate import Accelerator
 
 import fp8guard
 from benchmarks import restart_jobs, restart_torchtitan
@@ -113,15 +114,47 @@ def test_a_suspect_checkpoint_is_tried_against_the_good_one_with_no_room_in_memo
     assert launches.job.scheduler.last_epoch == 60 and launches.verdicts().get(40, "bad") == "bad"
 
 
+@pytest.mark.parametrize("launches", ["huggingface", "lightning", "accelerate"], indirect=True)
 def test_two_ranks_try_a_suspect_checkpoint_and_go_back_together(launches):
     def run(rank, *args, **kwargs):
         as_under_torchrun(rank)
         os.environ["TORCHELASTIC_RUN_ID"] = "job"
+        # Accelerate destroys it, and to free it can deadlock with a gloo thread that waits for the GIL.
+        launches.group = torch.distributed.group.WORLD
         launches.run(*args, snapshot_every=0, **kwargs)
         return launches.job.net.state_dict()
 
     run_ranks(2, lambda rank: run(rank, {40: "finite"}, kill=40))
     assert differing(*run_ranks(2, run)) == [] and launches.lines(action="rollback")[0]["restored_step"] == 30
+
+
+def test_a_script_that_saves_on_its_main_process_alone_is_rolled_back_and_stopped_on_all(tmp_path):
+    launches = Launches("accelerate", tmp_path / "out")
+    rules = launches.rules(
+        "{name: a, when: nonfinite, action: rollback}", "{name: b, when: step == 17, action: stop}"
+    )
+
+    def train(rank):
+        as_under_torchrun(rank)
+        fresh_state()
+        accelerator, job = Accelerator(cpu=True), Job(launches.folder)
+        model, optimizer = accelerator.prepare(job.net, job.optimizer)
+        options = {"rules": rules, "run_dir": launches.run_dir, "snapshot_every": 0, "expect_fp8": False}
+        fp8guard.trainers.accelerate.attach(accelerator, **options)
+        with pytest.raises(fp8guard.TrainingStopped):
+            for step in range(1, 30):
+                accelerator.backward(model(**restart_jobs.batch(step))["loss"])
+                optimizer.step()
+                optimizer.zero_grad()
+                if step == 8 and accelerator.is_main_process:
+                    accelerator.save_state(launches.folder / "checkpoint-8")
+                if step == 14:
+                    damage(job.net.head.weight, "nan")
+        return job.net.state_dict()
+
+    assert (
+        differing(*run_ranks(2, train)) == [] and launches.lines(action="rollback")[0]["restored_step"] == 8
+    )
 
 
 def test_stop_saves_in_the_trainers_format_and_only_a_person_undoes_it(launches, monkeypatch):
