@@ -15,11 +15,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import torch
 
+from fp8guard.hooks.capture import capturing
+
 _ALIGNMENT = 64
 # Launches wait while a block is registered, and the work that is queued by then covers a short wait.
 BLOCK_BYTES = 2**29
 _WORTH_A_THREAD, _THREADS = 2**24, 4
 _PORTABLE, _RELAXED = 1, 2  # CUDA's flag for memory that all devices use, and its mode of stream capture
+_unused: list[tuple[mmap.mmap, int, torch.device]] = []  # blocks that have yet to be unpinned
 
 
 def pack(sizes: Mapping[str, int]) -> list[tuple[int, dict[str, int]]]:
@@ -48,7 +51,10 @@ def _map(size: int) -> mmap.mmap:
 
 
 def _unpin(area: mmap.mmap, address: int, device: torch.device, pid: int) -> None:
-    if os.getpid() == pid:
+    """A garbage collection may call this during a graph's capture, which a wait would spoil."""
+    _unused.append((area, address, device))
+    while os.getpid() == pid and _unused and not capturing():
+        area, address, device = _unused.pop()
         torch.cuda.synchronize(device)  # a copy may still be under way
         torch.cuda.cudart().cudaHostUnregister(address)
         del area  # only now may it be unmapped

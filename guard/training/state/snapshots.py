@@ -58,6 +58,7 @@ class Snapshots:
         self._extra_step = -1
         self._last_time = self._seconds_apart = 0.0
         self._measured, self._frozen_bytes = False, state.frozen_bytes()
+        self._misjudged = False  # until the ranks have planned again, no memory is taken
         self._prepared: Snapshot | None = None
         self._failed_until = -1  # a rollback up to this step means that the last one failed
         if memory.slots:
@@ -78,9 +79,9 @@ class Snapshots:
         snapshot = self._reusable()[0]
         if snapshot is not self._prepared:
             if (frozen := self._state.frozen_bytes()) != self._frozen_bytes:
-                self._measured, self._frozen_bytes = False, frozen
-                if self._memory.would_change(self._state.size()):
-                    return False
+                self._frozen_bytes, self._misjudged = frozen, self._memory.would_change(self._state.size())
+            if self._misjudged:
+                return False
             self._state.prepare(snapshot)
             self._prepared = snapshot
         return snapshot.host.ready and self._state.frozen.next.ready
@@ -99,10 +100,9 @@ class Snapshots:
 
     def misjudged(self) -> bool:
         """Whether the first update, or a change of the frozen weights, calls for another plan."""
-        if self._measured or not self._state.optimizer_state.exists:
-            return False
-        self._measured = True
-        return self._memory.would_change(self._state.size())
+        if not self._measured and self._state.optimizer_state.exists:
+            self._measured, self._misjudged = True, self._memory.would_change(self._state.size())
+        return self._misjudged
 
     def plan_again(self, gather: Callable[[StateSize], list[StateSize]]) -> None:
         """Collective. `gather` exchanges the ranks' sizes."""
@@ -110,7 +110,7 @@ class Snapshots:
         if not self._memory.slots:
             self._drop_candidate()
         room = self._memory.slots - (self._candidate is not None)
-        self._prepared = None
+        self._prepared, self._misjudged = None, False
         self._spare, self.trusted = [], self.trusted[max(len(self.trusted) - room, 0) :]
 
     def take_one_soon(self, step: int) -> None:

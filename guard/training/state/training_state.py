@@ -202,18 +202,21 @@ class TrainingState:
                     names[clean(f"{path}.{name}").lstrip(".")] = f"{BUFFER}{owners[id(module)]}/{name}"
         return names
 
-    def live(self) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-        """The live tensors, not copies and perhaps sharded, and a copy of everything else."""
+    def _model_and_optimizer(self) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
         tensors = self.parameters()
         prefixes = self._prefixes(tensors)
         tensors |= self.buffers() | {FP8 + name: tensor for name, tensor in self._fp8.state().items()}
+        return tensors, self.optimizer_state.describe(prefixes, tensors)
+
+    def live(self) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+        """The live tensors, not copies and perhaps sharded, and a copy of everything else."""
+        tensors, values = self._model_and_optimizer()
 
         def lift_tree(prefix: str, tree: Any) -> Any:
             return pytree.tree_map_with_path(lambda at, v: lift(prefix + pytree.keystr(at), v, tensors), tree)
 
         scaler = self._optimization.scaler
-        values = {
-            **self.optimizer_state.describe(prefixes, tensors),
+        values |= {
             "objects": {n: lift_tree(f"{EXTRA}{n}", o.state_dict()) for n, o in self._objects.items()},
             "modules": {n: copy.deepcopy(m.get_extra_state()) for n, m in self._with_extra_state.items()},
             "scaler": None if scaler is None else scaler.state_dict(),
@@ -244,12 +247,16 @@ class TrainingState:
         return StateSize(held - frozen + self.optimizer_state.bytes_to_come() + rules, frozen)
 
     def prepare(self, snapshot: Snapshot) -> None:
-        """Begin to get the host memory that `capture` would otherwise wait for."""
+        """Begin to get the host memory that `capture` would otherwise wait for.
+
+        One rank may call this alone, so it leaves out the objects, whose `state_dict` may be collective.
+        """
         frozen = self._frozen_parts()
         if snapshot.position.step and snapshot.frozen.keys() == frozen.keys():
             return  # it has held a trained state of this kind
         self.frozen.prepare(frozen)
-        snapshot.host.prepare({n: part for n, part in flat(self.live()[0]).items() if n not in frozen})
+        parts = flat(self._model_and_optimizer()[0])
+        snapshot.host.prepare({name: part for name, part in parts.items() if name not in frozen})
 
     def capture(
         self,

@@ -62,6 +62,17 @@ def test_pinning_does_not_spoil_a_graph_that_is_being_captured():
 
 
 @pytest.mark.gpu
+def test_nor_does_the_release_of_pinned_memory():
+    live, buffers, graph = state(), HostBuffers(), torch.cuda.CUDAGraph()
+    buffers.fill(live)
+    with torch.cuda.graph(graph):
+        del buffers
+        live["0"].add_(7)
+    graph.replay()
+    assert live["0"][0] == 7
+
+
+@pytest.mark.gpu
 def test_a_small_copy_does_not_wait_for_a_snapshots():
     live, buffers = state(), HostBuffers()
     for _ in range(2):  # the first loads the kernels

@@ -1,6 +1,7 @@
 """Snapshots are whole, and take the memory that was planned."""
 
 import gc
+import os
 import threading
 import weakref
 from unittest import mock
@@ -191,6 +192,38 @@ def test_memory_is_planned_again_when_weights_are_unfrozen(run_dir, monkeypatch)
         job.train(6, CHANGES["unfrozen"])
         assert not job.kept()
     assert [rule for _, rule, _ in interventions(run_dir)] == ["snapshots-do-not-fit"]
+
+
+def test_no_memory_is_taken_for_unfrozen_weights_that_do_not_fit(run_dir, monkeypatch):
+    monkeypatch.setattr(host_memory, "available", lambda: 1.5 * 4 * 64 * 67 / 0.8)
+    job = Adapted(run_dir)
+    with job.guard:
+        job.train(4)
+        snapshots = job.guard._parts.snapshots
+        job.base.weight.requires_grad_()
+        with mock.patch.object(HostBuffers, "prepare") as prepare:
+            assert not snapshots.wanted(7) and not snapshots.wanted(8) and snapshots.misjudged()
+        assert not prepare.called
+
+
+def test_a_rank_that_wants_a_snapshot_alone_asks_no_object_for_its_state(run_dir):
+    """That may be collective."""
+    model, average = torch.nn.Linear(1, 1), mock.Mock(**{"state_dict.return_value": {}})
+    optimizer = torch.optim.SGD(model.parameters())
+    with fp8guard.attach(model, optimizer, None, run_dir, state={"a": average}, expect_fp8=False) as guard:
+        guard.step(1.0)
+        average.reset_mock()
+        assert guard._parts.snapshots.wanted(3) and not average.state_dict.called
+
+
+def test_pinned_memory_is_not_released_during_a_capture(monkeypatch):
+    cuda = mock.Mock()
+    monkeypatch.setattr(pinned, "torch", mock.Mock(cuda=cuda))
+    for address, capturing in enumerate([True, False]):
+        assert cuda.mock_calls == []
+        monkeypatch.setattr(pinned, "capturing", lambda capturing=capturing: capturing)
+        pinned._unpin(None, address, None, os.getpid())
+    assert sorted(call.args for call in cuda.cudart().cudaHostUnregister.mock_calls) == [(0,), (1,)]
 
 
 class Hoarder(torch.optim.Adam):
