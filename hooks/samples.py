@@ -145,21 +145,31 @@ class DynamicSample:
     peaks: torch.Tensor | None  # of each value's block; None if the tensor has one scale
     ends: torch.Tensor  # the least and greatest of all blocks' peaks, or else of all values
     scaling: Scaling
-    block_size: float = math.inf
-    gains: torch.Tensor | None = None
+    block_size: float
+    gains: torch.Tensor | None
+    is_gradient: bool
 
     @classmethod
     def of(
-        cls, tensor: int, whole: torch.Tensor, scaling: Scaling, weight: torch.Tensor | None = None
+        cls,
+        tensor: int,
+        whole: torch.Tensor,
+        scaling: Scaling,
+        weight: torch.Tensor | None,
+        *,
+        is_gradient: bool,
     ) -> "DynamicSample":
         """For an input, the `weight` that it meets gives the gains."""
         values, gains = pick(whole), pick_gains(whole, weight)
         if scaling.tile == TENSOR:
-            return cls(tensor, values, None, torch.stack(torch.aminmax(whole)), scaling, gains=gains)
+            return cls(
+                tensor, values, None, torch.stack(torch.aminmax(whole)), scaling, math.inf, gains, is_gradient
+            )
         tile = fitted(scaling.tile, whole.shape)
         peaks = tile_peaks(whole, tile)
         own = torch.take(peaks, tiles_of(_elements(whole), whole.shape[-1], tile))
-        return cls(tensor, values, own, torch.stack(torch.aminmax(peaks)), scaling, math.prod(tile), gains)
+        ends = torch.stack(torch.aminmax(peaks))
+        return cls(tensor, values, own, ends, scaling, math.prod(tile), gains, is_gradient)
 
     @property
     def key(self) -> Hashable:
@@ -182,8 +192,10 @@ class DynamicSample:
     def send(self, transfer: Transfer) -> _Reader:
         values, ends, scaling = transfer.add(self.values), transfer.add(self.ends), self.scaling
         peaks, gains = _send_if_any(self.peaks, transfer), _send_if_any(self.gains, transfer)
-        size = self.block_size
-        return lambda: dynamic_statistics(transfer[values], peaks(), transfer[ends], scaling, size, gains())
+        size, is_gradient = self.block_size, self.is_gradient
+        return lambda: dynamic_statistics(
+            transfer[values], peaks(), transfer[ends], scaling, size, gains(), is_gradient
+        )
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,9 @@ from fp8guard.hooks.formats import Format
 from fp8guard.hooks.protocol import Array
 from fp8guard.hooks.scaling import Scaling
 
+# A tensor's norm is at most this many times that of a fair sample, up to four billion elements.
+_MOST_NORM_RATIO = 1024
+
 
 def statistics(
     values: Array, scale: Array, format: Format, gains: Array | None = None, *, stochastic: bool = False
@@ -63,6 +66,7 @@ def dynamic_statistics(
     scaling: Scaling,
     block_size: float,
     gains: Array | None = None,
+    is_gradient: bool = False,
 ) -> dict[str, float]:
     """The same for a cast that derives its scales. The arguments are those of a `DynamicSample`."""
     top = np.abs(ends).max(keepdims=True)
@@ -71,6 +75,9 @@ def dynamic_statistics(
         scales = scaling.scales(top if peaks is None else peaks, amax)
         found = statistics(values, scales, scaling.format, gains, stochastic=scaling.stochastic)
         broken = scaling.breaks(amax if peaks is None else float(ends[0]), amax)
+        if is_gradient and found:
+            # A softmax's gradient lies in a few elements. The amax stands for those that the sample missed.
+            found["quantization_error"] *= min(1.0, _MOST_NORM_RATIO * float(np.linalg.norm(values / top)))
     # A NaN amax reads as missing. Beside the next micro-batch's finite one, its scale would blame the layer.
     broken = broken and not math.isnan(amax)
     return {**found, "amax": amax, "nonfinite_scale": broken, "block_size": block_size}

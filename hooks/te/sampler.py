@@ -12,7 +12,7 @@ from fp8guard.hooks.capture import capturing
 from fp8guard.hooks.compilation import REPEATING, Tracing, untraced
 from fp8guard.hooks.samples import DynamicSample, Sample, SampleQueue, pick, pick_gains, unnoticed
 from fp8guard.hooks.te import private
-from fp8guard.hooks.te.layers import WEIGHT, Layer
+from fp8guard.hooks.te.layers import GRAD_OUTPUT, WEIGHT, Layer
 from fp8guard.hooks.te.op_operands import OpPass
 from fp8guard.hooks.te.operands import AttentionPass, Operand, Pass, weights
 from fp8guard.hooks.te.private.ops import Op
@@ -165,7 +165,8 @@ class Sampler:
         if private.is_quantized(operand.values):
             queue.add_amax(tensor, operand.values.dequantize())
         elif scaling := private.scaling(quantizer):
-            queue.add(DynamicSample.of(tensor, operand.values, scaling, self._weight_for(layer, tensor)))
+            weight, is_gradient = self._weight_for(layer, tensor), (tensor - layer.first) % 3 == GRAD_OUTPUT
+            queue.add(DynamicSample.of(tensor, operand.values, scaling, weight, is_gradient=is_gradient))
         elif quantizer is not None:
             queue.add_amax(tensor, operand.values)
             self._warn(f"only amax is measured for casts by this {type(quantizer).__name__}")

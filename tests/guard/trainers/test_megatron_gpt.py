@@ -83,6 +83,19 @@ def test_an_overlapped_gather_is_completed_for_snapshots_and_exports_and_changes
         assert all(snapshot[f"model/{name}"].equal(value) for name, value in run.weights[4].items())
 
 
+def test_a_gradient_buffer_that_is_not_cleared_is_named(runs):
+    def train(_):
+        from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBuffer
+
+        with mock.patch.object(_ParamAndGradBuffer, "reset"):
+            gpt.train(10, options, gradient_accumulation_fusion=False)
+
+    options = runs.job(0, "extends: checks").guard
+    run_ranks(1, train)
+    (alert,) = (event for event in journal(runs.run_dir) if event["action"] == "alert")
+    assert alert["rule"] == "gradient-leftover" and sum("linear_" in name for name in alert["layers"]) == 4
+
+
 def lent_steps(runs):
     return [event["step"] for event in journal(runs.run_dir) if "on trial" in event["message"]]
 

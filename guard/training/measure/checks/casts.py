@@ -12,6 +12,8 @@ _MUCH = 0.25
 _CASTS_AT_ONE = 8  # the first is by design, and so is the first after a rollback to the start
 # A scale is rightly 1 if the history holds the format's maximum itself. The amax is then seldom far below it.
 _FAR_BELOW = 1 / 16
+# With this much range below the amax, a sample that is mostly lost has missed the elements that matter.
+_ENOUGH_BITS = 12
 
 
 class CastCheck:
@@ -37,6 +39,8 @@ class CastCheck:
             lost = np.minimum(signals["underflow_fraction"], signals["quantization_error"])
             # A delayed scale is 1 on its first cast, which loses most gradients.
             judged = self._is_gradient & (signals.get("scale", 0) != 1)
+            if "range_bits" in signals:
+                judged &= ~(signals["range_bits"] > _ENOUGH_BITS)
             signals[FLUSHED] = np.where(judged, lost, np.float32(np.nan))
             self._claim_products(signals)
         if "scale" in signals and "overflow_ratio" in signals:

@@ -15,18 +15,21 @@ _LEAST_PEER = 0.05  # so that one weight drawn from a unit normal never stands o
 _LARGEST_PEER = 4  # FP8 and INT8 codes average some tens, and may be all that a model holds
 
 
-def _is_table(matrix: Matrix) -> bool:
-    kind = type(matrix.module).__name__
-    return "Embedding" in kind or "Norm" in kind or not ("weight" in matrix.key or "proj" in matrix.key)
+def _may_have_any_size(matrix: Matrix) -> bool:
+    """As an embedding may, or a weight's scales and norms, or codes that are stored in FP8 or packed."""
+    kind, key, weight = type(matrix.module).__name__, matrix.key, matrix.parameter
+    if "Embedding" in kind or "Norm" in kind or "scale" in key or not ("weight" in key or "proj" in key):
+        return True
+    return bool(weight.dtype.itemsize == 1 or weight.numel() == max(weight.shape))
 
 
 class SizeCheck:
-    """Only the weights of products are compared. An embedding, and a head tied to it, may have any size."""
+    """Only the weights of products are compared, and not a head that is tied to an embedding."""
 
     def __init__(self, matrices: Sequence[Matrix], readings: Readings) -> None:
         self._readings = readings
-        tables = {id(matrix.parameter) for matrix in matrices if _is_table(matrix)}
-        self._matrices = [matrix for matrix in matrices if id(matrix.parameter) not in tables]
+        left_out = {id(matrix.parameter) for matrix in matrices if _may_have_any_size(matrix)}
+        self._matrices = [matrix for matrix in matrices if id(matrix.parameter) not in left_out]
         self._usual = {matrix.tensor: usual_size(matrix.parameter) for matrix in self._matrices}
 
     def measure(self) -> None:

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformer_engine.pytorch as te
 from torch import nn
-from transformer_engine.common.recipe import DelayedScaling, QParams
+from transformer_engine.common.recipe import DelayedScaling, Float8CurrentScaling, Format, QParams
 
 from fp8guard.hooks.wrapping import has_library_forward
 from tests.support.learners import Block, Learner, adamw, measured, said
@@ -53,6 +53,28 @@ def test_gradients_that_round_to_zero_beside_those_that_matter_are_no_finding(wa
     assert said(guard) == [] and measured(guard, "underflow_fraction")["block.up"] > 0.9
 
 
+@pytest.mark.te
+@pytest.mark.parametrize("recipe", [Float8CurrentScaling, DelayedScaling])
+def test_a_sample_that_misses_all_gradients_that_matter_is_no_finding(watch, recipe):
+    """A confident head's gradient lies in a few classes of each token, which a sample seldom holds."""
+    job, classes = Learner(recipe(fp8_format=Format.E4M3)), 2**14
+    table = nn.functional.normalize(torch.randn(classes, WIDTH))
+    job.model = nn.Sequential(te.Linear(WIDTH, classes, bias=False))
+    job.model[0].weight.data.copy_(table)
+    job.optimizer = adamw(job.model.parameters(), 1e-5)
+
+    def loss():
+        labels = torch.randint(classes, [16])
+        with autocast(job.recipe):
+            logits = job.model(40 * table[labels])
+        return nn.functional.cross_entropy(logits, labels + (torch.arange(16) < 4))
+
+    job.loss = loss
+    guard = watch(job, rules="extends: checks")
+    job.train(guard, 12)
+    assert said(guard) == [] and measured(guard, "underflow_fraction")["0"] > 0.99
+
+
 def codes(weight):
     return (weight * 448 / weight.abs().max()).to(torch.float8_e4m3fn).float()
 
@@ -81,6 +103,20 @@ def test_outliers_zeros_and_a_large_tied_embedding_are_no_finding(watch):
     guard = watch(job)
     job.train(guard, 1)
     assert said(guard) == [] and 0.5 < max(measured(guard, "layer_weight_ratio").values()) < 5
+
+
+def test_codes_that_are_stored_as_such_and_the_factors_of_a_weight_are_no_finding(watch):
+    job = Learner()
+    weight = job.model.head.weight.detach()
+    stored = {
+        "weight": codes(weight).to(torch.float8_e4m3fn),
+        "weight_scale_inv": torch.full([2, 2], 448.0),
+        "weight_g": torch.full([1, 1, 8], 9.0),
+    }
+    job.model.base = nn.ParameterDict({name: nn.Parameter(each, False) for name, each in stored.items()})
+    guard = watch(job)
+    job.train(guard, 1)
+    assert said(guard) == []
 
 
 @pytest.mark.parametrize("compiled", [False, True])
