@@ -32,14 +32,15 @@ def _cells(line: str, delimiter: str) -> list[str]:
 def _spanning(lines: Sequence[str], delimiter: str, width: int) -> tuple[list[str], int]:
     """The row whose first line leaves a quote open, and how many lines it takes.
 
-    A quote that is never closed, or only by another stray one, must not swallow the rows below it.
+    A quote that is never closed, or only by another stray one, must not swallow the rows below it. Two
+    quotes are stray if each is on a line that is a whole row without it.
     """
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     with contextlib.suppress(csv.Error):
         cells = next(reader)
-        inner = (_cells(line, delimiter) for line in lines[1 : reader.line_num - 1])
-        swallows = any(len(row) == width and any(parse_number(c) is not None for c in row) for row in inner)
-        if len(cells) == width and not swallows:
+        ends = (_cells(lines[at].replace('"', ""), delimiter) for at in (0, reader.line_num - 1))
+        stray = all(len(row) == width and any(parse_number(c) is not None for c in row) for row in ends)
+        if len(cells) == width and not stray:
             return cells, reader.line_num
     cells = _cells(lines[0], delimiter)
     return cells if len(cells) >= width else cells[:-1] + _cells(cells[-1].replace('"', ""), delimiter), 1

@@ -175,8 +175,19 @@ def test_a_file_that_is_wrongly_named_as_an_archive_is_told_so(tmp_path):
         ('"all, well"', {5: '"oh'}),
         ("x" * 20_000, {1: '"oh'}),
         ("ok", {3: '"three\nlines, in\nall"', 4: '"oh'}),
+        ("ok", {2: '"oh', 3: 'a disk of 5"'}),
+        ("ok", {3: '"it wrote\n1, 2, 3\nand ended"'}),
     ],
-    ids=["once", "often", "closed by chance", "among quotes", "long rows", "after a long cell"],
+    ids=[
+        "once",
+        "often",
+        "closed by chance",
+        "among quotes",
+        "long rows",
+        "after a long cell",
+        "closed at once",
+        "numbers in a cell",
+    ],
 )
 def test_a_quote_that_is_never_closed_hides_no_row(tmp_path, row, usual, odd):
     header = row.format(step="step", loss="loss").format("note")
