@@ -19,6 +19,7 @@ from fp8guard.hooks.compilation import REPEATING, without_recompiles
 from fp8guard.hooks.names import unwrapped
 from fp8guard.hooks.products import is_plain
 from fp8guard.hooks.samples import unnoticed
+from fp8guard.training.measure.checks.flex_attention import flex_attention_in_parts
 from fp8guard.training.measure.checks.module_state import evaluating, gradients_aside
 from fp8guard.training.state import rng
 from fp8guard.training.state.training_state import buffers_kept
@@ -150,6 +151,7 @@ class Call:
                 stack.enter_context(gradients_aside(self.module))
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(without_recompiles(eager=True))
+            stack.enter_context(flex_attention_in_parts())
             stack.enter_context(REPEATING(sampled=sampled))
             if self.mesh is not None:
                 stack.enter_context(sys.modules[_TITAN_MESH].set_current_spmd_mesh(self.mesh))

@@ -42,13 +42,14 @@ def _partly_compiled(model: torch.nn.Module, attentions: Iterable[Attention]) ->
 
     @functools.cache
     def named_by(kind: type) -> list[Any]:
-        return [value for _, value in named_by_forward(kind) if inspect.isfunction(value)]
+        return [value for _, value in named_by_forward(kind)]
 
     def compiled_in(module: torch.nn.Module) -> list[Any]:
         if type(module).__module__.startswith(("transformer_engine.", "torch.nn.")):
             return []
-        own = filter(inspect.isfunction, vars(module).values())
-        return list(filter(is_compiled_function, (*own, *named_by(type(module)))))
+        kind: Any = type(module)
+        values = (*vars(module).values(), *named_by(kind))
+        return [each for each in values if inspect.isfunction(each) and is_compiled_function(each)]
 
     def compiles_children(module: torch.nn.Module) -> bool:
         codes = (getattr(inspect.unwrap(each), "__code__", None) for each in compiled_in(module))

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.nn.attention import flex_attention as flex
 
 import fp8guard
 from fp8guard.record import RunReader
-from fp8guard.training.measure.checks import calls
+from fp8guard.training.measure.checks import calls, flex_attention
 from fp8guard.training.measure.checks.calls import Call
 from tests.support import attention
 from tests.support.late import as_if_on_a_gpu
@@ -73,6 +74,25 @@ def test_hugging_faces_layers_still_recompute_their_activations():
     call = Call.of(model, model.forward, (tokens,), {"labels": tokens}, whole=True)
     call.repeat([model.model.embed_tokens.weight])
     assert len(passes) == 2
+
+
+def test_flex_attention_forms_a_few_rows_of_logits_at_a_time(monkeypatch):
+    x, documents = torch.randn(1, 2, 32, 16, requires_grad=True), torch.arange(32) // 10
+    allowed = (documents[:, None] == documents).tril()
+    mask = flex.create_block_mask(lambda _, __, row, column: allowed[row, column], 1, 1, 32, 32, "cpu")
+    rows, gradients, whole = [], [], flex.flex_attention_hop
+    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)  # it refuses gradients on a CPU
+    monkeypatch.setattr(flex, "flex_attention_hop", lambda q, *a: rows.append(q.shape[2]) or whole(q, *a))
+    monkeypatch.setattr(flex_attention, "_MOST_LOGITS", 2 * 32 * 20)
+    (expected,) = torch.autograd.grad(attention.attend(x, x, x, allowed).square().sum(), x)
+
+    def loss():
+        return torch.compile(flex.flex_attention)(x, x, x, block_mask=mask).square().sum()
+
+    x.register_hook(gradients.append)
+    Call.of(nn.Identity(), loss, (), {}, whole=True).repeat([x])
+    assert rows == [20, 12]
+    torch.testing.assert_close(gradients, [expected], atol=1e-4, rtol=1e-4)
 
 
 def compiled_stack(depth):
