@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fp8guard.trainers.patches import Patches, attributes
+from fp8guard.trainers.patches import attributes, returning
 
 _TRACKER = "latest_checkpointed_iteration.txt"
 _NAME = re.compile(r"iter_(\d+)(_0_local\.pt)?")
@@ -89,8 +89,7 @@ class Folders:
                 else:
                     fields |= {"load": os.path.dirname(os.path.normpath(path)), "ckpt_step": step}
                     # In the `torch` format, the masters come from the tracker's whatever `ckpt_step` says.
-                    stack.callback((patches := Patches()).undo)
-                    patches.wrap(checkpointing, "read_metadata", lambda *_: (step, False))
+                    stack.enter_context(returning(checkpointing, read_metadata=(step, False)))
             if self.local_manager is not None:  # or it refuses to save until the run has passed its newest
                 stack.callback(setattr, self.local_manager, "latest_iteration", -1)
             stack.enter_context(attributes(self._config, **fields))

@@ -1,9 +1,8 @@
 """torchtitan's checkpoints: the guard's state in them, their record, and which one a job begins from."""
 
-import contextlib
 import io
+import itertools
 import os
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from torch.distributed.checkpoint.api import CheckpointException
 
 from fp8guard.errors import TrainingStopped
-from fp8guard.trainers.patches import Patches
+from fp8guard.trainers.patches import attributes, returning
 from fp8guard.trainers.trainer_guard import TrainerGuard
 from fp8guard.training.checkpoint.choice import choose
 from fp8guard.training.console import logger
@@ -43,6 +42,7 @@ class TitanCheckpoints:
         self._stage = f"stage{0 if mesh is None else mesh.get_local_rank()}"
         self._load_states = manager._load_checkpoint
         self._writing: tuple[str, Any] | None = None  # an asynchronous save's path and future
+        self._postponed = self._forced = False
         manager.states[_KEY] = _State(self._stage, guard.state_dict)
         guard.patches.on_undo(lambda: manager.states.pop(_KEY))
         guard.patches.on_undo(self._note_if_written)
@@ -61,13 +61,12 @@ class TitanCheckpoints:
         found = manager._find_load_step() if step == -1 else step
         path = None if found == -1 else manager._create_checkpoint_id(found)
         choice = choose(self._options, _WRITER, path, named=step != -1)
-        with contextlib.ExitStack() as stack:
-            if choice.path != path:
-                stack.callback((patches := Patches()).undo)
-                chosen = -1 if choice.path is None else manager._parse_step(os.path.basename(choice.path))
-                patches.wrap(manager, "_find_load_step", lambda *_: chosen)
-                step = -1
+        if choice.path == path:
             loaded = load(step=step)
+        else:
+            chosen = -1 if choice.step is None else choice.step
+            with returning(manager, _find_load_step=chosen, _create_checkpoint_id=choice.path):
+                loaded = load(step=-1)
         self._guard.checkpoints.resumed(choice, self._engine.num_completed_steps)
         return loaded
 
@@ -98,25 +97,38 @@ class TitanCheckpoints:
         return self._read(path)
 
     def _save(self, save: Callable[..., bool], step: int, last_step: bool = False) -> bool:
-        manager, checkpoints = self._manager, self._guard.checkpoints
-        if not manager._should_save(step, last_step):
+        manager = self._manager
+        if not (self._forced or self._postponed or manager._should_save(step, last_step)):
             self._note_if_written()
             return save(step, last_step)
         self._wait()
         path = manager._create_checkpoint_id(step)
-        is_bad = any(
-            each.path == os.path.realpath(path) and each.verdict == "bad" for each in checkpoints.known
-        )
-        checkpoints.begin(path, step)
-        # The run has come back to this step. DCP writes over the old folder, but torch_checkpointing raises.
-        refuses = hasattr(manager, "_manager_config") and is_bad and os.path.isdir(path)
-        if refuses and torch.distributed.get_rank() == 0:
-            os.rename(path, aside := f"{path}.bad-{time.time():.0f}")
-            self._guard.warn(f"the bad checkpoint of step {step} is now {aside}, which no rotation removes")
-        saved = save(step, last_step)
-        self._writing = path, manager.save_future
+        free = self._writable(path)
+        self._postponed = free != path and not (last_step or self._forced)
+        if self._postponed:  # to the next step, whose folder torchtitan will find and rotate as usual
+            return False
+        if free != path:
+            self._guard.warn(
+                f"{path} is bad and cannot be overwritten, so this step is saved as {free}. "
+                "To use it without the guard, move it into the bad one's place"
+            )
+        self._guard.checkpoints.begin(free, step)
+        elsewhere = {} if free == path else {"_create_checkpoint_id": free}
+        with returning(manager, _should_save=True, **elsewhere):
+            saved = save(step, last_step)
+        self._writing = free, manager.save_future
         self._note_if_written()
         return saved
+
+    def _writable(self, path: str) -> str:
+        """Collective. When a step comes again, DCP overwrites its folder and torch_checkpointing raises."""
+        bad = (each.path for each in self._guard.checkpoints.known if each.verdict == "bad")
+        if not hasattr(self._manager, "_manager_config") or os.path.realpath(path) not in bad:
+            return path
+        names = itertools.chain([path], (f"{path}.{number}" for number in itertools.count(2)))
+        free = [next(name for name in names if not os.path.exists(name))]
+        torch.distributed.broadcast_object_list(free, src=0)
+        return free[0]
 
     def _note_if_written(self) -> None:
         if self._writing is not None:
@@ -130,15 +142,13 @@ class TitanCheckpoints:
         self._note_if_written()
 
     def _save_now(self) -> None:
-        with contextlib.ExitStack() as stack:
-            stack.callback((patches := Patches()).undo)
-            patches.wrap(self._manager, "_should_save", lambda *_: True)
+        with attributes(self, _forced=True):
             self._manager.save(self._engine.num_completed_steps)
         self._manager.maybe_wait_for_staging()
         self._wait()
 
     def _is_exempt(self, is_exempt: Callable[[int], bool], step: int) -> bool:
-        path = self._manager._create_checkpoint_id(step)
+        path = type(self._manager)._create_checkpoint_id(self._manager, step)  # which a save may have patched
         return is_exempt(step) or path not in self._guard.checkpoints.removable([path])
 
     def _after_step(self, save_checkpoint: Callable[..., bool], **kwargs: Any) -> bool:

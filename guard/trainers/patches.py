@@ -43,13 +43,19 @@ class Patches:
 
 
 @contextlib.contextmanager
-def silenced(owner: Any, name: str) -> Iterator[None]:
+def returning(owner: Any, **results: Any) -> Iterator[None]:
+    """For the length of the block, each of these methods only returns its given result."""
     patches = Patches()
-    patches.wrap(owner, name, lambda *_, **__: None)
+    for name, result in results.items():
+        patches.wrap(owner, name, lambda *_, _result=result, **__: _result)
     try:
         yield
     finally:
         patches.undo()
+
+
+def silenced(owner: Any, name: str) -> contextlib.AbstractContextManager[None]:
+    return returning(owner, **{name: None})
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from torchtitan.components.checkpointer.torch_checkpointing import (
 from torchtitan.components.optim import EMA
 
 import fp8guard
-from fp8guard.record.checkpoints import CheckpointRecord
+from fp8guard.record.checkpoints import CheckpointRecord, fingerprint
 from tests.support.processes import run_ranks
 from tests.support.toys import journal
 from tests.support.trainers.task import batch
@@ -134,7 +134,7 @@ def torch_checkpointer(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["asynchronous", "torch_checkpointing"])
-def test_two_ranks_go_back_to_a_checkpoint_and_a_later_job_saves_over_a_bad_one(
+def test_two_ranks_go_back_to_a_checkpoint_and_a_later_job_gets_past_a_bad_one(
     runs, kind, torch_checkpointer
 ):
     asynchronous = functools.partial(CheckpointManager.Config, async_mode="async")
@@ -154,8 +154,15 @@ def test_two_ranks_go_back_to_a_checkpoint_and_a_later_job_saves_over_a_bad_one(
     ranks = max(run.losses) // 13
     assert restored == 4 and run.weights[11 * ranks].equal(run.weights[4 * ranks])
     assert (verdicts[4], verdicts[8], verdicts[11]) == ("good", "bad", "good")
-    assert train(second)[1][8] != "bad"
-    assert len(list(runs.folder.glob("checkpoint/step-8.bad-*"))) == (kind == "torch_checkpointing")
+    if kind == "asynchronous":
+        assert train(second)[1][8] != "bad"
+        return
+    bad = runs.folder / "checkpoint/step-8"
+    before = fingerprint(bad)
+    assert train(second)[1][9] != "bad"
+    train(runs.job(8, guard=how, save_at=4, resume=True, folder=runs.folder))
+    assert fingerprint(bad) == before
+    assert sorted(each.name for each in bad.parent.glob("step-8*")) == ["step-8", "step-8.2"]
 
 
 @pytest.mark.parametrize(
