@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import math
 import socket
 from collections.abc import Callable, Iterator
@@ -35,12 +34,20 @@ def rerunning() -> bool:
     return machine is not None and bool(machine.state == RerunState.RERUNNING_IN_PLACE)
 
 
+def _replica() -> tuple[int, int]:
+    """Which copy of the model this rank works for, and of how many. Experts pass a NaN on to their peers."""
+    if parallel_state.get_expert_model_parallel_world_size() > 1:
+        group = parallel_state.get_expert_data_parallel_group()
+    else:
+        group = parallel_state.get_data_parallel_group()
+    return group.rank(), group.size()
+
+
 class NanChecks:
     """Loops make them through the rerun state machine, which repeats a rejected step on the same GPU."""
 
     def __init__(self, guard: TrainerGuard, chunks: list[Any], *, enforcing: bool) -> None:
         self._guard, self._enforcing = guard, enforcing
-        self._signature = inspect.signature(RerunStateMachine.validate_result)
         self._paused = self._in_use = False
         self._own: _Rejection | None = None
         self._transient = self._in_a_row = 0
@@ -66,17 +73,24 @@ class NanChecks:
         finally:
             self._paused = False
 
-    def _validate(self, original: Callable[..., None], machine: Any, *args: Any, **kwargs: Any) -> None:
+    def _validate(
+        self,
+        original: Callable[..., None],
+        machine: Any,
+        result: Any,
+        rejection_func: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
         if self._paused:
             return
-        call = self._signature.bind(machine, *args, **kwargs)
-        if not self._enforcing or call.arguments["rejection_func"] not in (torch.isnan, torch.isinf):
-            original(machine, *args, **kwargs)
+        if not self._enforcing or rejection_func not in (torch.isnan, torch.isinf):
+            original(machine, result, rejection_func, *args, **kwargs)
             return
         self._in_use = True
-        if not self._is_faulty(call.arguments["result"]):
-            call.arguments["fatal"] = False
-        original(*call.args, **call.kwargs)
+        if not self._is_faulty(result):
+            args, kwargs["fatal"] = args[:3], False  # the fourth would be `fatal`
+        original(machine, result, rejection_func, *args, **kwargs)
         if machine.restart_again_requested:  # the job is back on the same GPU, and may never get another
             machine.restart_again_requested, machine.continue_requested = False, True
 
@@ -95,7 +109,7 @@ class NanChecks:
             differs = status == RerunValidationStatus.FIRST_RERUN_NOT_REPRODUCIBLE
             self._own = _Rejection(
                 torch.distributed.get_rank(),
-                parallel_state.get_data_parallel_rank(),
+                _replica()[0],
                 socket.gethostname(),
                 torch.cuda.current_device(),
                 differs and math.isfinite(result),
@@ -107,20 +121,20 @@ class NanChecks:
         return original(machine, *args, **kwargs)
 
     def _compare_ranks(self) -> None:
-        """Collective. Bad weights fail on every replica, and bad data does not stay with one for long."""
+        """Collective. A faulty GPU harms one replica. Bad weights or scales harm all, and bad data moves."""
         own, self._own = self._own, None
         every: list[Any] = [None] * torch.distributed.get_world_size()
         torch.distributed.all_gather_object(every, own)
         rejections, step = list(filter(None, every)), self._guard.steps
         transient = [each for each in rejections if each.transient]
+        if len({each.replica for each in transient}) > 1:
+            return
         if places := [f"rank {each.rank} ({each.host}, device {each.device})" for each in transient]:
             self._guard.warn(
                 f"step {step} gave a NaN or Inf on {', '.join(places[:8])}, and Megatron's rerun did "
                 f"not. That GPU may be faulty. At {_MOST_TRANSIENT + 1} on one rank, Megatron ends the job"
             )
-        alone = (
-            len({each.replica for each in rejections}) == 1 < parallel_state.get_data_parallel_world_size()
-        )
+        alone = len({each.replica for each in rejections}) == 1 < _replica()[1]
         if own is not None and own.transient:
             self._transient += 1
             # A NaN also reaches the other stages, whose nodes are not to blame.

@@ -72,6 +72,14 @@ def test_megatron_still_names_a_gpu_with_transient_errors_and_exits_at_the_third
     assert (tmp_path / "rejected").read_text().upper().count("FIRST_RERUN_NOT_REPRODUCIBLE") == 3
 
 
+def test_nans_that_come_and_go_on_all_replicas_at_once_are_not_blamed_on_a_gpu(runs):
+    job = runs.job(7, faults=dict.fromkeys((2, 3, 6, 7, 10, 11), "glitch"), guard={"replay": False})
+    checked(job, 2)
+
+    assert len(runs.series("loss")) == 7 and runs.status() == "finished"
+    assert not any("may be faulty" in event["message"] for event in journal(runs.run_dir))
+
+
 @pytest.mark.parametrize(("stride", "code"), [(2, 16), (1, None)], ids=["one-replica", "all"])
 def test_a_lasting_nan_on_one_replica_alone_is_left_to_megatron_to_try_on_another_gpu(runs, stride, code):
     faults = dict.fromkeys(range(3 - stride % 2, 22, stride), "nan")
