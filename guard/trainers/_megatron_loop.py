@@ -20,9 +20,8 @@ from fp8guard.training.checkpoint.choice import Choice, choose
 
 _WRITER = "megatron"
 Arguments = dict[str, Any]
-_SIGNATURES: dict[
-    tuple[Any, str], inspect.Signature
-] = {}  # a second `install` finds only the first's wrapper
+# A second `install` finds only the first one's wrapper, which hides the signature.
+_SIGNATURES: dict[tuple[Any, str], inspect.Signature] = {}
 
 
 class Loop(abc.ABC):
@@ -206,7 +205,7 @@ class Loop(abc.ABC):
         config, checkpoints, iteration = self._config, self.guard.checkpoints, self._iteration(given)
         folders = Folders(config, given.get("checkpointing_context"))
         path = folders.for_save(iteration, non_persistent=given.get("non_persistent_ckpt", False))
-        before = functools.partial(self._rotation.before_tracker_moves, config)
+        before = functools.partial(self._rotation.before_tracker_moves, config, path)
 
         def schedule(original: Callable[..., None], *args: Any) -> None:
             args[-1].finalize_fns.insert(0, before)

@@ -51,13 +51,16 @@ class Rotation:
         thread = threading.Thread(target=_remove, args=(paths,))
         thread.start() if given.get("do_async") else thread.run()
 
-    def before_tracker_moves(self, config: Any) -> None:
-        """With `--save-retain-interval`, a save deletes the one before it unless that is a multiple."""
+    def before_tracker_moves(self, config: Any, saving: str) -> None:
+        """With `--save-retain-interval`, a save deletes the one before it unless that is a multiple.
+
+        A non-persistent save takes that number from its own tracker, and so leaves the persistent one alone.
+        """
         interval = getattr(config, "save_retain_interval", None)
         if interval and not torch.distributed.get_rank():
-            path = folders.tracked(config.save)
-            unwanted = path is not None and (folders.iteration_of(path) or 0) % interval
-            self._previous = self._removable([path] if path and unwanted else [])
+            step = folders.iteration_of(folders.tracked(os.path.dirname(saving)) or "") or 0
+            unwanted = [folders.in_folder(config.save, step)] if step % interval else []
+            self._previous = self._removable(unwanted)
 
     def _delete_previous(self, original: Callable[..., None], folder: str, step: int, *args: Any) -> None:
         if self.checkpoints is None:

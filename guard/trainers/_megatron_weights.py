@@ -81,9 +81,8 @@ class _OverlappedGather(MegatronCopies):
 
     def before_rerun(self, chunks: list[Any]) -> None:
         super().before_rerun(chunks)
-        if chunks[
-            0
-        ].remove_forward_pre_hook_handles:  # with no hook to gather it, it would pass for gradients
+        # With no hook to gather the buffer, its weights would pass for gradients.
+        if chunks[0].remove_forward_pre_hook_handles:
             self._fill()
 
     def _note(self, filled: bool, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -179,6 +179,15 @@ def test_a_job_that_saved_ruined_weights_restarts_from_the_good_ones(kind, tmp_p
     assert kind in ("torch-format", "fsdp") or 10 not in listed(tmp_path)
 
 
+def test_a_non_persistent_save_does_not_rotate_the_newest_persistent_one_away(tmp_path):
+    rotation = "--save-interval 4 --save-retain-interval 100 --non-persistent-save-interval 3"
+    flags = saving(tmp_path, 16, *f"{SHARDED} {rotation} --non-persistent-ckpt-type global".split())
+    pretrain(tmp_path, {"only": (flags, {10: "exit"})})
+
+    assert (tmp_path / "latest_checkpointed_iteration.txt").read_text() == "8"
+    assert (tmp_path / "iter_0000008").is_dir()
+
+
 @pytest.mark.parametrize("layout", ["overlapped", "stages", "mxfp8"])
 def test_with_no_snapshots_it_goes_back_to_its_own_checkpoint(layout, tmp_path, monkeypatch):
     monkeypatch.setenv("NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE", "1")
