@@ -19,7 +19,7 @@ class Losses:
     """The schedules call the loss function on the last stage only. The vote takes it to the others."""
 
     def __init__(self, guard: TrainerGuard, chunks: list[Any]) -> None:
-        self._guard, self._models = guard, [without_megatron_wrappers(chunk) for chunk in chunks]
+        self._guard, self._models = guard, [*chunks, *map(without_megatron_wrappers, chunks)]
         self._copies = parallel_state.get_tensor_model_parallel_world_size()
         self._captured: list[tuple[Any, ...]] = []
         self._replayed = False
@@ -30,11 +30,12 @@ class Losses:
 
     def _calc_loss(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         call = self._signature.bind(*args, **kwargs)
-        loss_func, given = call.arguments["loss_func"], call.arguments
+        given = call.arguments
+        model, loss_func = given["model"], given["loss_func"]
         training = (
             torch.is_grad_enabled()
-            and given["model"].training
-            and without_megatron_wrappers(given["model"]) in self._models
+            and model.training
+            and (model in self._models or without_megatron_wrappers(model) in self._models)
         )
 
         def observed(output: Any) -> Any:
