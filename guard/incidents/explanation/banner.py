@@ -140,7 +140,11 @@ def overflow_figure(health: Health) -> tuple[str, str] | None:
     """Only a recipe with a stored scale can overflow."""
     if "overflow" not in health.signals:
         return None
-    clipped = "" if health.clipped_share is None else f"; {share(health.clipped_share)} of values clip"
+    clipped = (
+        ""
+        if health.clipped_share is None
+        else f"; lately {share(health.clipped_share)} of sampled values clip"
+    )
     return share(overflow_share(health.totals)), f"of steps{clipped}"
 
 

@@ -284,7 +284,7 @@ def test_only_a_large_overflow_counts(tmp_path, released):
     health = RunReader(tmp_path).health()
     assert health.totals["overflow_steps"] == 1 and health.clipped_share == pytest.approx(1e-5)
     (tile,) = [figure for figure in key_figures(health) if "Overflow" in figure["label"]]
-    assert tile["value"] == "0.5%" and "0.001% of values clip" in tile["note"]
+    assert tile["value"] == "0.5%" and "0.001% of sampled values clip" in tile["note"]
     with serving(tmp_path) as daemon:
         scrape = daemon.scrape()
     assert (scrape.value("overflow_step_ratio"), scrape.value("overflow_steps_total")) == (0.005, 1)
