@@ -3,6 +3,7 @@
 The rules, the ranks, the record, the metrics, the advice and the manual take what they need from here.
 """
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
@@ -480,9 +481,9 @@ TENSOR_KINDS = ("input", "weight", "grad_output")
 ATTENTION_PARTS = ("qkv", "out", "softmax")
 
 
-def blames_device(signals: tuple[str, ...]) -> bool:
+def blames_device(signals: Sequence[str]) -> bool:
     """Of a verdict's signals. Other rules read this one last, to leave the finding to its own rule."""
-    return signals[:1] == (RANK_ERROR,)
+    return RANK_ERROR in signals[:1]
 
 
 def is_built_in(name: str) -> bool:

@@ -10,14 +10,13 @@ from fp8guard.incidents.incident import QUIET_STEPS, Incident, targets, was_appl
 from fp8guard.record.jsonfiles import Json, number
 from fp8guard.record.reader import RecordReader
 from fp8guard.record.table import LOW_IS_WORST, worst
-from fp8guard.rules.catalog import BLINDNESS_SIGNALS, RANK_ERROR, SIGNALS
+from fp8guard.rules.catalog import BLINDNESS_SIGNALS, SIGNALS, blames_device
 
 _STEPS_READ = 2048
 _BINS = 256
 _TENSOR_READINGS, _RUN_READINGS = 3, 16  # their median counts, so that one odd step changes nothing
 # One update shows these and also hides them, so a calm reading afterwards proves nothing.
 _SHOWN_ONCE = ("layer_master_error", "layer_update_excess", "layer_broken_moments")
-_CONCERNS_OF_THEIR_OWN = frozenset((*BLINDNESS_SIGNALS, RANK_ERROR))
 
 
 @dataclass(frozen=True)
@@ -69,9 +68,13 @@ def _unanswered(incidents: Sequence[Incident]) -> list[tuple[Incident, Json]]:
         if set(one.actions) != {"alert"} or one.outcome == "raised":
             continue
         for line in one.events:
-            if line["action"] == "alert" and _CONCERNS_OF_THEIR_OWN.isdisjoint(line["signals"]):
+            if line["action"] == "alert" and not _is_its_own_concern(line["signals"]):
                 found[line["rule"]] = one, line
     return list(found.values())
+
+
+def _is_its_own_concern(signals: Sequence[str]) -> bool:
+    return blames_device(signals) or any(name in BLINDNESS_SIGNALS for name in signals)
 
 
 def _record_follows(record: RecordReader, line: Json) -> bool:

@@ -9,7 +9,7 @@ from fp8guard.incidents.incident import QUIET_STEPS, Incident, by_process, name_
 from fp8guard.incidents.levels import acceptance
 from fp8guard.incidents.words import figure, sentence
 from fp8guard.record.jsonfiles import Json, number
-from fp8guard.rules.catalog import BLINDNESS_SIGNALS, RANK_ERROR, SIGNALS
+from fp8guard.rules.catalog import BLINDNESS_SIGNALS, SIGNALS, blames_device
 
 KINDS = ("blind", "nonfinite", "loss-raised", "alert", "gpu", "rate-cut", "rules-invalid")
 _ALERTS_NAMED = 3
@@ -71,7 +71,7 @@ def _nonfinite(signals: dict[str, float]) -> Iterator[Concern]:
 
 def faulty_ranks(events: Sequence[Json]) -> dict[int, Json]:
     """The ranks of the latest process whose results were wrong where their replicas' were right."""
-    lines = (line for line in by_process(events)[-1] if RANK_ERROR in line["signals"])
+    lines = (line for line in by_process(events)[-1] if blames_device(line["signals"]))
     return {line["rank"]: line for line in lines if type(line.get("rank")) is int}
 
 

@@ -9,6 +9,7 @@ import torch
 
 from fp8guard.errors import TrainingStopped
 from fp8guard.record.ending import status_after
+from fp8guard.rules.catalog import blames_device
 from fp8guard.rules.intervention import Intervention
 from fp8guard.rules.verdict import Verdict
 from fp8guard.training import launcher
@@ -31,7 +32,7 @@ from fp8guard.training.state.trust import Trust
 
 def _names_a_device(each: Intervention) -> bool:
     """A layer has computed wrongly on one rank, and rightly on its replicas."""
-    return "layer_rank_error" in each.verdict.signals
+    return blames_device(each.verdict.signals)
 
 
 def _is_last_resort(stop: Intervention) -> bool:

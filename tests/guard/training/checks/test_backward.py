@@ -7,6 +7,8 @@ from torch import nn
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
+from fp8guard.record import RunReader
+from fp8guard.training import launcher
 from tests.support.backward import Job, Stack, finding, handwritten, values
 from tests.support.learners import measured, said
 from tests.support.recipes import converted, te_recipe
@@ -77,6 +79,16 @@ def test_a_wrong_product_is_one_alert_that_names_its_layer(watch, fault, words):
     guard = watch(job)
     job.train(guard, 14)
     assert words in finding(guard, "gradient-wrong", "saturates")["message"]
+
+
+def test_a_product_that_no_other_rank_gets_right_blames_no_gpu(watch, monkeypatch):
+    sent, job = [], Job(lambda: handwritten(dw=torch.neg))
+    monkeypatch.setattr(launcher, "ask_fault_tolerant_launcher", lambda action, *_: sent.append(action))
+    guard = watch(job)
+    job.train(guard, 14)
+    assert finding(guard, "gradient-wrong", "saturates")
+    health = RunReader(guard.run_dir).health().message
+    assert sent == [] and "GPU" not in health and "gradient-wrong" in health
 
 
 def test_a_frozen_layer_still_has_to_pass_on_its_gradient(watch):
