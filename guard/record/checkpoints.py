@@ -77,13 +77,10 @@ class Trouble:
 class CheckpointRecord:
     run_dir: Path
     checkpoints: list[Checkpoint] = field(default_factory=list)  # in the order of saving
+    lineage: str | None = None  # of the last job. Steps of trouble and blame mean nothing in another one.
     had_sound: bool = False  # some checkpoint of this run has not been bad
-    doubted: bool = (
-        False  # a rule has objected to the loss since the newest good one, and nothing explains it
-    )
-    fell_back_to: int | None = (
-        None  # the origin of the checkpoint that the last divergence sent the run back to
-    )
+    doubted: bool = False  # a rule has objected to the loss since the newest good one, with no explanation
+    fell_back_to: int | None = None  # the origin that the last divergence sent the run back to
     trouble: Trouble | None = None  # still open, so that a job which finds it knows that the last one failed
     failed_at: int = 0  # the furthest step of data at which a job has failed
     failures: int = 0  # jobs that have failed there
@@ -131,15 +128,18 @@ class CheckpointRecord:
                 step, saved_at = facts["step"], manifest.stat().st_mtime
                 position = {"step": step, "loss": None}
                 found = Checkpoint(path, GUARD, step, facts["lineage"], saved_at, facts["origin"], position)
-                if facts.get("trusted", True):
-                    found.verdict, found.reason, found.passed = (
-                        "good",
-                        "it was trusted when it was saved",
-                        True,
-                    )
+                found.passed = facts.get("trusted", True)
+                if found.passed:
+                    found.verdict, found.reason = "good", "it was trusted when it was saved"
                 self.checkpoints.append(found)
                 self.had_sound = True
         self.checkpoints.sort(key=lambda each: each.time)
+
+    def begin_anew(self) -> None:
+        """Another run has begun in the same directory. The checkpoints keep their verdicts."""
+        self.blamed_steps, self.blamed_batches = [], []
+        self.trouble = self.fell_back_to = None
+        self.failures, self.had_sound, self.doubted = 0, False, False
 
     def find(self, path: str | os.PathLike[str]) -> Checkpoint | None:
         real = os.path.realpath(path)

@@ -28,7 +28,7 @@ def latest(folder: Path, prefix: str = "checkpoint_") -> tuple[int, Path | None]
 def is_named(path: str | os.PathLike[str]) -> bool:
     """A script that looks for the latest folder by itself, or has only one, has not chosen it."""
     if (numbered := _NUMBERED.fullmatch(Path(path).name)) is None:
-        return Path(path).name == "best"
+        return "best" in Path(path).name.lower()
     return is_spelt_out(path) or latest(Path(path).parent, numbered[1])[1] != Path(path)
 
 

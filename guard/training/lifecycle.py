@@ -39,10 +39,13 @@ def _is_last_resort(stop: Intervention) -> bool:
     return stop.verdict.escalated or stop.instead_of is not None
 
 
-def _is_for_damage(stop: Intervention) -> bool:
-    """A rule may also stop a sound run: at some step, say, or for a hot GPU."""
+def _is_for_damage(stop: Intervention, shows_damage: bool) -> bool:
+    """A rule may also stop a sound run: at some step, say, at a target loss or for a hot GPU."""
     numbers = {"nonfinite", "corrupt_state", "loss", "grad_norm"}.intersection(stop.verdict.signals)
-    return bool(numbers or stop.verdict.tensors) or _is_last_resort(stop)
+    by_level = bool(numbers) and numbers <= {"loss", "grad_norm"}
+    return (
+        (shows_damage if by_level else bool(numbers)) or bool(stop.verdict.tensors) or _is_last_resort(stop)
+    )
 
 
 class Lifecycle(Callback):
@@ -71,7 +74,7 @@ class Lifecycle(Callback):
         self._ledger, self._trainer, self._restarts = ledger, trainer, restarts
         self._snapshots, self._trust, self._executor = snapshots, trust, executor
         self.closed = False
-        self._stopped = self._excluded = False
+        self._stopped = self._damaged = self._excluded = False
         self._stop: tuple[Intervention, str] | None = None  # which waits until the trainer can save
         preemption.on_received = weakref.WeakMethod(self._note_sigterm)
         preemption.on_expired = weakref.WeakMethod(self._save_snapshot_alone)
@@ -111,17 +114,18 @@ class Lifecycle(Callback):
             self._preemption.hold()
             self._note_sigterm()  # it may have come to another rank
             self._checkpoints.save_last(self._progress.position, "SIGTERM", present=self._seems_sound)
+            self._restarts.preempted()
             if self._preemption.fatal:
                 self._shut("stopped")
             self._preemption.pass_on()
         if self._stop is not None:  # the trainer has not come to where it can save
             self._raise_stop()
         if stop := next((e for e in (*step.plan, *step.commanded) if e.action == "stop" and e.applied), None):
-            self._stopped = True
+            self._stopped, self._damaged = True, _is_for_damage(stop, self._restarts.shows_damage(step))
             self._recorder.save_evidence(step.number)
             why = "; ".join(filter(None, (stop.verdict.reason, stop.instead_of)))
             self._stop = stop, f"Stopped at step {step.number} by {stop.verdict.rule}: {why}."
-            self._checkpoints.save_last(self._progress.position, "stopped", present=not _is_for_damage(stop))
+            self._checkpoints.save_last(self._progress.position, "stopped", present=not self._damaged)
             if not self._trainer.can_save():
                 self._raise_stop()
 
@@ -143,9 +147,8 @@ class Lifecycle(Callback):
         """The trainer can save now. May raise TrainingStopped."""
         trainer = self._trainer
         if self._stop is not None:
-            stop = self._stop[0]
             # One bad step need not have touched the weights. Damage that has outlasted a remedy has.
-            if not _is_for_damage(stop) or self._return_to_snapshot() or not _is_last_resort(stop):
+            if not self._damaged or self._return_to_snapshot() or not _is_last_resort(self._stop[0]):
                 trainer.save_now()
         elif trainer.asked or trainer.rolled_back:
             trainer.save_now(only_if_it_saves=not trainer.asked)

@@ -11,7 +11,7 @@ from fp8guard.rules.intervention import Intervention
 from fp8guard.rules.verdict import RollbackOptions, Verdict
 from fp8guard.training import launcher
 from fp8guard.training.callbacks import Callback, Restore, Step
-from fp8guard.training.checkpoint.choice import Choice, wanted_step
+from fp8guard.training.checkpoint.choice import SAME_PLACE, Choice
 from fp8guard.training.checkpoint.ledger import Ledger
 from fp8guard.training.checkpoint.recall import Recall
 from fp8guard.training.checkpoint.store import CheckpointStore
@@ -21,6 +21,7 @@ from fp8guard.training.events import EventLog
 from fp8guard.training.flags import Flag
 from fp8guard.training.mode import Mode
 from fp8guard.training.progress import Progress
+from fp8guard.training.rerun.step_reruns import Outcome
 from fp8guard.training.state.data_loader import DataCursor, merged
 from fp8guard.training.state.snapshots import Snapshots
 from fp8guard.training.state.trust import Trust
@@ -29,6 +30,7 @@ _PROBATION = 8  # healthy steps that a suspect checkpoint needs once it has been
 _RAISED = 2  # steps in a row with a raised loss that send it to trial
 _REMEMBERED = 64  # ranges of blamed data
 _MOST_BLAMED = 32  # steps of one spell of trouble. Later ones only show the damage that is already done.
+_LEFT_BEHIND = "the run was resumed from"  # begins the reason of one that is bad through no fault of its own
 
 
 class Restarts(Callback):
@@ -76,52 +78,55 @@ class Restarts(Callback):
             os.environ.pop(launcher.FROM_STEP, None)
         if choice.failures > 1 and record.trouble is not None:
             self._blame(record.trouble)
-        if self._mode.enforcing and (loaded is not None or (choice.checkpoint is None and choice.messages)):
+        if self._mode.enforcing and self._continues(choice, loaded):
             self._blamed = list(record.blamed_steps)
             self._cursor.leave_out(record.blamed_batches if same_ranks else ())
         self._suspect, self._raised, self._passed = None, 0, 0
-        if loaded is not None and loaded.verdict != "good" and not loaded.passed:
-            if loaded.verdict == "suspect":
-                self._ledger.put_on_probation(loaded, _PROBATION)
-            if loaded.verdict == "suspect" and self._recall.newest_good() is not None:
+        if loaded is not None and loaded.reason.startswith(_LEFT_BEHIND):
+            loaded.verdict, loaded.reason, loaded.passed = "suspect", "the run has returned to it", False
+        if loaded is not None and loaded.verdict == "suspect" and not loaded.passed:
+            self._ledger.put_on_probation(loaded, _PROBATION)
+            if self._recall.newest_good() is not None:
                 self._suspect = loaded
                 self._events.note(
                     "resume", f"{loaded.name} is suspect, and is not trusted until healthy steps follow"
                 )
         self._snapshots.held_back = self._suspect is not None
 
+    def _continues(self, choice: Choice, loaded: Checkpoint | None) -> bool:
+        """Whether this job counts its steps as the last one did. So does one that was sent to the start."""
+        sent_to_start = loaded is None and choice.checkpoint is None and bool(choice.messages)
+        return sent_to_start or self._store.lineage == self._record.lineage
+
     def pre_step(self) -> None:
         start, self._start, record = self._start, None, self._record
         first, self._trained = not self._trained, True
-        if first and (step := wanted_step(record)) is not None:
+        if not first and start is None:
+            return
+        if first and (step := os.environ.get(launcher.FROM_STEP)) is not None:
             raise GuardError(
                 f"--from-step {step} was not obeyed, since the script loads no checkpoint. Have it call "
                 "guard.resume(), or accelerator.load_state()."
             )
-        choice, loaded = start or (Choice(None), None)
-        if loaded is None and not choice.messages:
-            if first and self._progress.step == 0 and record.checkpoints:  # a new run in the same directory
-                record.blamed_steps, record.blamed_batches = [], []
-                record.trouble = record.fell_back_to = None
-                record.failures, record.had_sound, record.doubted = 0, False, False
-                self._ledger.flush()
-            return
-        if choice.failures and record.trouble is not None:
-            place = record.trouble.steps[0]
+        (choice, loaded), trouble = start or (Choice(None), None), record.trouble
+        if not self._continues(choice, loaded):
+            record.begin_anew()
+        record.lineage = self._store.lineage
+        record.had_sound |= loaded is not None and loaded.verdict != "bad"
+        if choice.failures and trouble is not None:
+            place = trouble.steps[0]
             record.failed_at = max(place, record.failed_at) if choice.failures > 1 else place
             record.failures = choice.failures
         for each in record.checkpoints:
             if each.path in choice.condemned:
                 each.condemn(f"the run failed again by step {record.failed_at} after it")
             elif loaded is not None and each.lineage == loaded.lineage and each.origin > loaded.origin:
-                each.condemn(f"the run was resumed from {loaded.name}, behind it")
-        record.trouble, record.began, record.began_in = (
-            None,
-            loaded.name if loaded else None,
-            launcher.identity(),
-        )
+                each.condemn(f"{_LEFT_BEHIND} {loaded.name}, behind it")
+        record.trouble = None
+        record.began, record.began_in = loaded.name if loaded else None, launcher.identity()
         record.from_step = record.from_step if choice.from_step is None else choice.from_step
-        self._ledger.flush()
+        if record.checkpoints:
+            self._ledger.flush()
 
     def needs_wait(self) -> bool:
         """Whether the next step may be dropped or tried, whatever the rules say."""
@@ -174,7 +179,7 @@ class Restarts(Callback):
         serious = step.run["corrupt_state"] or "rollback" in step.proposed
         serious = serious or (step.run["nonfinite"] and not step.run["empty_batch"])
         self.in_trouble |= bool(serious)
-        if serious and self._record.checkpoints:
+        if serious and self._record.checkpoints and self._mode.enforcing:
             opens, self._record.trouble = self._record.trouble is None, spell
             self._ledger.flush(wait=opens)
 
@@ -187,6 +192,20 @@ class Restarts(Callback):
             self._trust_again()
         if self._spell is not None and self._trust.settled:
             self.end_trouble()
+        if self._spell is None and self._progress.position.data_steps > self._record.failed_at + SAME_PLACE:
+            self._record.failures = 0
+
+    def shows_damage(self, step: Step) -> bool:
+        """Whether the loss or the gradient norm is too high, whatever a rule has made of them."""
+        loss, norm = step.run.get("loss", 0.0), step.run.get("grad_norm", 0.0)
+        level = self._level
+        return not level.is_healthy(Outcome(loss, norm)) or level.is_raised(loss, level.long_loss())
+
+    def preempted(self) -> None:
+        """The job has not failed, even if its last steps were in trouble."""
+        if self._record.trouble is not None:
+            self._record.trouble = None
+            self._ledger.flush()
 
     def _trust_again(self) -> None:
         self._suspect, self._raised, self._snapshots.held_back = None, 0, False

@@ -16,7 +16,7 @@ from fp8guard.training import launcher
 from fp8guard.training.console import Console
 
 TRIES = 3  # restarts that may fail at one place
-_SAME_PLACE = 32  # steps
+SAME_PLACE = 32  # steps
 
 
 @dataclass
@@ -170,7 +170,7 @@ def _count_failure(record: CheckpointRecord, choice: Choice, known: list[Checkpo
     if record.trouble is None:
         return
     place = record.trouble.steps[0]
-    choice.failures = record.failures + 1 if place <= record.failed_at + _SAME_PLACE else 1
+    choice.failures = record.failures + 1 if place <= record.failed_at + SAME_PLACE else 1
     if choice.failures > TRIES:
         record.stopped = f"It has failed by step {max(place, record.failed_at)} again after {TRIES} restarts."
         record.stopped_in = launcher.identity()
@@ -178,7 +178,7 @@ def _count_failure(record: CheckpointRecord, choice: Choice, known: list[Checkpo
             record.write()
         raise TrainingStopped(
             f"The run is stopped for good. {record.stopped} "
-            f"`fp8guard explain {record.run_dir}` shows the evidence."
+            f"`fp8guard explain {record.run_dir}` shows the evidence. To go on, launch the job anew."
         )
     began = next((each for each in known if each.name == record.began), None)
     if choice.failures > 1 and began is not None:

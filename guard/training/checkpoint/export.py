@@ -25,7 +25,8 @@ def newest_checkpoint(source: Path, warn: Callable[[str], None]) -> Stored:
     if not source.is_dir():
         raise GuardError(f"{source} is not a directory. Give a run directory, or one of its checkpoints.")
     single = (source / folder.MANIFEST).exists()
-    paths = [source] if single else [path for _, path in folder.published(source / folder.FOLDER)]
+    saved = source / folder.FOLDER
+    paths = [source] if single else [saved / name for _, name in folder.published(saved)]
     for path in paths:
         try:
             folder.verify(path)

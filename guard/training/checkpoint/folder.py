@@ -44,13 +44,13 @@ class Entry:
         return f"{self.serial:06d}-step-{self.step}"
 
 
-def published(folder: Path) -> list[tuple[int, Path]]:
-    """The serial number and path of each trusted checkpoint, newest first."""
+def published(folder: Path) -> list[tuple[int, str]]:
+    """The serial number and name of each trusted checkpoint, newest first. There may be thousands."""
     try:
-        matches = [(_PUBLISHED.fullmatch(path.name), path) for path in folder.iterdir()]
+        matches = map(_PUBLISHED.fullmatch, os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
         return []
-    return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
+    return sorted(((int(match[1]), match[0]) for match in matches if match), reverse=True)
 
 
 def fingerprint(path: Path) -> dict[str, Any]:

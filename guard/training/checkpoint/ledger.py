@@ -14,7 +14,8 @@ from fp8guard.errors import TrainingStopped
 from fp8guard.record.checkpoints import ARCHIVE, RECENT, RECORD, Checkpoint, CheckpointRecord
 from fp8guard.record.jsonfiles import append_lines, encode, write_json
 from fp8guard.record.worker import Worker
-from fp8guard.training.checkpoint.choice import admit, announced
+from fp8guard.training import launcher
+from fp8guard.training.checkpoint.choice import admit, announced, wanted_step
 from fp8guard.training.console import Console
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.progress import Position
@@ -31,19 +32,21 @@ class Ledger:
         """Collective. Raises TrainingStopped if the run is to stay stopped."""
         self._trust, self._ranks, self._warn = trust, ranks, console.warn
         found: CheckpointRecord | TrainingStopped | None = None
-        was_stopped = False
+        was_stopped, step = False, None
         if ranks.is_rank0:
             found = CheckpointRecord.read(run_dir)
-            was_stopped = found.stopped is not None
+            was_stopped, step = found.stopped is not None, wanted_step(found)
             try:
                 admit(found)
             except TrainingStopped as stopped:
                 found = stopped
-        found = ranks.all_gather_object(found)[0]
+        found, step = ranks.all_gather_object((found, step))[0]
         if isinstance(found, TrainingStopped):
             raise announced(found, console)
         assert found is not None
         self.record = found
+        if step is None:  # only the first rank can tell that an earlier job has obeyed it
+            os.environ.pop(launcher.FROM_STEP, None)
         self.is_raised: Callable[[float, float], bool] = lambda loss, level: False
         self._probation: dict[str, int] = {}  # the healthy steps that each path still needs
         self._losses: deque[tuple[int, float]] = deque(maxlen=256)

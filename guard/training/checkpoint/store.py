@@ -34,30 +34,30 @@ class CheckpointStore:
         self._state = weakref.proxy(state)  # a save may outlive a dropped guard, and must not hold its model
         self.past: list[Entry] = []  # oldest first
         self._abandoned: list[Entry] = []  # removed once something newer is safe on disk
-        self._unread: list[Path] = []  # older than all that were surveyed, oldest first; on the first rank
+        self._unread: list[str] = []  # older than all that were surveyed, oldest first; on the first rank
         if ranks.is_rank0:
             folder.remove_leftovers(self.path)
-        found = ranks.all_gather_object((self._survey(RECENT), uuid.uuid4().hex) if ranks.is_rank0 else None)[
-            0
-        ]
+        own = (self._survey(RECENT), uuid.uuid4().hex) if ranks.is_rank0 else None
+        found = ranks.all_gather_object(own)[0]
         assert found is not None
         (self._serial, self._earlier), self.lineage = found
 
     def _survey(self, most: int | None) -> tuple[int, list[tuple[Path, Entry | GuardError]]]:
         """The newest that earlier jobs have left, newest first."""
         try:
-            paths = folder.published(self.path)
+            names = folder.published(self.path)
         except OSError as error:
             return 0, [(self.path, GuardError(f"Cannot list {self.path}: {error.strerror}."))]
         found: list[tuple[Path, Entry | GuardError]] = []
-        self._unread = [path for _, path in reversed(paths[len(paths[:most]) :])]
-        for serial, path in paths[:most]:
+        self._unread = [name for _, name in reversed(names[len(names[:most]) :])]
+        for serial, name in names[:most]:
+            path = self.path / name
             try:
                 facts = folder.read_manifest(path)
                 found.append((path, Entry(serial, facts["step"], facts["origin"], facts["lineage"])))
             except GuardError as error:
                 found.append((path, error))
-        return paths[0][0] if paths else 0, found
+        return names[0][0] if names else 0, found
 
     @property
     def origin(self) -> int:
@@ -171,7 +171,7 @@ class CheckpointStore:
         for each in needless:
             self._ledger.forget(self.path / each.name)
         self._ledger.flush()
-        return [*(self.path / each.name for each in needless), *(path for path in old if path.name != good)]
+        return [self.path / name for name in (*(each.name for each in needless), *(set(old) - {good}))]
 
     @staticmethod
     def remove(paths: Iterable[Path], lineage: str) -> None:

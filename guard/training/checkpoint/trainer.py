@@ -115,17 +115,9 @@ class TrainerCheckpoints:
                 loaded = self._ledger.add(self.writer, choice.path, step, self._store.lineage, now, now.step)
                 loaded.files = fingerprint(loaded.path) if self._ranks.is_rank0 else {}
                 if known is not None:
-                    loaded.step, loaded.time, loaded.passed, loaded.loss = (
-                        known.step,
-                        known.time,
-                        known.passed,
-                        known.loss,
-                    )
-                    loaded.verdict, loaded.reason = known.verdict, known.reason
-            loaded.position = {
-                **loaded.position,
-                "loss": loaded.position["loss"] or self.live.position().loss,
-            }
+                    for name in ("step", "time", "passed", "loss", "verdict", "reason"):
+                        setattr(loaded, name, getattr(known, name))
+            loaded.position["loss"] = loaded.position["loss"] or self.live.position().loss
             self._last = now
         self.live.resumed(choice, loaded)
 
@@ -144,16 +136,12 @@ class TrainerCheckpoints:
         corruption = self.live and self.live.corruption()
         own = None
         if self._ranks.is_rank0:
-            own = (
-                self._keep_copy(path),
-                [each.path for each in self.known if each.complete and not each.exists],
-            )
+            copy = self._keep_copy(path)
+            own = copy, [each.path for each in self.known if each.complete and not each.exists]
         # This is also where the other ranks wait for that copy.
         answers = self._ranks.all_gather_object((own, corruption)) if together else [(own, corruption)]
-        (copy, gone), corruption = (
-            answers[0][0] or (None, []),
-            next(filter(None, (a[1] for a in answers)), None),
-        )
+        copy, gone = answers[0][0] or (None, [])
+        corruption = next((found for _, found in answers if found), None)
         for each in gone:
             self._ledger.forget(each)
         if copy is not None and (overwritten := self._ledger.record.find(path)) is not None:
@@ -192,11 +180,13 @@ class TrainerCheckpoints:
     def _keep_copy(self, path: PathName) -> str | None:
         """Some trainers save to one path again and again. Returns where a good one there was copied to."""
         folder, good = self._ledger.record.run_dir / _KEPT, self._protected()
-        # The copy is the guard's own, and goes once it is no longer the one to protect.
-        for old in folder.glob("*"):
-            if good is None or str(old) != good.path:
+        if good is None:
+            return None
+        # The copy is the guard's own, and goes once another checkpoint is the one to protect.
+        for old in folder.glob("step-[0-9]*-*"):
+            if str(old) != good.path:
                 shutil.rmtree(old, ignore_errors=True) if old.is_dir() else old.unlink(missing_ok=True)
-        if good is None or good.path != os.path.realpath(path):
+        if good.path != os.path.realpath(path):
             return None
         copy = folder / f"step-{good.step}-{good.name}"
         try:

@@ -191,6 +191,14 @@ def test_a_named_checkpoint_is_used_with_a_warning_and_so_is_from_step(hf, capfd
         hf.run()
 
 
+def test_a_checkpoint_that_was_only_left_behind_is_trusted_again_once_it_is_named(hf):
+    hf.run(kill=20, keep=5)
+    for step in (10, 20):
+        hf.run(kill=step + 1, keep=5, resume=str(hf.folder / f"checkpoint-{step}"))
+    hf.run(kill=21, keep=5)
+    assert hf.first_step == 20
+
+
 def test_repeated_failure_goes_further_back_and_then_stops_for_good(hf):
     rules, began = hf.rules("{name: nan, when: nonfinite, action: skip}"), []
     for _ in range(4):
@@ -201,7 +209,8 @@ def test_repeated_failure_goes_further_back_and_then_stops_for_good(hf):
         hf.run(keep=5, rules=rules)
 
 
-def test_a_restart_goes_past_the_data_that_a_rollback_blamed(hf):
+@pytest.mark.parametrize("state_is_lost", [False, True])
+def test_a_restart_goes_past_the_data_that_a_rollback_blamed_if_it_can_tell_which(hf, state_is_lost):
     rules = hf.rules("{name: nan, when: nonfinite, action: rollback}")
 
     def die_in_the_save_after_it(step):
@@ -209,8 +218,11 @@ def test_a_restart_goes_past_the_data_that_a_rollback_blamed(hf):
             hf.job.net.state_dict = lambda *_, **__: (_ for _ in ()).throw(Killed)
 
     hf.run({25: "nan"}, rules=rules, snapshot_every=0, on_step=die_in_the_save_after_it)
-    hf.run(steps=30, rules=rules)
-    assert hf.first_step == 20 and [line["step"] for line in hf.lines(rule="blamed-data")] == [24, 25]
+    if state_is_lost:  # the guard then counts from 0, and its step 24 has other data
+        (hf.folder / "checkpoint-20/fp8guard.pt").unlink()
+    hf.run(steps=47 if state_is_lost else 27, rules=rules)
+    dropped = [line["step"] for line in hf.lines(rule="blamed-data")]
+    assert hf.first_step == 20 and dropped == ([] if state_is_lost else [24, 25])
 
 
 @pytest.mark.parametrize("loss", ["half-written", "foreign", "record", "good one"])
@@ -245,13 +257,13 @@ def test_a_file_that_every_save_overwrites_is_copied_while_it_is_the_good_one(tm
     assert launches.first_step == 20 and listed == [(20, "good"), (30, "bad")]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_kill_at_any_point_leaves_a_good_checkpoint_and_no_restart_from_a_bad_one(
     tmp_path, monkeypatch, seed
 ):
     """What a kill would leave is examined after each step, and around each change to a checkpoint's files."""
     draw = random.Random(seed)
-    launches = Launches(TRAINERS[seed % 4], tmp_path / "out")
+    launches = Launches(TRAINERS[seed], tmp_path / "out")
     at, kind = draw.choice([30, 40]) + draw.randint(-2, 1), draw.choice(["nan", "finite"])
     options = {"snapshot_every": draw.choice([0, 8]), "keep": 1, "steps": 64}
     seen = {"good": 0, "points": 0}

@@ -37,9 +37,7 @@ def rule(when, action, more=""):
 
 
 def saved(run_dir):
-    return [
-        int(path.name.rpartition("-")[2]) for _, path in reversed(folder.published(run_dir / "checkpoints"))
-    ]
+    return [int(name.rpartition("-")[2]) for _, name in reversed(folder.published(run_dir / "checkpoints"))]
 
 
 def events(run_dir, **fields):

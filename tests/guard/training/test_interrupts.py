@@ -76,11 +76,11 @@ class Run:
             refused = False
         self.guard.close()
         saved = self.run_dir / "checkpoints"
-        for _, path in [] if saved.is_symlink() else folder.published(saved):
+        for _, name in [] if saved.is_symlink() else folder.published(saved):
             other = Run(self.run_dir)
             assert other.guard.resume() >= 0 and fingerprint(other.job) in self.whole
             other.guard.close()
-            shutil.rmtree(path)
+            shutil.rmtree(saved / name)
         return refused
 
 
