@@ -41,11 +41,8 @@ def _is_last_resort(stop: Intervention) -> bool:
 
 def _is_for_damage(stop: Intervention, shows_damage: bool) -> bool:
     """A rule may also stop a sound run: at some step, say, at a target loss or for a hot GPU."""
-    numbers = {"nonfinite", "corrupt_state", "loss", "grad_norm"}.intersection(stop.verdict.signals)
-    by_level = bool(numbers) and numbers <= {"loss", "grad_norm"}
-    return (
-        (shows_damage if by_level else bool(numbers)) or bool(stop.verdict.tensors) or _is_last_resort(stop)
-    )
+    signs = {"nonfinite", "corrupt_state", *(("loss", "grad_norm") if shows_damage else ())}
+    return bool(signs.intersection(stop.verdict.signals) or stop.verdict.tensors) or _is_last_resort(stop)
 
 
 class Lifecycle(Callback):
