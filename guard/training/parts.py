@@ -230,7 +230,7 @@ class Parts:
         self.fp8_checks = undo.enter_context(
             contextlib.closing(Fp8Checks(model, fp8, expect_fp8=options.expect_fp8))
         )
-        rank_faults = RankFaults(ranks, self.topology, self.engine)
+        rank_faults = RankFaults(ranks, self.topology, self.engine, replicas.stage if replicas else 0)
         self.layer_checks.compare_ranks = rank_faults.add_signal
         self.collector = Collector(
             self.progress,

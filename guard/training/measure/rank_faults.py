@@ -1,6 +1,7 @@
 """Find a layer whose products are wrong on one rank alone, which points at that rank's GPU."""
 
 import collections
+import math
 
 import numpy as np
 
@@ -13,17 +14,19 @@ from fp8guard.training.flags import Flag, Flags, Votes
 from fp8guard.training.measure.checks.outputs import PRODUCT_SIGNALS
 
 _RIGHT = 0.25  # if another rank is further off too, no GPU is blamed
+_CONTRAST = 3  # other data alone can put one rank just over a limit that the others stay under
 _CONFIRMATIONS = 2  # steps
 
 
 class RankFaults:
     """Ranks check different layers on a step. So one that has a suspect asks the others to check it too."""
 
-    def __init__(self, ranks: Ranks, topology: Topology, engine: Engine) -> None:
+    def __init__(self, ranks: Ranks, topology: Topology, engine: Engine, stage: int) -> None:
+        """Stages of a pipeline may give different layers one name, so only those of `stage` are compared."""
         self._ranks, self._topology, self._engine = ranks, topology, engine
+        self._stage = stage if len({each.layers_digest for each in topology.ranks}) > 1 else 0
         self._errors: dict[int, float] = {}  # the worst of each tensor's products, on this step
-        self._right_elsewhere: collections.Counter[int] = collections.Counter()
-        self._wrong_elsewhere: set[int] = set()
+        self._elsewhere = collections.defaultdict[int, list[float]](list)  # the others' worst, on each step
         self._alone: set[int] = set()
         self.asked: list[int] = []
         """The tensors that this rank should check for the others."""
@@ -48,21 +51,22 @@ class RankFaults:
     def compare(self, votes: Votes) -> None:
         """Collective."""
         if not votes.any(Flag.WRONG_PRODUCT):
-            self._right_elsewhere.clear()
-            self._wrong_elsewhere.clear()
+            self._elsewhere.clear()
             self.asked = []
             return
         shared, own, suspects = self._topology.shared_index, self._topology.own_index, self._suspects()
-        wrong = {*suspects, *(at for at, error in self._errors.items() if error >= _RIGHT)}
-        lists = [sorted(shared[at] for at in each) for each in (suspects, wrong, self._errors.keys() - wrong)]
-        others = [
-            each for rank, each in enumerate(self._ranks.all_gather_object(lists)) if rank != self._ranks.rank
-        ]
-        asked, bad, good = (
-            {own[at] for each in others for at in each[kind] if at in own} for kind in range(3)
-        )
-        self._wrong_elsewhere |= bad
-        self._right_elsewhere.update(good)
-        self._alone.update(at for at in suspects if self._right_elsewhere[at] >= _CONFIRMATIONS)
-        self._alone -= self._wrong_elsewhere
-        self.asked = sorted(asked)
+        errors = {shared[at]: error for at, error in self._errors.items()}
+        errors |= {shared[at]: math.inf for at in suspects}
+        worst: dict[int, float] = {}
+        for rank, (stage, theirs) in enumerate(self._ranks.all_gather_object((self._stage, errors))):
+            if rank != self._ranks.rank and stage == self._stage:
+                worst |= {own[at]: max(e, worst.get(own[at], 0)) for at, e in theirs.items() if at in own}
+        self.asked = sorted(at for at, error in worst.items() if error == math.inf)
+        for at, error in worst.items():
+            self._elsewhere[at].append(error)
+            if error >= _RIGHT:
+                self._alone.discard(at)
+        for at in suspects:
+            seen, bar = self._elsewhere[at], min(_RIGHT, self._errors.get(at, 0) / _CONTRAST)
+            if len(seen) >= _CONFIRMATIONS and max(seen) < bar:
+                self._alone.add(at)

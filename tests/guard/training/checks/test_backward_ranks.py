@@ -16,8 +16,8 @@ from tests.support.processes import run_ranks
 from tests.support.toys import WIDTH, interventions, journal
 
 
-def train(rank, run_dir, *, wrong_on=(), sharded=False, synced=True, lose=False):
-    job = Job(lambda: handwritten(**({"dw": lambda dw: dw / 2} if rank in wrong_on else {})), micro_batches=3)
+def train(rank, run_dir, *, factors=(1, 1), sharded=False, synced=True, lose=False):
+    job = Job(lambda: handwritten(dw=lambda dw: dw * factors[rank]), micro_batches=3)
     if lose:
         job.model.layer.weight.register_hook(lambda grad: grad * (job.index != 1))
     if sharded:
@@ -55,13 +55,26 @@ def test_a_micro_batch_that_is_lost_before_the_reduction_is_named(tmp_path):
 
 
 def test_only_a_fault_on_one_rank_names_its_host_and_device(tmp_path):
-    ranks = {"one": [1], "all": [0, 1]}
-    run_ranks(2, lambda rank: [train(rank, tmp_path / name, wrong_on=each) for name, each in ranks.items()])
-    assert alerts(tmp_path / "all") == [("gradient-wrong", ["layer"])]
+    ranks = {"one": (1, 0.5), "all": (0.5, 0.5), "nearly": (0.8, 0.6)}
+    run_ranks(2, lambda rank: [train(rank, tmp_path / name, factors=each) for name, each in ranks.items()])
+    assert alerts(tmp_path / "all") == alerts(tmp_path / "nearly") == [("gradient-wrong", ["layer"])]
     assert alerts(tmp_path / "one") == [("gpu-wrong", ["layer"])]
     (line,) = (line for line in journal(tmp_path / "one") if line["action"])
     assert (line["rank"], line["host"], line["device"]) == (1, socket.gethostname(), "cpu")
     assert f"on rank 1 ({line['host']}, cpu). Suspect that GPU" in line["message"]
+
+
+def test_another_stage_with_the_same_layer_names_is_no_replica(tmp_path):
+    def main(rank):
+        job = Job(lambda: handwritten(dw=lambda dw: dw / (1 + rank)))
+        job.model.add_module(f"only_on_{rank}", torch.nn.Embedding(4, 4).requires_grad_(False))
+        for weight in job.model.parameters():
+            weight.data *= 1 + rank / 10
+        with fp8guard.attach(job.model, job.optimizer, "checks", tmp_path) as guard:
+            job.train(guard, 14)
+
+    run_ranks(2, main)
+    assert alerts(tmp_path) == [("gradient-wrong", ["layer"])]
 
 
 def test_tensor_parallel_layers_are_checked_as_far_as_one_rank_can(tmp_path):
