@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 _MOST_NODES = 48
+_TORCH_PRODUCTS = ("MmBackward0", "AddmmBackward0", "BmmBackward0")
 
 
 class Edge(NamedTuple):
@@ -16,13 +18,19 @@ class Edge(NamedTuple):
     at: int  # among the gradients that the node returns
     transposed: bool
 
-    def on_gradient(self, hook: Callable[[torch.Tensor | None], None]) -> None:
+    def on_gradient(self, hook: Callable[[torch.Tensor | None], None]) -> RemovableHandle:
         at, transposed = self.at, self.transposed  # a hook that held its node would keep the graph alive
 
         def see(gradients: Any, _: Any) -> None:
             hook(gradients[at].t() if transposed and gradients[at] is not None else gradients[at])
 
-        self.node.register_hook(see)
+        handle: RemovableHandle = self.node.register_hook(see)
+        return handle
+
+
+class CallGraph(NamedTuple):
+    edges: list[Edge | None]  # for each input, None unless the output depends on it by exactly one edge
+    torch_multiplies: bool  # torch's own matrix product is in it, as opposed to one with a custom backward
 
 
 def _transposes_to(tensor: torch.Tensor, node: Any, number: int) -> int | None:
@@ -39,13 +47,12 @@ def _transposes_to(tensor: torch.Tensor, node: Any, number: int) -> int | None:
     return count if node is tensor.grad_fn and number == tensor.output_nr else None
 
 
-def edges_to(output: torch.Tensor, inputs: Sequence[torch.Tensor]) -> list[Edge | None]:
-    """For each input, None unless the output depends on it by exactly one edge."""
+def call_graph(output: torch.Tensor, inputs: Sequence[torch.Tensor]) -> CallGraph:
     found: list[list[Edge]] = [[] for _ in inputs]
     nodes: list[Any] = [output.grad_fn]
     for node in nodes:
         if len(nodes) > _MOST_NODES:
-            return [None] * len(inputs)
+            return CallGraph([None] * len(inputs), torch_multiplies=False)
         for at, (below, number) in enumerate(node.next_functions):
             if below is None:
                 continue
@@ -56,11 +63,18 @@ def edges_to(output: torch.Tensor, inputs: Sequence[torch.Tensor]) -> list[Edge 
             else:
                 if below.next_functions and below not in nodes:
                     nodes.append(below)
-    return [edges[0] if len(edges) == 1 else None for edges in found]
+    return CallGraph(
+        [edges[0] if len(edges) == 1 else None for edges in found],
+        any(type(node).__name__ in _TORCH_PRODUCTS for node in nodes),
+    )
 
 
-def on_output_gradient(output: torch.Tensor, hook: Callable[[torch.Tensor | None], None]) -> None:
+def on_output_gradient(output: torch.Tensor, hook: Callable[[torch.Tensor | None], None]) -> RemovableHandle:
     """The gradient as the module gets it, after any hook that the user has put on the output."""
+    # After an in-place operation on a view, such as that of a batch of sequences, gradients bypass its node.
     node: Any = output.grad_fn
     number = output.output_nr
-    node.register_prehook(lambda gradients: hook(gradients[number]))
+    if type(node).__name__ == "ViewBackward0" and node._saved_self_sym_sizes[-1:] == output.shape[-1:]:
+        node, number = node.next_functions[0]
+    handle: RemovableHandle = node.register_prehook(lambda gradients: hook(gradients[number]))
+    return handle

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from fp8guard.hooks.backward import LinearCall, norms
-from fp8guard.hooks.edges import edges_to, on_output_gradient
+from fp8guard.hooks.edges import call_graph, on_output_gradient
 from fp8guard.hooks.products import is_plain
 from fp8guard.hooks.protocol import Array
 from fp8guard.hooks.samples import unnoticed
 from fp8guard.training.measure.checks import weight_gradient
-from fp8guard.training.measure.checks.linears import Linears, main_tensors
+from fp8guard.training.measure.checks.linears import Linears, main_tensors, may_bend_gradients
 from fp8guard.training.measure.checks.matrices import Matrix
 from fp8guard.training.measure.checks.passes import StepHooks
 from fp8guard.training.measure.checks.readings import Readings
@@ -32,6 +33,7 @@ class _Turn:
     def __init__(self, weight: WeightGradient, call: LinearCall) -> None:
         self.weight, self.flip, self.slack = weight, call.flip, call.slack
         self.calls = 0
+        self.handles: list[RemovableHandle] = []  # a loop that keeps its losses keeps the hooked nodes too
         self.inputs: list[torch.Tensor] = []  # for `_input_error`
 
 
@@ -98,11 +100,11 @@ class BackwardCheck:
             self._hooks.after(matrix.module, functools.partial(self._see, matrix))
 
     def _careful(self, matrix: Matrix, hook: Callable[..., None], **given: bool) -> Callable[[Any], None]:
+        device = matrix.parameter.device.type
+
         def call(tensor: Any) -> None:
-            if matrix in self._turns:  # a retained graph may run again on a later step
-                device = matrix.parameter.device.type
-                with unnoticed(matrix.module, self._warn), torch.autocast(device, enabled=False):
-                    hook(tensor, **given)
+            with unnoticed(matrix.module, self._warn), torch.autocast(device, enabled=False):
+                hook(tensor, **given)
 
         return call
 
@@ -126,16 +128,19 @@ class BackwardCheck:
             gradient = WeightGradient(weight, call, self._optimization, careful)
             turn = self._turns[matrix] = _Turn(gradient, call)
         turn.calls += 1
-        to_input, to_weight = edges_to(output, (x, weight))
+        (to_input, to_weight), torch_multiplies = call_graph(output, (x, weight))
+        if torch_multiplies and may_bend_gradients(matrix.module):
+            call.checks_input = turn.weight.checks_products = False
         to_input = to_input if call.checks_input else None
         backward = _Backward(turn, call, to_input=to_input is not None, to_weight=to_weight is not None)
-        on_output_gradient(output, backward.note_mode)
-        on_output_gradient(output, careful(backward.begin))
+        turn.handles += [
+            on_output_gradient(output, each) for each in (backward.note_mode, careful(backward.begin))
+        ]
         if to_input is not None:
-            to_input.on_gradient(careful(backward.see_input))
+            turn.handles.append(to_input.on_gradient(careful(backward.see_input)))
         if to_weight is not None:
             custom = isinstance(to_weight.node, torch.autograd.function.BackwardCFunction)
-            to_weight.on_gradient(careful(backward.see_weight, may_defer=custom))
+            turn.handles.append(to_weight.on_gradient(careful(backward.see_weight, may_defer=custom)))
 
     def measure(self, *, accumulated: bool = True) -> None:
         """After the passes. Without `accumulated`, they were not those whose gradients the optimizer gets."""
@@ -153,7 +158,8 @@ class BackwardCheck:
 
     def forget(self) -> None:
         for turn in self._turns.values():
-            turn.weight.close()
+            for handle in (*turn.handles, *turn.weight.handles):
+                handle.remove()
         self._turns = {}
 
     def _add(self, matrix: Matrix, flip: bool, formula: Callable[..., Any], **given: Any) -> None:

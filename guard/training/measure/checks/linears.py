@@ -32,11 +32,18 @@ def main_tensors(args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> 
 def plain_values(weight: Any) -> torch.Tensor | None:
     """torchao and torchtitan wrap the weight. A DTensor's shard would give only a part of the product."""
     found = None if hasattr(weight, "placements") else unquantized(weight)
-    return found if found is not None and is_plain(found) and found.dim() == 2 else None
+    if found is None or not is_plain(found) or found.dim() != 2:
+        return None
+    return found if found.element_size() > 1 else None  # FP8 codes mean nothing without the layer's scales
 
 
 def _is_known(module: torch.nn.Module) -> bool:
     return has_library_forward(module) or declaration(module) is not None
+
+
+def may_bend_gradients(module: torch.nn.Module) -> bool:
+    """A `forward` of its own that casts nothing may mask, reverse or scale a gradient on purpose."""
+    return not _is_known(module) and not looks_like_fp8(module)
 
 
 def _is_megatron_row(module: Any) -> bool:

@@ -51,19 +51,23 @@ class WeightGradient:
     ) -> None:
         self._weight, self._block, self._optimization = weight, call.block, optimization
         self._slack = call.slack
+        self.checks_products = True
         self._norms: list[torch.Tensor] = []
         self._blocks: list[torch.Tensor] = []
         self._parts: list[_Part] = []
         self._arrivals: list[int] = []
         self._arriving: int | None = None
-        self._discards: set[int] = set()  # how many arrivals came before each
+        self._computed: list[int] = []  # the arrivals, and what `torch.autograd.grad` has returned
+        # After so many arrivals the loop wrote to the gradient, and left this block in `_last_reached`'s.
+        self._writes: dict[int, int] = {}
+        self._version = 0  # of the gradient, after the last arrival
         self._latest = 0  # the buffers after the last addition, and so before any reduction
         # Megatron's FSDP lends a layer its `main_grad` only inside the backward pass.
         self._lent = hasattr(weight, "__fsdp_param__")
         self._complete = not self._lent
-        self._handles = []
+        self.handles = []
         if weight.requires_grad and weight.is_leaf:
-            self._handles = [
+            self.handles = [
                 weight.register_hook(careful(self._on_arrival)),
                 weight.register_post_accumulate_grad_hook(careful(self._on_accumulated)),
             ]
@@ -94,13 +98,8 @@ class WeightGradient:
 
     def expect(self, block: Block) -> _Part:
         weight = self._weight
-        if (
-            weight.grad is None
-            and self._arrivals
-            and not hasattr(weight, "main_grad")
-            and self._all_were_cleared()
-        ):
-            self._discards.add(len(self._arrivals))
+        if self._arrivals and not hasattr(weight, "main_grad"):
+            self._note_write(block.exact)
         needless = is_alone() and self._parts and not hasattr(weight, "main_grad")
         scales = (block.tokens * block.exact.numel()) ** 0.25 / np.sqrt(
             [each.elements for each in block.factors]
@@ -117,13 +116,23 @@ class WeightGradient:
             len(self._arrivals),
         )
 
-    def _all_were_cleared(self) -> bool:
-        """The optimizer's first parameter is the last that a backward pass reaches, so it tells."""
+    def _note_write(self, like: torch.Tensor) -> None:
+        """A loop that discards a pass clears all gradients, to None or to zeros."""
+        own = self._weight.grad
+        if own is None or own._version != self._version:
+            other = self._last_reached().grad
+            if other is None:
+                self._writes[len(self._arrivals)] = 0
+            elif own is not None and is_plain(other):
+                self._writes[len(self._arrivals)] = self._keep(other.norm().float().expand_as(like))
+
+    def _last_reached(self) -> Any:
+        """The optimizer's first parameter, to which the pass under way has not added yet."""
         for optimizer in self._optimization.optimizers:
             trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
             if any(each is self._weight for each in trained):
-                return trained[0].grad is None
-        return True
+                return trained[0]
+        return self._weight
 
     def produced(self, part: _Part | None, gradient: torch.Tensor | None, *, may_defer: bool) -> None:
         """torch's own operations return None only if nobody has asked for the gradient."""
@@ -141,17 +150,15 @@ class WeightGradient:
 
     def _on_arrival(self, gradient: Any) -> None:
         self._arriving = self._keep(self._block(gradient)) if self._is_real(gradient) else None
+        self._computed += [self._arriving] if self._arriving else []
 
     def _on_accumulated(self, _: Any) -> None:
         """`torch.autograd.grad` never gets here."""
         if self._arriving is not None:
             self._arrivals.append(self._arriving)
+            self._version = getattr(self._weight.grad, "_version", 0)
             self._latest = 0 if is_alone() else self._buffers()
         self._arriving = None
-
-    def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
 
     def finish(self, gradient: torch.Tensor | None, add: Callable[..., None]) -> None:
         """`gradient` is the optimizer's. Among ranks it has been reduced, so the last own sum stands in."""
@@ -162,7 +169,7 @@ class WeightGradient:
             fits = is_alone() and self._fits(gradient)
             received = self._keep(self._block(gradient)) if fits else 0 if is_alone() else self._latest
         parts, arrivals = self._parts, self._arrivals
-        discarded = max(self._discards, default=0) if len(self._discards) <= _MOST_DISCARDS else 0
+        asides = sorted(set(self._computed) - set(arrivals))
         main = getattr(self._weight, "main_grad", None) if not self._lent else None
         rounding = torch.finfo(main.dtype).eps if main is not None and self._fits(main) else 0.0
         count, alone, slack = len(self._blocks), is_alone(), self._slack
@@ -172,12 +179,16 @@ class WeightGradient:
             table = np.concatenate([np.zeros_like(table[:1]), table])
             sizes = slack * np.array([_sizes(table, norms, part) for part in parts])
             error, values = _products(table, parts, sizes, rounding)
+            products = {SIGNAL: error} if self.checks_products else {}
             if not received or not (alone or _stayed_here(table, parts)):
-                return {SIGNAL: error}
-            found = _sums(table, received, parts, values, arrivals, discarded)
+                return products
+            discards = [after for after, left in self._writes.items() if not table[left].any()]
+            discarded = max(discards, default=0) if len(discards) <= _MOST_DISCARDS else 0
+            summands, others = _summands(table, parts, values, arrivals, discarded)
+            found = accumulation.compare(table[received], summands, [*others, *table[asides]])
             if not alone:  # a gradient that is reduced after each pass holds the other ranks' parts too
                 found.pop(accumulation.REPLACED, None)
-            return {SIGNAL: error, **found}
+            return products | found
 
         add(formula, blocks=torch.stack(self._blocks), norms=torch.stack(self._norms))
         self._blocks, self._norms = [], []
@@ -238,9 +249,10 @@ def _products(table: Array, parts: list[_Part], sizes: Array, rounding: float) -
     return float(np.fmax.reduce(errors)), values
 
 
-def _sums(
-    table: Array, received: int, parts: list[_Part], values: list[Array], arrivals: list[int], discarded: int
-) -> dict[str, float]:
+def _summands(
+    table: Array, parts: list[_Part], values: list[Array], arrivals: list[int], discarded: int
+) -> tuple[list[Array], list[Array]]:
+    """What must be in the weight's gradient, and what may be."""
     own = list(zip(parts, values, strict=True))
     summands, others = [value for part, value in own if not part.returned], [table[parts[0].before]]
     for number, at in enumerate(arrivals):
@@ -249,4 +261,4 @@ def _sums(
             others.append(table[at])
         else:  # a hook on the weight may scale or mask a gradient, but one that it zeroes is lost
             summands.append(table[at] if table[at].any() else np.sum(returned, 0))
-    return accumulation.compare(table[received], summands, others)
+    return summands, others

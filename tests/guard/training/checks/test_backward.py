@@ -1,12 +1,16 @@
 """Both backward products of a layer, and the sum of its weight's gradients over a step."""
 
+import weakref
+
 import pytest
 import torch
+import torch.nn.functional as F
 import transformer_engine.pytorch as te
 from torch import nn
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
+from fp8guard.hooks.backward import LinearCall
 from fp8guard.record import RunReader
 from fp8guard.training import launcher
 from tests.support.backward import Job, Stack, finding, handwritten, values
@@ -125,8 +129,13 @@ def cleared(job):
     job.between = lambda: job.index == 0 and setattr(job.model.layer.weight, "grad", None)
 
 
+def zeroed(job):
+    job.between = lambda: job.index == 0 and job.model.layer.weight.grad.zero_()
+
+
 @pytest.mark.parametrize(
-    ("layer", "fault"), [(te_linear, zeroed_by_a_hook), (fused, overwritten), (nn.Identity, cleared)]
+    ("layer", "fault"),
+    [(te_linear, zeroed_by_a_hook), (fused, overwritten), (nn.Identity, cleared), (nn.Identity, zeroed)],
 )
 def test_one_lost_micro_batch_of_eight_is_named(watch, layer, fault):
     in_fp8 = layer is not nn.Identity
@@ -174,6 +183,10 @@ def first_pass_discarded(job):
     job.between = lambda: job.index == 0 and job.optimizer.zero_grad()
 
 
+def first_pass_zeroed(job):
+    job.between = lambda: job.index == 0 and job.optimizer.zero_grad(set_to_none=False)
+
+
 def penalised(job):
     def loss(index=None):
         x = torch.randn(64, WIDTH, requires_grad=True)
@@ -182,6 +195,23 @@ def penalised(job):
         return value + 100 * torch.autograd.grad(value, x, create_graph=True)[0].square().sum()
 
     job.loss = loss
+
+
+def added_by_hand(job):
+    def after():
+        weight = job.model.layer.weight
+        other = job.model(torch.randn(64, WIDTH)).sin().sum()
+        weight.grad += torch.autograd.grad(other, weight)[0]
+
+    job.after = after
+
+
+def changed_in_place(job):
+    def forward(x):
+        out = job.model.layer(job.model.first(x)[None])
+        return (3 * out + out.relu_())[0]
+
+    job.model.forward = forward
 
 
 def recomputed(reentrant):
@@ -199,6 +229,7 @@ HABITS = {
         each.__name__: each
         for each in (tied, shared, hooked, pruned, clipped_by_value, first_pass_discarded, penalised)
     },
+    **{each.__name__: each for each in (first_pass_zeroed, added_by_hand, changed_in_place)},
     "recomputed": recomputed(False),
     "reentrant": recomputed(True),
 }
@@ -219,6 +250,52 @@ def test_what_a_loop_does_on_purpose_is_no_fault_and_keeps_its_bits(watch, name)
     }
     assert all(value < 0.02 for each in found.values() for value in each.values()), found
     assert name in ("penalised", "pruned") or (found[INPUT] and found[WEIGHT] and found[REPLACED])
+
+
+class Masked(nn.Linear):
+    def forward(self, x):
+        size = self.weight.abs()
+        return F.linear(x, self.weight * (size > size.quantile(0.25)), self.bias)
+
+
+class Reversing(nn.Linear):
+    def forward(self, x):
+        return super().forward(2 * x.detach() - x)
+
+
+class StoredInFp8(nn.Linear):
+    """A frozen base whose scales are a buffer."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__(inputs, outputs, bias=False)
+        self.weight = nn.Parameter(torch.randn(outputs, inputs).to(torch.float8_e4m3fn), requires_grad=False)
+        self.register_buffer("fp8_scale", torch.rand(outputs, 1) / inputs)
+
+    def forward(self, x):
+        return F.linear(x, self.weight.float() * self.fp8_scale)
+
+
+@pytest.mark.parametrize("layer", [Masked, Reversing, StoredInFp8])
+def test_what_a_layer_does_on_purpose_is_no_fault(watch, layer):
+    job = Job(lambda: layer(WIDTH, WIDTH))
+    guard = watch(job)
+    job.train(guard, 14)
+    assert [line["message"] for line in said(guard) if line["action"] or "sample" in line["message"]] == []
+
+
+def test_a_loss_that_the_loop_keeps_holds_nothing_of_the_checks(watch, monkeypatch):
+    job, losses = Job(), []
+    job.loss = lambda: losses.append(Job.loss(job)) or losses[-1]
+    guard = watch(job)
+    calls, begin = [], LinearCall.__init__
+
+    def noted(call, *args, **kwargs):
+        calls.append(weakref.ref(call))
+        begin(call, *args, **kwargs)
+
+    monkeypatch.setattr(LinearCall, "__init__", noted)
+    job.train(guard, 4)
+    assert calls and not any(call() for call in calls)
 
 
 def test_loss_scaling_is_no_fault(watch):
