@@ -196,7 +196,7 @@ class DelayedScaling:
                 continue
             amax, scale = updates.extremes()
             sent.append(_Sent(key, amax.shape[0], amax.shape[1], key in self.used))
-            parts += [amax.view(-1), scale.view(-1), *buffer.scales]
+            parts += [amax.view(-1), scale.view(-1), torch.cat(buffer.scales)]
         reduced = self._reduced if self._buffers.keys() <= self.used.keys() else []
         if (shapes := tuple(sent)) != self._sent:
             self._sent, self._uploaded = shapes, []
