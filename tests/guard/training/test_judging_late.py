@@ -14,7 +14,6 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import fp8guard
 from fp8guard.training import launcher
@@ -269,7 +268,9 @@ def test_a_first_momentum_is_not_made_by_an_update_that_is_held_back(attach, lat
 def test_a_late_rollback_leaves_out_only_the_batch_at_fault(attach, late):
     toy, drawn = FaultyToy(), []
     guard = attach(toy, "rules: [{name: r, when: loss > 100, action: rollback}]")
-    for index in guard.batches(StatefulDataLoader(range(17), batch_size=None)):
+    for index in guard.batches(
+        pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader(range(17), batch_size=None)
+    ):
         drawn.append(index)
         guard.step(toy.backward(index) + 1000 * (index == 14))
     assert drawn == [*range(16), 10, 11, 12, 13, 15, 16]
