@@ -92,6 +92,7 @@ def compare(name, args, report, attach):
     before = (yield from timed(args.plain + 2))[2:]
     run_dir = args.keep / name
     attaching, times, snapshots = yield from guarded_steps(attach, args, run_dir)
+    gc.collect()  # or the snapshots' memory would be unpinned during one of the next steps
     after = (yield from timed(args.plain + 2))[2:]
 
     plain, late = statistics.mean(before + after), range(args.start_up, len(times))

@@ -114,8 +114,11 @@ def key_figures(health: Health) -> list[Json]:
         speed += [f"MFU {signals['mfu']:.0%}"] if "mfu" in signals else []
         add("Step time", f"{signals['step_seconds']:.3g} s", ", ".join(speed))
     if totals.get("step_seconds") and totals.get("guard_seconds"):
-        pace = {True: "; judges a step late", False: "; waits for each step", None: ""}[health.judges_late]
-        add("Guard's cost", f"{totals['guard_seconds'] / totals['step_seconds']:.1%}", f"of step time{pace}")
+        share = f"{totals['guard_seconds'] / totals['step_seconds']:.1%}"
+        if health.judges_late:  # the GPU works meanwhile, so this time is seldom lost
+            add("Guard's host time", share, "of step time; judges a step late")
+        else:
+            add("Guard's cost", share, "of step time" + "; waits for each step" * bool(health.waits))
     return figures
 
 
