@@ -7,7 +7,7 @@
 
 They round as the real kernels do and are far slower: use them for tests, demos and trying rules.
 Products accumulate in FP32, so their last bits differ from a GPU's, by about 0.02%. Run one by one, the norms
-and activations gave an H100's values in 99.99% of the elements or more.
+and activations gave an H200's values in 99.99% of the elements or more.
 
 `install()` lasts for the life of the process. It gives TE a view of torch that reports an FP8 GPU (see
 `device`), and `NVTE_TORCH_COMPILE`, `NVTE_FLASH_ATTN`, `NVTE_FUSED_ATTN` and `NVTE_MASKED_SOFTMAX_FUSION`
