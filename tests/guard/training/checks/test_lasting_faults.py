@@ -9,6 +9,7 @@ import transformer_engine.pytorch as te
 from torch import nn
 from transformer_engine.common.recipe import DelayedScaling, Float8CurrentScaling, Format, QParams
 
+from fp8guard.hooks.te import private
 from fp8guard.hooks.wrapping import has_library_forward
 from tests.support.learners import Block, Learner, adamw, measured, said
 from tests.support.processes import run_ranks
@@ -183,7 +184,7 @@ def test_scales_that_are_reset_on_every_step_are_named(watch):
     assert alert(guard, "scales-stuck", "resets or reloads")["tensors"] == ["block.up/input"]
 
 
-@pytest.mark.te
+@pytest.mark.skipif(private.version() < private.NEWEST, reason="TE 2.5 itself raises a KeyError for this")
 def test_an_autocast_inside_a_reentrant_checkpoint_is_among_the_hints(attach):
     def inner(x):
         with autocast(recipe):
