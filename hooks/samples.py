@@ -287,6 +287,15 @@ class SampleQueue:
                 for tensor, read in sent:
                     self.keep(tensor, read())
 
+    def numerics(self, layers: int, recipe: str, *, called: bool, compiled: bool) -> Numerics:
+        """All of a step's findings, for `layers` in FP8 that store no scales and so have only samples."""
+        ran = called or compiled  # a graph gives no sign that it has run
+        count = layers if ran else 0
+        found = Numerics(fp8_layers=count, hooks_fired=ran, recipe=recipe if count else "")
+        found.only_in_graphs = compiled and not called
+        self.decode(found)
+        return found
+
     def decode(self, into: Numerics) -> None:
         """Once the transfer has run."""
         self._read()

@@ -118,12 +118,8 @@ class Handwritten:
         return self._collected.on_device(names, {})
 
     def decode(self, transfer: Transfer) -> Numerics:
-        called = self._called or self._compiled  # a graph gives no sign that it has run
-        count = len(self._modules) - len(self._switched) if called else 0
-        numerics = Numerics(fp8_layers=count, hooks_fired=called, recipe="hand-written" if count else "")
-        numerics.only_in_graphs = called and not self._called
-        self._collected.decode(numerics)
-        return numerics
+        layers = len(self._modules) - len(self._switched)
+        return self._collected.numerics(layers, "hand-written", called=self._called, compiled=self._compiled)
 
     def can_rescale(self, tensor: int) -> bool:
         return False

@@ -1,7 +1,7 @@
 """Are a layer's two backward products right, and does the optimizer get the sum of the weight's gradients?"""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from fp8guard.training.measure.checks import weight_gradient
 from fp8guard.training.measure.checks.linears import Linears, main_tensors, may_bend_gradients
 from fp8guard.training.measure.checks.matrices import Matrix
 from fp8guard.training.measure.checks.passes import StepHooks
+from fp8guard.training.measure.checks.product_check import ProductCheck
 from fp8guard.training.measure.checks.readings import Readings
 from fp8guard.training.measure.checks.weight_gradient import WeightGradient
 from fp8guard.training.optim.optimizers import Optimization
@@ -74,7 +75,7 @@ class _Backward:
         self._turn.weight.produced(part, gradient, may_defer=may_defer)
 
 
-class BackwardCheck:
+class BackwardCheck(ProductCheck):
     def __init__(
         self,
         linears: Linears,
@@ -83,21 +84,9 @@ class BackwardCheck:
         optimization: Optimization,
         warn: Callable[[str], None],
     ) -> None:
-        self._linears, self._hooks, self._readings = linears, hooks, readings
+        super().__init__(linears, hooks, readings)
         self._optimization, self._warn = optimization, warn
-        self._waiting: set[Matrix] = set()
         self._turns: dict[Matrix, _Turn] = {}
-
-    def watch(self, matrices: Sequence[Matrix]) -> None:
-        self.expect(matrices)
-        self.listen(self._waiting)
-
-    def expect(self, matrices: Iterable[Matrix]) -> None:
-        self._waiting = set(filter(self._linears.may_be_a_product, matrices))
-
-    def listen(self, matrices: Iterable[Matrix]) -> None:
-        for matrix in matrices:
-            self._hooks.after(matrix.module, functools.partial(self._see, matrix))
 
     def _careful(self, matrix: Matrix, hook: Callable[..., None], **given: bool) -> Callable[[Any], None]:
         device = matrix.parameter.device.type
@@ -115,9 +104,7 @@ class BackwardCheck:
         turn, weight = self._turns.get(matrix), matrix.parameter
         with torch.autocast(x.device.type, enabled=False):
             call = (
-                self._linears.call(matrix, x, splits, output)
-                if not turn or turn.calls < _MOST_CALLS
-                else None
+                self.linears.call(matrix, x, splits, output) if not turn or turn.calls < _MOST_CALLS else None
             )
         if call is None:
             if turn is not None:
@@ -164,7 +151,7 @@ class BackwardCheck:
 
     def _add(self, matrix: Matrix, flip: bool, formula: Callable[..., Any], **given: Any) -> None:
         def if_a_product(**arrays: Any) -> Any:
-            return formula(**arrays) if self._linears.is_a_product(matrix, flip) else {}
+            return formula(**arrays) if self.linears.is_a_product(matrix, flip) else {}
 
         self._readings.add(matrix.tensor, if_a_product, **given)
 

@@ -4,7 +4,7 @@ import collections
 import functools
 import importlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from fp8guard.hooks.protocol import Array, TensorId
 from fp8guard.training.measure.checks.linears import Linears, is_te, main_tensors, plain_values
 from fp8guard.training.measure.checks.matrices import Matrix
 from fp8guard.training.measure.checks.passes import StepHooks
+from fp8guard.training.measure.checks.product_check import ProductCheck
 from fp8guard.training.measure.checks.readings import Readings
 
 SIGNAL = "layer_output_error"
@@ -38,22 +39,10 @@ def _is_scrambled(output: Array, exact: Array) -> bool:
     return output.shape[1] >= _FEWEST_TO_FIT and bool(np.median(left) > _MATCHES)
 
 
-class OutputCheck:
+class OutputCheck(ProductCheck):
     def __init__(self, tensors: Sequence[TensorId], hooks: StepHooks, readings: Readings) -> None:
-        self._tensors, self._hooks, self._readings = tensors, hooks, readings
-        self.linears = Linears()
-        self._waiting: set[Matrix] = set()
-
-    def watch(self, matrices: Sequence[Matrix]) -> None:
-        self.expect(matrices)
-        self.listen(self._waiting)
-
-    def expect(self, matrices: Iterable[Matrix]) -> None:
-        self._waiting = set(filter(self.linears.may_be_a_product, matrices))
-
-    def listen(self, matrices: Iterable[Matrix]) -> None:
-        for matrix in matrices:
-            self._hooks.after(matrix.module, functools.partial(self._see, matrix))
+        super().__init__(Linears(), hooks, readings)
+        self._tensors = tensors
 
     def _see(self, matrix: Matrix, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         x, splits, output = main_tensors(args, kwargs, output)
