@@ -54,6 +54,8 @@ def _rank_main(function, rank, size, folder, group_timeout):
                 world_size=size,
                 timeout=datetime.timedelta(seconds=group_timeout),
             )
+            # If DDP holds the group last, it frees it with the GIL held, for which a gloo thread may wait.
+            _group = dist.group.WORLD
             result = pickle.dumps(function(rank))
         except BaseException as error:
             result = pickle.dumps(Failure(type(error).__name__, str(error), traceback.format_exc()))

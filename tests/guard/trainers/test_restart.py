@@ -119,8 +119,6 @@ def test_two_ranks_try_a_suspect_checkpoint_and_go_back_together(launches):
     def run(rank, *args, **kwargs):
         as_under_torchrun(rank)
         os.environ["TORCHELASTIC_RUN_ID"] = "job"
-        # Accelerate destroys it, and to free it can deadlock with a gloo thread that waits for the GIL.
-        launches.group = torch.distributed.group.WORLD
         launches.run(*args, snapshot_every=0, **kwargs)
         return launches.job.net.state_dict()
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import gc
 import math
 import os
 import random
@@ -34,12 +35,15 @@ def traced(on_line):
             on_line((frame.f_code.co_filename, frame.f_lineno))
         return in_frame
 
+    # An exception in a finalizer that the collector runs frees the trace function while Python calls it.
+    gc.disable()
     before = sys.gettrace()
     sys.settrace(lambda frame, *_: in_frame if frame.f_code.co_filename.startswith(FOLDER) else None)
     try:
         yield
     finally:
         sys.settrace(before)
+        gc.enable()
 
 
 def fingerprint(job):
