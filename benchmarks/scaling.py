@@ -55,6 +55,10 @@ def many_layers(count, steps):
         loss.backward()
         return loss.detach()
 
+    def own_norm():
+        """Whoever allocates first after the passes pays for glibc's sorting of all that they have freed."""
+        return torch.nn.utils.get_total_norm([layer.weight.grad for layer in layers])
+
     def halves(loss, norm):
         assert not guard.finish(guard.decide(loss, norm)).actions
 
@@ -71,8 +75,8 @@ def many_layers(count, steps):
         tracemalloc.stop()
         times = {"norm given": [], "norm computed": [], "item": []}
         for step in range(steps):
-            way = "norm computed" if step % 3 == 2 else "norm given"
-            times[way].append(timed(halves, passes(), 1.0 if way == "norm given" else None))
+            way, loss = "norm computed" if step % 3 == 2 else "norm given", passes()
+            times[way].append(timed(halves, loss, own_norm() if way == "norm given" else None))
             times["item"].append(timed(read_each_amax, layers))
     return {name: statistics.median(values) for name, values in times.items()}, held
 

@@ -193,8 +193,8 @@ class Fp8Layers:
         if (amax := numerics.signals.get("amax")) is not None:
             with np.errstate(all="ignore"):
                 rise = amax / self.last_amax
-            jumped = np.flatnonzero(rise > _JUMP)
-            self._jumped += jumped[np.argsort(-rise[jumped])][: 3 * SUSPECTS].tolist()
+            if (jumped := (rise > _JUMP).nonzero()[0]).size:
+                self._jumped += jumped[np.argsort(-rise[jumped])][: 3 * SUSPECTS].tolist()
             np.copyto(self.last_amax, amax, where=(amax > 0) & (amax < np.inf))
         self._note_underflow(numerics.signals)
         for index, value in numerics.idle_amax.items():

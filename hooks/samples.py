@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from fp8guard.hooks.protocol import Array, Numerics
 from fp8guard.hooks.scaling import TENSOR, Scaling, fitted, tile_peaks, tiles_of
 from fp8guard.hooks.signals import dynamic_statistics, statistics
 from fp8guard.hooks.stopwatch import SAMPLING
+from fp8guard.hooks.tolerance import Tolerating
 from fp8guard.hooks.transfer import Transfer, upload
 
 ELEMENTS = 4096
@@ -69,14 +70,26 @@ def modeless() -> contextlib.AbstractContextManager[Any]:
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
 
 
-@contextlib.contextmanager
-def unnoticed(layer: torch.nn.Module, warn: Callable[[str], None]) -> Iterator[None]:
-    """Take samples out of the sight of autograd and of dispatch modes, and without ever raising."""
-    try:
-        with SAMPLING, torch.no_grad(), modeless():
-            yield
-    except Exception as error:  # a sample is never worth the run
-        warn(f"cannot sample {type(layer).__name__} layers ({type(error).__name__}: {error})")
+class unnoticed(Tolerating):
+    """Take samples out of the sight of autograd and of dispatch modes, and without ever raising.
+
+    A turn enters it some fifteen times, and a generator around `torch.no_grad` would cost twice as much.
+    """
+
+    def __init__(self, layer: torch.nn.Module, warn: Callable[[str], None]) -> None:
+        super().__init__(f"sample {type(layer).__name__} layers", warn)
+
+    def __enter__(self) -> None:
+        SAMPLING.__enter__()
+        self._modes, self._grad = modeless(), torch.is_grad_enabled()
+        self._modes.__enter__()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        torch._C._set_grad_enabled(self._grad)
+        self._modes.__exit__(None, None, None)
+        SAMPLING.__exit__()
+        return super().__exit__(kind, error, trace)
 
 
 def table(rows: Sequence[torch.Tensor], padding: float = math.nan) -> torch.Tensor:

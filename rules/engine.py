@@ -23,8 +23,10 @@ from fp8guard.rules.resolver import Job, Resolver, by_verdict
 from fp8guard.rules.ruleset import RuleSet
 from fp8guard.rules.run_windows import RunWindow
 from fp8guard.rules.spelling import did_you_mean
+from fp8guard.rules.tensor_windows import EVERY, Offer, TensorWindow
 from fp8guard.rules.vectors import NOTHING
 from fp8guard.rules.verdict import Frame, Indices, TensorName, Verdict
+from fp8guard.rules.window_plans import WindowPlan
 from fp8guard.rules.window_pool import WindowPool
 
 _SCOPES = ("tensor", "run", "cause")
@@ -48,12 +50,14 @@ class Engine:
         self.budgets = Budgets(self.rules.budgets)
         usable = [rule for rule in rules if self.tensors or rule.scope != "tensor"]
         self._windows = WindowPool(usable)
-        self._evaluators = [Evaluator(rule, self.tensors, self._windows.of_rules[rule]) for rule in usable]
+        shared: dict[WindowPlan, TensorWindow] = {}
+        self._evaluators = [Evaluator(r, self.tensors, self._windows.of_rules[r], shared) for r in usable]
         self._scoped = {scope: [e for e in self._evaluators if e.rule.scope == scope] for scope in _SCOPES}
         self._mixed = [evaluator for evaluator in self._scoped["tensor"] if evaluator.rule.is_mixed]
         self._unmixed = [evaluator for evaluator in self._scoped["tensor"] if not evaluator.rule.is_mixed]
         self._possible: dict[frozenset[str], set[Evaluator]] = {}  # by the signals that a step has
-        self._windowed = [evaluator for evaluator in self._evaluators if evaluator.tensor_windows]
+        self._tensor_windows = {window: e for e in self._evaluators for window in e.tensor_windows.values()}
+        self._fed = {window.plan.signal for window in self._tensor_windows}
         self._diagnoses = {rule.name for rule in rules if rule.scope == "cause"}
         self._awaited = {name for name in self.rules.signals if not is_built_in(name)} - self._seen
         self.begin_step()
@@ -144,19 +148,18 @@ class Engine:
         self._windows.feed(last if last.run is run else Frame(last.step, run), held_windows, dropped)
         if tensor_frame is not None:
             signals = tensor_frame.tensors
-            for evaluator in self._windowed:
-                for (signal, _), window in evaluator.tensor_windows.items():
-                    if signal in signals:
-                        window.feed(signals[signal], held.get(evaluator, NOTHING), dropped)
+            offers = {name: Offer.of(signals[name]) for name in self._fed & signals.keys()}
+            for window, evaluator in self._tensor_windows.items():
+                if (offer := offers.get(window.plan.signal)) is not None:
+                    window.feed(offer, held.get(evaluator, NOTHING), dropped)
 
     def _rebase(self, source: Evaluator) -> None:
         rule, signals = source.rule, source.rule.windowed_signals
         if not source.per_tensor:  # a tensor rule fires on one rank only, and run windows must agree
             self._windows.clear(signals, rule if rule.observes else None)
-        for evaluator in [source] if rule.observes else self._windowed:
-            for (signal, _), window in evaluator.tensor_windows.items():
-                if signal in signals:
-                    window.clear(source.rebased)
+        for window in source.tensor_windows.values() if rule.observes else self._tensor_windows:
+            if window.plan.signal in signals:
+                window.clear(source.rebased)
 
     def step(self, frame: Frame) -> list[Verdict]:
         """A whole step in one process, on the assumption that every action is taken and every trial lost."""
@@ -234,12 +237,14 @@ class Engine:
     def restore_windows(self, state: Mapping[str, Any]) -> None:
         """Take every window from an earlier `state_dict`, and clear the streaks.
 
-        Cooldowns, escalation and budgets stay. A window that `state` lacks starts empty.
+        Cooldowns, escalation and budgets stay. A window that no rule has in `state` starts empty.
         """
         windows = {name: rule["windows"] for name, rule in state["rules"].items()}
         self._windows.load(windows, state)
         saved, tensors = self._positions(state)
-        for evaluator in self._windowed:
+        for window in self._tensor_windows:
+            window.clear(EVERY)
+        for evaluator in self._evaluators:
             evaluator.load_tensor_windows(windows.get(evaluator.rule.name, {}), saved, tensors)
         self.rolled_back()
 
@@ -273,8 +278,8 @@ class Engine:
         tensors = np.fromiter(tensor_indices, np.intp)
         for evaluator in self._scoped["tensor"]:
             evaluator.trigger.streaks[tensors] = 0
-            for window in evaluator.tensor_windows.values():
-                window.clear(tensors)
+        for window in self._tensor_windows:
+            window.clear(tensors)
 
     def reload(self, rules: RuleSet) -> None:
         """Switch rules between steps. A rule of the same name keeps its cooldown and unchanged windows."""

@@ -18,7 +18,7 @@ from fp8guard.rules.tensor_windows import EVERY, TensorWindow, Where
 from fp8guard.rules.trigger import Trigger
 from fp8guard.rules.vectors import NOTHING, VectorCompiler
 from fp8guard.rules.verdict import Frame, Indices, LrOptions, TensorName, Verdict
-from fp8guard.rules.window_plans import plan_rule
+from fp8guard.rules.window_plans import WindowPlan, plan_rule
 
 THE_RUN: Indices = np.zeros(1, np.intp)  # a run rule's one "tensor"
 
@@ -32,12 +32,17 @@ def _select(rule: Rule, tensors: Sequence[TensorName]) -> Where:
     )
 
 
+def _is_shared(plan: WindowPlan, rule: Rule) -> bool:
+    """Windows that leave out no value are equal. But a rule that observes may empty its own."""
+    return plan.takes_all and not rule.observes
+
+
 def state_bytes(rules: Iterable[Rule], in_fp8: int, plain: int = 0) -> int:
     """What the saved state of these rules can grow to, for so many tensors. Run rules keep little."""
     per_tensor, tensors = [rule for rule in rules if rule.scope == "tensor"], in_fp8 + plain
-    # Windows that leave out no value are equal, and stored once. Only the checks measure a plain tensor.
+    # Equal windows are stored once. Only the checks measure a plain tensor.
     values = {
-        (plan.key, None if plan.takes_all and not rule.observes else rule.name): plan.length
+        (plan.key, None if _is_shared(plan, rule) else rule.name): plan.length
         * (tensors if plan.signal in CHECK_SIGNALS else in_fp8)
         for rule in per_tensor
         for plan in plan_rule(rule)
@@ -48,18 +53,25 @@ def state_bytes(rules: Iterable[Rule], in_fp8: int, plain: int = 0) -> int:
 
 
 class Evaluator:
-    def __init__(self, rule: Rule, tensors: Sequence[TensorName], run_windows: scalars.Windows) -> None:
+    def __init__(
+        self,
+        rule: Rule,
+        tensors: Sequence[TensorName],
+        run_windows: scalars.Windows,
+        shared: dict[WindowPlan, TensorWindow],
+    ) -> None:
+        """`shared` has the tensor windows that are the same for every rule. This one's are added."""
         self.rule = rule
         self.per_tensor = rule.scope == "tensor"
         self._names = tensors
         size = len(tensors) if self.per_tensor else 1
         self.trigger = Trigger(rule, size)
         self.run_windows = run_windows
-        self.tensor_windows = {
-            (plan.signal, plan.length): TensorWindow(plan, size)
-            for plan in plan_rule(rule)
-            if plan.signal in TENSOR_SIGNALS
-        }
+        self.tensor_windows: dict[tuple[str, int], TensorWindow] = {}
+        for plan in (each for each in plan_rule(rule) if each.signal in TENSOR_SIGNALS):
+            pool = shared if _is_shared(plan, rule) else {}
+            window = pool[plan] = pool.get(plan) or TensorWindow(plan, size)
+            self.tensor_windows[plan.signal, plan.length] = window
         self.compiler = VectorCompiler(size, self.run_windows, self.tensor_windows)
         self._ceiling = scalars.compile_quantity(rule.ceiling, self.run_windows) if rule.ceiling else None
         if self.per_tensor:
@@ -159,6 +171,5 @@ class Evaluator:
 
     def load_tensor_windows(self, windows: Mapping[str, Any], saved: Indices, tensors: Indices) -> None:
         for window in self.tensor_windows.values():
-            window.clear(EVERY)
             if kept := windows.get(window.plan.key):
                 window.load(kept, saved, tensors)

@@ -1,6 +1,6 @@
 """A window over a tensor signal: one ring for each tensor, since sampled signals arrive sparsely."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -71,21 +71,33 @@ class _Moments:
         self.squares[tensors] = self.peak[tensors] = np.nansum((rings - origin) ** 2, axis=0)
 
 
+class Offer(NamedTuple):
+    """A step's finite values of one signal, for all windows over it."""
+
+    where: Where
+    values: Floats
+
+    @classmethod
+    def of(cls, values: Floats) -> "Offer":
+        (finite,) = np.isfinite(values).nonzero()
+        where = EVERY if len(finite) == len(values) else finite
+        return cls(where, values[where].astype(np.float32, copy=False))
+
+
 class TensorWindow:
     def __init__(self, plan: WindowPlan, size: int) -> None:
         self.plan = plan
         self._rings = np.full((plan.length, size), np.nan, np.float32)
         self._tensors = np.arange(size)
         self._slot = np.arange(size)  # where each tensor's next value goes, in the flattened rings
-        self._count = np.zeros(size, np.float32)
-        self._filling = True  # false only if every ring is full
+        self._taken = np.zeros(size, np.intp)  # values, including those that have left the ring
         self._debt = np.zeros(size, np.intp)  # as in RunWindow
         self._indebted = False
         self._moments = _Moments(size) if any(name in ("mean", "std") for name, _ in plan.measures) else None
         self._latest: tuple[Where, dict[str, Floats]] | None = None  # a z-score reads both moments
         # A sort is repeated only for the tensors that have had a value since.
         self._cache = {m: np.zeros(size) for m in plan.measures if m[0] not in ("mean", "std", "previous")}
-        self._stale = np.ones(size, bool)
+        self._sorted_at = np.full(size, -1, np.intp)
 
     def read(self, measure: Measure, least: int, where: Where) -> Floats:
         function = measure[0]
@@ -97,12 +109,12 @@ class TensorWindow:
             if self._latest is None or self._latest[0] is not where:
                 self._latest = (where, self._mean_and_std(where))
             values = self._latest[1][function]
-        return np.where(self._count[where] >= least, values, np.nan) if self._filling else values
+        return np.where(self._taken[where] >= least, values, np.nan)
 
     def _mean_and_std(self, where: Where) -> dict[str, Floats]:
         moments = self._moments
         assert moments is not None
-        count = self._count[where]
+        count = np.minimum(self._taken[where], self.plan.length)
         shift = moments.sum[where] / count
         spread = moments.squares[where] - moments.sum[where] * shift
         # Subtracting a huge value that has left the ring cancels the digits of all the others.
@@ -114,12 +126,12 @@ class TensorWindow:
         return {"mean": moments.origin[where] + shift, "std": np.sqrt(spread / count)}
 
     def _sorted(self, measure: Measure, where: Where) -> Floats:
-        stale = self._tensors[where][self._stale[where]]
+        stale = self._tensors[where][self._sorted_at[where] != self._taken[where]]
         if stale.size:
             rows = np.ascontiguousarray(self._rings[:, stale].T)
             for each, cache in self._cache.items():
                 cache[stale] = order_statistic(each, self._in_order(stale) if each[0] == "noise" else rows)
-            self._stale[stale] = False
+            self._sorted_at[stale] = self._taken[stale]
         return self._cache[measure][where]
 
     def _in_order(self, tensors: Indices) -> Floats:
@@ -128,35 +140,32 @@ class TensorWindow:
         rows: Floats = self._rings.take(slots, mode="wrap")
         return rows
 
-    def feed(self, values: Floats, held: Indices, dropped: bool) -> None:
-        admitted = np.isfinite(values)
+    def feed(self, offer: Offer, held: Indices, dropped: bool) -> None:
         if not self.plan.takes_all and (dropped or held.size or self._indebted):
-            self._hold_out(admitted, held, dropped)
-        size, flat = len(admitted), self._rings.reshape(-1)
-        where: Where = EVERY if np.count_nonzero(admitted) == size else admitted.nonzero()[0]
-        slots, new = self._slot[where], values[where].astype(np.float32, copy=False)
+            offer = self._hold_out(offer, held, dropped)
+        (where, new), size, flat = offer, len(self._tensors), self._rings.reshape(-1)
+        slots = self._slot[where]
         if self._moments:
             self._moments.replace(where, flat[slots], new)
             self._latest = None
         flat[slots] = new
         slots += size
-        slots[(slots >= flat.size).nonzero()] -= flat.size
+        slots[slots >= flat.size] -= flat.size
         if where is not EVERY:  # else `slots` is a view
             self._slot[where] = slots
-        if self._filling:
-            self._count[where] = np.minimum(self._count[where] + 1, self.plan.length)
-            self._filling = self._count.min() < self.plan.length
-        self._stale |= admitted
+        self._taken[where] += 1
 
-    def _hold_out(self, admitted: Any, held: Indices, dropped: bool) -> None:
-        debt = self._debt
+    def _hold_out(self, offer: Offer, held: Indices, dropped: bool) -> Offer:
+        debt, admitted = self._debt, np.zeros(len(self._debt), bool)
+        admitted[offer.where] = True
         out = np.full(len(debt), dropped)
-        out[held] |= self._count[held] >= self.plan.least
+        out[held] |= self._taken[held] >= self.plan.least
         out &= admitted & (debt >= 0)
         admitted &= ~out
         debt += out - np.sign(debt) * admitted
         debt[debt >= self.plan.patience] = -self.plan.length
         self._indebted = bool(debt.any())
+        return Offer(admitted.nonzero()[0], offer.values[admitted[offer.where]])
 
     def clear(self, where: Where) -> None:
         tensors = self._tensors[where]
@@ -165,22 +174,21 @@ class TensorWindow:
     def _assign(self, tensors: Indices, rows: Floats, debt: Any) -> None:
         self._rings[:, tensors] = rows.T
         self._slot[tensors] = tensors
-        self._count[tensors] = (~np.isnan(rows)).sum(axis=1)
+        self._taken[tensors], self._sorted_at[tensors] = (~np.isnan(rows)).sum(axis=1), -1
         self._debt[tensors] = debt
         self._indebted = bool(self._debt.any())
-        self._stale[tensors] = self._filling = True
         self._latest = None
         if self._moments:
             self._moments.restart(tensors, self._rings[:, tensors])
 
     def state(self, pack: Packer) -> dict[str, Any]:
         """Only the values that it holds, tensor by tensor and oldest first."""
-        (filled,) = self._count.nonzero()
+        (filled,) = self._taken.nonzero()
         blocks = (self._in_order(each) for each in np.array_split(filled, len(filled) // _BLOCK + 1))
         values = np.concatenate([rows[~np.isnan(rows)] for rows in blocks])
         return {
             "values": pack(values, FLOAT),
-            "counts": pack(self._count, COUNT),
+            "counts": pack(np.minimum(self._taken, self.plan.length), COUNT),
             "debt": pack(self._debt, COUNT),
         }
 

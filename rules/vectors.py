@@ -46,6 +46,14 @@ def array_functions(xp: Any) -> dict[str, Callable[..., Any]]:
 _FUNCTIONS = array_functions(np)
 
 
+def _is_costly(node: tree.Condition) -> bool:
+    """Anything but a signal against a number, which is therefore tested first."""
+    match node:
+        case tree.Compare(_, tree.SignalValue(), tree.Number()):
+            return False
+    return True
+
+
 class VectorCompiler:
     def __init__(
         self, size: int, run_windows: scalars.Windows, windows: Mapping[tuple[str, int], TensorWindow]
@@ -65,6 +73,8 @@ class VectorCompiler:
                     return lambda frame, where: window.read(measure, least, where)
                 case tree.Apply():
                     function, parts = _FUNCTIONS[node.function], [self.quantity(part) for part in node.parts]
+                    if len(parts) == 1:
+                        return lambda frame, where: function(parts[0](frame, where))
                     return lambda frame, where: function(*[part(frame, where) for part in parts])
         scalar = scalars.compile_quantity(node, self._run_windows)
         return lambda frame, where: scalar(frame)
@@ -75,7 +85,7 @@ class VectorCompiler:
                 case tree.Compare():
                     return self._comparison(node)
                 case tree.AllOf(parts):
-                    return self._all([self.condition(part) for part in parts])
+                    return self._all([self.condition(part) for part in sorted(parts, key=_is_costly)])
                 case tree.AnyOf(parts):
                     return self._any([self.condition(part) for part in parts])
         holds = scalars.compile_condition(node, self._run_windows)
@@ -86,9 +96,11 @@ class VectorCompiler:
         if node.operator == "!=" and node.right == tree.Number(0):  # a flag: one pass fewer
             return self._comparison(replace(node, operator=">", left=tree.Apply("abs", (node.left,))))
         left, right = self.quantity(node.left), self.quantity(node.right)
+        limit = node.right.value if isinstance(node.right, tree.Number) else None
 
         def passing(frame: Frame, where: Where) -> Indices:
-            found: Indices = compare(left(frame, where), right(frame, where)).nonzero()[0]
+            holds = compare(left(frame, where), right(frame, where) if limit is None else limit)
+            found: Indices = holds.nonzero()[0]
             return found if isinstance(where, slice) else where[found]
 
         return passing

@@ -1,5 +1,6 @@
 """How the parts of a guard that keep state hear of a step, and of a rollback."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -124,44 +125,50 @@ class Callbacks(Callback):
     """Calls its members in the order in which they were added."""
 
     def __init__(self) -> None:
-        self._members: list[Callback] = []
+        # Each member overrides few of the methods, and to call the others would be most of the work.
+        self._hooks: dict[str, list[Any]] = {name: [] for name in vars(Callback) if not name.startswith("_")}
 
     def add(self, members: Iterable[Callback]) -> None:
-        self._members += members
+        for member, (name, hooks) in itertools.product(members, self._hooks.items()):
+            if getattr(type(member), name) is not getattr(Callback, name):
+                hooks.append(getattr(member, name))
 
     def pre_step(self) -> None:
-        for member in self._members:
-            member.pre_step()
+        for hook in self._hooks["pre_step"]:
+            hook()
 
     def flags(self) -> dict[Flag, bool]:
-        return {flag: up for member in self._members for flag, up in member.flags().items()}
+        flags: dict[Flag, bool] = {}
+        for hook in self._hooks["flags"]:
+            flags.update(hook())
+        return flags
 
     def needs_wait(self) -> bool:
-        return any(member.needs_wait() for member in self._members)
+        return any(hook() for hook in self._hooks["needs_wait"])
 
     def wants_wait(self) -> bool:
-        return any(member.wants_wait() for member in self._members)
+        return any(hook() for hook in self._hooks["wants_wait"])
 
     def post_launch(self, flags: Flags) -> None:
-        for member in self._members:
-            member.post_launch(flags)
+        for hook in self._hooks["post_launch"]:
+            hook(flags)
 
     def post_exchange(self, run: Mapping[str, float]) -> None:
-        for member in self._members:
-            member.post_exchange(run)
+        for hook in self._hooks["post_exchange"]:
+            hook(run)
 
     def post_decision(self, step: Step) -> None:
-        for member in self._members:
-            member.post_decision(step)
+        for hook in self._hooks["post_decision"]:
+            hook(step)
 
     def post_update(self, step: Step) -> None:
-        for member in self._members:
-            member.post_update(step)
+        for hook in self._hooks["post_update"]:
+            hook(step)
 
     def on_rollback(self, restore: Restore | None) -> None:
-        for member in self._members:
-            member.on_rollback(restore)
+        for hook in self._hooks["on_rollback"]:
+            hook(restore)
 
     def on_step_end(self, step: Step) -> None:
-        for member in self._members:
-            member.on_step_end(step)
+        for hook in self._hooks["on_step_end"]:
+            hook(step)

@@ -13,7 +13,7 @@ import torch
 from fp8guard.hooks.protocol import Array, Numerics, ScaleGroup
 from fp8guard.hooks.te import private
 from fp8guard.hooks.te.layers import GRAD_OUTPUT, INPUT, Layer
-from fp8guard.hooks.te.tap import HIGHEST, LAST, LOWEST, PEAK, TAP, Listener, Updates
+from fp8guard.hooks.te.tap import HIGHEST, LAST, LOWEST, PEAK, ROWS, TAP, Listener, Updates
 from fp8guard.hooks.transfer import Transfer, upload
 
 _DETACHED = "detached"
@@ -194,9 +194,12 @@ class DelayedScaling:
             if updates.garbled:
                 self._garbled = True
                 continue
-            amax, scale = updates.extremes()
-            sent.append(_Sent(key, amax.shape[0], amax.shape[1], key in self.used))
-            parts += [amax.view(-1), scale.view(-1), torch.cat(buffer.scales)]
+            amax, scale = updates.amaxes[-1], updates.scales[-1]
+            rows, width = 1, amax.numel()
+            if len(updates.amaxes) > 1:
+                rows, (amax, scale) = ROWS, (each.view(-1) for each in updates.extremes())
+            sent.append(_Sent(key, rows, width, key in self.used))
+            parts += [amax, scale, torch.cat(buffer.scales)]
         reduced = self._reduced if self._buffers.keys() <= self.used.keys() else []
         if (shapes := tuple(sent)) != self._sent:
             self._sent, self._uploaded = shapes, []
@@ -244,15 +247,16 @@ class DelayedScaling:
         into.scales_frozen |= any(not s.updated and used[self._places[s.key][0]].any() for s in self._sent)
         cast = np.logical_or.reduceat(used, self._firsts)
         # An optimizer that casts the weights itself leaves an amax for a layer outside FP8 too.
-        cast[[self._numbers[name] for name in switched]] = False
+        for name in switched:
+            cast[self._numbers[name]] = False
         into.fp8_layers = int(np.count_nonzero(cast & self._linear))
         with np.errstate(all="ignore"):
             formulas = _formulas(np, table, self._largest, self._smallest)
             into.signals.update({name: formula() for name, formula in formulas.items()})
         if len(self._sent) == len(self._buffers):
             into.shared_scales = {group: next_scale[tensors] for group, tensors in self._sharing.items()}
-        if not np.isfinite(next_scale).all():
-            into.signals["nonfinite_scale"] = (~np.isfinite(next_scale)).astype(np.float32)
+        if np.count_nonzero(finite := np.isfinite(next_scale)) < len(finite):
+            into.signals["nonfinite_scale"] = (~finite).astype(np.float32)
 
     def close(self) -> None:
         TAP.leave(self.listener)

@@ -15,7 +15,8 @@ from fp8guard.hooks.te import private
 
 # Updates kept one by one for a rerun. Beyond this they are folded into their extremes.
 _MOST_UPDATES = 256
-PEAK, HIGHEST, LOWEST, LAST = range(4)
+ROWS = 4
+PEAK, HIGHEST, LOWEST, LAST = range(ROWS)
 
 
 @dataclass
@@ -37,12 +38,7 @@ class Updates:
         self.scales.append(torch.cat(buffer.scales))
 
     def extremes(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Amaxes and scales in the rows PEAK (amax), HIGHEST and LOWEST (amax x scale) and LAST.
-
-        A single update gives a single row.
-        """
-        if len(self.amaxes) == 1:
-            return self.amaxes[0][None], self.scales[0][None]
+        """Amaxes and scales in the rows PEAK (amax), HIGHEST and LOWEST (amax x scale) and LAST."""
         # Modules register at their first forward, so a buffer can grow within a step.
         amax, scale = table(self.amaxes, 0), table(self.scales, 0)
         used, product = amax != 0, amax * scale

@@ -31,6 +31,7 @@ let:
   backward_is_wrong: >-
     (fallback(layer_input_gradient_error, 0) > backward_bar or fallback(layer_weight_gradient_error, 0) > backward_bar)
     and (layer_backward_error > most_fp4_backward_error or fallback(previous(format_bits, 1), 8) == 8)
+    and layer_backward_error > most_backward_error
   not_one_rank_alone: fallback(layer_rank_error, 0) == 0
   # Pretrained models have logits in the hundreds from the start, so only growth counts.
   attention_logits_have_grown: >-

@@ -1,9 +1,8 @@
 """Measure one step on this rank, with one device-to-host copy."""
 
-import contextlib
 import math
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 from fp8guard.hooks.layers import Fp8Layers
 from fp8guard.hooks.protocol import Array, Numerics
 from fp8guard.hooks.storage import local
+from fp8guard.hooks.tolerance import Tolerating
 from fp8guard.hooks.transfer import Transfer
 from fp8guard.training.callbacks import Callback, Restore, Step
 from fp8guard.training.control import Control
@@ -73,7 +73,12 @@ class Collector(Callback):
         self._progress, self._optimization, self._gradients = progress, optimization, gradients
         self._adam, self._fp8, self._checks, self._snapshots = adam, fp8, checks, snapshots
         self._layer_checks, self._checksums = layer_checks, checksums
-        self._control, self._warn = control, warn
+        self._control = control
+        # The run goes on, and the silent hooks raise an alert.
+        self._reading, self._checking = (
+            Tolerating("read the FP8 layers", warn),
+            Tolerating("check the layers", warn),
+        )
         self._losses: list[tuple[Scalar, Scalar | None]] = []
         self._logged: dict[str, Scalar] = {}
         self._clock: float | None = None
@@ -100,13 +105,13 @@ class Collector(Callback):
         values |= {"adam_rms": self._adam.sample()} | self._logged
         scalars = Scalars({name: v for name, v in values.items() if v is not None}, self._losses, transfer)
         self._losses, self._logged = [], {}
-        with self._tolerating("check the layers"):
+        with self._checking:
             self._layer_checks.repeat()
         has_fp8 = False
-        with self._tolerating("read the FP8 layers"):
+        with self._reading:
             self._fp8.collect(transfer)
             has_fp8 = True
-        with self._tolerating("check the layers"):
+        with self._checking:
             self._layer_checks.collect(transfer)
             self._checksums.collect(self._progress.step, transfer)
         corruption = self._snapshots.corruption()
@@ -125,7 +130,7 @@ class Collector(Callback):
         return replace(measurement, known={**measurement.known, "step_seconds": self._clock - last})
 
     def signals_on_device(self, measurement: Measurement, names: Collection[str]) -> dict[str, torch.Tensor]:
-        with self._tolerating("read the FP8 layers"):
+        with self._reading:
             return self._fp8.signals_on_device(names) if measurement.has_fp8 else {}
         return {}
 
@@ -137,7 +142,7 @@ class Collector(Callback):
         run, weight = measurement.scalars.on_host()
         numerics = Numerics()
         if measurement.has_fp8:
-            with self._tolerating("read the FP8 layers"):
+            with self._reading:
                 numerics = self._fp8.decode(transfer)
         scaler_skips = self._judge_finite(run, numerics)
         self._fp8.remember(numerics)
@@ -149,7 +154,7 @@ class Collector(Callback):
         known = {name: v for name, v in measurement.known.items() if name not in measurement.scalars.known}
         run = {**health, **known, **run, "corrupt_state": float(corruption is not None)}
         numerics.signals = self._layer_checks.widen(numerics.signals) | dict(compared)
-        with self._tolerating("check the layers"):
+        with self._checking:
             self._layer_checks.decode(transfer, run, numerics.signals)
         checksum, late = self._checksums.decode(transfer), run.keys() - measurement.known.keys() - ON_DEVICE
         return LocalMetrics(run, numerics, weight, corruption, scaler_skips, checksum, late)
@@ -162,13 +167,6 @@ class Collector(Callback):
     def post_update(self, step: Step) -> None:
         if step.held:  # the optimizer has stepped, and rightly changed nothing
             self._layer_checks.forget_updates()
-
-    @contextlib.contextmanager
-    def _tolerating(self, doing: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # the run goes on, and the silent hooks raise an alert
-            self._warn(f"cannot {doing} ({type(error).__name__}: {error})")
 
     def _judge_finite(self, run: dict[str, float], numerics: Numerics) -> bool:
         bad_loss = bool(run.get("nonfinite")) or not math.isfinite(run.get("loss", 0.0))

@@ -54,8 +54,9 @@ class Fp8Checks:
         found["fp8_inactive"] = float(sure and inactive)
         found["recomputed_outside_fp8"] = float(numerics.recomputed_outside_fp8)
         if (ratio := numerics.signals.get("overflow_ratio")) is not None:
-            found["overflow"] = float((ratio > 1.000001).any())
-            found["large_overflow"] = float((ratio > LARGE_OVERFLOW).any())
+            worst = np.fmax.reduce(ratio)
+            found["overflow"] = float(worst > 1.000001)
+            found["large_overflow"] = float(worst > LARGE_OVERFLOW)
         if (scale := numerics.signals.get("scale")) is not None and numerics.fp8_layers:
             # Scales start at 1. Seeing that after training has begun means a load has lost them.
             fresh = bool(np.fmin.reduce(scale) == 1 == np.fmax.reduce(scale))

@@ -19,6 +19,8 @@ LOSS_WITHOUT_NANS = "loss without NaNs"
 
 
 def scalar(name: str, value: Any) -> Scalar:
+    if type(value) is float:
+        return value
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         # A copy, because loops go on to divide or accumulate their loss in place.
         return (value.to_local() if hasattr(value, "to_local") else value).detach().clone()

@@ -178,20 +178,23 @@ class Gradients:
             return 1.0
         return (self._max_norm / (norm + _EPSILON)).clamp(max=1.0)
 
-    @torch.no_grad()
     def clip(self, on_host: float | None = None) -> None:
         """`on_host` is the whole norm, if it has been read already."""
         if self._max_norm is None or (self._norm is None and self._share is None):
             return
         if on_host is not None and on_host + _EPSILON < _CLEAR_OF_LIMIT * self._max_norm:
             return  # clip_grad_norm_ would multiply every gradient by one
+        self._scale_down(self._max_norm)
+
+    @torch.no_grad()
+    def _scale_down(self, max_norm: float) -> None:
         norm = self._agreed
         if norm is None and self._norm is not None:
             if len(self._meshes_in_use()) == 1:
-                torch.nn.utils.clip_grads_with_norm_(self._parameters, self._max_norm, self._norm)
+                torch.nn.utils.clip_grads_with_norm_(self._parameters, max_norm, self._norm)
                 return
             norm = float(self._norm)
         assert norm is not None
         grads = [_local(grad) for parameter in self._parameters if (grad := parameter.grad) is not None]
-        if grads and not (factor := self._max_norm / (norm + _EPSILON)) >= 1:
+        if grads and not (factor := max_norm / (norm + _EPSILON)) >= 1:
             torch._foreach_mul_(grads, factor)

@@ -3,6 +3,8 @@
 A loop may unscale, clip or mask a gradient, so neither its size nor its zeros count.
 """
 
+import math
+
 import numpy as np
 
 from fp8guard.hooks.protocol import Array
@@ -14,12 +16,19 @@ _UNDERWEIGHT = 0.6
 _EXPLAINED = 0.35  # the largest relative residual; NVFP4's rounding alone leaves 0.2
 
 
+def _is_multiple(a: Array, b: Array) -> bool:
+    """By a positive factor, and up to the rounding of FP32."""
+    return bool(0.999_999_99 * math.sqrt((a @ a) * (b @ b)) < a @ b < math.inf)
+
+
 def compare(received: Array, parts: list[Array], others: list[Array]) -> dict[str, float]:
     """`others` may rightly be in the sum with any weight, such as what the buffer held before."""
     kept = received != 0
     parts, others = ([each[kept] for each in given if each[kept].any()] for given in (parts, others))
     if not parts or (room := int(kept.sum()) // _ELEMENTS_A_PART - len(others)) < 1:
         return {}
+    if _is_multiple(received[kept], sum(parts[1:], parts[0])):  # as it mostly is, which spares the fit
+        return {REPLACED: 0.0, **({LOST: 0.0} if min(len(parts), room) > 1 else {})}
     joined = -(-len(parts) // room)
     parts = [np.sum(parts[at : at + joined], 0) for at in range(0, len(parts), joined)]
     columns, received = np.stack(parts + others, 1), received[kept]

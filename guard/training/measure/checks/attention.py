@@ -87,7 +87,8 @@ class AttentionCheck:
 
     def leave(self) -> None:
         """Also for a pass that Ctrl-C has cut short, after which torch calls no hook."""
-        self._entered.pop(threading.get_ident(), contextlib.ExitStack()).close()
+        if (entered := self._entered.pop(threading.get_ident(), None)) is not None:
+            entered.close()
 
     def _see_call(self, attention: Attention, scores: Callable[[], Scores | None]) -> None:
         with unnoticed(attention.matrix.module, self._warn):

@@ -89,10 +89,8 @@ class BackwardCheck(ProductCheck):
         self._turns: dict[Matrix, _Turn] = {}
 
     def _careful(self, matrix: Matrix, hook: Callable[..., None], **given: bool) -> Callable[[Any], None]:
-        device = matrix.parameter.device.type
-
         def call(tensor: Any) -> None:
-            with unnoticed(matrix.module, self._warn), torch.autocast(device, enabled=False):
+            with unnoticed(matrix.module, self._warn), torch._C._DisableAutocast():
                 hook(tensor, **given)
 
         return call
@@ -102,7 +100,7 @@ class BackwardCheck(ProductCheck):
         if matrix not in self._waiting or x is None or output.grad_fn is None:
             return
         turn, weight = self._turns.get(matrix), matrix.parameter
-        with torch.autocast(x.device.type, enabled=False):
+        with torch._C._DisableAutocast():
             call = (
                 self.linears.call(matrix, x, splits, output) if not turn or turn.calls < _MOST_CALLS else None
             )

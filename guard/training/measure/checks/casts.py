@@ -49,8 +49,10 @@ class CastCheck:
     def _claim_products(self, signals: dict[str, Array]) -> None:
         """A backward product that is wrong by no more than the cast's zeros explain is the same finding."""
         flushed, lost = signals[FLUSHED], signals["underflow_fraction"]
-        for gradient in np.flatnonzero((flushed >= 0) & (lost > _MUCH) & (signals["format_bits"] == 8)):
-            weight, zeros = self._weight_of[int(gradient)], lost[gradient]
+        for gradient in (lost > _MUCH).nonzero()[0].tolist():
+            if np.isnan(flushed[gradient]) or signals["format_bits"][gradient] != 8:
+                continue
+            weight, zeros = self._weight_of[gradient], lost[gradient]
             for errors in (signals[name] for name in BACKWARD_ERRORS if name in signals):
                 if _MUCH < errors[weight] <= np.sqrt(zeros):
                     flushed[gradient] = max(flushed[gradient], min(zeros, errors[weight]))

@@ -4,6 +4,7 @@ import collections
 import functools
 import importlib
 import math
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,7 +49,7 @@ class OutputCheck(ProductCheck):
         x, splits, output = main_tensors(args, kwargs, output)
         if matrix not in self._waiting or x is None:
             return
-        with torch.autocast(x.device.type, enabled=False):
+        with torch._C._DisableAutocast():
             products = self._products(matrix, x, splits, output)
         for flip, found in products.items():
             self._waiting.discard(matrix)
@@ -79,7 +80,7 @@ class OutputCheck(ProductCheck):
         # Rounding errors grow with the terms of a sum, also where those cancel, and with the bias.
         sizes = np.maximum(np.square(exact).sum(1), terms.sum(1)) + 0.01 * np.square(bias).sum(1)
         errors = np.sqrt(np.square(output - exact - bias).sum(1) / sizes)[sizes != 0]  # padding is all zeros
-        error = float(np.median(errors)) if errors.size else math.nan
+        error = statistics.median(errors.tolist()) if errors.size and errors.min() >= 0 else math.nan
         if math.isfinite(error) and not self.linears.is_a_product(matrix, flip):
             # Fixed scales that do not suit a hand-written cast spoil even its first output.
             bare = len(flips) == 1 and not matrix.module._modules and looks_like_fp8(matrix.module)
@@ -89,15 +90,13 @@ class OutputCheck(ProductCheck):
 
     def excuse(self, signals: dict[str, Array]) -> None:
         """A scale that lags its tensor also spoils the products. That passes, and has rules of its own."""
-        if "overflow_ratio" not in signals:
+        if (ratios := signals.get("overflow_ratio")) is None:
             return
         for name in filter(signals.__contains__, PRODUCT_SIGNALS):
             fewest = _CRUSHES if name == SIGNAL else _CRUSHES_GRADIENTS
-            for index in np.flatnonzero(np.isfinite(signals[name])).tolist():
+            for index in np.isfinite(signals[name]).nonzero()[0].tolist():
                 casts = self._casts[self._tensors[index][0], name != SIGNAL]
-                if (
-                    (signals["overflow_ratio"][casts] > _CLIPS) | (signals["range_bits"][casts] < fewest)
-                ).any():
+                if any(ratios[at] > _CLIPS or signals["range_bits"][at] < fewest for at in casts):
                     signals[name][index] = np.nan
 
     @functools.cached_property

@@ -1,5 +1,6 @@
 """Follow a block of one weight's gradient through a step: from each call's product to the optimizer."""
 
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -226,7 +227,8 @@ def _slope(error: Array, exact: Array, rows: int) -> float:
     products, squares = ((each * exact).reshape(rows, -1).sum(1) for each in (error, exact))
     if not (used := squares > 0).any():
         return 0.0
-    return float(min(abs(products.sum() / squares.sum()), abs(np.median(products[used] / squares[used]))))
+    typical = statistics.median((products[used] / squares[used]).tolist())
+    return float(min(abs(products.sum() / squares.sum()), abs(typical)))
 
 
 def _products(table: Array, parts: list[_Part], sizes: Array, rounding: float) -> tuple[float, list[Array]]:
