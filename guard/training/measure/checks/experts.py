@@ -23,8 +23,9 @@ _LEAST_TOKENS = 8  # for each expert, or chance alone leaves many idle
 _UNEVEN = 1.25
 
 
-def _routing_argument(module: torch.nn.Module) -> tuple[int, str] | None:
-    if not inspect.isfunction(forward := inspect.getattr_static(type(module), "forward")):  # TorchScript's
+@functools.lru_cache(maxsize=256)
+def _routing_argument(kind: type) -> tuple[int, str] | None:
+    if not inspect.isfunction(forward := inspect.getattr_static(kind, "forward")):  # TorchScript's
         return None
     names = list(inspect.signature(forward).parameters)[1:]
     return next(((at, name) for at, name in enumerate(names) if _ROUTING.fullmatch(name)), None)
@@ -43,7 +44,7 @@ def _find_mixtures(model: torch.nn.Module, matrices: Sequence[Matrix]) -> dict[s
     for _, parent in named_modules(model):
         for name, module in parent.named_children():
             is_list = isinstance(module, torch.nn.ModuleList) and name.endswith("experts") and len(module) > 1
-            if module not in inside and (is_list or _routing_argument(module)):
+            if module not in inside and (is_list or _routing_argument(type(module))):
                 inside.update(module.modules())
                 if matrix := next((first[each] for each in module.modules() if each in first), None):
                     mixtures[matrix.layer] = _Mixture(matrix, module, parent)
@@ -82,7 +83,7 @@ class ExpertCheck:
             self._count(matrix, one * args[0].shape[:-1].numel())
 
     def _see_routing(self, matrix: Matrix, module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        at, name = _routing_argument(module) or (0, "")
+        at, name = _routing_argument(type(module)) or (0, "")
         routing: Any = args[at] if at < len(args) else kwargs.get(name)
         if isinstance(routing, list | tuple):
             self._count(matrix, np.array(routing))

@@ -1,5 +1,6 @@
 """The checks' small tensors, on their way through the step's one copy to become signals."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ Formula = Callable[..., Mapping[str, float]]
 
 class Readings:
     def __init__(self, tensors: int) -> None:
-        self._tensors = tensors
+        self._missing = np.full(tensors, np.nan, np.float32)
         self._queued: list[tuple[int, Formula, dict[str, Any]]] = []
         self._sent: list[tuple[int, Formula, dict[str, Any], dict[str, int]]] = []
 
@@ -44,8 +45,8 @@ class Readings:
             for tensor, formula, given, tickets in sent:
                 arrays = {name: transfer[ticket].astype(np.float64) for name, ticket in tickets.items()}
                 for signal, value in formula(**given | arrays).items():
-                    if np.isfinite(value):
+                    if math.isfinite(value):
                         if signal not in signals:
-                            signals[signal] = np.full(self._tensors, np.nan, np.float32)
+                            signals[signal] = self._missing.copy()
                         signals[signal][tensor] = value
         return signals

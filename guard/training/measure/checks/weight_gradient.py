@@ -1,5 +1,6 @@
 """Follow a block of one weight's gradient through a step: from each call's product to the optimizer."""
 
+import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ SIGNAL = "layer_weight_gradient_error"
 # Sharpness-aware and adversarial training throw a pass or two away on purpose.
 _MOST_DISCARDS = 2
 # Like tokens round alike, so some error grows with their number. A converged gradient grows with its root.
-_ALIKE = np.array([0.01, 0.1])  # along the exact gradient, and in any direction
+_ALIKE = (0.01, 0.1)  # along the exact gradient, and in any direction
 
 
 @dataclass
@@ -30,7 +31,7 @@ class _Part:
     tokens: int
     rows: int
     norms: int  # the first of its factors' four
-    scales: Array  # turn those into the norm that the block would have if its terms were unrelated
+    scales: list[float]  # turn those into the norm that the block would have if its terms were unrelated
     before: int  # the buffers, as the call's backward pass began
     arrival: int  # how many gradients autograd had accumulated by then
     given: int = 0  # the gradient that it returned, or else the buffers after it
@@ -102,9 +103,8 @@ class WeightGradient:
         if self._arrivals and not hasattr(weight, "main_grad"):
             self._note_write(block.exact)
         needless = is_alone() and self._parts and not hasattr(weight, "main_grad")
-        scales = (block.tokens * block.exact.numel()) ** 0.25 / np.sqrt(
-            [each.elements for each in block.factors]
-        )
+        terms = (block.tokens * block.exact.numel()) ** 0.25
+        scales = [terms / math.sqrt(each.elements) if each.elements else math.inf for each in block.factors]
         self._norms += [each.norm for each in block.factors]
         before = 0 if needless else self._buffers()
         return _Part(
@@ -176,8 +176,7 @@ class WeightGradient:
         count, alone, slack = len(self._blocks), is_alone(), self._slack
 
         def formula(blocks: Array, norms: Array) -> dict[str, float]:
-            table = blocks.reshape(count, -1)
-            table = np.concatenate([np.zeros_like(table[:1]), table])
+            table = np.concatenate([np.zeros(len(blocks) // count), blocks]).reshape(count + 1, -1)
             sizes = slack * np.array([_sizes(table, norms, part) for part in parts])
             error, values = _products(table, parts, sizes, rounding)
             products = {SIGNAL: error} if self.checks_products else {}
@@ -195,16 +194,16 @@ class WeightGradient:
         self._blocks, self._norms = [], []
 
 
-def _sizes(table: Array, norms: Array, part: _Part) -> Array:
+def _sizes(table: Array, norms: Array, part: _Part) -> list[float]:
     """What to measure an error against: one along the exact gradient, and any other.
 
     Rounding errors grow with the terms of a sum, also where those cancel. And the chosen channels may all be
     so small beside the others that a healthy cast loses them.
     """
-    terms = (norms[part.norms : part.norms + 4] * part.scales).reshape(2, 2).prod(1).max()
+    left, right, whole_left, whole_right = norms[part.norms : part.norms + 4] * part.scales
+    terms = np.maximum(left * right, whole_left * whole_right)
     size = max(np.linalg.norm(table[part.exact]), terms)
-    sizes: Array = np.hypot(size, _ALIKE * part.tokens**0.5 * terms)
-    return sizes
+    return [math.hypot(size, share * part.tokens**0.5 * terms) for share in _ALIKE]
 
 
 def _is_deferred(table: Array, part: _Part) -> bool:
@@ -234,7 +233,9 @@ def _slope(error: Array, exact: Array, rows: int) -> float:
 def _products(table: Array, parts: list[_Part], sizes: Array, rounding: float) -> tuple[float, list[Array]]:
     """The worst call's error, and each call's gradient. For a deferred one, that is what it should be."""
     norm = np.linalg.norm
-    sizes = np.maximum(sizes, sizes.mean(0) / 2)  # calls share a delayed scale, which suits the largest
+    sizes = np.maximum(
+        sizes, sum(sizes) / len(sizes) / 2
+    )  # calls share a delayed scale, which suits the largest
     errors, values = [np.nan], []
     for part, size in zip(parts, sizes, strict=True):
         exact, value = table[part.exact], table[part.given]
