@@ -9,9 +9,10 @@ import torch
 
 from fp8guard.trainers.trainer_guard import attach_guard
 from fp8guard.training.checkpoint.choice import choose
+from fp8guard.training.checkpoint.folder import FOLDER, published
 
 
-def measure(count: int, folder: Path) -> tuple[float, float]:
+def measure(count: int, folder: Path) -> tuple[float, ...]:
     model = torch.nn.Linear(8, 8)
     optimizer = torch.optim.AdamW(model.parameters())
     (rules := folder / "rules.yaml").write_text("rules:\n  - {name: nan, when: nonfinite, action: skip}\n")
@@ -26,7 +27,7 @@ def measure(count: int, folder: Path) -> tuple[float, float]:
                 if given is trainers:
                     with guard.checkpoints.saving(latest := folder / f"{step}.pt", step):
                         torch.save(model.state_dict(), latest)
-    resumes, choices = [], []
+    resumes, choices, listings = [], [], []
     for _ in range(5):
         started = time.process_time()
         with attach_guard(model, optimizer, own) as guard:
@@ -35,13 +36,16 @@ def measure(count: int, folder: Path) -> tuple[float, float]:
         started = time.process_time()
         assert choose(trainers, "trainer", latest).step == count
         choices.append(time.process_time() - started)
-    return min(resumes), min(choices)
+        started = time.process_time()
+        assert len(published(folder / "own" / FOLDER)) == count
+        listings.append(time.process_time() - started)
+    return min(resumes), min(choices), min(listings)
 
 
 if __name__ == "__main__":
     logging.getLogger("fp8guard").setLevel(logging.ERROR)
-    print("| Checkpoints | `attach` and `guard.resume()` | Choosing a trainer's |\n|---|---|---|")
+    print("| Checkpoints | `attach` and `resume` | Choosing a trainer's | One listing |\n|---|---|---|---|")
     for count in (10, 1000):
         with tempfile.TemporaryDirectory() as folder:
-            resume, choice = measure(count, Path(folder))
-        print(f"| {count:,} | {1000 * resume:.0f} ms | {1000 * choice:.1f} ms |", flush=True)
+            times = measure(count, Path(folder))
+        print(f"| {count:,} |", *(f"{1000 * seconds:.1f} ms |" for seconds in times), flush=True)

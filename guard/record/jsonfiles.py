@@ -108,11 +108,11 @@ def append_lines(path: Path, lines: bytes) -> None:
 
 
 class LineFollower:
-    """The objects in a growing JSON Lines file. Each `read` parses only what is new."""
+    """The objects in a growing JSON Lines file. Each `read` parses only new lines that contain `having`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, having: bytes = b"") -> None:
         self.damaged = 0
-        self._path = path
+        self._path, self._having = path, having
         self._objects: list[Json] = []
         self._offset = 0
         self._last = b""
@@ -130,7 +130,7 @@ class LineFollower:
             self._forget()
             return self._objects
         if lines:
-            parsed = [decode(line) for line in lines if line.strip()]
+            parsed = [decode(line) for line in lines if self._having in line and line.strip()]
             self.damaged += parsed.count(None)
             self._objects = self._objects + [item for item in parsed if item is not None]
             self._offset += sum(map(len, lines)) + len(lines)

@@ -13,6 +13,9 @@ import fp8guard
 from fp8guard.errors import GuardError
 from fp8guard.incidents.reader import RunReader
 from fp8guard.record import Recorder
+from fp8guard.record.directory import JOURNAL
+from fp8guard.record.journal import unwritten_folds
+from fp8guard.record.jsonfiles import LineFollower
 from fp8guard.training.distributed.comm import Ranks
 from fp8guard.training.distributed.topology import Topology
 from fp8guard.training.options import Options
@@ -58,5 +61,8 @@ def open_recorder(
 
 def lasting_cuts(run_dir: Path, ranks: Ranks) -> list[dict[str, Any]]:
     """Collective. The journal's lines, from earlier jobs, that cut the rate for good or undo that."""
-    events = RunReader(run_dir).events() if ranks.is_rank0 else []
-    return ranks.all_gather_object([line for line in events if "lasting_cut" in line])[0]
+    lines: list[dict[str, Any]] = []
+    if ranks.is_rank0:  # the other lines grow with the run, and are not worth parsing
+        lines = LineFollower(run_dir / JOURNAL, having=b'"lasting_cut"').read()
+        lines += unwritten_folds(RunReader(run_dir).state(), lines)
+    return ranks.all_gather_object([line for line in lines if "lasting_cut" in line])[0]

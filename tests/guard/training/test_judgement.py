@@ -1,6 +1,7 @@
 """What the guard makes of the loss, apart from trials: spikes, baselines, the start and the rate."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,9 +10,12 @@ import torch.nn.functional as F
 
 import fp8guard
 from benchmarks.healthy import train_guarded
+from fp8guard.record import jsonfiles
 from fp8guard.rules import load_rules
 from fp8guard.trainers.micro_batches import MicroBatches
+from fp8guard.training.recording.run_directory import lasting_cuts
 from tests.support.classifier import Classifier, lines
+from tests.support.runs import SyntheticRun
 from tests.support.toys import Toy, autocast, differing, interventions
 
 either_way = pytest.mark.parametrize("replay", [False, True])
@@ -233,6 +237,16 @@ def test_the_cut_outlasts_a_restart_and_so_does_its_undoing(trained, run_dir, ct
         assert job.rates[job.step - 1] == 0.02
         guard.close()
         assert restarted(state)[2] == 1
+
+
+def test_attaching_parses_only_the_cuts_in_the_journal_and_finds_those_in_an_open_fold(run_dir, monkeypatch):
+    SyntheticRun(run_dir).close()
+    other, cut, folded = {"kind": "checkpoint"}, {"lasting_cut": {}}, {"lasting_cut": {}, "fold": "a"}
+    (run_dir / "events.jsonl").write_bytes(b"".join(map(jsonfiles.encode, [other, cut, other])))
+    jsonfiles.write_json(run_dir / "state.json", {"folds": [other, folded]})
+    monkeypatch.setattr(jsonfiles, "decode", decode := mock.Mock(wraps=jsonfiles.decode))
+    assert lasting_cuts(run_dir, mock.Mock(all_gather_object=lambda own: [own])) == [cut, folded]
+    assert mock.call(jsonfiles.encode(other).strip()) not in decode.mock_calls
 
 
 CUT_AT_5 = "rules: [{name: cut, when: step == 5, action: lr, lr: {ceiling: lr / 3, steps: never}}]"
