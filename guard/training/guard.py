@@ -225,7 +225,7 @@ class Guard:
     def close(self) -> None:
         """Remove every hook and patch, which also returns BF16 layers to FP8. Safe to repeat.
 
-        With `checkpoint_every`, a healthy run is saved first.
+        With `checkpoint_every`, a healthy run is saved first. May raise `TrainingStopped` for the last step.
         """
         self._close(sys.exc_info()[1])
 
@@ -242,9 +242,12 @@ class Guard:
             return
         if self._last_step is not None:
             self._last_step.detach()
+        together = error is None and may_save
         try:
             with contextlib.suppress(RankLost if error is None else Exception):
-                self._settle(parts, together=error is None and may_save)
+                self._settle(parts, together=together)
+                if together and (step := parts.late.owed_stop()) is not None:
+                    parts.lifecycle.after_step(step)
         finally:
             self._shut(parts, error, may_save=may_save)
 

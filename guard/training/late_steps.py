@@ -7,12 +7,13 @@ settled, which the next step does first of all.
 import threading
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from fp8guard.rules.catalog import ACTIONS
+from fp8guard.rules.intervention import Intervention
 from fp8guard.training.actions.planner import Late
 from fp8guard.training.callbacks import Callback, LossClosure, Step
 from fp8guard.training.checkpoint.restore_points import RestorePoints
@@ -51,6 +52,7 @@ class LateSteps:
     queue: UpdateQueue
     restore_points: RestorePoints
     _open: LateStep | None = None
+    _settled: Step | None = None  # the last one
     _read: set[int] = field(default_factory=set)  # steps whose decision was read since the last began
 
     def begin(self, loss: Any, grad_norm: Any, replay: LossClosure | None) -> OpenStep | LateStep:
@@ -96,14 +98,22 @@ class LateSteps:
         limits, started = Late(queued.wait(), postpones), time.perf_counter() - late.seconds
         self._open, self.progress.unjudged, runner.intact = None, 0, False
         decided = runner.decide(queued.measurement, queued.sent, late.batches, started, late=limits)
-        step, decision = runner.finish(decided)
+        self._settled, decision = runner.finish(decided)
         resolve(late.decision, decision)
-        return step
+        return self._settled
+
+    def owed_stop(self) -> Step | None:
+        """No step follows. Returns the last one with the `stop` that it has left to the next, if any."""
+        stop = next((each for each in self.runner.planner.postponed if each.actions == ("stop",)), None)
+        if stop is None or self._settled is None:
+            return None
+        done = self.runner.executor.by_hand(Intervention(stop, "stop", applied=True))
+        return replace(self._settled, plan=[done])
 
     def settle_alone(self) -> None:
         """For a caller that the other ranks may not follow, or that may come between two passes.
 
-        A `stop` is left to the next step, which can raise it.
+        A `stop` is left to the next step or to `close`, which can raise it.
         """
         late = self._open
         if late is None or not self.queue.alone or late.thread != threading.get_ident():

@@ -16,6 +16,8 @@ import torch
 from torch import nn
 
 import fp8guard
+from fp8guard.record import RunReader
+from fp8guard.record.checkpoints import CheckpointRecord
 from fp8guard.training import launcher
 from fp8guard.training.update_queue import UpdateQueue
 from tests.support.backward import Job, handwritten
@@ -372,6 +374,23 @@ def test_a_stop_ends_the_run_on_the_next_step(attach, late):
     with pytest.raises(fp8guard.TrainingStopped):
         toy.train(guard, 2)
     assert differing(before, toy.learned()) == []
+
+
+@pytest.mark.parametrize("how", ["unread", "read", "read after a pass", "state_dict"])
+def test_a_stop_on_the_last_step_is_raised_by_close(attach, run_dir, late, how):
+    toy = FaultyToy()
+    guard = attach(toy, "rules: [{name: r, when: step == 5 and loss > 0, action: stop}]", checkpoint_every=50)
+    last = toy.train(guard, 6)[-1]
+    if how == "read after a pass":
+        toy.loss()
+    if how != "unread":
+        guard.state_dict() if how == "state_dict" else last.updated
+    with pytest.raises(fp8guard.TrainingStopped, match="at step 5 by r"):
+        guard.close()
+    health = RunReader(run_dir).health()
+    assert late[-1] == 5 and guard.closed and health.actions["stop"] == 1
+    assert "stopped at step 5 by rule r" in health.message and health.last_incident.outcome == "stopped"
+    assert "by r" in CheckpointRecord.read(run_dir).stopped and attach(FaultyToy()).resume() == 6
 
 
 def test_a_signal_and_a_checkpoint_make_their_step_wait(attach, run_dir, late):
