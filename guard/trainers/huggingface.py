@@ -246,9 +246,19 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
         folder = os.path.join(
             trainer._get_output_dir(self._call.get("trial")), f"{PREFIX_CHECKPOINT_DIR}-{step}"
         )
-        with guard.checkpoints.saving(folder, step), guard.checkpoints.sparing():
-            result = original(*args, **kwargs)
-            trainer.accelerator.wait_for_everyone()  # each rank writes files of its own
+
+        def save_state(write: Callable[[str], None], json_path: str) -> None:
+            """It is the last file. A push and the rotation follow, and can take minutes."""
+            write(json_path)
+            guard.checkpoints.written(os.path.dirname(json_path))
+
+        (patches := Patches()).wrap(trainer.state, "save_to_json", save_state)
+        try:
+            with guard.checkpoints.saving(folder, step), guard.checkpoints.sparing():
+                result = original(*args, **kwargs)
+                trainer.accelerator.wait_for_everyone()  # no rank goes on to load what is still being written
+        finally:
+            patches.undo()
         return result
 
     def _after_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -275,6 +285,7 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
         original(output_dir)
         if self._trainer.args.should_save:
             torch.save(self.guard.state_dict(), os.path.join(output_dir, STATE_FILE))
+        self._trainer.accelerator.wait_for_everyone()  # each rank writes files of its own
 
     def _load_best_model(self, original: Callable[[], None]) -> None:
         self._stop()  # or the guard's last checkpoint would pair those weights with this optimizer

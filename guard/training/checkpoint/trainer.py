@@ -160,14 +160,19 @@ class TrainerCheckpoints:
             self._ledger.put_on_probation(saved, self._probation or 1)
         self._ledger.flush()
 
+    def written(self, path: PathName) -> Checkpoint | None:
+        """A restart can use it, even if the job is killed before `finish`. It does not communicate."""
+        if (saved := self._ledger.record.find(path)) is not None:
+            saved.complete, saved.files = True, fingerprint(saved.path) if self._ranks.is_rank0 else {}
+            if saved.passed:
+                self._ledger.vouch(saved, "it holds a state that was already trusted")
+            self._ledger.flush()
+        return saved
+
     def finish(self, path: PathName) -> None:
-        """The save is complete. It does not communicate."""
-        if (saved := self._ledger.record.find(path)) is None or saved.complete:
+        """The save is over. It does not communicate."""
+        if (saved := self.written(path)) is None:
             return
-        saved.complete, saved.files = True, fingerprint(saved.path) if self._ranks.is_rank0 else {}
-        if saved.passed:
-            self._ledger.vouch(saved, "it holds a state that was already trusted")
-        self._ledger.flush()
         message = f"the trainer saved {saved.name}"
         self._events.note(
             "checkpoint", message, quiet=True, checkpoint_step=saved.step, checkpoint=saved.path

@@ -239,6 +239,19 @@ def test_what_the_record_cannot_vouch_for_is_said(hf, capfd, loss):
     assert hf.first_step == (20 if loss == "half-written" else 30)
 
 
+@pytest.mark.parametrize("during, resumes_from", [("rotation", 30), ("last file", 20)])
+def test_a_kill_in_a_save_loses_it_only_if_a_file_is_missing(hf, monkeypatch, during, resumes_from):
+    def die(*_, **__):
+        raise Killed
+
+    target = "shutil.rmtree" if during == "rotation" else "transformers.TrainerState.save_to_json"
+    with monkeypatch.context() as patch:
+        hf.run(on_step=lambda step: step == 30 and patch.setattr(target, die))
+    assert hf.verdicts() == {10: "good", 20: "good", 30: "suspect"}
+    hf.run(kill=31)
+    assert hf.first_step == resumes_from
+
+
 def test_observing_leaves_the_rotation_and_the_resume_alone(hf, capfd):
     hf.run({20: "nan"}, kill=20, mode="observe")
     hf.run(kill=21, mode="observe")
