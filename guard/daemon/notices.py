@@ -23,7 +23,7 @@ class Notice:
         """A few lines of plain text, in the words of `fp8guard explain`."""
         if self.incident is None:
             return self.summary
-        return explain(self.incident, distributed=look.info.get("world_size", 1) != 1).text
+        return explain(self.incident, live=look.alive, distributed=look.info.get("world_size", 1) != 1).text
 
 
 def notices(look: RunView) -> list[Notice]:

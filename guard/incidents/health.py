@@ -93,6 +93,10 @@ class Health:
     waits: str | None = None
     """Otherwise, why the guard waits for the GPU before each update."""
 
+    @property
+    def live(self) -> bool:
+        return self.status in ("healthy", "incident", "stalled")
+
     def to_json(self) -> Json:
         """Strict JSON data. The last incident has its summary in place of its journal lines."""
         incident = self.last_incident

@@ -4,8 +4,10 @@ import pytest
 
 from fp8guard.cli.main import main
 from fp8guard.incidents.explanation import explain, explain_run
+from fp8guard.incidents.explanation.advice import _AFTER_THE_END
 from fp8guard.record import RunReader
 from fp8guard.report.run import page_data
+from fp8guard.rules.catalog import SIGNALS
 from tests.support.runs import SyntheticRun, build_run
 
 
@@ -170,5 +172,27 @@ def test_odd_journal_lines_neither_crash_it_nor_drive_the_terminal(tmp_path, cap
 def test_nobody_is_told_to_start_a_clip_that_the_guard_has_started(tmp_path):
     verdict = ("mine", ["clip-attention"], ["up"], "x", {"signals": ["layer_attention_logit"]})
     assert told(tmp_path / "a", verdict).lines["Change"].startswith("Nothing, while the clip")
-    command = f"`fp8guard ctl '{tmp_path}/a b/run' clip-attention`"
-    assert command in told(tmp_path / "a b", verdict, mode="observe").lines["Change"]
+
+
+@pytest.mark.parametrize("status", ["finished", "failed", "stopped"])
+@pytest.mark.parametrize(
+    "action, fields, command, instead",
+    [
+        ("alert", {"signals": ["layer_attention_logit"]}, "clip-attention", "Resume with a rule"),
+        ("lr", {"lasting_cut": {"factor": 0.5}}, "restore-lr", "A resume keeps the cut"),
+    ],
+)
+def test_only_a_live_run_is_advised_a_command(tmp_path, capsys, status, action, fields, command, instead):
+    run = SyntheticRun(tmp_path / "a b")
+    run.advance(10)
+    run.act("mine", [action], ["up"], "x", **fields)
+    run.advance(1)
+    assert f"`fp8guard ctl '{run.path}' {command}`" in explain_run(RunReader(run.path))[0].lines["Change"]
+    run.close(status)
+    assert main(["explain", str(run.path)]) == main(["status", str(run.path)]) == 0
+    for shown in (capsys.readouterr().out, json.dumps(page_data(RunReader(run.path)))):
+        assert instead in shown and "fp8guard ctl" not in shown
+
+
+def test_no_signal_advises_a_command_after_the_end():
+    assert [n for n, s in SIGNALS.items() if "ctl " in _AFTER_THE_END.get(s.advice, s.advice)] == []

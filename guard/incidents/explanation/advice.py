@@ -20,38 +20,45 @@ _CLIPPING = (
     "Nothing, while the clip holds the logits down. In a new run, normalise the queries and keys, or lower "
     "the learning rate."
 )
-_ACCEPTED = (
-    "Look for a change in the data or the objective at this step. If it was meant, say so with "
-    "`fp8guard ctl DIR expect-change`, or beforehand with guard.expect_change()."
-)
+_CHANGE = "Look for a change in the data or the objective at this step. If it was meant, say so "
+_ACCEPTED = _CHANGE + "with `fp8guard ctl DIR expect-change`, or beforehand with guard.expect_change()."
+_UNDO_CUT = "While the run trains, `fp8guard ctl DIR restore-lr` undoes the cut."
+# `fp8guard ctl` reaches only a live run.
+_AFTER_THE_END = {
+    _ACCEPTED: _CHANGE + "next time with guard.expect_change().",
+    _UNDO_CUT: "A resume keeps the cut, and a new run does not.",
+    SIGNALS["layer_attention_logit"].advice: "Resume with a rule whose action is `clip-attention`, or with a "
+    "lower learning rate. In a new run, normalise the queries and keys.",
+}
 
 
-def advise(incident: Incident) -> str:
+def advise(incident: Incident, *, live: bool) -> str:
     """Empty if nothing is known beyond what the incident's own message says."""
+    return " ".join(each if live else _AFTER_THE_END.get(each, each) for each in _advice(incident) if each)
+
+
+def _advice(incident: Incident) -> list[str]:
     event = decisive(incident)
     if event.get("source") == "guard" or incident.outcome == "commanded":
-        return ""
+        return []
     if incident.outcome == "raised" and acceptance(incident):
-        return _ACCEPTED
+        return [_ACCEPTED]
     advice = [_BY_CAUSE.get(incident.cause or "") or _by_signal(event)]
     if incident.cause == "precision" and advice[0] not in (CLIPPED, POISONED, STUCK):
         advice = [OUTLIER]
     if event["action"] == "clip-attention" and was_applied(event):
         advice = [_CLIPPING]
     if any(line.get("lasting_cut") for line in incident.events):
-        advice = [
-            SIGNALS["divergences"].advice,
-            "While the run trains, `fp8guard ctl DIR restore-lr` undoes the cut.",
-        ]
+        advice = [SIGNALS["divergences"].advice, _UNDO_CUT]
     if incident.outcome == "stopped":
         advice.append("Mend the cause, and resume from a checkpoint from before the trouble began.")
     if is_replayed(incident):
-        return " ".join(filter(None, advice))
+        return advice
     if not incident.applied and set(incident.actions) != {"alert"}:
         advice.append('To let the guard act, attach with mode="enforce".')
     elif incident.cause is None and not incident.layers and DIAGNOSED.intersection(incident.actions):
         advice.append("Pass replay= to guard.step to have the cause found.")
-    return " ".join(filter(None, advice))
+    return advice
 
 
 def _by_signal(event: Json) -> str:

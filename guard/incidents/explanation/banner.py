@@ -15,7 +15,7 @@ from fp8guard.rules.catalog import LARGE_OVERFLOW
 def verdict(health: Health, incidents: Sequence[Incident], told: Sequence[Explanation]) -> Json:
     """`tone` is good, warn, bad or quiet. `notes` are (label, text), and tell of one of `told`."""
     notes = notes_on(health, told) + [("Record", problem) for problem in health.problems]
-    had = "has had" if health.status in ("healthy", "incident", "stalled") else "had"
+    had = "has had" if health.live else "had"
     counted_ones = [incident for incident in incidents if incident.outcome != "commanded"]
     message = f"{health.message} " + (f"It {had} {_tally(counted_ones)}" if counted_ones else "No incidents.")
     return {

@@ -82,11 +82,12 @@ def ending_of(incident: Incident) -> str:
 def explain(
     incident: Incident,
     *,
+    live: bool = False,
     distributed: bool = False,
     loss: RunSeries | None = None,
     tokens: RunSeries | None = None,
 ) -> Explanation:
-    """`distributed` names the rank. The run's `loss` and `tokens` add to the outcome and to what was lost."""
+    """A `live` run takes commands. `distributed` names the rank. The series add to "Outcome" and "Lost"."""
     opening, turns = _opening(incident), _turns(incident)
     lines = {
         "Signal": signals.describe(opening, incident.loss, distributed=distributed),
@@ -95,7 +96,7 @@ def explain(
         **_cause(incident),
         "Lost": _lost(incident, tokens),
         "Outcome": _outcome(incident, loss),
-        "Change": advise(incident),
+        "Change": advise(incident, live=live),
     }
     return Explanation(incident, _title(incident, opening, turns), {k: v for k, v in lines.items() if v})
 
@@ -112,7 +113,9 @@ def explain_run(
     stop = max(incident.last_step for incident in incidents) + 2 * QUIET_STEPS
     loss, tokens = (reader.run_series(name, start=start, stop=stop) for name in ("loss", "tokens"))
     health = health or reader.health(0)
-    told = (explain(incident, distributed=distributed, loss=loss, tokens=tokens) for incident in incidents)
+    told = (
+        explain(one, live=health.live, distributed=distributed, loss=loss, tokens=tokens) for one in incidents
+    )
     return [_as_it_stands(one, reader.path, health) for one in told]
 
 

@@ -26,7 +26,7 @@ class LowerRate(Action, Callback):
         """`remedy_starts` gives the step at which each other lasting remedy began, if it is in force."""
         self._rate, self._remedy_starts, self._progress, self._events = rate, remedy_starts, progress, events
         self._rolled_back_to: int | None = None
-        self._undo = f"`fp8guard ctl {run_dir} restore-lr` undoes that"
+        self._undo = f"While the run trains, `fp8guard ctl {run_dir} restore-lr` undoes that"
 
     def plan(self, wish: Intervention, replay: LossClosure | None) -> Intervention | None:
         lr, lasting = wish.verdict.lr, self._rate.lasting

@@ -159,7 +159,8 @@ def test_a_loss_that_stays_high_is_no_recovery(root, scrape, command):
     (incident,) = command("explain", root / "raised_loss", "--json")["incidents"]
     before, after, older, present = map(float, re.findall(r"\d\.\d+", incident["explanation"]["outcome"]))
     assert after - before == pytest.approx(1.6, abs=0.1) and older == pytest.approx(present, abs=0.2)
-    assert incident["outcome"] == "raised" and "expect-change" in incident["explanation"]["change"]
+    assert incident["outcome"] == "raised"
+    assert incident["explanation"]["change"].endswith("say so next time with guard.expect_change().")
     assert scrape.find("incident_start_timestamp_seconds", run="raised_loss", outcome="raised")
 
 
@@ -272,14 +273,12 @@ def rate_lines(page):
     return [one["y"] for one in traces if one.get("name") in ("lr", "schedule")]
 
 
-def test_a_cut_rate_is_drawn_beside_its_schedule_with_the_reason_and_a_command(
-    root, page_of, scrape, command
-):
+def test_a_cut_rate_is_drawn_beside_its_schedule_with_the_reason_and_advice(root, page_of, scrape, command):
     page = page_of("rate_cut")
     applied, schedule = rate_lines(page)
     assert (applied, schedule) == ([0.01] * 5 + [0.0025] * 15, [0.01] * 20)
     assert "because of the rule cut" in page.inner_text("#line-note")
-    assert page.inner_text("#line-note code") == f"fp8guard ctl {root / 'rate_cut'} restore-lr"
+    assert page.inner_text("#line-note").endswith("A resume keeps the cut, and a new run does not.")
     rates = [scrape.value(name, run="rate_cut") for name in ("learning_rate", "scheduled_learning_rate")]
     assert rates == [0.0025, 0.01] and "lr 0.0025" in command("status", root / "rate_cut")
 
