@@ -11,6 +11,7 @@ import torch
 from fp8guard.errors import GuardError
 from fp8guard.hooks.compilation import Tracing, untraced
 from fp8guard.trainers import _accelerate_shared as shared
+from fp8guard.trainers import settings
 from fp8guard.trainers.averages import Averages, with_averages
 from fp8guard.trainers.micro_batches import offer_rest
 from fp8guard.trainers.patches import Patches
@@ -52,6 +53,11 @@ class Run:
         self._steps = self._idle = self._turns = 0
         self._hooks = Patches()
         self.find_models()
+
+    @property
+    def given_in_project(self) -> dict[str, Any]:
+        """The options that were given, with the accelerator's folder as the default for the run's."""
+        return {"run_dir": settings.run_dir_under(self._accelerator.project_dir), **self.given}
 
     def find_models(self) -> None:
         weights = shared.weights(self.optimizers)

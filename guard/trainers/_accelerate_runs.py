@@ -8,7 +8,6 @@ import collections
 import contextlib
 import functools
 import math
-import os
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,18 +15,15 @@ from typing import Any
 
 import torch
 
-from fp8guard.trainers import _accelerate_checkpoints as saves
 from fp8guard.trainers import _accelerate_shared as shared
-from fp8guard.trainers import settings
+from fp8guard.trainers._accelerate_checkpoints import Checkpoints
 from fp8guard.trainers._accelerate_run import Loss, Run
 from fp8guard.trainers.averages import distance
 from fp8guard.trainers.patches import Patches
-from fp8guard.trainers.trainer_guard import STATE_FILE, TrainerGuard
+from fp8guard.trainers.trainer_guard import TrainerGuard
 from fp8guard.training.callbacks import LossClosure
-from fp8guard.training.checkpoint.choice import Choice, choose
 from fp8guard.training.options import OptionError
 
-_OTHERS_FILE = "fp8guard-models.pt"
 # These describe one model, or take something that a process has only once.
 _FOR_THE_FIRST = (
     *("state", "scheduler", "gather_weights", "cuda_graphs", "flops_per_token", "peak_flops"),
@@ -49,7 +45,7 @@ class Family:
 
     @property
     def occupied(self) -> bool:
-        return any(run.guard is not None for member in self.members for run in member._runs)
+        return any(run.guard is not None for member in self.members for run in member.active)
 
     def is_anothers(self, run_dir: Path | None) -> bool:
         """Whether another trainer's guard is open there."""
@@ -81,14 +77,13 @@ class Runs:
         self._step_patches: weakref.WeakSet[Patches] = weakref.WeakSet()
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers, and models that have none
         self._patches, self._judging = Patches(), False
-        self._plain_load_state = accelerator.load_state
-        for name in ("prepare", "accumulate", "backward", "log", "save_state", "load_state", "free_memory"):
+        self._checkpoints = Checkpoints(accelerator, self, self._patches)
+        for name in ("prepare", "accumulate", "backward", "log", "free_memory", "end_training"):
             self._patches.wrap(accelerator, name, getattr(self, f"_{name}"))
-        self._patches.wrap(accelerator, "end_training", self._end_training)
         shared.follow_clipping(self._patches, accelerator, self._clipping)
         accelerator._fp8guard = self
         self._patches.on_undo(lambda: vars(accelerator).pop("_fp8guard"))
-        self._discover()
+        self.discover()
 
     @staticmethod
     def of(accelerator: Any) -> "Runs | None":
@@ -97,13 +92,13 @@ class Runs:
 
     @property
     def attached(self) -> bool:
-        return any(run.handle is not None for run in self._runs)
+        return any(run.handle is not None for run in self.active)
 
     def attach(self, replay: LossClosure | None) -> TrainerGuard:
         """Open the first guard now. Closing that one closes them all."""
-        (run,) = self._runs
+        (run,) = self.active
         try:
-            self._open(run)
+            self.open(run)
         except BaseException:
             self.close()
             raise
@@ -117,21 +112,21 @@ class Runs:
         self._family.members.pop(self, None)
         for patches in list(self._step_patches):
             patches.undo()
-        for run in self._runs:
+        for run in self.active:
             run.end()
 
     def rest(self) -> None:
         """Close the guards until their models train again, but not one that the script holds."""
-        for run in self._runs:
+        for run in self.active:
             if run.guard is not None and run.handle is None:
                 self._rest(run)
 
     def _rest(self, run: Run) -> None:
         run.close()
-        run.wait(self._open)
+        run.wait(self.open)
 
     @property
-    def _runs(self) -> list[Run]:
+    def active(self) -> list[Run]:
         return [run for run in self._all if not run.ended]
 
     def _add(self, optimizers: list[Any], given: dict[str, Any]) -> Run:
@@ -139,18 +134,18 @@ class Runs:
         return run
 
     def _run_of(self, weights: set[int]) -> Run | None:
-        return next((run for run in self._runs if run.covers(weights)), None)
+        return next((run for run in self.active if run.covers(weights)), None)
 
-    def _discover(self) -> None:
+    def discover(self) -> None:
         for optimizer in self._accelerator._optimizers:
             if optimizer in self._seen:
                 continue
             self._seen.add(optimizer)
-            unopened = next((run for run in self._runs if run.options is None and not run.state), None)
+            unopened = next((run for run in self.active if run.options is None and not run.state), None)
             run = self._run_of(shared.weights([optimizer])) or unopened or self._add([], self._options)
             if run.options is None:
                 run.keep([*run.optimizers, optimizer])
-                run.wait(self._open)
+                run.wait(self.open)
             self._follow(optimizer, run)
 
     def _follow(self, optimizer: Any, run: Run) -> None:
@@ -160,7 +155,7 @@ class Runs:
             patches.on_undo(lambda: vars(optimizer).pop("_fp8guard_run"))
         optimizer._fp8guard_run = run
 
-    def _open(self, run: Run) -> TrainerGuard | None:
+    def open(self, run: Run) -> TrainerGuard | None:
         if run.guard is not None or run.ended:
             return run.guard
         with self._family.starting() as wanted:
@@ -169,46 +164,30 @@ class Runs:
             if run.options is None:
                 run.find_models()
                 self._adopt(run)
-                run_dir = settings.run_dir_under(self._accelerator.project_dir)
-                run.options = self._family.place({"run_dir": run_dir, **run.given})
+                run.options = self._family.place(run.given_in_project)
             run.open()
             assert run.guard is not None
             # A save would no longer pass through our patches.
             run.guard.patches.on_undo(run.guard.checkpoints.close)
-            self._follow_saves()
-        for other in self._runs:  # it may have taken this one's model for a teacher
+            self._checkpoints.follow()
+        for other in self.active:  # it may have taken this one's model for a teacher
             if not set(other.others).isdisjoint(run.trained):
                 other.others = [model for model in other.others if model not in run.trained]
-                self._reopen(other)
+                self.reopen(other)
         return run.guard
-
-    @property
-    def _only_guard(self) -> TrainerGuard | None:
-        """A checkpoint of several models has no one verdict, and to load it would take them all back."""
-        prepared = self._accelerator._optimizers
-        runs = [run for run in self._runs if not set(run.optimizers).isdisjoint(prepared)]
-        return runs[0].guard if len(runs) == 1 else None
-
-    def _follow_saves(self) -> None:
-        only = self._only_guard
-        for guard in filter(None, (run.guard for run in self._runs)):
-            if guard is only:
-                saves.follow(self._accelerator, guard, self._plain_load_state)
-            else:
-                guard.checkpoints.follow("")
 
     def _between_steps(self) -> None:
         """By the next pass, the script has stepped its scheduler and its own counters."""
-        if (guard := self._only_guard) is not None and guard.pending is None:
+        if (guard := self._checkpoints.only_guard) is not None and guard.pending is None:
             guard.between_steps()
 
-    def _reopen(self, run: Run, *, keep_state: bool = True) -> None:
+    def reopen(self, run: Run, *, keep_state: bool = True) -> None:
         was_open = run.guard is not None
         run.close(keep_state=keep_state)
-        if not was_open or self._open(run) is None:
-            run.wait(self._open)
+        if not was_open or self.open(run) is None:
+            run.wait(self.open)
 
-    def _split(self, run: Run, part: list[Any]) -> None:
+    def split(self, run: Run, part: list[Any]) -> None:
         """The larger of the two keeps the run directory and the options."""
         if not (rest := [each for each in run.optimizers if each not in part]):
             return
@@ -223,26 +202,26 @@ class Runs:
         run.stepped, run.averages = set(), {}
         for optimizer in new.optimizers:
             self._follow(optimizer, new)
-        new.wait(self._open)
-        self._reopen(run, keep_state=stays)
+        new.wait(self.open)
+        self.reopen(run, keep_state=stays)
 
     def _join(self, run: Run, optimizer: Any) -> None:
         """A later optimizer of the same model begins a new run if it takes over all the weights."""
         replaces = self._accelerator.scaler or shared.weights(run.optimizers) <= shared.weights([optimizer])
         if not run.has_verdict(optimizer) and replaces:
             run.keep([optimizer])
-            self._reopen(run, keep_state=False)
+            self.reopen(run, keep_state=False)
         else:
             run.keep([*run.optimizers, optimizer])
             run.in_step = False
-            self._reopen(run)
+            self.reopen(run)
             if run.guard is not None:
                 run.guard.expect_change(reason="another optimizer has begun to train the model")
 
     def _adopt(self, opening: Run | None = None) -> None:
         """Give each model that has no optimizer to the run whose weights it is nearest to."""
         for index, model in enumerate(self._accelerator._models):
-            if model in self._seen or any(model in run.trained for run in self._runs):
+            if model in self._seen or any(model in run.trained for run in self.active):
                 continue
             gap, run = self._nearest(model, opening)
             if run is not None and run is opening:
@@ -252,55 +231,55 @@ class Runs:
             self._seen.add(model)
 
     def _nearest(self, average: Any, preferred: Run | None) -> tuple[float, Run | None]:
-        runs = sorted(self._runs, key=lambda run: run is not preferred)
+        runs = sorted(self.active, key=lambda run: run is not preferred)
         gaps = ((distance(average, run.trained), run) for run in runs)
         return min(gaps, key=lambda pair: pair[0], default=(math.inf, None))
 
     def _averages(self, run: Run) -> dict[str, Any]:
         """Other registered objects, such as schedules and counters, follow the data and never go back."""
         self._adopt()
-        owned = {id(each) for other in self._runs for each in (*other.averages.values(), *other.others)}
+        owned = {id(each) for other in self.active for each in (*other.averages.values(), *other.others)}
         for index, each in enumerate(self._accelerator._custom_objects):
             if id(each) not in owned:
                 gap, owner = self._nearest(each, run)
                 if owner is not None and gap < math.inf:
                     owner.averages[f"registered{index}"] = each
-        trained = {id(model) for other in self._runs for model in other.trained}
+        trained = {id(model) for other in self.active for model in other.trained}
         return {name: each for name, each in run.averages.items() if id(each) not in trained}
 
-    def _end_steps(self) -> None:
+    def end_steps(self) -> None:
         """Some optimizers have not stepped with the others, and the loop has moved on."""
-        for run in self._runs:
+        for run in self.active:
             if run.guard is not None and run.guard.pending is not None:
                 run.guard.settle()
                 part = run.sharing_models(run.stepped)
                 run.in_step = run.stepped.issuperset(part)
-                self._split(run, part)
+                self.split(run, part)
 
     def _prepare(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         prepared = original(*args, **kwargs)
-        self._discover()
-        for run in self._runs:
+        self.discover()
+        for run in self.active:
             if run.options is None:  # the model may come after its optimizer
                 run.find_models()
-                run.wait(self._open)
+                run.wait(self.open)
         return prepared
 
     def _accumulate(self, original: Callable[..., Any], *models: Any) -> Any:
-        for run in self._runs:
+        for run in self.active:
             if any(model is own for model in models for own in run.trained):
-                self._open(run)
+                self.open(run)
         self._between_steps()
         return original(*models)
 
     def _backward(self, original: Callable[..., None], loss: Any, **kwargs: Any) -> None:
         if self._judging:  # it is the replay's
             return original(loss, **kwargs)
-        self._discover()
-        self._end_steps()
+        self.discover()
+        self.end_steps()
         self._between_steps()
         self._adopt()
-        runs = self._runs
+        runs = self.active
         several = sum(max(len(run.trained), len(run.optimizers)) for run in runs) > 1
         before = {each: _gradients(each) for run in runs for each in run.optimizers} if several else {}
         value = loss.detach().clone()
@@ -314,10 +293,10 @@ class Runs:
         return None
 
     def _clipping(self, parameters: list[torch.Tensor]) -> list[shared.Clipped]:
-        weights, runs = set(map(id, parameters)), self._runs
+        weights, runs = set(map(id, parameters)), self.active
         clipped = [run for run in runs if len(runs) == 1 or run.covers(weights)]
         clipped = [run for run in clipped if not any(map(run.has_verdict, run.optimizers))]
-        return [(guard, run.optimizers, run.options or {}) for run in clipped if (guard := self._open(run))]
+        return [(guard, run.optimizers, run.options or {}) for run in clipped if (guard := self.open(run))]
 
     def _step(self, optimizer: Any, original: Callable[..., None], closure: Any = None) -> None:
         if not self._accelerator.sync_gradients or optimizer._fp8guard_run.ended:
@@ -325,8 +304,8 @@ class Runs:
         if optimizer not in (run := optimizer._fp8guard_run).optimizers:
             self._join(run, optimizer)
         elif not run.has_verdict(optimizer) and run.apart_from(optimizer):
-            self._split(run, run.joined_to(optimizer))
-        if self._open(run := optimizer._fp8guard_run) is None:
+            self.split(run, run.joined_to(optimizer))
+        if self.open(run := optimizer._fp8guard_run) is None:
             run.losses = []
             return original(closure)
         if closure is not None:
@@ -348,12 +327,12 @@ class Runs:
         # Closing may save, which takes all ranks, and each frees a dropped accelerator at its own time.
         alone = self._accelerator.num_processes > 1 and "checkpoint_every" in self._options
         for each in [self] if alone else list(self._family.members):
-            for run in each._runs:
+            for run in each.active:
                 if run is not stepping and run.count_idle_step(stepping):
                     each._rest(run)
 
     def _log(self, original: Callable[..., None], values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        figures = next((run.guard.figures() for run in self._runs if run.guard is not None), {})
+        figures = next((run.guard.figures() for run in self.active if run.guard is not None), {})
         original({**values, **figures}, *args, **kwargs)
 
     def _free_memory(self, original: Callable[..., Any], *objects: Any) -> Any:
@@ -361,92 +340,10 @@ class Runs:
         return original(*objects)
 
     def _end_training(self, original: Callable[[], None]) -> None:
-        if (guard := self._only_guard) is not None:
+        if (guard := self._checkpoints.only_guard) is not None:
             guard.end_training()
         self.close()  # first: the process group goes with the original
         original()
-
-    def _listed(self) -> list[Run]:
-        """Those that the accelerator's checkpoints are about."""
-        self._discover()
-        return [
-            run for run in self._runs if not set(run.optimizers).isdisjoint(self._accelerator._optimizers)
-        ]
-
-    def _save_state(
-        self, original: Callable[..., Any], output_dir: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Files of our own: `register_for_checkpointing` would make every earlier checkpoint fail to load."""
-        accelerator = self._accelerator
-
-        def save(_models: Any, _weights: Any, folder: str) -> None:
-            states = [run.state if run.guard is None else run.guard.state_dict() for run in runs]
-            places = [[i for i, o in enumerate(accelerator._optimizers) if o in r.optimizers] for r in runs]
-            if states and states[0] is not None:
-                accelerator.save(states[0], os.path.join(folder, STATE_FILE))
-            if len(runs) > 1:
-                accelerator.save({"places": places, "states": states[1:]}, os.path.join(folder, _OTHERS_FILE))
-
-        self._end_steps()
-        runs = self._listed()
-        with accelerator.register_save_state_pre_hook(save):
-            guard = self._only_guard
-            folder = (
-                saves.next_folder(accelerator, guard)
-                if guard and saves.automatic_folder(accelerator)
-                else output_dir
-            )
-            if guard is None or folder is None:
-                return original(output_dir, *args, **kwargs)
-            # Under DDP a script may save on its main process alone, so no rank may wait for another.
-            with guard.checkpoints.saving(folder, guard.steps, together=False), guard.checkpoints.sparing():
-                saved = original(output_dir, *args, **kwargs)
-        self._follow_saves()
-        return saved
-
-    def _choose(self, given: Any) -> Choice:
-        automatic = saves.automatic_folder(self._accelerator)
-        path = saves.latest(automatic)[1] if given is None and automatic else given
-        if len(runs := self._listed()) != 1:
-            return Choice(None if path is None else os.fspath(path))
-        run_dir = settings.run_dir_under(self._accelerator.project_dir)
-        options = runs[0].options or {"run_dir": run_dir, **runs[0].given}
-        return choose(options, saves.WRITER, path, named=given is not None and saves.is_named(given))
-
-    def _load_state(
-        self, original: Callable[..., None], input_dir: Any = None, *args: Any, **kwargs: Any
-    ) -> None:
-        folders: list[str] = []
-        self._end_steps()
-        choice = self._choose(input_dir)
-        if choice.path is None and choice.messages:  # the run starts afresh
-            if (guard := self._open(self._listed()[0])) is not None:
-                guard.checkpoints.resumed(choice)
-            return
-        with self._accelerator.register_load_state_pre_hook(lambda _models, folder: folders.append(folder)):
-            original(choice.path, *args, **kwargs)
-        if not (runs := self._listed()):
-            return
-        saved: dict[str, Any] = {"places": [], "states": []}
-        with contextlib.suppress(Exception):  # with no such file, or a damaged one, the others start afresh
-            saved = torch.load(Path(folders[0], _OTHERS_FILE), map_location="cpu", weights_only=True)
-        prepared = self._accelerator._optimizers
-        parts = [[prepared[index] for index in place if index < len(prepared)] for place in saved["places"]]
-        for part in filter(None, parts):
-            self._split(run := part[0]._fp8guard_run, run.sharing_models(part) or run.optimizers)
-        first = parts[0][0]._fp8guard_run if parts and parts[0] else runs[0]
-        if (guard := self._open(first)) is not None:
-            guard.load_from(folders[0])
-            if guard is self._only_guard:
-                guard.checkpoints.resumed(choice)
-                self._follow_saves()
-        for part, state in zip(parts[1:], saved["states"], strict=True):
-            if part and state is not None and (run := part[0]._fp8guard_run) is not first:
-                self._reopen(run, keep_state=False)
-                if run.guard is None:
-                    run.state = state
-                else:
-                    run.guard.load_state_dict(state)
 
 
 def _gradients(optimizer: Any) -> list[Any]:
