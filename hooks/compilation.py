@@ -1,6 +1,7 @@
 """Living beside torch.compile and CUDA graphs."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -111,10 +112,13 @@ def untraced(function: Callable[..., None], tracing: Tracing) -> Callable[..., N
     return uncompiled(hook)
 
 
+_skip_code = functools.cache(torch._dynamo.eval_frame.skip_code)  # which no reset of the compiler undoes
+
+
 def uncompiled(hook: Callable[..., None]) -> Callable[..., None]:
     """A hook that may be traced as part of a graph, but never becomes a graph of its own."""
     for frame in (hook, InertInCopies.__call__):
-        torch._dynamo.eval_frame.skip_code(frame.__code__)
+        _skip_code(frame.__code__)
     return InertInCopies(hook)
 
 

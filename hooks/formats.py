@@ -23,12 +23,12 @@ class Format:
     def spacing(self, magnitudes: Array) -> Array:
         """The gap between the two values of the format that enclose each of these."""
         binade = (magnitudes.view(np.int32) & 0x7F800000).view(np.float32)  # the power of two below each
-        gaps: Array = np.maximum(binade * np.float32(2.0**-self.mantissa_bits), np.float32(self.smallest))
+        gaps: Array = np.maximum(binade * 2.0**-self.mantissa_bits, self.smallest)
         return gaps
 
     def round(self, magnitudes: Array) -> Array:
         """Round non-negative values to nearest even, saturating as the GPU's casts do."""
-        clipped = np.minimum(magnitudes, np.float32(self.largest))
+        clipped = np.minimum(magnitudes, self.largest)
         spacing = self.spacing(clipped)
         rounded: Array = np.rint(clipped / spacing) * spacing
         return rounded

@@ -316,5 +316,6 @@ class SampleQueue:
         for name, worst in self._worst.items():
             if name not in into.signals:
                 into.signals[name] = np.full(self._tensors, np.nan, np.float32)
-            into.signals[name][list(worst)] = list(worst.values())
+            for tensor, value in worst.items():
+                into.signals[name][tensor] = value
         self._worst = {}

@@ -22,7 +22,7 @@ def statistics(
     """
     magnitudes = np.abs(values)
     scaled = magnitudes * scale
-    if np.isnan(scaled.max()):
+    if math.isnan(scaled.max()):
         known = ~np.isnan(scaled)
         magnitudes, scaled = magnitudes[known], scaled[known]
         scale = scale[known] if scale.size > 1 else scale
@@ -41,7 +41,7 @@ def statistics(
         distance, spacing = np.abs(error[inside]), (format.spacing(scaled) / scale / peak)[inside]
         noise += float(distance @ (spacing - 2 * distance))
         lost = float(np.maximum(1 - scaled[magnitudes > 0] / format.smallest, 0).sum())
-    energy = float(squares.sum())
+    energy = float(unit @ unit)
     return {
         **({} if gains is None else {"weighted_quantization_error": _weighted(error, unit, gains)}),
         # The slack spares an amax that its own scale rounded a hair over the top.

@@ -53,9 +53,8 @@ class Engine:
         shared: dict[WindowPlan, TensorWindow] = {}
         self._evaluators = [Evaluator(r, self.tensors, self._windows.of_rules[r], shared) for r in usable]
         self._scoped = {scope: [e for e in self._evaluators if e.rule.scope == scope] for scope in _SCOPES}
-        self._mixed = [evaluator for evaluator in self._scoped["tensor"] if evaluator.rule.is_mixed]
-        self._unmixed = [evaluator for evaluator in self._scoped["tensor"] if not evaluator.rule.is_mixed]
-        self._possible: dict[frozenset[str], set[Evaluator]] = {}  # by the signals that a step has
+        # Which tensor rules can hold, by the signals that a step has and by the kind of rule.
+        self._possible: dict[tuple[frozenset[str], bool | None], dict[Evaluator, bool]] = {}
         self._tensor_windows = {window: e for e in self._evaluators for window in e.tensor_windows.values()}
         self._fed = {window.plan.signal for window in self._tensor_windows}
         self._diagnoses = {rule.name for rule in rules if rule.scope == "cause"}
@@ -87,12 +86,12 @@ class Engine:
         self._frames.append(frame)
         self._tensor_frame = frame
         verdicts: list[Verdict] = []
-        measured = frozenset(frame.tensors)
-        if (possible := self._possible.get(measured)) is None:
-            possible = self._possible[measured] = {e for e in self._scoped["tensor"] if e.can_hold(measured)}
+        if (key := (frozenset(frame.tensors), mixed)) not in self._possible:
+            rules = (e for e in self._scoped["tensor"] if mixed in (None, e.rule.is_mixed))
+            self._possible[key] = {e: e.can_hold(key[0]) for e in rules}
         with np.errstate(all="ignore"):
-            for evaluator in {None: self._scoped["tensor"], True: self._mixed, False: self._unmixed}[mixed]:
-                held = evaluator.holding(frame, evaluator.selection) if evaluator in possible else NOTHING
+            for evaluator, possible in self._possible[key].items():
+                held = evaluator.holding(frame, evaluator.selection) if possible else NOTHING
                 if held.size or evaluator.trigger.running:
                     verdicts += self._judge(evaluator, frame, held)
         return verdicts

@@ -42,7 +42,7 @@ class Pass:
             yield Operand(self._layer.index(0, kind), tensor)
         elif self._splits:
             for gemm, own in enumerate(rows(tensor).split(self._splits)):
-                if len(own):
+                if self._splits[gemm]:
                     yield Operand(self._layer.index(gemm, kind), own)
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Iterator[Operand]:

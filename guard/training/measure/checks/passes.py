@@ -15,7 +15,9 @@ class StepHooks:
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = warn
         self._handles: list[RemovableHandle] = []
+        self._hooks: dict[torch.nn.Module, list[Callable[..., None]]] = {}
         self.tracing = Tracing()
+        self._hook = untraced(self._call, self.tracing)
 
     def before(self, module: torch.nn.Module, hook: Callable[..., None]) -> None:
         """`hook(args, kwargs)`, once the call is over, since Megatron's graphs allow no pre-hook."""
@@ -23,20 +25,20 @@ class StepHooks:
 
     def after(self, module: torch.nn.Module, hook: Callable[..., None]) -> None:
         """`hook(args, kwargs, output)`, before FSDP frees the weights or another hook replaces the output."""
-        self.keep(module.register_forward_hook(self._careful(hook), prepend=True, with_kwargs=True))
+        if module not in self._hooks:
+            self.keep(module.register_forward_hook(self._hook, prepend=True, with_kwargs=True))
+        self._hooks.setdefault(module, []).insert(0, hook)
 
     def keep(self, handle: RemovableHandle) -> None:
         self._handles.append(handle)
 
-    def _careful(self, hook: Callable[..., None]) -> Callable[..., None]:
-        def call(module: torch.nn.Module, *rest: Any) -> None:
-            if torch.is_grad_enabled() and not capturing():
+    def _call(self, module: torch.nn.Module, *rest: Any) -> None:
+        if torch.is_grad_enabled() and not capturing():
+            for hook in self._hooks.get(module, ()):
                 with unnoticed(module, self._warn):
                     hook(*rest)
-
-        return untraced(call, self.tracing)
 
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
-        self._handles = []
+        self._handles, self._hooks = [], {}
