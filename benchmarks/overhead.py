@@ -159,7 +159,10 @@ def main():
     parser.add_argument("--no-te-logging", action="store_true")
     parser.add_argument("--default-malloc", action="store_true", help="let glibc return freed memory")
     parser.add_argument("--layout", type=int, default=0, help="a seed for the layout of the heaps")
+    parser.add_argument("--age", type=int, default=0, help="sample as a run does after this many steps")
     args = parser.parse_args()
+    longest = pace._longest_interval
+    pace._longest_interval = lambda age: longest(age + args.age)
     if not args.default_malloc:
         keep_freed_memory()
     print(f"{LAYERS} FP8 layers of width {WIDTH}, {TOKENS} tokens, {args.steps} steps, on the {KERNELS}\n")

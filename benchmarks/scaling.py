@@ -1,4 +1,7 @@
-"""How do the guard's costs grow with the number of layers, and with the size of a snapshot?"""
+"""How do the guard's costs grow with the number of layers, and with the size of a snapshot?
+
+A step that samples is timed apart from one between turns. Only a run's first 32 steps all sample.
+"""
 
 import argparse
 import contextlib
@@ -42,7 +45,7 @@ def read_each_amax(layers):
         forward[-1, 0].item(), forward[-1, 1].item(), backward[-1, 0].item()
 
 
-def many_layers(count, steps):
+def many_layers(count, steps, sample_every=1):
     """Median seconds of each way to end a real step, and the bytes that the guard holds."""
     layers = torch.nn.ModuleList(te.Linear(16, 16, bias=False) for _ in range(count))
     optimizer, recipe = torch.optim.SGD(layers.parameters(), lr=0), DelayedScaling(amax_history_len=4)
@@ -64,7 +67,7 @@ def many_layers(count, steps):
 
     passes()
     tracemalloc.start()
-    with attached(layers, optimizer, snapshot_every=0) as guard:
+    with attached(layers, optimizer, snapshot_every=0, sample_every=sample_every) as guard:
         held = tracemalloc.get_traced_memory()[0]
         for _ in range(2):
             tracemalloc.stop()
@@ -110,9 +113,9 @@ def snapshots(repeats=7):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", nargs="+", type=int, default=[1000, 10_000])
-    parser.add_argument("--steps", type=int, default=9)
+    parser.add_argument("--steps", type=int, default=15)
     args = parser.parse_args()
-    print(f"decide + finish after real passes, on the {KERNELS}\n")
+    print(f"decide + finish after real passes that sample, on the {KERNELS}\n")
     results = {count: in_child(many_layers, count, args.steps) for count in args.layers}
     first, first_held = results[args.layers[0]]
     for count, (times, held) in results.items():
@@ -123,6 +126,9 @@ def main():
             )
             print(f"  gradient {way:<14}{1e3 * times[way]:8.2f} ms, {ratios}")
         print(f"  memory held by the guard {held / 1e6:6.1f} MB, {held / first_held:.1f}x the first size")
+    times, _ = in_child(many_layers, args.layers[0], args.steps, 10**6)
+    between = f"{1e3 * times['norm given']:.2f} ms, {times['norm given'] / times['item']:.2f} of the reads"
+    print(f"{args.layers[0]} layers between turns, gradient norm given: {between}")
     parameters, times = in_child(snapshots)
     print(f"\n{parameters / 1e6:.0f}M parameters with AdamW")
     for name, seconds in times.items():
