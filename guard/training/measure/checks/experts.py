@@ -23,9 +23,8 @@ _LEAST_TOKENS = 8  # for each expert, or chance alone leaves many idle
 _UNEVEN = 1.25
 
 
-@functools.lru_cache(maxsize=256)
-def _routing_argument(kind: type) -> tuple[int, str] | None:
-    if not inspect.isfunction(forward := inspect.getattr_static(kind, "forward")):  # TorchScript's
+def _routing_argument(module: torch.nn.Module) -> tuple[int, str] | None:
+    if not inspect.isfunction(forward := inspect.getattr_static(type(module), "forward")):  # TorchScript's
         return None
     names = list(inspect.signature(forward).parameters)[1:]
     return next(((at, name) for at, name in enumerate(names) if _ROUTING.fullmatch(name)), None)
@@ -36,6 +35,7 @@ class _Mixture:
     matrix: Matrix
     experts: torch.nn.Module  # it is told the routing, or lists the experts
     parent: torch.nn.Module  # it sees every token
+    routing: tuple[int, str] | None  # the place and the name of the argument that tells `experts`
 
 
 def _find_mixtures(model: torch.nn.Module, matrices: Sequence[Matrix]) -> dict[str, _Mixture]:
@@ -44,10 +44,10 @@ def _find_mixtures(model: torch.nn.Module, matrices: Sequence[Matrix]) -> dict[s
     for _, parent in named_modules(model):
         for name, module in parent.named_children():
             is_list = isinstance(module, torch.nn.ModuleList) and name.endswith("experts") and len(module) > 1
-            if module not in inside and (is_list or _routing_argument(type(module))):
+            if module not in inside and (is_list or _routing_argument(module)):
                 inside.update(module.modules())
                 if matrix := next((first[each] for each in module.modules() if each in first), None):
-                    mixtures[matrix.layer] = _Mixture(matrix, module, parent)
+                    mixtures[matrix.layer] = _Mixture(matrix, module, parent, _routing_argument(module))
     return mixtures
 
 
@@ -72,7 +72,7 @@ class ExpertCheck:
                 for expert, one in zip(module, np.eye(len(module), dtype=np.float32), strict=True):
                     self._hooks.before(expert, functools.partial(self._see_expert, matrix, one))
             else:
-                self._hooks.before(module, functools.partial(self._see_routing, matrix, module))
+                self._hooks.before(module, functools.partial(self._see_routing, mixture))
 
     def _see_tokens(self, matrix: Matrix, args: Sequence[Any], _: Any) -> None:
         if args and torch.is_tensor(args[0]) and args[0].is_floating_point():
@@ -82,8 +82,8 @@ class ExpertCheck:
         if args and torch.is_tensor(args[0]):
             self._count(matrix, one * args[0].shape[:-1].numel())
 
-    def _see_routing(self, matrix: Matrix, module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        at, name = _routing_argument(type(module)) or (0, "")
+    def _see_routing(self, mixture: _Mixture, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        matrix, (at, name) = mixture.matrix, mixture.routing or (0, "")
         routing: Any = args[at] if at < len(args) else kwargs.get(name)
         if isinstance(routing, list | tuple):
             self._count(matrix, np.array(routing))

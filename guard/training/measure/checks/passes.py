@@ -17,7 +17,6 @@ class StepHooks:
         self._handles: list[RemovableHandle] = []
         self._hooks: dict[torch.nn.Module, list[Callable[..., None]]] = {}
         self.tracing = Tracing()
-        self._hook = untraced(self._call, self.tracing)
 
     def before(self, module: torch.nn.Module, hook: Callable[..., None]) -> None:
         """`hook(args, kwargs)`, once the call is over, since Megatron's graphs allow no pre-hook."""
@@ -26,17 +25,23 @@ class StepHooks:
     def after(self, module: torch.nn.Module, hook: Callable[..., None]) -> None:
         """`hook(args, kwargs, output)`, before FSDP frees the weights or another hook replaces the output."""
         if module not in self._hooks:
-            self.keep(module.register_forward_hook(self._hook, prepend=True, with_kwargs=True))
+            self.keep(module.register_forward_hook(self._forward_hook(), prepend=True, with_kwargs=True))
         self._hooks.setdefault(module, []).insert(0, hook)
 
     def keep(self, handle: RemovableHandle) -> None:
         self._handles.append(handle)
 
-    def _call(self, module: torch.nn.Module, *rest: Any) -> None:
-        if torch.is_grad_enabled() and not capturing():
-            for hook in self._hooks.get(module, ()):
-                with unnoticed(module, self._warn):
-                    hook(*rest)
+    def _forward_hook(self) -> Callable[..., None]:
+        def call(*args: Any) -> None:
+            if torch.is_grad_enabled() and not capturing():
+                self._call_hooks(*args)
+
+        return untraced(call, self.tracing)
+
+    def _call_hooks(self, module: torch.nn.Module, *rest: Any) -> None:
+        for hook in self._hooks.get(module, ()):
+            with unnoticed(module, self._warn):
+                hook(*rest)
 
     def remove(self) -> None:
         for handle in self._handles:

@@ -60,12 +60,8 @@ class _Contents:
 class _RepeatHooks(StepHooks):
     """They see a repeated call, which may run without gradients."""
 
-    def _careful(self, hook: Callable[..., None]) -> Callable[..., None]:
-        def call(module: torch.nn.Module, *rest: Any) -> None:
-            with unnoticed(module, self._warn):
-                hook(*rest)
-
-        return call
+    def _forward_hook(self) -> Callable[..., None]:
+        return self._call_hooks
 
 
 def attention_calls(
