@@ -16,17 +16,16 @@ from fp8guard.rules.catalog import (
     TENSOR_SIGNALS,
     is_built_in,
 )
-from fp8guard.rules.evaluator import THE_RUN, Evaluator
+from fp8guard.rules.evaluator import THE_RUN, Evaluator, SharedWindows
 from fp8guard.rules.intervention import Intervention
 from fp8guard.rules.packing import Packer
 from fp8guard.rules.resolver import Job, Resolver, by_verdict
 from fp8guard.rules.ruleset import RuleSet
 from fp8guard.rules.run_windows import RunWindow
 from fp8guard.rules.spelling import did_you_mean
-from fp8guard.rules.tensor_windows import EVERY, Offer, TensorWindow
+from fp8guard.rules.tensor_windows import Offer
 from fp8guard.rules.vectors import NOTHING
 from fp8guard.rules.verdict import Frame, Indices, TensorName, Verdict
-from fp8guard.rules.window_plans import WindowPlan
 from fp8guard.rules.window_pool import WindowPool
 
 _SCOPES = ("tensor", "run", "cause")
@@ -50,16 +49,22 @@ class Engine:
         self.budgets = Budgets(self.rules.budgets)
         usable = [rule for rule in rules if self.tensors or rule.scope != "tensor"]
         self._windows = WindowPool(usable)
-        shared: dict[WindowPlan, TensorWindow] = {}
-        self._evaluators = [Evaluator(r, self.tensors, self._windows.of_rules[r], shared) for r in usable]
+        self._evaluators = [Evaluator(rule, self.tensors, self._windows.of_rules[rule]) for rule in usable]
         self._scoped = {scope: [e for e in self._evaluators if e.rule.scope == scope] for scope in _SCOPES}
         # Which tensor rules can hold, by the signals that a step has and by the kind of rule.
         self._possible: dict[tuple[frozenset[str], bool | None], dict[Evaluator, bool]] = {}
-        self._tensor_windows = {window: e for e in self._evaluators for window in e.tensor_windows.values()}
-        self._fed = {window.plan.signal for window in self._tensor_windows}
+        self._open_tensor_windows({}, NOTHING, NOTHING)
         self._diagnoses = {rule.name for rule in rules if rule.scope == "cause"}
         self._awaited = {name for name in self.rules.signals if not is_built_in(name)} - self._seen
         self.begin_step()
+
+    def _open_tensor_windows(self, of_rules: Mapping[str, Any], saved: Indices, tensors: Indices) -> None:
+        shared: SharedWindows = {}
+        for evaluator in self._evaluators:
+            evaluator.open_tensor_windows(shared, of_rules.get(evaluator.rule.name, {}), saved, tensors)
+        # Which of its rules stands for a shared window does not matter, since that leaves out no value.
+        self._tensor_windows = {window: e for e in self._evaluators for window in e.tensor_windows.values()}
+        self._fed = {window.plan.signal for window in self._tensor_windows}
 
     @property
     def evaluators(self) -> Sequence[Evaluator]:
@@ -236,15 +241,11 @@ class Engine:
     def restore_windows(self, state: Mapping[str, Any]) -> None:
         """Take every window from an earlier `state_dict`, and clear the streaks.
 
-        Cooldowns, escalation and budgets stay. A window that no rule has in `state` starts empty.
+        Cooldowns, escalation and budgets stay. A window that `state` lacks starts empty.
         """
         windows = {name: rule["windows"] for name, rule in state["rules"].items()}
         self._windows.load(windows, state)
-        saved, tensors = self._positions(state)
-        for window in self._tensor_windows:
-            window.clear(EVERY)
-        for evaluator in self._evaluators:
-            evaluator.load_tensor_windows(windows.get(evaluator.rule.name, {}), saved, tensors)
+        self._open_tensor_windows(windows, *self._positions(state))
         self.rolled_back()
 
     def forget_actions(self) -> None:

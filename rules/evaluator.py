@@ -21,6 +21,7 @@ from fp8guard.rules.verdict import Frame, Indices, LrOptions, TensorName, Verdic
 from fp8guard.rules.window_plans import WindowPlan, plan_rule
 
 THE_RUN: Indices = np.zeros(1, np.intp)  # a run rule's one "tensor"
+SharedWindows = dict[WindowPlan, list[tuple[Any, TensorWindow]]]  # each with the state that it began from
 
 
 def _select(rule: Rule, tensors: Sequence[TensorName]) -> Where:
@@ -33,7 +34,7 @@ def _select(rule: Rule, tensors: Sequence[TensorName]) -> Where:
 
 
 def _is_shared(plan: WindowPlan, rule: Rule) -> bool:
-    """Windows that leave out no value are equal. But a rule that observes may empty its own."""
+    """Windows that leave out no value stay equal. But a rule that observes may empty its own."""
     return plan.takes_all and not rule.observes
 
 
@@ -53,25 +54,14 @@ def state_bytes(rules: Iterable[Rule], in_fp8: int, plain: int = 0) -> int:
 
 
 class Evaluator:
-    def __init__(
-        self,
-        rule: Rule,
-        tensors: Sequence[TensorName],
-        run_windows: scalars.Windows,
-        shared: dict[WindowPlan, TensorWindow],
-    ) -> None:
-        """`shared` has the tensor windows that are the same for every rule. This one's are added."""
+    def __init__(self, rule: Rule, tensors: Sequence[TensorName], run_windows: scalars.Windows) -> None:
         self.rule = rule
         self.per_tensor = rule.scope == "tensor"
         self._names = tensors
         size = len(tensors) if self.per_tensor else 1
         self.trigger = Trigger(rule, size)
         self.run_windows = run_windows
-        self.tensor_windows: dict[tuple[str, int], TensorWindow] = {}
-        for plan in (each for each in plan_rule(rule) if each.signal in TENSOR_SIGNALS):
-            pool = shared if _is_shared(plan, rule) else {}
-            window = pool[plan] = pool.get(plan) or TensorWindow(plan, size)
-            self.tensor_windows[plan.signal, plan.length] = window
+        self.tensor_windows: dict[tuple[str, int], TensorWindow] = {}  # filled by `open_tensor_windows`
         self.compiler = VectorCompiler(size, self.run_windows, self.tensor_windows)
         self._ceiling = scalars.compile_quantity(rule.ceiling, self.run_windows) if rule.ceiling else None
         if self.per_tensor:
@@ -169,7 +159,17 @@ class Evaluator:
                 state["trigger"], *((saved, tensors) if self.per_tensor else (THE_RUN, THE_RUN))
             )
 
-    def load_tensor_windows(self, windows: Mapping[str, Any], saved: Indices, tensors: Indices) -> None:
-        for window in self.tensor_windows.values():
-            if kept := windows.get(window.plan.key):
-                window.load(kept, saved, tensors)
+    def open_tensor_windows(
+        self, shared: SharedWindows, windows: Mapping[str, Any], saved: Indices, tensors: Indices
+    ) -> None:
+        """Start from the saved `windows`. Rules share one only if they saved the same values for it."""
+        for plan in (each for each in plan_rule(self.rule) if each.signal in TENSOR_SIGNALS):
+            kept = windows.get(plan.key)
+            alike = shared.setdefault(plan, []) if _is_shared(plan, self.rule) else []
+            window = next((window for other, window in alike if other == kept), None)
+            if window is None:
+                window = TensorWindow(plan, len(self.trigger.streaks))
+                if kept:
+                    window.load(kept, saved, tensors)
+                alike.append((kept, window))
+            self.tensor_windows[plan.signal, plan.length] = window

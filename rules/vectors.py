@@ -69,8 +69,9 @@ class VectorCompiler:
                 case tree.SignalValue(name):
                     return lambda frame, where: frame.tensors.get(name, self._missing)[where]
                 case tree.Statistic(_, signal, length, least):
-                    window, measure = self._windows[signal, length], node.measure
-                    return lambda frame, where: window.read(measure, least, where)
+                    # A restore replaces the windows, so they are looked up at each reading.
+                    windows, key, measure = self._windows, (signal, length), node.measure
+                    return lambda frame, where: windows[key].read(measure, least, where)
                 case tree.Apply():
                     function, parts = _FUNCTIONS[node.function], [self.quantity(part) for part in node.parts]
                     if len(parts) == 1:

@@ -164,3 +164,36 @@ def test_tensor_windows_that_an_earlier_release_stored_as_lists_still_load():
     engine.load_state_dict(state)
 
     assert shown(engine) == [4]
+
+
+def test_a_rule_that_a_reload_adds_starts_with_an_empty_tensor_window():
+    rule = {"when": "amax > 2 * max(amax, 8)", "baseline": "all"}
+    engine = engine_for(rule)
+    play(engine, amax=[[1, 1, 1]] * 8)
+    engine.reload(ruleset(rule, rule))
+    assert [v.rule for v in engine.step(frame(8, amax=[3, 1, 1]))] == ["r0"]
+
+
+def test_an_edit_of_one_rule_leaves_the_tensor_window_of_another_alone():
+    when = "amax > 2 * max(amax, 8)"
+    every = {"when": when, "baseline": "all"}
+    engine = engine_for(every, when)
+    play(engine, amax=[[1, 1, 1]] * 8 + [[5, 1, 1]])  # which only the first rule's window takes
+    engine.reload(ruleset(every, every))
+    assert [v.rule for v in engine.step(frame(9, amax=[5, 1, 1]))] == ["r1"]
+
+
+def test_sharing_a_tensor_window_changes_no_rules_verdicts():
+    rules = [{"when": f"amax > {k} * median(amax, 12) + std(amax, 12)", "baseline": "all"} for k in (1, 2)]
+    values = np.random.default_rng(0).lognormal(size=(200, 3)).round(1)
+    values[::7, 0], values[::31, 1] = np.nan, np.inf
+
+    def run(*rules):
+        engine = engine_for(*rules)
+        verdicts, early = play(engine, amax=values[:20].tolist()), engine.state_dict()
+        for event in (lambda: engine.forget([0]), lambda: engine.restore_windows(early)):
+            event()
+            verdicts += play(engine, amax=values[20:].tolist())
+        return [[(step, v.reason) for step, v in verdicts if v.rule == f"r{at}"] for at in range(len(rules))]
+
+    assert run(*rules) == [run(rule)[0] for rule in rules] and all(run(*rules))
