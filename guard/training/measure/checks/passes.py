@@ -1,5 +1,6 @@
 """Hooks that last for one step, and see only its training passes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -25,21 +26,23 @@ class StepHooks:
     def after(self, module: torch.nn.Module, hook: Callable[..., None]) -> None:
         """`hook(args, kwargs, output)`, before FSDP frees the weights or another hook replaces the output."""
         if module not in self._hooks:
-            self.keep(module.register_forward_hook(self._forward_hook(), prepend=True, with_kwargs=True))
-        self._hooks.setdefault(module, []).insert(0, hook)
+            # The list is bound, since DataParallel calls a module's hooks with a replica of it.
+            call = functools.partial(self._call_all, self._hooks.setdefault(module, []))
+            self.keep(module.register_forward_hook(self._gated(call), prepend=True, with_kwargs=True))
+        self._hooks[module].insert(0, hook)
 
     def keep(self, handle: RemovableHandle) -> None:
         self._handles.append(handle)
 
-    def _forward_hook(self) -> Callable[..., None]:
+    def _gated(self, hook: Callable[..., None]) -> Callable[..., None]:
         def call(*args: Any) -> None:
             if torch.is_grad_enabled() and not capturing():
-                self._call_hooks(*args)
+                hook(*args)
 
         return untraced(call, self.tracing)
 
-    def _call_hooks(self, module: torch.nn.Module, *rest: Any) -> None:
-        for hook in self._hooks.get(module, ()):
+    def _call_all(self, hooks: list[Callable[..., None]], module: torch.nn.Module, *rest: Any) -> None:
+        for hook in hooks:
             with unnoticed(module, self._warn):
                 hook(*rest)
 

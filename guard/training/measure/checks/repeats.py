@@ -60,8 +60,8 @@ class _Contents:
 class _RepeatHooks(StepHooks):
     """They see a repeated call, which may run without gradients."""
 
-    def _forward_hook(self) -> Callable[..., None]:
-        return self._call_hooks
+    def _gated(self, hook: Callable[..., None]) -> Callable[..., None]:
+        return hook
 
 
 def attention_calls(
