@@ -28,6 +28,7 @@ let:
     and (format_bits == 8 or layer_gradient_flushed > most_gradient_flushed)
   # A wrong output is the finding if there is one. Its error also shows how coarse a hand-written cast is.
   backward_bar: greater(most_backward_error, 2.5 * fallback(layer_output_error, 0))
+  # The last test follows from the first. It is cheaper, and spares a healthy step the others.
   backward_is_wrong: >-
     (fallback(layer_input_gradient_error, 0) > backward_bar or fallback(layer_weight_gradient_error, 0) > backward_bar)
     and (layer_backward_error > most_fp4_backward_error or fallback(previous(format_bits, 1), 8) == 8)
