@@ -3,6 +3,8 @@
 A hook on the input itself would get the sum over all its uses, and an extra view could reorder that sum.
 """
 
+import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +13,11 @@ from torch.utils.hooks import RemovableHandle
 
 _MOST_NODES = 48
 _TORCH_PRODUCTS = ("MmBackward0", "AddmmBackward0", "BmmBackward0")
+# One of torch's own operations, other than products, sums, casts, padding and changes of shape.
+_MORE = re.compile(
+    r"(?!(Mm|Addmm|Bmm|Add|ToCopy|Clone|Alias|T|Transpose|Permute|(Unsafe)?View|ReshapeAlias|Expand|Squeeze"
+    r"|Unsqueeze|Slice|Cat|ConstantPadNd)Backward)\w+Backward\d"
+)
 
 
 class Edge(NamedTuple):
@@ -31,6 +38,9 @@ class Edge(NamedTuple):
 class CallGraph(NamedTuple):
     edges: list[Edge | None]  # for each input, None unless the output depends on it by exactly one edge
     torch_multiplies: bool  # torch's own matrix product is in it, as opposed to one with a custom backward
+    does_more: (
+        bool  # it holds an activation, a mask or a multiplier, or uses an input twice as a residual does
+    )
 
 
 def _transposes_to(tensor: torch.Tensor, node: Any, number: int) -> int | None:
@@ -52,7 +62,7 @@ def call_graph(output: torch.Tensor, inputs: Sequence[torch.Tensor]) -> CallGrap
     nodes: list[Any] = [output.grad_fn]
     for node in nodes:
         if len(nodes) > _MOST_NODES:
-            return CallGraph([None] * len(inputs), torch_multiplies=False)
+            return CallGraph([None] * len(inputs), torch_multiplies=False, does_more=True)
         for at, (below, number) in enumerate(node.next_functions):
             if below is None:
                 continue
@@ -66,7 +76,16 @@ def call_graph(output: torch.Tensor, inputs: Sequence[torch.Tensor]) -> CallGrap
     return CallGraph(
         [edges[0] if len(edges) == 1 else None for edges in found],
         any(type(node).__name__ in _TORCH_PRODUCTS for node in nodes),
+        any(len(edges) > 1 for edges in found) or any(_MORE.match(type(node).__name__) for node in nodes),
     )
+
+
+def leaves_below(node: Any) -> list[torch.Tensor]:
+    """The nearest of the tensors that the backward pass under way would reach through this node."""
+    nodes = [node] if node is not None and torch._C._will_engine_execute_node(node) else []
+    for each in itertools.islice(nodes, _MOST_NODES):
+        nodes += [below for below, _ in each.next_functions if below is not None and below not in nodes]
+    return [each.variable for each in nodes if hasattr(each, "variable")]
 
 
 def on_output_gradient(output: torch.Tensor, hook: Callable[[torch.Tensor | None], None]) -> RemovableHandle:

@@ -29,6 +29,20 @@ def some_rows(tensor: torch.Tensor) -> torch.Tensor:
     return rows[spread(len(rows), len(rows), _TOKENS, rows.device)].float()
 
 
+def _miscast(values: torch.Tensor) -> torch.Tensor:
+    """The values themselves, and what is left of them by casts whose scales are ever larger, or too small."""
+    levels = values.abs().max() * 2 ** -torch.arange(0, 10, 1 / 12, device=values.device)[:, None, None]
+    clips, steps = levels[::9], 2 * levels[1:37]
+    return torch.cat([values.clamp(-clips, clips), (values / steps).round() * steps])
+
+
+def miscast_fits(x: torch.Tensor, weight: torch.Tensor, found: Product) -> torch.Tensor:
+    """The cosines of the output with the true product, and then with the products of miscast operands."""
+    rows = weight[spread(len(weight), len(weight), _OUTPUTS, weight.device)].float()
+    products = torch.einsum("atk,bok->abto", _miscast(x), _miscast(rows)).reshape(-1, found.output.numel())
+    return torch.cosine_similarity(products, (found.output - found.bias).reshape(1, -1), eps=1e-30)
+
+
 def product(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, output: torch.Tensor
 ) -> Product:

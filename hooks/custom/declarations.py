@@ -13,6 +13,7 @@ from fp8guard.errors import GuardError
 class Declaration(NamedTuple):
     high_precision: Callable[..., Any]
     transposed: bool
+    linear: bool  # the user has named no function, so it is meant to be `F.linear`
 
 
 # Kept apart from the layers, so that a model pickles and copies as before.
@@ -31,7 +32,7 @@ def declare(layer: Any, high_precision: Callable[..., Any] | None, *, transposed
             x, weight.T if transposed else weight, bias.to(x.dtype) if torch.is_tensor(bias) else None
         )
 
-    _DECLARED[layer] = Declaration(high_precision or linear, transposed)
+    _DECLARED[layer] = Declaration(high_precision or linear, transposed, linear=high_precision is None)
 
 
 def declaration(module: torch.nn.Module) -> Declaration | None:

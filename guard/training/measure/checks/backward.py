@@ -9,12 +9,17 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from fp8guard.hooks.backward import LinearCall, norms
-from fp8guard.hooks.edges import call_graph, on_output_gradient
+from fp8guard.hooks.edges import call_graph, leaves_below, on_output_gradient
 from fp8guard.hooks.products import is_plain
 from fp8guard.hooks.protocol import Array
 from fp8guard.hooks.samples import unnoticed
 from fp8guard.training.measure.checks import weight_gradient
-from fp8guard.training.measure.checks.linears import Linears, main_tensors, may_bend_gradients
+from fp8guard.training.measure.checks.linears import (
+    Linears,
+    is_stated_linear,
+    main_tensors,
+    may_bend_gradients,
+)
 from fp8guard.training.measure.checks.matrices import Matrix
 from fp8guard.training.measure.checks.passes import StepHooks
 from fp8guard.training.measure.checks.product_check import ProductCheck
@@ -36,6 +41,9 @@ class _Turn:
         self.calls = 0
         self.handles: list[RemovableHandle] = []  # a loop that keeps its losses keeps the hooked nodes too
         self.inputs: list[torch.Tensor] = []  # for `_input_error`
+        self.withheld: list[
+            tuple[torch.Tensor, list[Any]]
+        ] = []  # likewise, with the leaves that went without
 
 
 class _Backward:
@@ -61,14 +69,20 @@ class _Backward:
         if self._to_weight and (block := call.weight_gradient(dy)) is not None:
             self._part = turn.weight.expect(block)
 
-    def see_input(self, gradient: torch.Tensor | None) -> None:
-        found, self._exact, call = self._exact, None, self._call
-        if found is not None and gradient is not None and is_plain(gradient):
+    def see_input(self, gradient: torch.Tensor | None, *, source: Any) -> None:
+        """`source` is the input's node, if a custom backward pass lies between it and the output."""
+        found, self._exact, call, turn = self._exact, None, self._call, self._turn
+        leaves = leaves_below(source) if found and gradient is None and len(turn.withheld) < _INPUTS else []
+        if found is not None and (leaves or is_plain(gradient)):
             exact, terms, sizes = found
-            errors = norms(call.tokens(call.own(gradient)) - exact)
-            self._turn.inputs.append(
-                torch.stack([errors, norms(exact), terms, call.tokens(sizes), sizes.mean().expand_as(terms)])
+            errors = norms(exact if gradient is None else call.tokens(call.own(gradient)) - exact)
+            rows = torch.stack(
+                [errors, norms(exact), terms, call.tokens(sizes), sizes.mean().expand_as(terms)]
             )
+            if leaves:
+                turn.withheld.append((rows, leaves))
+            else:
+                turn.inputs.append(rows)
 
     def see_weight(self, gradient: torch.Tensor | None, *, may_defer: bool) -> None:
         part, self._part = self._part, None
@@ -88,7 +102,7 @@ class BackwardCheck(ProductCheck):
         self._optimization, self._warn = optimization, warn
         self._turns: dict[Matrix, _Turn] = {}
 
-    def _careful(self, matrix: Matrix, hook: Callable[..., None], **given: bool) -> Callable[[Any], None]:
+    def _careful(self, matrix: Matrix, hook: Callable[..., None], **given: Any) -> Callable[[Any], None]:
         def call(tensor: Any) -> None:
             with unnoticed(matrix.module, self._warn), torch._C._DisableAutocast():
                 hook(tensor, **given)
@@ -113,16 +127,20 @@ class BackwardCheck(ProductCheck):
             gradient = WeightGradient(weight, call, self._optimization, careful)
             turn = self._turns[matrix] = _Turn(gradient, call)
         turn.calls += 1
-        (to_input, to_weight), torch_multiplies = call_graph(output, (x, weight))
-        if torch_multiplies and may_bend_gradients(matrix.module):
+        (to_input, to_weight), torch_multiplies, does_more = call_graph(output, (x, weight))
+        stated = is_stated_linear(matrix.module)
+        if not stated and (does_more or (torch_multiplies and may_bend_gradients(matrix.module))):
             call.checks_input = turn.weight.checks_products = False
+        # A ReLU inside the layer may rightly leave a channel or a token without a gradient.
+        turn.weight.dense &= stated and not (does_more or torch_multiplies) and call.slack == 1
         to_input = to_input if call.checks_input else None
         backward = _Backward(turn, call, to_input=to_input is not None, to_weight=to_weight is not None)
         turn.handles += [
             on_output_gradient(output, each) for each in (backward.note_mode, careful(backward.begin))
         ]
         if to_input is not None:
-            turn.handles.append(to_input.on_gradient(careful(backward.see_input)))
+            source = None if torch_multiplies else x.grad_fn
+            turn.handles.append(to_input.on_gradient(careful(backward.see_input, source=source)))
         if to_weight is not None:
             custom = isinstance(to_weight.node, torch.autograd.function.BackwardCFunction)
             turn.handles.append(to_weight.on_gradient(careful(backward.see_weight, may_defer=custom)))
@@ -133,13 +151,24 @@ class BackwardCheck(ProductCheck):
         self.forget()
         for matrix, turn in turns.items():
             add = functools.partial(self._add, matrix, turn.flip)
+            turn.inputs += [
+                rows for rows, leaves in turn.withheld if self._is_owed(matrix, leaves, accumulated)
+            ]
             if turn.inputs:
-                add(
-                    _input_error,
-                    slack=turn.slack,
-                    **{f"call{at}": each for at, each in enumerate(turn.inputs)},
-                )
+                calls = {f"call{at}": each for at, each in enumerate(turn.inputs)}
+                add(_input_error, slack=turn.slack, dense=turn.weight.dense, **calls)
             turn.weight.finish(matrix.gradient if accumulated else None, add)
+
+    def _is_owed(self, matrix: Matrix, leaves: list[Any], accumulated: bool) -> bool:
+        """A layer may return None to stop a gradient, but not so that a trained parameter gets none."""
+        optimized = {id(slot.parameter) for slot in self._optimization.slots()}
+        trained = [each for each in leaves if id(each) in optimized]
+        starved = accumulated and any(
+            each.grad is None and not hasattr(each, "main_grad") for each in trained
+        )
+        return bool(trained) and (
+            is_stated_linear(matrix.module) or (starved and not may_bend_gradients(matrix.module))
+        )
 
     def forget(self) -> None:
         for turn in self._turns.values():
@@ -154,12 +183,18 @@ class BackwardCheck(ProductCheck):
         self._readings.add(matrix.tensor, if_a_product, **given)
 
 
-def _input_error(slack: float, **calls: Array) -> dict[str, float]:
+def _token_error(errors: Array, exact: Array, dense: bool) -> float:
+    """The mean, unless a token of a usual size got only zeros, which rounding never gives."""
+    zeroed = exact[np.abs(errors - exact) <= 1e-5 * exact].max(initial=0) if dense else 0
+    return float(max(errors.mean(), min(zeroed, exact.mean()) if zeroed else 0))
+
+
+def _input_error(slack: float, dense: bool, **calls: Array) -> dict[str, float]:
     """That of the worse call. Each gives five figures for each of its chosen tokens."""
     rows = (each.reshape(5, -1) for each in calls.values())
     errors, sizes, shares = np.array(
         [
-            (error.mean(), np.maximum(exact, terms).mean(), own.mean() / usual[0])
+            (_token_error(error, exact, dense), np.maximum(exact, terms).mean(), own.mean() / usual[0])
             for error, exact, terms, own, usual in rows
         ]
     ).T

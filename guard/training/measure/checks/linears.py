@@ -46,10 +46,19 @@ def may_bend_gradients(module: torch.nn.Module) -> bool:
     return not _is_known(module) and not looks_like_fp8(module)
 
 
+def _is_megatrons(module: torch.nn.Module) -> bool:
+    return type(module).forward.__module__.startswith("megatron.core.") and own_forward(module) is None
+
+
+def is_stated_linear(module: torch.nn.Module) -> bool:
+    """A library or a declaration says that it is the bare product, so it drops no gradient on purpose."""
+    declared = declaration(module)
+    return declared.linear if declared else has_library_forward(module) or _is_megatrons(module)
+
+
 def _is_megatron_row(module: Any) -> bool:
     """Its `forward` only calls TE's. No first output can show that, since each is a sum over ranks."""
-    passes_on = type(module).forward.__module__.startswith("megatron.core.") and own_forward(module) is None
-    return passes_on and getattr(module, "parallel_mode", None) == "row" and module.tp_size > 1
+    return _is_megatrons(module) and getattr(module, "parallel_mode", None) == "row" and module.tp_size > 1
 
 
 def _stated_flip(module: torch.nn.Module) -> bool | None:
@@ -75,6 +84,8 @@ class Linears:
     def may_be_a_product(self, matrix: Matrix) -> bool:
         """An adapter such as LoRA adds to the product. It has weights of its own, or freezes this one."""
         module = matrix.module
+        if self._flips.get(matrix, False) is None:
+            return False
         # Pruning and the older weight norms compute `weight` from a parameter of another name.
         named = _stated_flip(module) is not None and (matrix.key == "weight" or is_te(type(module)))
         if _is_known(module):
@@ -82,7 +93,7 @@ class Linears:
         extra = any(p.dim() > 1 and p is not matrix.parameter for p in module.parameters())
         shaped = (named and (not extra or bool(matrix.part))) or is_linear_shaped(module)
         trains = matrix.parameter.requires_grad or looks_like_fp8(module)
-        return shaped and trains and self._flips.get(matrix, False) is not None
+        return shaped and trains
 
     def flips(self, matrix: Matrix, x: torch.Tensor, output: torch.Tensor) -> list[bool]:
         """The ways round that fit this call of a module that is not TE's. True means inputs first."""
@@ -98,8 +109,13 @@ class Linears:
         if matches or last:
             self._flips.setdefault(matrix, flip if matches else None)
 
+    def rule_out(self, matrix: Matrix) -> None:
+        self._flips[matrix] = None
+
     def is_a_product(self, matrix: Matrix, flip: bool) -> bool:
-        return _is_known(matrix.module) or self._flips.get(matrix) is flip or _is_megatron_row(matrix.module)
+        if matrix in self._flips:
+            return self._flips[matrix] is flip
+        return _is_known(matrix.module) or _is_megatron_row(matrix.module)
 
     def call(self, matrix: Matrix, x: torch.Tensor, splits: Any, output: torch.Tensor) -> LinearCall | None:
         module, weight = matrix.module, matrix.parameter

@@ -12,9 +12,16 @@ import numpy as np
 import torch
 
 from fp8guard.hooks.custom.detection import looks_like_fp8
-from fp8guard.hooks.products import Product, product, some_rows
+from fp8guard.hooks.edges import call_graph
+from fp8guard.hooks.products import Product, miscast_fits, product, some_rows
 from fp8guard.hooks.protocol import Array, TensorId
-from fp8guard.training.measure.checks.linears import Linears, is_te, main_tensors, plain_values
+from fp8guard.training.measure.checks.linears import (
+    Linears,
+    is_stated_linear,
+    is_te,
+    main_tensors,
+    plain_values,
+)
 from fp8guard.training.measure.checks.matrices import Matrix
 from fp8guard.training.measure.checks.passes import StepHooks
 from fp8guard.training.measure.checks.product_check import ProductCheck
@@ -28,33 +35,34 @@ _CRUSHES, _CRUSHES_GRADIENTS = 8, 12  # bits of range
 _FEWEST_TO_FIT = 24
 
 
-def _is_scrambled(output: Array, exact: Array) -> bool:
-    """Whether no multiplier, cap or activation that a layer may apply to its product explains the output."""
-    left = []
-    for got, z in zip(output, exact, strict=True):
-        if (size := np.abs(z).max()) > 0:
-            z = z / size
-            curves = np.stack([z**0, z, np.abs(z), z * z, z * np.abs(z)], 1)
-            rest = got - curves @ np.linalg.lstsq(curves, got, rcond=None)[0]
-            left.append(rest.std() / got.std() if got.any() else 1.0)
-    return output.shape[1] >= _FEWEST_TO_FIT and bool(np.median(left) > _MATCHES)
+def _is_miscast(output: Array, cosines: Array) -> bool:
+    """Whether operands that saturate or round to zero explain the output, and the true ones do not."""
+    left = np.sqrt(1 - np.clip(cosines, 0, 1) ** 2)
+    explained = left[0] > _MATCHES and np.fmin.reduce(left) < min(left[0] / 2, 1.5 * _MATCHES)
+    return output.shape[1] >= _FEWEST_TO_FIT and bool(explained or not output.any())
 
 
 class OutputCheck(ProductCheck):
     def __init__(self, tensors: Sequence[TensorId], hooks: StepHooks, readings: Readings) -> None:
         super().__init__(Linears(), hooks, readings)
         self._tensors = tensors
+        self._doubted: set[Matrix] = set()  # hand-written FP8 layers whose first output did not match
 
     def _see(self, matrix: Matrix, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         x, splits, output = main_tensors(args, kwargs, output)
         if matrix not in self._waiting or x is None:
             return
+        in_doubt = output.grad_fn is not None and not is_stated_linear(matrix.module)
+        does_more = in_doubt and call_graph(output, (x, matrix.parameter)).does_more
         with torch._C._DisableAutocast():
-            products = self._products(matrix, x, splits, output)
-        for flip, found in products.items():
-            self._waiting.discard(matrix)
-            error = functools.partial(self._error, matrix, flip, list(products), len(found.output))
-            self._readings.add(matrix.tensor, error, **found._asdict())
+            for flip, found in (products := self._products(matrix, x, splits, output)).items():
+                self._waiting.discard(matrix)
+                given = matrix, flip, list(products), len(found.output), does_more
+                fits = None
+                if matrix in self._doubted and (weight := plain_values(matrix.parameter)) is not None:
+                    fits = miscast_fits(some_rows(x), weight.T if flip else weight, found)
+                error = functools.partial(self._error, *given)
+                self._readings.add(matrix.tensor, error, fits=fits, **found._asdict())
 
     def _products(self, matrix: Matrix, x: Any, splits: Any, output: Any) -> dict[bool, Product]:
         """For each way round in which the weight may be stored."""
@@ -73,7 +81,7 @@ class OutputCheck(ProductCheck):
         }
 
     def _error(
-        self, matrix: Matrix, flip: bool, flips: list[bool], tokens: int, **found: Array
+        self, matrix: Matrix, flip: bool, flips: list[bool], tokens: int, does_more: bool, **found: Any
     ) -> dict[str, float]:
         """That of the median token. In a healthy pretrained model a few hold outliers that NVFP4 blurs."""
         output, exact, bias, terms = (found[name].reshape(tokens, -1) for name in Product._fields)
@@ -81,11 +89,18 @@ class OutputCheck(ProductCheck):
         sizes = np.maximum(np.square(exact).sum(1), terms.sum(1)) + 0.01 * np.square(bias).sum(1)
         errors = np.sqrt(np.square(output - exact - bias).sum(1) / sizes)[sizes != 0]  # padding is all zeros
         error = statistics.median(errors.tolist()) if errors.size and errors.min() >= 0 else math.nan
-        if math.isfinite(error) and not self.linears.is_a_product(matrix, flip):
+        fits = found["fits"]
+        if does_more and error >= _MATCHES and len(flips) == 1:
+            self.linears.rule_out(matrix)  # also after a match, since a gate or a mask may start as nothing
+        elif math.isfinite(error) and not self.linears.is_a_product(matrix, flip):
             # Fixed scales that do not suit a hand-written cast spoil even its first output.
-            bare = len(flips) == 1 and not matrix.module._modules and looks_like_fp8(matrix.module)
-            matches = error < _MATCHES or (bare and _is_scrambled(output, exact + bias))
-            self.linears.settle(matrix, flip, matches=matches, last=flip == flips[-1])
+            own_cast = len(flips) == 1 and looks_like_fp8(matrix.module) and not is_te(type(matrix.module))
+            if own_cast and error >= _MATCHES and fits is None:
+                self._doubted.add(matrix)  # the search for such a scale is too dear to make for every layer
+            else:
+                self._doubted.discard(matrix)
+                matches = error < _MATCHES or (fits is not None and _is_miscast(output - bias, fits))
+                self.linears.settle(matrix, flip, matches=matches, last=flip == flips[-1])
         return {SIGNAL: error} if self.linears.is_a_product(matrix, flip) else {}
 
     def excuse(self, signals: dict[str, Array]) -> None:

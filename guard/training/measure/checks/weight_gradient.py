@@ -21,6 +21,7 @@ SIGNAL = "layer_weight_gradient_error"
 _MOST_DISCARDS = 2
 # Like tokens round alike, so some error grows with their number. A converged gradient grows with its root.
 _ALIKE = (0.01, 0.1)  # along the exact gradient, and in any direction
+_SHORTEST_LINE = 8  # fewer elements may all be zero by chance
 
 
 @dataclass
@@ -54,6 +55,7 @@ class WeightGradient:
         self._weight, self._block, self._optimization = weight, call.block, optimization
         self._slack = call.slack
         self.checks_products = True
+        self.dense = True  # whether the layer is known to mask no gradient
         self._norms: list[torch.Tensor] = []
         self._blocks: list[torch.Tensor] = []
         self._parts: list[_Part] = []
@@ -178,7 +180,7 @@ class WeightGradient:
         def formula(blocks: Array, norms: Array) -> dict[str, float]:
             table = np.concatenate([np.zeros(len(blocks) // count), blocks]).reshape(count + 1, -1)
             sizes = slack * np.array([_sizes(table, norms, part) for part in parts])
-            error, values = _products(table, parts, sizes, rounding)
+            error, values = _products(table, parts, sizes, rounding, self.dense)
             products = {SIGNAL: error} if self.checks_products else {}
             if not received or not (alone or _stayed_here(table, parts)):
                 return products
@@ -230,7 +232,18 @@ def _slope(error: Array, exact: Array, rows: int) -> float:
     return float(min(abs(products.sum() / squares.sum()), abs(typical)))
 
 
-def _products(table: Array, parts: list[_Part], sizes: Array, rounding: float) -> tuple[float, list[Array]]:
+def _zeroed(value: Array, exact: Array, rows: int) -> float:
+    """The error if the whole block were like the largest of its rows and columns that were left all zeros."""
+    given, squares = value.reshape(rows, -1), np.square(exact).reshape(rows, -1)
+    if given.all() or min(given.shape) < _SHORTEST_LINE:
+        return 0.0
+    worst = max(squares.mean(axis)[~given.any(axis)].max(initial=0) for axis in (0, 1))
+    return math.sqrt(min(worst * exact.size, squares.sum()))
+
+
+def _products(
+    table: Array, parts: list[_Part], sizes: Array, rounding: float, dense: bool
+) -> tuple[float, list[Array]]:
     """The worst call's error, and each call's gradient. For a deferred one, that is what it should be."""
     norm = np.linalg.norm
     sizes = np.maximum(
@@ -248,6 +261,7 @@ def _products(table: Array, parts: list[_Part], sizes: Array, rounding: float) -
                 value = value - table[part.before]
         values.append(value)
         along = _slope(value - exact, exact, part.rows) * norm(exact)
+        along = max(along, _zeroed(value, exact, part.rows)) if dense else along
         errors += [along / size[0], norm(value - exact) / size[1]]
     return float(np.fmax.reduce(errors)), values
 

@@ -28,9 +28,50 @@ class InputsFirst(nn.Module):
         return Product.apply(x, self.weight.t(), self.faults) if self.use_fp8 else x @ self.weight
 
 
-class Activated(Handwritten):
+class Fused(torch.autograd.Function):
+    """Hides from the graph what the layer does besides its product."""
+
+    @staticmethod
+    def forward(ctx, x, weight, function):
+        with torch.enable_grad():
+            ctx.inputs = x.detach().requires_grad_(), weight.detach().requires_grad_()
+            ctx.output = function(*ctx.inputs)
+        return ctx.output.detach()
+
+    @staticmethod
+    def backward(ctx, dy):
+        return *torch.autograd.grad(ctx.output, ctx.inputs, dy), None
+
+
+class DoesMore(nn.Linear):
+    def __init__(self, more, fused=False):
+        super().__init__(WIDTH, WIDTH, bias=False)
+        self.more, self.fused, self.calls = more, fused, 0
+
     def forward(self, x):
-        return 3 * F.gelu(Product.apply(x, self.weight, {}))
+        def whole(x, weight):
+            return self.more(x, lambda x: Product.apply(x, weight, {}), max(self.calls - 4, 0))
+
+        self.calls += 1
+        return Fused.apply(x, self.weight, whole) if self.fused else whole(x, self.weight)
+
+
+MORE = {
+    "residual": lambda x, product, _: x + product(x),
+    "scaled residual": lambda x, product, _: 3 * (0.15 * x + product(x)),
+    "activation": lambda x, product, _: 3 * F.gelu(product(x)),
+    "activation first": lambda x, product, _: product(x.relu()),
+    "dropout": lambda x, product, _: F.dropout(product(x), 0.3),
+    "rotation": lambda x, product, _: product(x).roll(1, -1),
+    "channel scales": lambda x, product, _: product(x * torch.linspace(0.1, 3, WIDTH)),
+    "token shift": lambda x, product, _: product(x + x.roll(1, 0)),
+}
+SEEN_ONLY_IN_THE_GRAPH = {
+    "cap first": lambda x, product, _: product((9 * x).tanh()),
+    "gate that opens": lambda x, product, late: product(x) + min(late, 2) / 4 * x,
+    "gate from zero": lambda x, product, late: min(late, 2) / 4 * product(x),
+    "reversal": lambda x, product, _: product(2 * x.detach() - x),
+}
 
 
 def declared(layer, **options):
@@ -60,7 +101,7 @@ def test_a_layer_whose_flag_is_off_is_no_fp8_layer(attach):
     ("layer", "rule"),
     [
         (lambda: InputsFirst(**SATURATES), "gradient-wrong"),
-        (lambda: handwritten(input_scale=1e5), "output-wrong"),
+        *((lambda scale=scale: handwritten(input_scale=scale), "output-wrong") for scale in (1e5, 2e3, 1e-3)),
     ],
 )
 def test_a_fixed_scale_that_never_fitted_only_alerts(attach, layer, rule):
@@ -69,10 +110,83 @@ def test_a_fixed_scale_that_never_fitted_only_alerts(attach, layer, rule):
     assert finding(guard, rule, "scale")
 
 
-def test_a_multiplier_and_an_activation_inside_the_layer_are_no_fault(attach):
-    guard = attach(job := Job(lambda: Activated(WIDTH, WIDTH, bias=False)))
+@pytest.mark.parametrize(
+    ("name", "fused"),
+    [*((name, False) for name in MORE | SEEN_ONLY_IN_THE_GRAPH), *((name, True) for name in MORE)],
+)
+def test_a_layer_that_rightly_does_more_than_its_product_is_no_fault(attach, name, fused):
+    guard = attach(
+        job := Job(lambda: DoesMore((MORE | SEEN_ONLY_IN_THE_GRAPH)[name], fused)), "extends: checks"
+    )
+    job.train(guard, 18)
+    assert said(guard) == []
+
+
+def test_nor_is_one_whose_declared_function_does_more(attach):
+    job = Job(
+        lambda: declared(DoesMore(MORE["residual"]), high_precision=lambda own, x: x + x @ own.weight.T)
+    )
+    guard = attach(job)
+    job.train(guard, 14)
+    assert said(guard) == []
+
+
+def withholding():
+    return handwritten(dx=lambda _: None)
+
+
+def behind_a_norm(layer, **options):
+    job = Job(layer)
+    model = job.model
+    model.norm = nn.LayerNorm(WIDTH, **options)
+    model.forward = lambda x: (x := model.first(x)) + model.layer(model.norm(x))
+    job.optimizer = torch.optim.AdamW(model.parameters())
+    return job
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_backward_pass_whose_none_leaves_a_parameter_without_a_gradient_is_named(attach, frozen):
+    guard = attach(job := behind_a_norm(lambda: withholding().requires_grad_(not frozen)))
+    job.train(guard, 16)
+    assert finding(guard, "gradient-wrong", "input's gradient is")
+
+
+def tail_zeroed(gradient):
+    return gradient.index_fill(0, torch.arange(len(gradient) - 3, len(gradient)), 0)
+
+
+DROPPED = {
+    "none": {"dx": lambda _: None},
+    "tokens": {"dx": tail_zeroed},
+    "rows": {"dw": tail_zeroed},
+    "columns": {"dw": lambda dw: tail_zeroed(dw.T).T},
+}
+
+
+@pytest.mark.parametrize("name", DROPPED)
+def test_a_layer_that_is_declared_a_linear_may_drop_no_part_of_a_gradient(attach, name):
+    guard = attach(job := Job(lambda: declared(handwritten(**DROPPED[name]))))
+    job.train(guard, 16)
+    assert [line["rule"] for line in said(guard)] == ["gradient-wrong", "gradient-cast-broken"]
+
+
+@pytest.mark.parametrize("name", DROPPED)
+def test_an_undeclared_layer_may_stop_or_mask_a_gradient_on_purpose(attach, name):
+    guard = attach(job := Job(lambda: handwritten(**DROPPED[name])))
     job.train(guard, 16)
     assert said(guard) == []
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_a_gradient_that_nothing_needs_may_be_left_out(attach, asked):
+    """Either the pass does not ask for the parameters below the layer, or they are not trained."""
+    job = Job(lambda: declared(withholding()))
+    own = list(job.model.layer.parameters())
+    guard = attach(job if not asked else setattr(job, "optimizer", torch.optim.AdamW(own)) or job)
+    for _ in range(16):
+        (loss := job.loss()).backward(inputs=None if asked else own)
+        guard.step(loss)
+    assert not [line for line in said(guard) if "layer" in line["layers"]]
 
 
 @pytest.mark.parametrize("compiled", [False, True])
