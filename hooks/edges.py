@@ -38,9 +38,8 @@ class Edge(NamedTuple):
 class CallGraph(NamedTuple):
     edges: list[Edge | None]  # for each input, None unless the output depends on it by exactly one edge
     torch_multiplies: bool  # torch's own matrix product is in it, as opposed to one with a custom backward
-    does_more: (
-        bool  # it holds an activation, a mask or a multiplier, or uses an input twice as a residual does
-    )
+    does_more: bool  # it holds an activation, a mask, a multiplier or a residual
+    has_residual: bool  # it uses an input twice
 
 
 def _transposes_to(tensor: torch.Tensor, node: Any, number: int) -> int | None:
@@ -62,7 +61,7 @@ def call_graph(output: torch.Tensor, inputs: Sequence[torch.Tensor]) -> CallGrap
     nodes: list[Any] = [output.grad_fn]
     for node in nodes:
         if len(nodes) > _MOST_NODES:
-            return CallGraph([None] * len(inputs), torch_multiplies=False, does_more=True)
+            return CallGraph([None] * len(inputs), torch_multiplies=False, does_more=True, has_residual=False)
         for at, (below, number) in enumerate(node.next_functions):
             if below is None:
                 continue
@@ -73,10 +72,12 @@ def call_graph(output: torch.Tensor, inputs: Sequence[torch.Tensor]) -> CallGrap
             else:
                 if below.next_functions and below not in nodes:
                     nodes.append(below)
+    has_residual = any(len(edges) > 1 for edges in found)
     return CallGraph(
         [edges[0] if len(edges) == 1 else None for edges in found],
         any(type(node).__name__ in _TORCH_PRODUCTS for node in nodes),
-        any(len(edges) > 1 for edges in found) or any(_MORE.match(type(node).__name__) for node in nodes),
+        has_residual or any(_MORE.match(type(node).__name__) for node in nodes),
+        has_residual,
     )
 
 

@@ -21,7 +21,7 @@ class Product(torch.autograd.Function):
     def forward(ctx, x, weight, faults):
         x, weight, ctx.faults = rounded(x, scale=faults.get("input_scale")), rounded(weight), faults
         ctx.save_for_backward(x, weight)
-        return x @ weight.T
+        return faults.get("y", torch.clone)(x @ weight.T)
 
     @staticmethod
     def backward(ctx, dy):

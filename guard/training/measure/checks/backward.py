@@ -30,6 +30,7 @@ from fp8guard.training.optim.optimizers import Optimization
 SIGNAL = "layer_input_gradient_error"
 _MOST_CALLS = 256
 _INPUTS = 2  # the second micro-batch may take another path than the first, such as a cached weight
+_CLEARLY_RIGHT = 0.1  # an error of the input's gradient
 _TYPICAL = 0.1  # of the mean norm of all tokens' gradients; far smaller ones may rightly round to zero
 
 
@@ -41,9 +42,7 @@ class _Turn:
         self.calls = 0
         self.handles: list[RemovableHandle] = []  # a loop that keeps its losses keeps the hooked nodes too
         self.inputs: list[torch.Tensor] = []  # for `_input_error`
-        self.withheld: list[
-            tuple[torch.Tensor, list[Any]]
-        ] = []  # likewise, with the leaves that went without
+        self.withheld: list[tuple[torch.Tensor, list[Any]]] = []  # likewise, with the leaves that got None
 
 
 class _Backward:
@@ -127,7 +126,7 @@ class BackwardCheck(ProductCheck):
             gradient = WeightGradient(weight, call, self._optimization, careful)
             turn = self._turns[matrix] = _Turn(gradient, call)
         turn.calls += 1
-        (to_input, to_weight), torch_multiplies, does_more = call_graph(output, (x, weight))
+        (to_input, to_weight), torch_multiplies, does_more, _ = call_graph(output, (x, weight))
         stated = is_stated_linear(matrix.module)
         if not stated and (does_more or (torch_multiplies and may_bend_gradients(matrix.module))):
             call.checks_input = turn.weight.checks_products = False
@@ -178,6 +177,9 @@ class BackwardCheck(ProductCheck):
 
     def _add(self, matrix: Matrix, flip: bool, formula: Callable[..., Any], **given: Any) -> None:
         def if_a_product(**arrays: Any) -> Any:
+            # A layer that meant to do more than its product would also do more in its backward pass.
+            if matrix in self.linears.unexplained and formula(**arrays).get(SIGNAL, 1) < _CLEARLY_RIGHT:
+                self.linears.revise(matrix, flip)
             return formula(**arrays) if self.linears.is_a_product(matrix, flip) else {}
 
         self._readings.add(matrix.tensor, if_a_product, **given)

@@ -80,6 +80,8 @@ class Linears:
 
     def __init__(self) -> None:
         self._flips: dict[Matrix, bool | None] = {}  # None for what turned out to be no product
+        self.unexplained: set[Matrix] = set()
+        """Hand-written FP8 layers whose output is not their product, for no reason that has been found."""
 
     def may_be_a_product(self, matrix: Matrix) -> bool:
         """An adapter such as LoRA adds to the product. It has weights of its own, or freezes this one."""
@@ -109,8 +111,13 @@ class Linears:
         if matches or last:
             self._flips.setdefault(matrix, flip if matches else None)
 
-    def rule_out(self, matrix: Matrix) -> None:
-        self._flips[matrix] = None
+    def revise(self, matrix: Matrix, flip: bool | None) -> None:
+        """On better evidence than its first output. None says that it is no product."""
+        self._flips[matrix] = flip
+        self.unexplained.discard(matrix)
+
+    def has_matched(self, matrix: Matrix) -> bool:
+        return self._flips.get(matrix) is not None
 
     def is_a_product(self, matrix: Matrix, flip: bool) -> bool:
         if matrix in self._flips:

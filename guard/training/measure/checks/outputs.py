@@ -52,8 +52,11 @@ class OutputCheck(ProductCheck):
         x, splits, output = main_tensors(args, kwargs, output)
         if matrix not in self._waiting or x is None:
             return
-        in_doubt = output.grad_fn is not None and not is_stated_linear(matrix.module)
-        does_more = in_doubt and call_graph(output, (x, matrix.parameter)).does_more
+        does_more = False
+        if output.grad_fn is not None and not is_stated_linear(matrix.module):
+            graph = call_graph(output, (x, matrix.parameter))
+            # An output that once matched and no longer does is a fault, unless a residual's gate has opened.
+            does_more = graph.has_residual if self.linears.has_matched(matrix) else graph.does_more
         with torch._C._DisableAutocast():
             for flip, found in (products := self._products(matrix, x, splits, output)).items():
                 self._waiting.discard(matrix)
@@ -91,7 +94,7 @@ class OutputCheck(ProductCheck):
         error = statistics.median(errors.tolist()) if errors.size and errors.min() >= 0 else math.nan
         fits = found["fits"]
         if does_more and error >= _MATCHES and len(flips) == 1:
-            self.linears.rule_out(matrix)  # also after a match, since a gate or a mask may start as nothing
+            self.linears.revise(matrix, None)
         elif math.isfinite(error) and not self.linears.is_a_product(matrix, flip):
             # Fixed scales that do not suit a hand-written cast spoil even its first output.
             own_cast = len(flips) == 1 and looks_like_fp8(matrix.module) and not is_te(type(matrix.module))
@@ -101,6 +104,8 @@ class OutputCheck(ProductCheck):
                 self._doubted.discard(matrix)
                 matches = error < _MATCHES or (fits is not None and _is_miscast(output - bias, fits))
                 self.linears.settle(matrix, flip, matches=matches, last=flip == flips[-1])
+                if fits is not None and not matches:
+                    self.linears.unexplained.add(matrix)
         return {SIGNAL: error} if self.linears.is_a_product(matrix, flip) else {}
 
     def excuse(self, signals: dict[str, Array]) -> None:

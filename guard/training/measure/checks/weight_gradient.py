@@ -246,9 +246,8 @@ def _products(
 ) -> tuple[float, list[Array]]:
     """The worst call's error, and each call's gradient. For a deferred one, that is what it should be."""
     norm = np.linalg.norm
-    sizes = np.maximum(
-        sizes, sum(sizes) / len(sizes) / 2
-    )  # calls share a delayed scale, which suits the largest
+    # Calls share a delayed scale, which suits the largest.
+    sizes = np.maximum(sizes, sum(sizes) / len(sizes) / 2)
     errors, values = [np.nan], []
     for part, size in zip(parts, sizes, strict=True):
         exact, value = table[part.exact], table[part.given]

@@ -131,6 +131,14 @@ def test_nor_is_one_whose_declared_function_does_more(attach):
     assert said(guard) == []
 
 
+@pytest.mark.parametrize("fault", [lambda y: y * torch.logspace(-1, 1, WIDTH), lambda y: 8 * y])
+def test_an_output_that_was_never_right_is_named_if_the_backward_pass_is_the_products(attach, fault):
+    """As when block scales are applied in the wrong layout, or an inverse scale is left out."""
+    guard = attach(job := Job(lambda: handwritten(y=fault)))
+    job.train(guard, 18)
+    assert [(line["rule"], line["layers"]) for line in said(guard)] == [("output-wrong", ["layer"])]
+
+
 def withholding():
     return handwritten(dx=lambda _: None)
 
