@@ -48,7 +48,7 @@ def healthy_frames(size: int, count: int) -> list[Frame]:
         if size:
             level = rng.uniform(0.5, 1, size).astype(np.float32)
             sampled = np.full(size, np.nan, np.float32)
-            sampled[np.arange(step * 24, step * 24 + 24) % size] = 0.01
+            sampled[np.arange(step * 24, step * 24 + 24) % size] = 0
             tensors = dict.fromkeys(("amax", "scale", "overflow_ratio", "next_overflow_ratio"), level)
             tensors |= dict.fromkeys(("range_bits", "next_range_bits"), level + 16)
             tensors |= dict.fromkeys(("scale_mismatch", "nonfinite_scale"), level * 0)
