@@ -73,7 +73,8 @@ def test_a_stop_between_merging_a_segment_and_deleting_it_counts_nothing_twice(t
         run.advance(100)
     assert (tmp_path / "signals/merged.rows").exists()
     assert_whole(RunReader(tmp_path))
-    build_run(tmp_path, first_step=100, steps=200, faults={}, limits=Limits(**SMALL))
+    written = RunReader(tmp_path).step_range().stop  # fewer than 100 if a round of writing failed early
+    build_run(tmp_path, first_step=written, steps=200, faults={}, limits=Limits(**SMALL))
     assert_whole(RunReader(tmp_path))
     with Segment(tmp_path / "signals/merged.rows") as merged:
         heads = merged.heads()
