@@ -74,8 +74,6 @@ class VectorCompiler:
                     return lambda frame, where: windows[key].read(measure, least, where)
                 case tree.Apply():
                     function, parts = _FUNCTIONS[node.function], [self.quantity(part) for part in node.parts]
-                    if len(parts) == 1:
-                        return lambda frame, where: function(parts[0](frame, where))
                     return lambda frame, where: function(*[part(frame, where) for part in parts])
         scalar = scalars.compile_quantity(node, self._run_windows)
         return lambda frame, where: scalar(frame)

@@ -121,5 +121,4 @@ class StepRunner:
 
 
 def _decision(step: Step, signals: Mapping[str, float]) -> Decision:
-    names = (step.actions, step.proposed) if step.verdicts or step.plan or step.commanded else ((), ())
-    return Decision(step.number, step.updated, *names, step.cause, dict(signals))
+    return Decision(step.number, step.updated, step.actions, step.proposed, step.cause, dict(signals))

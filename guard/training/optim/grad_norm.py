@@ -139,7 +139,7 @@ class Gradients:
             self._parameters, self._meshes = parameters, _meshes(parameters)
         self._norm = self._share = self._agreed = None
         if given is not None:
-            self._norm = given if isinstance(given, torch.Tensor) else torch.tensor(given)
+            self._norm = torch.as_tensor(given)
             return given
         if self.clipping and (self.replicas is None or self.replicas.one_mesh) and self._on_one_mesh():
             # The very reduction that clip_grad_norm_ makes, so that the update is the same to the bit.
