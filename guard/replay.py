@@ -91,7 +91,8 @@ class _Judging:
 
     def _usable_rules(self) -> RuleSet:
         """A long log need not pay for rules that cannot hold."""
-        usable = [rule for rule in self._rules.rules if can_hold(rule.condition, self._signals)]
+        signals = self._signals
+        usable = [rule for rule in self._rules.rules if can_hold(rule.condition, signals, signals)]
         return replace(self._rules, rules=tuple(usable))
 
     def __iter__(self) -> Iterator[tuple[Point, Sequence[Verdict]]]:

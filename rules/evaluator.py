@@ -84,9 +84,8 @@ class Evaluator:
 
     def can_hold(self, measured: Collection[str]) -> bool:
         """On a step that has only these of the tensor signals. A window outlasts its signal."""
-        condition = self.rule.condition
-        absent = TENSOR_SIGNALS.keys() - measured - tree.windowed_signals(condition)
-        return tree.can_hold(condition, {*tree.all_signals(condition), "cause"} - absent)
+        signals = {*tree.all_signals(self.rule.condition), "cause"}
+        return tree.can_hold(self.rule.condition, signals - (TENSOR_SIGNALS.keys() - measured), signals)
 
     def judge(self, frame: Frame, held: Indices) -> list[Verdict]:
         """Count a step on which the rule holds for `held`."""

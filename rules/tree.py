@@ -130,19 +130,19 @@ def reads_cause(node: Node) -> bool:
     return any(isinstance(part, CauseIn) for part in walk(node))
 
 
-def can_hold(node: Node, signals: Container[str]) -> bool:
-    """Whether a condition can hold, or a quantity have a value, if there are only these signals."""
+def can_hold(node: Node, present: Container[str], past: Container[str]) -> bool:
+    """Whether a condition can hold, or a quantity have a value, if this step and earlier ones have these."""
     match node:
         case SignalValue(name) | IsNan(name):
-            return name in signals
+            return name in present
         case Statistic():
-            return can_hold(node.source, signals) if node.source else node.signal in signals
+            return can_hold(node.source, past, past) if node.source else node.signal in past
         case CauseIn():
-            return "cause" in signals
+            return "cause" in present
         case Compare():
-            return can_hold(node.left, signals) and can_hold(node.right, signals)
+            return can_hold(node.left, present, past) and can_hold(node.right, present, past)
         case AnyOf(parts) | Apply("fallback", parts):
-            return any(can_hold(part, signals) for part in parts)
+            return any(can_hold(part, present, past) for part in parts)
         case AllOf(parts) | Apply(_, parts):
-            return all(can_hold(part, signals) for part in parts)
+            return all(can_hold(part, present, past) for part in parts)
     return True

@@ -45,12 +45,12 @@ class _Sent(NamedTuple):
 def _formulas(xp: Any, table: Any, largest: Any, smallest: Any) -> dict[str, Callable[[], Any]]:
     """The signals, in numpy or torch. `table` has the rows that `DelayedScaling._index` lists."""
     rows, next_scale, reduced = len(table) // 2 - 1, table[-2], table[-1]
-    unused = table[0] == 0
-    amax, scale = xp.where(unused, math.nan, table[:rows]), table[rows : 2 * rows]
+    cast = xp.where(table[0] == 0, math.nan, table[:-2])
+    amax, scale = cast[:rows], cast[rows:]
     peak, highest, lowest, last = (row % rows for row in (PEAK, HIGHEST, LOWEST, LAST))
     return {
         "amax": lambda: amax[peak],
-        "scale": lambda: xp.where(unused, math.nan, scale[highest]),
+        "scale": lambda: scale[highest],
         "overflow_ratio": lambda: amax[highest] * scale[highest] / largest,
         "range_bits": lambda: xp.log2(amax[lowest] * scale[lowest] / smallest),
         "next_overflow_ratio": lambda: amax[last] * next_scale / largest,
@@ -199,7 +199,7 @@ class DelayedScaling:
             if len(updates.amaxes) > 1:
                 rows, (amax, scale) = ROWS, (each.view(-1) for each in updates.extremes())
             sent.append(_Sent(key, rows, width, key in self.used))
-            parts += [amax, scale, torch.cat(buffer.scales)]
+            parts += [amax, scale, *buffer.scales]
         reduced = self._reduced if self._buffers.keys() <= self.used.keys() else []
         if (shapes := tuple(sent)) != self._sent:
             self._sent, self._uploaded = shapes, []

@@ -4,12 +4,14 @@ Where ranks hold different gradients, each measures its share, and the step's on
 """
 
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import torch
+from torch.utils._foreach_utils import _group_tensors_by_device_and_dtype
 
 from fp8guard.training.distributed.replicas import Replicas
 
@@ -44,6 +46,17 @@ def _summed(grad: Any) -> Any:
 
 def _norms(grads: list[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]:
     return list(torch._foreach_norm(grads, 2, torch.promote_types(dtype, torch.float32)))
+
+
+def _total_norm(grads: list[Any]) -> torch.Tensor:
+    """`get_total_norm` of the local parts, to the bit. That makes several Python calls for each tensor."""
+    if {*map(type, grads)} == {torch.Tensor} and not any(map(operator.attrgetter("is_sparse"), grads)):
+        groups = _group_tensors_by_device_and_dtype([grads])
+        if len({device for device, _ in groups}) == 1:
+            norms = [norm for (alike,), _ in groups.values() for norm in torch._foreach_norm(alike, 2.0)]
+            total: torch.Tensor = torch.linalg.vector_norm(torch.stack(norms))
+            return total
+    return torch.nn.utils.get_total_norm([_dense(_local(grad)) for grad in grads])
 
 
 def _torch_norm(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -88,14 +101,13 @@ class Gradients:
     @torch.no_grad()
     def own_norm(self, parameters: Sequence[torch.Tensor], *, exact: bool = False) -> torch.Tensor | None:
         """For `whole_norm`. Only `exact` may communicate, and only about partial sums."""
-        grads = [parameter.grad for parameter in parameters]
         if not self.split:
-            plain = [_dense(_local(grad)) for grad in grads if grad is not None]
-            return torch.nn.utils.get_total_norm(plain) if plain else None
+            grads = [grad for parameter in parameters if (grad := parameter.grad) is not None]
+            return _total_norm(grads) if grads else None
         assert self.replicas is not None
         kinds: dict[tuple[int, torch.device, torch.dtype], list[torch.Tensor]] = {}
-        for parameter, grad in zip(parameters, grads, strict=True):
-            if grad is None:
+        for parameter in parameters:
+            if (grad := parameter.grad) is None:
                 continue
             grad = _dense(_local(_summed(grad) if exact else grad))
             kinds.setdefault((self.replicas.copies(parameter), grad.device, grad.dtype), []).append(grad)

@@ -9,8 +9,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformer_engine.pytorch as te
@@ -112,8 +111,7 @@ def _depth() -> int:
     return int(state.autocast_depth if hasattr(state, "autocast_depth") else _manager.FP8_AUTOCAST_DEPTH)
 
 
-@dataclass(frozen=True)
-class Buffer:
+class Buffer(NamedTuple):
     """TE's lists of the newest amaxes and the scales of all modules that it updates together."""
 
     amaxes: list[torch.Tensor]
@@ -129,8 +127,7 @@ def buffers(forward: bool | None = None) -> dict[str, Buffer]:
     }
 
 
-@dataclass(frozen=True)
-class Delayed:
+class Delayed(NamedTuple):
     """One direction of one module's delayed-scaling state. Both tensors must be written in place."""
 
     scale: torch.Tensor
