@@ -81,6 +81,21 @@ def call_graph(output: torch.Tensor, inputs: Sequence[torch.Tensor]) -> CallGrap
     )
 
 
+class WeightHook:
+    """A hook on a weight's gradient, which costs nothing once it is removed.
+
+    torch's own handle leaves an empty hook, for which every later backward pass would enter Python.
+    """
+
+    def __init__(self, weight: torch.Tensor, hook: Callable[[Any], None]) -> None:
+        self._weight, self._handle = weight, weight.register_hook(hook)
+
+    def remove(self) -> None:
+        self._handle.remove()
+        if self._weight._backward_hooks == {}:
+            self._weight._backward_hooks = None
+
+
 def leaves_below(node: Any) -> list[torch.Tensor]:
     """The nearest of the tensors that the backward pass under way would reach through this node."""
     nodes = [node] if node is not None and torch._C._will_engine_execute_node(node) else []

@@ -1,10 +1,13 @@
 """Gather many small device tensors into the step's one device-to-host copy."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import torch
+
+Carried = Callable[[], dict[str, Any]]
 
 
 def upload(values: npt.NDArray[Any], device: torch.device) -> torch.Tensor:
@@ -55,6 +58,12 @@ class Transfer:
         end = self._sizes[side] = start + tensor.numel()
         self._places.append((side, start, end))
         return len(self._places) - 1
+
+    def carry(self, values: Mapping[str, Any], dtype: type = np.float32) -> Carried:
+        """Add the tensors among these. After `run`, the result gives all, with those as flat arrays."""
+        tickets = {name: self.add(value) for name, value in values.items() if isinstance(value, torch.Tensor)}
+        known = {name: value for name, value in values.items() if name not in tickets}
+        return lambda: known | {name: self[at].astype(dtype, copy=False) for name, at in tickets.items()}
 
     def start(self) -> None:
         if self._downloads is not None:

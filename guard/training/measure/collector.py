@@ -101,10 +101,10 @@ class Collector(Callback):
         given = None if grad_norm is None else scalar("grad_norm", grad_norm)
         self._optimization.unscale()
         norm = self._gradients.measure(self._optimization.parameters, given)
-        values |= {"grad_norm": norm, "lr": self._optimization.learning_rate()}
-        values |= {"adam_rms": self._adam.sample()} | self._logged
+        values |= {"grad_norm": norm, "lr": self._optimization.learning_rate(), **self._logged}
         scalars = Scalars({name: v for name, v in values.items() if v is not None}, self._losses, transfer)
         self._losses, self._logged = [], {}
+        self._adam.collect(transfer)
         with self._checking:
             self._layer_checks.repeat()
         has_fp8 = False
@@ -140,7 +140,7 @@ class Collector(Callback):
         """Once the transfer has run. `compared` are the tensor signals from comparing the ranks before."""
         transfer, corruption = measurement.transfer, measurement.corruption
         run, weight = measurement.scalars.on_host()
-        numerics = Numerics()
+        lag, numerics = self._adam.decode(run.get("grad_norm", 0.0)), Numerics()
         if measurement.has_fp8:
             with self._reading:
                 numerics = self._fp8.decode(transfer)
@@ -152,10 +152,10 @@ class Collector(Callback):
             self._doubts_state = not may_wait
         health = self._checks.signals(numerics, optimizer_has_run=measurement.first_after_training)
         known = {name: v for name, v in measurement.known.items() if name not in measurement.scalars.known}
-        run = {**health, **known, **run, "corrupt_state": float(corruption is not None)}
+        run = {**health, **lag, **known, **run, "corrupt_state": float(corruption is not None)}
         numerics.signals = self._layer_checks.widen(numerics.signals) | dict(compared)
         with self._checking:
-            self._layer_checks.decode(transfer, run, numerics.signals)
+            self._layer_checks.decode(run, numerics.signals)
         checksum, late = self._checksums.decode(transfer), run.keys() - measurement.known.keys() - ON_DEVICE
         return LocalMetrics(run, numerics, weight, corruption, scaler_skips, checksum, late)
 

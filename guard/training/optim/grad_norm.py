@@ -51,7 +51,7 @@ def _norms(grads: list[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]:
 def _total_norm(grads: list[Any]) -> torch.Tensor:
     """`get_total_norm` of the local parts, to the bit. That makes several Python calls for each tensor."""
     if {*map(type, grads)} == {torch.Tensor} and not any(map(operator.attrgetter("is_sparse"), grads)):
-        groups = _group_tensors_by_device_and_dtype([grads])
+        groups: dict[Any, Any] = _group_tensors_by_device_and_dtype([grads])
         if len({device for device, _ in groups}) == 1:
             norms = [norm for (alike,), _ in groups.values() for norm in torch._foreach_norm(alike, 2.0)]
             total: torch.Tensor = torch.linalg.vector_norm(torch.stack(norms))
@@ -181,14 +181,11 @@ class Gradients:
         if 0 < own < math.inf and math.isfinite(whole):
             self._whole_per_share = whole / own
 
-    def clip_factor(self) -> float | torch.Tensor:
-        """Before the exchange, so an estimate where ranks hold different gradients."""
-        norm = self._norm
+    def clip_factor(self, own: float) -> float:
+        """From what `measure` gave. The exchange is yet to come, so for a share it is an estimate."""
         if self._share is not None and self.replicas is not None:
-            norm = self._share * (self._whole_per_share or math.sqrt(self.replicas.size))
-        if norm is None or self._max_norm is None:
-            return 1.0
-        return (self._max_norm / (norm + _EPSILON)).clamp(max=1.0)
+            own *= self._whole_per_share or math.sqrt(self.replicas.size)
+        return 1.0 if self._max_norm is None else min(self._max_norm / (abs(own) + _EPSILON), 1.0)
 
     def clip(self, on_host: float | None = None) -> None:
         """`on_host` is the whole norm, if it has been read already."""

@@ -315,7 +315,7 @@ def test_a_failing_sampler_costs_one_warning(attach, monkeypatch, capsys):
     toy = Toy()
     guard = attach(toy)
     monkeypatch.setattr("fp8guard.hooks.samples.spread", None)
-    monkeypatch.setattr("fp8guard.training.measure.adam_rms.AdamLag.sample", lambda _: None)
+    monkeypatch.setattr("fp8guard.training.measure.adam_rms.AdamLag.collect", lambda *_: None)
     assert all(decision.updated for decision in toy.guarded(guard, 4))
     assert "cannot sample" in capsys.readouterr().err
 

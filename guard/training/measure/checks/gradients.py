@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fp8guard.hooks.edges import WeightHook
 from fp8guard.hooks.products import is_plain
 from fp8guard.hooks.protocol import Array
 from fp8guard.training.measure.checks import outputs
@@ -47,7 +48,7 @@ class GradientCheck:
             return
         self._ran.add(matrix)
         if matrix.parameter.requires_grad and matrix.parameter.is_leaf:
-            self._hooks.keep(matrix.parameter.register_hook(functools.partial(self._note_arrival, matrix)))
+            self._hooks.keep(WeightHook(matrix.parameter, functools.partial(self._note_arrival, matrix)))
 
     def _note_arrival(self, matrix: Matrix, gradient: torch.Tensor | None) -> None:
         if gradient is not None:

@@ -222,11 +222,11 @@ class LayerChecks:
             return dict(signals)
         return {name: np.concatenate((values, self._missing)) for name, values in signals.items()}
 
-    def decode(self, transfer: Transfer, run: Mapping[str, float], signals: dict[str, Array]) -> None:
+    def decode(self, run: Mapping[str, float], signals: dict[str, Array]) -> None:
         """Add the checks' signals to `signals`."""
         self._updates.follow_rate(run.get("lr", 0.0))
         with SAMPLING:
-            signals |= self.readings.decode(transfer)
+            signals |= self.readings.decode()
         self._gradients.excuse(signals, run)
         self._outputs.excuse(signals)
         self.compare_ranks(signals)

@@ -10,6 +10,7 @@ import torch
 
 from fp8guard.hooks.capture import capturing
 from fp8guard.hooks.compilation import Tracing, untraced
+from fp8guard.hooks.edges import WeightHook
 from fp8guard.hooks.products import is_plain
 from fp8guard.hooks.protocol import Array
 from fp8guard.hooks.samples import unnoticed
@@ -66,7 +67,7 @@ class LeftoverCheck:
                 continue
             self._unread[matrix] = weight
             if not hasattr(weight, "main_grad"):
-                self._hooks.keep(weight.register_hook(self._reader(matrix, "grad")))
+                self._hooks.keep(WeightHook(weight, self._reader(matrix, "grad")))
             # Neither FSDP nor a fused accumulation waits for the weight's own hook.
             early = hasattr(weight, "main_grad") or local(weight) is not weight
             if early and not (

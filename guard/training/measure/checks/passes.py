@@ -9,13 +9,14 @@ from torch.utils.hooks import RemovableHandle
 
 from fp8guard.hooks.capture import capturing
 from fp8guard.hooks.compilation import Tracing, untraced
+from fp8guard.hooks.edges import WeightHook
 from fp8guard.hooks.samples import unnoticed
 
 
 class StepHooks:
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = warn
-        self._handles: list[RemovableHandle] = []
+        self._handles: list[RemovableHandle | WeightHook] = []
         self._hooks: dict[torch.nn.Module, list[Callable[..., None]]] = {}
         self.tracing = Tracing()
 
@@ -31,7 +32,7 @@ class StepHooks:
             self.keep(module.register_forward_hook(self._gated(call), prepend=True, with_kwargs=True))
         self._hooks[module].insert(0, hook)
 
-    def keep(self, handle: RemovableHandle) -> None:
+    def keep(self, handle: RemovableHandle | WeightHook) -> None:
         self._handles.append(handle)
 
     def _gated(self, hook: Callable[..., None]) -> Callable[..., None]:

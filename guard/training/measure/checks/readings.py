@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from fp8guard.hooks.protocol import Array
-from fp8guard.hooks.transfer import Transfer
+from fp8guard.hooks.transfer import Carried, Transfer
 
 Formula = Callable[..., Mapping[str, float]]
 
@@ -17,7 +17,7 @@ class Readings:
     def __init__(self, tensors: int) -> None:
         self._missing = np.full(tensors, np.nan, np.float32)
         self._queued: list[tuple[int, Formula, dict[str, Any]]] = []
-        self._sent: list[tuple[int, Formula, dict[str, Any], dict[str, int]]] = []
+        self._sent: list[tuple[int, Formula, Carried]] = []
 
     def add(self, tensor: int, formula: Formula, **arguments: Any) -> None:
         """`formula` runs on the host, with an array in place of each tensor among its arguments."""
@@ -31,20 +31,19 @@ class Readings:
 
     def collect(self, transfer: Transfer) -> None:
         queued, self._queued, self._sent = self._queued, [], []
-        for tensor, formula, given in queued:
-            tickets = {name: transfer.add(value) for name, value in given.items() if torch.is_tensor(value)}
-            self._sent.append((tensor, formula, given, tickets))
+        self._sent += (
+            (tensor, formula, transfer.carry(given, np.float64)) for tensor, formula, given in queued
+        )
 
-    def decode(self, transfer: Transfer) -> dict[str, Array]:
+    def decode(self) -> dict[str, Array]:
         """A value that is not finite reads as missing: the rules on NaN and Inf speak for it."""
         sent, self._sent = self._sent, []
         signals: dict[str, Array] = {}
         if not sent:
             return signals
         with np.errstate(all="ignore"):
-            for tensor, formula, given, tickets in sent:
-                arrays = {name: transfer[ticket].astype(np.float64) for name, ticket in tickets.items()}
-                for signal, value in formula(**given | arrays).items():
+            for tensor, formula, arguments in sent:
+                for signal, value in formula(**arguments()).items():
                     if math.isfinite(value):
                         if signal not in signals:
                             signals[signal] = self._missing.copy()

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from fp8guard.hooks.backward import Block, LinearCall
+from fp8guard.hooks.edges import WeightHook
 from fp8guard.hooks.products import is_plain
 from fp8guard.hooks.protocol import Array
 from fp8guard.training.measure.checks import accumulation
@@ -72,7 +73,7 @@ class WeightGradient:
         self.handles = []
         if weight.requires_grad and weight.is_leaf:
             self.handles = [
-                weight.register_hook(careful(self._on_arrival)),
+                WeightHook(weight, careful(self._on_arrival)),
                 weight.register_post_accumulate_grad_hook(careful(self._on_accumulated)),
             ]
 
