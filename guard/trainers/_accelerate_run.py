@@ -17,6 +17,7 @@ from fp8guard.trainers.micro_batches import offer_rest
 from fp8guard.trainers.patches import Patches
 from fp8guard.trainers.trainer_guard import TrainerGuard
 from fp8guard.training.callbacks import LossClosure
+from fp8guard.training.waiting import REPLAY
 
 # Its training counts as over once other models have taken as many steps as it has, within these limits.
 _LEAST_IDLE, _MOST_IDLE = 16, 1000
@@ -102,7 +103,8 @@ class Run:
         schedulers = [each for each in accelerator._schedulers if own.intersection(each.optimizers)]
         averages = Averages(self.trained, functools.partial(self._find, self), self.others)
         options = with_averages({"scheduler": schedulers, **self.options}, averages=averages)
-        self.guard = guard = shared.start(accelerator, models, self.optimizers, options)
+        waits = None if self.replay is None else REPLAY
+        self.guard = guard = shared.start(accelerator, models, self.optimizers, options, waits=waits)
         self.options["run_dir"], self._idle = guard.run_dir, 0
         guard.patches.on_undo(self._closed)
         if self.handle is not None:

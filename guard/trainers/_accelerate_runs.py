@@ -97,6 +97,7 @@ class Runs:
     def attach(self, replay: LossClosure | None) -> TrainerGuard:
         """Open the first guard now. Closing that one closes them all."""
         (run,) = self.active
+        run.replay = replay
         try:
             self.open(run)
         except BaseException:
@@ -104,7 +105,7 @@ class Runs:
             raise
         assert run.guard is not None
         self._options = {**self._options, "clip_grad_norm": None}  # it was not meant for a later model
-        run.handle, run.replay, run.on_end = run.guard, replay, self.close
+        run.handle, run.on_end = run.guard, self.close
         return run.handle
 
     def close(self) -> None:

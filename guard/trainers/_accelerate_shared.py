@@ -41,11 +41,11 @@ def weights(optimizers: Iterable[Any]) -> set[int]:
 
 
 def start(
-    accelerator: Any, model: Any, optimizers: Sequence[Any], options: Mapping[str, Any]
+    accelerator: Any, model: Any, optimizers: Sequence[Any], options: Mapping[str, Any], *, waits: str | None
 ) -> TrainerGuard:
     require_supported(accelerator)
     plain = [_plain(optimizer) for optimizer in optimizers]
-    return attach_guard(model, plain, {**options, "scaler": accelerator.scaler})
+    return attach_guard(model, plain, {**options, "scaler": accelerator.scaler}, waits=waits)
 
 
 def follow_clipping(

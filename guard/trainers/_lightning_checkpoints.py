@@ -51,7 +51,7 @@ class LightningCheckpoints:
         ) -> None:
             if weights_only:  # no run can resume from it
                 return original(filepath, weights_only, *a, **k)
-            guard.settle()
+            guard.catch_up()
             with checkpoints.saving(filepath, trainer.global_step):
                 return original(filepath, weights_only, *a, **k)
 

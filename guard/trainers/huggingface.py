@@ -21,6 +21,7 @@ from fp8guard.trainers.side_effects import Generation, fresh, undone
 from fp8guard.trainers.trainer_guard import STATE_FILE, TrainerGuard, read_state
 from fp8guard.training.checkpoint.choice import Choice, choose, is_spelt_out
 from fp8guard.training.options import OptionError
+from fp8guard.training.waiting import TRAINER
 
 _WRITER = "huggingface"
 
@@ -155,7 +156,9 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
             _hub.refuse_to_push(trainer, options["run_dir"])
         options["scheduler"] = trainer.lr_scheduler
         options = with_averages(options, **_averages(trainer))
-        guard = shared.start(trainer.accelerator, trainer.model_wrapped, [trainer.optimizer], options)
+        guard = shared.start(
+            trainer.accelerator, trainer.model_wrapped, [trainer.optimizer], options, waits=TRAINER
+        )
         self._guard, self._running = guard, True
         own, clipped = shared.weights([trainer.optimizer]), [(guard, [trainer.optimizer], options)]
         shared.follow_clipping(  # a callback may train another model

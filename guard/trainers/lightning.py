@@ -19,8 +19,10 @@ from fp8guard.trainers.patches import silenced
 from fp8guard.trainers.side_effects import Generation, fresh, undone
 from fp8guard.trainers.trainer_guard import TrainerGuard, UpdateDropped, attach_guard
 from fp8guard.training.options import OptionError
+from fp8guard.training.waiting import REPLAY
 
 _VALIDATION_LOSSES = ("val_loss", "val/loss", "valid_loss", "validation_loss")
+_MANUAL = "the module steps its optimizers itself"
 _OWN_BACKWARD = (
     "The guard cannot follow a strategy that runs the backward pass outside Lightning, as NeMo's "
     "MegatronStrategy does. Train with Megatron-LM or Megatron Core, or without the guard."
@@ -109,7 +111,8 @@ class GuardCallback(*_bases()):  # type: ignore[misc]
         }
         averages = Averages([pl_module], lambda: in_callbacks(trainer.callbacks))
         options = with_averages(options, averages=averages)
-        self._guard = attach_guard(pl_module, list(trainer.optimizers), options)
+        waits = _MANUAL if not pl_module.automatic_optimization else REPLAY if self._replay else None
+        self._guard = attach_guard(pl_module, list(trainer.optimizers), options, waits=waits)
         self._guard.patches.wrap(trainer.fit_loop, "on_run_end", self._on_run_end)
         self._fit = _Fit(self._guard, trainer, options["scaler"], replay=self._replay)
         if self._state:
@@ -144,6 +147,8 @@ class GuardCallback(*_bases()):  # type: ignore[misc]
 
     def _on_run_end(self, original: Callable[[], None]) -> None:
         """Ahead of the callbacks that put an average into the model, which the guard must not save."""
+        if self._fit is not None:
+            self.guard.after_last_step()
         self.stop()
         original()
 

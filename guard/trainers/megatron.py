@@ -20,6 +20,7 @@ from fp8guard.trainers._megatron_weights import QkClipping, master_shards, weigh
 from fp8guard.trainers.trainer_guard import TrainerGuard, attach_guard
 from fp8guard.training.distributed.wrappers import without_megatron_wrappers
 from fp8guard.training.options import OptionError, listed
+from fp8guard.training.waiting import TRAINER
 
 
 def attach(
@@ -73,7 +74,7 @@ def attach_to(
     if uses_graphs(chunks):
         options["cuda_graphs"] = True
     # The inner optimizers hold the FP32 masters, so a rollback restores those with the model's weights.
-    guard = attach_guard(_named_stages(chunks), [each.optimizer for each in wrappers], options)
+    guard = attach_guard(_named_stages(chunks), [each.optimizer for each in wrappers], options, waits=TRAINER)
     checks = NanChecks(guard, chunks, enforcing=options.get("mode") != "observe")
     losses, norm, reruns = Losses(guard, chunks), WholeNorm(guard.patches, optimizer, wrappers), None
     # A loss scaler has moved on by the time of the verdict, and FSDP's gradients cannot be set aside.

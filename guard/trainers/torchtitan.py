@@ -15,6 +15,7 @@ from fp8guard.trainers.side_effects import fresh, undone
 from fp8guard.trainers.trainer_guard import TrainerGuard, UpdateDropped, attach_guard
 from fp8guard.training.callbacks import LossClosure
 from fp8guard.training.options import OptionError
+from fp8guard.training.waiting import REPLAY
 
 
 def attach(trainer: Any, *, replay: bool = True, **options: Any) -> TrainerGuard:
@@ -43,7 +44,12 @@ def attach(trainer: Any, *, replay: bool = True, **options: Any) -> TrainerGuard
     options["scheduler"] = optim.lr_schedulers
     if optim.ema is not None:
         options = with_averages(options, ema=InPlace(optim.ema))
-    guard = attach_guard(list(optim.optimizers.model_parts), optim.optimizers, options)
+    guard = attach_guard(
+        list(optim.optimizers.model_parts),
+        optim.optimizers,
+        options,
+        waits=REPLAY if replay and engine is not None else None,
+    )
     steps = _Steps(guard, optim)
     if engine is not None:
         steps.follow(engine, replay=replay)
@@ -59,7 +65,10 @@ def _run_name(engine: Any) -> str | None:
 
 
 class _Steps:
-    """`Optim` clips, asserts that all is finite, and updates. The verdict has to come before the assert."""
+    """`Optim` clips, asserts that all is finite, and updates. The verdict has to come before the assert.
+
+    So a guard that enforces must wait, which it does for any container of optimizers.
+    """
 
     def __init__(self, guard: TrainerGuard, optim: Any) -> None:
         self._guard, self._optim = guard, optim

@@ -3,7 +3,7 @@
 import atexit
 import contextlib
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,9 @@ from fp8guard.training.builder import build
 from fp8guard.training.callbacks import LossClosure
 from fp8guard.training.decision import Decision
 from fp8guard.training.guard import Guard
+from fp8guard.training.late_steps import LateStep
 from fp8guard.training.options import Options, listed
 from fp8guard.training.parts import Parts
-from fp8guard.training.waiting import TRAINER
 
 STATE_FILE = "fp8guard.pt"
 
@@ -38,7 +38,10 @@ def read_state(checkpoint: str | Path) -> dict[str, Any] | None:
     return None
 
 
-def attach_guard(model: Any, optimizer: Any, options: Mapping[str, Any]) -> "TrainerGuard":
+def attach_guard(
+    model: Any, optimizer: Any, options: Mapping[str, Any], *, waits: str | None
+) -> "TrainerGuard":
+    """`waits` is why no step of this trainer can be judged late, if that is so."""
     parsed = Options.parse(options)
     scaled = isinstance(parsed.scaler, torch.amp.GradScaler) and parsed.scaler.is_enabled()
     if scaled and len(listed(optimizer)) > 1:
@@ -46,12 +49,10 @@ def attach_guard(model: Any, optimizer: Any, options: Mapping[str, Any]) -> "Tra
             "The guard cannot follow FP16 loss scaling over several optimizers, since the trainer "
             "updates the scale between their steps. Use BF16, or one optimizer."
         )
-    return build(TrainerGuard, model, optimizer, parsed)
+    return build(TrainerGuard, model, optimizer, parsed, waits=waits)
 
 
 class TrainerGuard(Guard):
-    _always_waits = TRAINER
-
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self.patches = Patches()
@@ -61,6 +62,7 @@ class TrainerGuard(Guard):
         self.unclipped_norm: Any = None
         """The trainer's own figure, or `measure`'s. Without one, nothing has clipped the gradients."""
         self._validation: list[float] = []
+        self._allowed, self._update = True, contextlib.ExitStack()
         _OPEN.add(self)
         # Handlers run newest first, and this one needs the record and the process group still open.
         atexit.unregister(_close_at_exit)
@@ -97,14 +99,20 @@ class TrainerGuard(Guard):
     def judge(self, loss: Any = None, tokens: Any = None, replay: LossClosure | None = None) -> bool:
         """Whether the trainer's update may run. One verdict serves all the optimizers of a step.
 
-        An update that only a loss scaler would skip does run, so that the trainer handles it as ever.
+        An update that only a loss scaler would skip does run, so that the trainer handles it as ever. So does
+        that of a step which is judged late, which the device holds back if need be.
         """
         if self.pending is None:
             if tokens is not None:
                 self.log(tokens=tokens)  # not `observe`: the trainer has weighted the ranks' losses
             norm, self.unclipped_norm, self._validation = self.unclipped_norm, None, []
-            self.pending = self.decide(loss, norm, replay=replay)
-        if DROPPING.isdisjoint(self.pending.actions):
+            self._open = current = self._begin(loss, norm, replay)
+            self.pending = current.decision
+            if isinstance(current, LateStep):
+                self._allowed = self._update.enter_context(self._parts.late.queue.updating(current.queued))
+            else:
+                self._allowed = DROPPING.isdisjoint(current.decision.actions)
+        if self._allowed:
             return True
         for optimizer in self._parts.optimization.optimizers:
             optimizer._opt_called = True  # or the scheduler warns of a wrong order after a first skip
@@ -123,24 +131,45 @@ class TrainerGuard(Guard):
         decision, self.pending = self.pending, None
         if decision is None:
             return
-        try:
-            self.finish(decision)
-        except BaseException as error:
-            self.fail(error)
-            raise
+        with self._closed_on_error():
+            if isinstance(current := self._open, LateStep):
+                self._open = None
+                self._update.close()
+                self._parts.late.launched(current)
+            else:
+                self.finish(decision)
+
+    def catch_up(self, *, together: bool = True) -> None:
+        """Before a save or a load: judge a late step now. `together` says that all ranks make this call."""
+        self.settle()
+        if not self.closed:
+            with self._closed_on_error():
+                self._settle(self._parts, together=together)
+
+    def after_last_step(self) -> None:
+        """Collective. No step follows that could do what this one asks for."""
+        self.settle()
+        with self._closed_on_error():
+            self._settle_last(self._parts, together=True)
+        self.between_steps()
 
     def between_steps(self) -> None:
         """Call after each step, where the trainer could save. It may be asked to, and then be stopped."""
         self.settle()
-        try:
+        with self._closed_on_error():
             self._parts.lifecycle.between_steps()
+
+    @contextlib.contextmanager
+    def _closed_on_error(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException as error:
             self.fail(error)
             raise
 
     def end_training(self) -> None:
         """Have the trainer save the final weights now, where its save needs patches that `close` removes."""
-        self.between_steps()
+        self.after_last_step()
         self.checkpoints.saves_at_end = False
         self._parts.lifecycle.end_training()
 
@@ -158,6 +187,7 @@ class TrainerGuard(Guard):
 
     def _close(self, error: BaseException | None, *, may_save: bool = True) -> None:
         _OPEN.discard(self)
+        self._update.close()
         self.patches.undo()
         super()._close(error, may_save=may_save)
 

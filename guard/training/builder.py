@@ -19,13 +19,16 @@ from fp8guard.training.state.memory import describe
 G = TypeVar("G", bound=Guard)
 
 
-def build(kind: type[G], model: Any, optimizer: Any, options: Options) -> G:
-    """A failure half-way, such as a locked run directory, leaves no hook or patch behind."""
+def build(kind: type[G], model: Any, optimizer: Any, options: Options, *, waits: str | None = None) -> G:
+    """`waits` is why the loop has to wait for every step, if that is known already.
+
+    A failure half-way, such as a locked run directory, leaves no hook or patch behind.
+    """
     if not hasattr(torch.nn.utils, "get_total_norm"):
         raise GuardError(f"fp8guard needs torch 2.6 or later, and this is {torch.__version__}.")
     with contextlib.ExitStack() as on_failure:
         parts = Parts(model, optimizer, options, on_failure.enter_context(contextlib.ExitStack()))
-        parts.waiting.always = kind._always_waits or parts.waiting.always
+        parts.waiting.always = waits or parts.waiting.always
         _introduce(parts)
         guard = kind(parts)
         on_failure.pop_all()

@@ -34,11 +34,9 @@ class Guard:
     `fp8guard.attach` makes one.
     """
 
-    _always_waits: str | None = None
-
     def __init__(self, parts: Parts) -> None:
         self._attached: Parts | None = parts
-        self._open: OpenStep | None = None
+        self._open: OpenStep | LateStep | None = None
         self._last_step: weakref.finalize[[], Guard] | None = None
         # A closed guard keeps only these, which hold neither the model nor the optimizer.
         self._run_dir, self._progress, self._events = parts.run_dir, parts.progress, parts.events
@@ -114,6 +112,9 @@ class Guard:
         """
         late, current = self._parts.late, self._begin(loss, None, replay)
         if isinstance(current, LateStep):
+            with late.queue.updating(current.queued) as allowed:
+                self._parts.update.run(dropped=not allowed)
+            late.launched(current)
             # The last step of a loop that never closes its guard belongs in the record too.
             self._last_step = self._last_step or weakref.finalize(self, late.settle_alone)
             return current.decision
@@ -147,7 +148,7 @@ class Guard:
         Returns the decision with any operator command added.
         """
         self._require_attached()
-        if (current := self._open) is None or decision is not current.decision:
+        if not isinstance(current := self._open, OpenStep) or decision is not current.decision:
             raise GuardError("guard.finish takes the decision that the last guard.decide returned, once.")
         self._open = None
         return self._finish(current)
@@ -219,6 +220,7 @@ class Guard:
         return self._parts.guard_state.save_with_scales(position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._parts.late.settle_without_changes()  # a rollback would undo what the loop has just loaded
         self._require_between_steps()
         self._parts.resumer.load(state)
 
@@ -245,9 +247,7 @@ class Guard:
         together = error is None and may_save
         try:
             with contextlib.suppress(RankLost if error is None else Exception):
-                self._settle(parts, together=together)
-                if together and (step := parts.late.owed_stop()) is not None:
-                    parts.lifecycle.after_step(step)
+                self._settle_last(parts, together=together)
         finally:
             self._shut(parts, error, may_save=may_save)
 
@@ -265,6 +265,11 @@ class Guard:
         if not together:
             parts.late.settle_alone()
         elif (step := parts.late.settle()) is not None:
+            parts.lifecycle.after_step(step)
+
+    def _settle_last(self, parts: Parts, *, together: bool) -> None:
+        self._settle(parts, together=together)
+        if together and (step := parts.late.owed_stop()) is not None:
             parts.lifecycle.after_step(step)
 
     def _require_whole_state(self, *, together: bool = True) -> None:

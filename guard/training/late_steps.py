@@ -30,16 +30,17 @@ from fp8guard.training.waiting import Waiting
 _CHANGES = frozenset(ACTIONS) - {"alert", "skip"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class LateStep:
-    """A step whose update is queued, and which is yet to be judged."""
+    """A step whose update comes before it is judged."""
 
     decision: Decision
     queued: QueuedStep
+    flags: Flags
     batches: tuple[int, ...]
     seconds: float  # that the guard has taken so far
     thread: int = field(default_factory=threading.get_ident)
-    autograd_nodes: int = field(default_factory=torch._C._autograd._get_sequence_nr)
+    autograd_nodes: int = 0  # when its update was over
 
 
 @dataclass(kw_only=True, eq=False)
@@ -56,10 +57,10 @@ class LateSteps:
     _read: set[int] = field(default_factory=set)  # steps whose decision was read since the last began
 
     def begin(self, loss: Any, grad_norm: Any, replay: LossClosure | None) -> OpenStep | LateStep:
-        """Collective."""
+        """Collective. A `LateStep` goes on with `queue.updating`, and then with `launched`."""
         runner = self.runner
         runner.update.require_control()
-        self.settle(_CHANGES)
+        self.settle_without_changes()
         started = time.perf_counter()
         measurement, flags = runner.measure(loss, grad_norm, replay)
         number, owed, batches = self.progress.step, bool(runner.planner.postponed), tuple(self.cursor.drawn)
@@ -68,27 +69,29 @@ class LateSteps:
         )
         self._read.clear()
         if not waits:
-            return self._launch(runner.collector.timed(measurement), flags, batches, started)
+            return self._send(runner.collector.timed(measurement), flags, batches, started)
         before = time.perf_counter()
         measurement.transfer.run()
         started += time.perf_counter() - before  # on a GPU, that is mostly the backward pass finishing
         return runner.decide(runner.collector.timed(measurement), flags, batches, started, replay=replay)
 
-    def _launch(
+    def _send(
         self, measurement: Measurement, flags: Flags, batches: tuple[int, ...], started: float
     ) -> LateStep:
         number, device = self.progress.step, self.waiting.device
         assert device is not None
         flags = {**flags, **self.callbacks.flags(), Flag.SNAPSHOT_DUE: self.restore_points.due_next}
         queued = self.queue.send(number, measurement, flags, device)
-        before = time.perf_counter()
-        self.queue.run_update(queued)
-        started += time.perf_counter() - before
-        self.callbacks.post_launch(flags)
         decision = LateDecision(number, lambda: self._on_read(queued))
-        self._open = LateStep(decision, queued, batches, time.perf_counter() - started)
-        self.progress.unjudged, self.runner.intact = 1, True
-        return self._open
+        return LateStep(decision, queued, flags, batches, time.perf_counter() - started)
+
+    def launched(self, late: LateStep) -> None:
+        """Its update is queued, and the next passes will follow."""
+        started = time.perf_counter()
+        self.callbacks.post_launch(late.flags)
+        late.autograd_nodes = torch._C._autograd._get_sequence_nr()
+        late.seconds += time.perf_counter() - started
+        self._open, self.progress.unjudged, self.runner.intact = late, 1, True
 
     def settle(self, postpones: Collection[str] = ()) -> Step | None:
         """Collective. Judge the step that is open, if there is one."""
@@ -101,6 +104,10 @@ class LateSteps:
         self._settled, decision = runner.finish(decided)
         resolve(late.decision, decision)
         return self._settled
+
+    def settle_without_changes(self) -> None:
+        """Collective. Whatever the step asks for is left to the next one."""
+        self.settle(_CHANGES)
 
     def owed_stop(self) -> Step | None:
         """No step follows. Returns the last one with the `stop` that it has left to the next, if any."""

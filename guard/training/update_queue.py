@@ -1,6 +1,7 @@
 """Queue a step's update before the host has seen the step. The device holds it back if a rule drops it."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,9 +95,12 @@ class UpdateQueue:
         afresh = self.gate.holds(rules, step, run, emptied=OF_THE_DATA)
         return afresh if expected is True else torch.where(expected, afresh, held)
 
-    def run_update(self, queued: QueuedStep) -> None:
-        with self.unjudged.allowed():
-            self.update.launch(queued.step, queued.measurement.known.get("lr"), queued.held)
+    @contextlib.contextmanager
+    def updating(self, queued: QueuedStep) -> Iterator[bool]:
+        """Encloses the step's update, and says whether it may run."""
+        rate = queued.measurement.known.get("lr")
+        with self.unjudged.allowed(), self.update.unjudged(queued.step, rate, queued.held) as allowed:
+            yield allowed
 
     def preview(self, queued: QueuedStep) -> Decision:
         """What is known of a step before its rules have run. It changes nothing, and needs no other rank."""

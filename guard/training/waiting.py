@@ -23,7 +23,7 @@ from fp8guard.training.state.trust import SETTLED
 
 OWN_UPDATE = "the loop calls guard.decide, and needs the answer at once"
 REPLAY = "it is given replay, and a rerun needs the step's batch and weights"
-TRAINER = "the trainer needs the answer before its update"
+TRAINER = "the trainer waits for the GPU on every step anyway"
 TURNED_OFF = "judge_late is off"
 _FIRST_STEPS = 2  # which make the optimizer's state and the first snapshot
 _READABLE = protocol.ON_DEVICE | {"loss", "grad_norm", "nonfinite", "corrupt_state"}

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from fp8guard.training import waiting
+from fp8guard.training.update_queue import UpdateQueue
 from tests.support.toys import Toy, autocast
 
 SKIPPED = ("nan loss", "inf loss", "nan gradient", "huge input", "nan micro-batch", "no labels")
@@ -19,6 +20,19 @@ def as_if_on_a_gpu():
     if torch.cuda.is_available():
         return contextlib.nullcontext()
     return mock.patch.object(waiting, "gpu_of", lambda parameters: parameters[0].device)
+
+
+@contextlib.contextmanager
+def judging_late():
+    """Gives the steps whose update came before they were judged."""
+    steps, updating = [], UpdateQueue.updating
+
+    def noted(self, queued):
+        steps.append(queued.step)
+        return updating(self, queued)
+
+    with as_if_on_a_gpu(), mock.patch.object(UpdateQueue, "updating", noted):
+        yield steps
 
 
 def fused(job, kind=torch.optim.AdamW, **options):

@@ -157,7 +157,8 @@ class TrainerCheckpoints:
         elif self.proven is not None and self.proven[0] == now.step:
             saved.passed, saved.origin = True, self.proven[1]
         else:
-            self._ledger.put_on_probation(saved, self._probation or 1)
+            # A step that is yet to be judged came before the save, and must not vouch for it alone.
+            self._ledger.put_on_probation(saved, max(self._probation, 1 + self._progress.unjudged))
         self._ledger.flush()
 
     def written(self, path: PathName) -> Checkpoint | None:

@@ -41,3 +41,9 @@ def step_loss(xp: Any, given: Any, count: Any, losses: Any, tokens: Any) -> Step
         usable = xp.isfinite(given) | used.all()
         loss, weight = xp.where(usable, given, loss), xp.where(usable & (total == 0), 1.0, total)
     return StepLoss(loss, weight, xp.where(counted, total, logged), (used & ~xp.isfinite(losses)).any())
+
+
+def without_empty_parts(xp: Any, found: StepLoss, rest: Any, norm: Any) -> StepLoss:
+    """A NaN that reached no gradient was a mean of nothing. `rest` is the loss without it."""
+    excused = xp.isnan(found.loss) & (found.weight > 0) & xp.isfinite(rest) & (norm > 0) & (norm < math.inf)
+    return found._replace(loss=xp.where(excused, rest, found.loss), spoilt=~excused & found.spoilt)

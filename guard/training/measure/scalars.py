@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from fp8guard.hooks.transfer import Transfer, upload
-from fp8guard.training.measure.losses import StepLoss, step_loss
+from fp8guard.training.measure.losses import StepLoss, step_loss, without_empty_parts
 from fp8guard.training.options import OptionError
 
 Scalar = float | torch.Tensor
@@ -43,10 +43,14 @@ class Scalars:
         self._tickets = [transfer.add(v) if isinstance(v, torch.Tensor) else None for v in self._values]
         self.known = {name: value for name, value in values.items() if not isinstance(value, torch.Tensor)}
 
-    def _loss(self, xp: Any, named: Mapping[str, Any], rest: Any) -> StepLoss:
+    def _loss(self, xp: Any, named: dict[str, Any], rest: Any) -> StepLoss:
+        """It takes `LOSS_WITHOUT_NANS` out of `named`."""
         losses = rest[: self._micro] if self._micro else None
         tokens = rest[self._micro :] if self._counted else None
-        return step_loss(xp, named.get("loss"), named.get("tokens"), losses, tokens)
+        found = step_loss(xp, named.get("loss"), named.get("tokens"), losses, tokens)
+        if (others := named.pop(LOSS_WITHOUT_NANS, None)) is None or found.loss is None:
+            return found
+        return without_empty_parts(xp, found, others, named.get("grad_norm", 0.0))
 
     def on_host(self) -> tuple[dict[str, float], float]:
         """Once the transfer has run: the signals, and the weight of this rank's loss among the ranks'."""
@@ -61,15 +65,11 @@ class Scalars:
             del run["loss"]
         if math.isnan(run["tokens"]):  # as from a trainer that can tell only whether there are any
             del run["tokens"]
-        rest = run.pop(LOSS_WITHOUT_NANS, math.nan)
-        sound = math.isfinite(rest) and 0 < run.get("grad_norm", 0) < math.inf
-        if math.isnan(run.get("loss", 0.0)) and sound:  # a NaN that reached no gradient was a mean of nothing
-            run |= {"loss": rest, "nonfinite": 0.0}
         return run, float(found.weight)
 
     def on_device(self, device: torch.device) -> tuple[dict[str, Any], Any]:
         """The same for those `ON_DEVICE`, as tensors. A loss is there even if it has no weight."""
-        wanted = [at for at, name in enumerate(self._names) if name in ON_DEVICE]
+        wanted = [at for at, name in enumerate(self._names) if name in ON_DEVICE or name == LOSS_WITHOUT_NANS]
         values = [*(self._values[at] for at in wanted), *self._values[len(self._names) :]]
         if not values:
             return {"nonfinite": 0.0}, 0.0

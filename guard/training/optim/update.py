@@ -1,5 +1,8 @@
 """Prepare a step's gradients and rate for its update, and clear up afterwards."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
 from fp8guard.training.callbacks import Callback, Restore, Step
@@ -46,16 +49,23 @@ class Update(Callback):
             self._rate.restore()
         self._optimization.advance()
 
-    def launch(self, step: int, rate: float | None, held: torch.Tensor | None) -> None:
-        """Queue the update of a step that is yet to be judged. A `rate` on the device is None."""
+    @contextlib.contextmanager
+    def unjudged(self, step: int, rate: float | None, held: torch.Tensor | None) -> Iterator[bool]:
+        """Encloses the update of a step that is yet to be judged, and says whether it may run.
+
+        A `rate` on the device is None.
+        """
         self._gradients.clip()
         self._factor = self._rate.lower(step, self._last_rate if rate is None else rate)
-        # This rank may wait alone: the others hear only a step later that it has changed its optimizer.
-        if held is None or not self.holding.possible_now():
-            self.run(dropped=held is not None and bool(held))
-            return
-        with self.holding.held_if(held):
-            self.run(dropped=False)
+        try:
+            if held is not None and self.holding.possible_now():
+                with self.holding.held_if(held):
+                    yield True
+            else:
+                # This rank may wait alone: the others hear only a step later that its optimizer has changed.
+                yield held is None or not held
+        finally:
+            self._rate.restore()
 
     @property
     def is_graphed(self) -> bool:

@@ -8,15 +8,15 @@ from tests.support.simulated_device import LAUNCH, TO_DEVICE, TO_HOST, WAIT, Sim
 
 # The most kernels that the guard launches in a step of 1 and of 8 micro-batches, with the gradient norm.
 LAUNCHES = {
-    "delayed": (81, 261),
-    "current": (83, 275),
-    "block": (113, 453),
-    "2 experts": (65, 272),
-    "8 experts": (119, 674),
-    "16 experts": (119, 674),
-    "torchao": (83, 275),
-    "bf16": (80, 165),
-    "router": (66, 132),
+    "delayed": (67, 247),
+    "current": (71, 263),
+    "block": (101, 441),
+    "2 experts": (65, 260),
+    "8 experts": (119, 662),
+    "16 experts": (119, 662),
+    "torchao": (71, 263),
+    "bf16": (68, 153),
+    "router": (54, 120),
 }
 ATTENTION = "layer_attention_logit"
 STEPS = {1: 5, 8: 2}  # by micro-batches. Six steps give each matrix its turn.
@@ -43,7 +43,7 @@ def test_a_healthy_step_waits_once_copies_once_and_launches_few_kernels(attach, 
     assert tuple(launches.values()) == LAUNCHES[kind]
 
 
-@pytest.mark.parametrize("kind, launches", [("delayed", 12), ("current", 5), ("torchao", 5)])
+@pytest.mark.parametrize("kind, launches", [("delayed", 10), ("current", 5), ("torchao", 5)])
 def test_a_step_between_turns_launches_fewer(attach, kind, launches):
     with SimulatedDevice() as device:
         job = DeviceJob(device, kind)

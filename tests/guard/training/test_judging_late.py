@@ -19,10 +19,9 @@ import fp8guard
 from fp8guard.record import RunReader
 from fp8guard.record.checkpoints import CheckpointRecord
 from fp8guard.training import launcher
-from fp8guard.training.update_queue import UpdateQueue
 from tests.support.backward import Job, handwritten
 from tests.support.device_jobs import DeviceJob
-from tests.support.late import HARMLESS, SKIPPED, FaultyToy, as_if_on_a_gpu, fused
+from tests.support.late import HARMLESS, SKIPPED, FaultyToy, as_if_on_a_gpu, fused, judging_late
 from tests.support.nccl_like import NcclLike
 from tests.support.parallel import DataParallel, FullySharded
 from tests.support.processes import run_ranks
@@ -42,13 +41,8 @@ rules:
 
 
 @pytest.fixture
-def late(monkeypatch):
-    """The steps that have been launched before they were judged."""
-    steps, run_update = [], UpdateQueue.run_update
-    monkeypatch.setattr(
-        UpdateQueue, "run_update", lambda self, it: (steps.append(it.step), run_update(self, it))
-    )
-    with as_if_on_a_gpu():
+def late():
+    with judging_late() as steps:
         yield steps
 
 
@@ -323,6 +317,17 @@ def test_a_load_cancels_a_rollback_that_is_owed(attach, run_dir, late):
     assert "rollback" in last.proposed
     guard.rollback()
     assert dropped(toy.train(guard, 2)) == []
+
+
+def test_the_last_steps_rollback_does_not_undo_the_loops_own_load(attach, late):
+    toy = FaultyToy({12: "weight jump"})
+    guard = attach(toy, snapshot_every=4)
+    toy.train(guard, 3)
+    weight, state = toy.model.first.weight.detach().clone(), guard.state_dict()
+    toy.train(guard, 10)
+    toy.model.first.weight.data.copy_(weight)
+    guard.load_state_dict(state)
+    assert toy.model.first.weight.equal(weight) and dropped(toy.train(guard, 2)) == []
 
 
 def test_a_switch_outlasts_an_evaluation_that_reads_its_decision(attach, late):

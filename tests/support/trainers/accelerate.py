@@ -40,7 +40,7 @@ def build(job):
     model = accelerator.prepare(task)
     if job.loss_scaling:
         scale_loss(accelerator)
-    optimizer = torch.optim.AdamW(task.parameters(), lr=LR)
+    optimizer = torch.optim.AdamW(task.parameters(), lr=LR, fused=job.fused)
     optimizer, scheduler = accelerator.prepare(optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, decay))
     return accelerator, task, model, optimizer, scheduler
 

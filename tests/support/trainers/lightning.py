@@ -32,9 +32,9 @@ class LossScaling(MixedPrecision):
 
 
 class Module(lightning.LightningModule):
-    def __init__(self, faults=None):
+    def __init__(self, faults=None, fused=None):
         super().__init__()
-        self.task = Task(faults)
+        self.task, self.fused = Task(faults), fused
 
     def training_step(self, batch, index):
         loss = self.task(**batch)["loss"]
@@ -45,7 +45,7 @@ class Module(lightning.LightningModule):
         self.log("val_loss", self.task(**batch)["loss"], batch_size=1)
 
     def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters(), lr=LR)
+        optimizer = torch.optim.AdamW(self.parameters(), lr=LR, fused=self.fused)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, decay)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
@@ -88,7 +88,7 @@ def fit(trainer, module, batches, **options):
 
 
 def train(job, **arguments):
-    trainer, module = build(job, **arguments), Module(job.faults)
+    trainer, module = build(job, **arguments), Module(job.faults, job.fused)
     batches = job.batches(trainer.global_rank, trainer.world_size)
     if job.resume:
         fit(trainer, module, batches[job.save_at :], ckpt_path=job.folder / f"step={job.save_at}.ckpt")

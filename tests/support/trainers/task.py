@@ -19,7 +19,7 @@ def batch(index):
 
 
 class Task(Net):
-    """Faults are keyed by micro-batch. `ruin` and `glitch` strike once, the others on every pass."""
+    """Faults are keyed by micro-batch. `ruin`, `weight jump` and `glitch` strike once, and others always."""
 
     def __init__(self, faults=None):
         torch.manual_seed(0)
@@ -41,6 +41,10 @@ class Task(Net):
         fault = self.faults.get(index) if self.training else None
         if first:
             self.weights[index] = self.head.weight.detach().clone()
+        if fault == "weight jump" and first:
+            self.first.weight.data.mul_(1000)
+        if fault == "masked":
+            labels = torch.full_like(labels, -100)
         if fault == "raise":
             raise OSError("the disk is gone")
         if fault == "ruin" and first:
@@ -69,6 +73,7 @@ class Job:
     accumulate: int = 1
     clip: float | None = 1.0
     loss_scaling: bool = False
+    fused: bool | None = None
     save_at: int | None = None
     resume: bool = False
     evaluate_every: int | None = None

@@ -1,0 +1,157 @@
+"""A trainer that does not wait for the GPU by itself is not made to, unless its steps may be rerun."""
+
+import importlib
+import random
+
+import pytest
+import torch
+from accelerate import Accelerator
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+
+import fp8guard
+from fp8guard.record.checkpoints import CheckpointRecord
+from tests.support.device_jobs import DeviceJob
+from tests.support.late import fused, judging_late
+from tests.support.processes import as_under_torchrun, run_ranks
+from tests.support.simulated_device import WAIT, SimulatedDevice
+from tests.support.toys import differing, interventions, journal
+from tests.support.trainers import accelerate, torchtitan
+
+can_hold = pytest.mark.parametrize("trainer", ["accelerate", "lightning"])
+
+
+@pytest.fixture
+def late():
+    with judging_late() as steps:
+        yield steps
+
+
+def without_replay(runs, **options):
+    return {"replay": None if runs.trainer == "accelerate" else False, **options}
+
+
+def train(runs, steps, rules=None, *, options=None, **job):
+    return runs.train(steps, rules, guard=without_replay(runs, **options or {}), fused=True, **job)
+
+
+@pytest.mark.parametrize("mode", ["enforce", "observe"])
+def test_a_healthy_step_of_accelerate_never_waits_for_its_own_work(tmp_path, mode):
+    accelerate.fresh_state()
+    accelerator = Accelerator(cpu=True, device_placement=False)
+    with SimulatedDevice() as device:
+        job = fused(DeviceJob(device, "delayed"))
+        _, optimizer = accelerator.prepare(job.model, job.optimizer)
+        with fp8guard.trainers.accelerate.attach(accelerator, run_dir=tmp_path, mode=mode):
+            for step in range(8):
+                device.take()
+                for _ in range(1 + step % 2):
+                    accelerator.backward(job.loss())
+                accelerator.clip_grad_norm_(job.model.parameters(), 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+                seen = device.take()
+                assert step < 2 or not seen.count(WAIT), seen.lines(WAIT)
+
+
+@can_hold
+@pytest.mark.parametrize("seed", range(2))
+def test_late_and_same_step_judging_drop_the_same_updates(runs, late, seed):
+    steps = random.Random(seed).sample(range(3, 20, 5), 3)
+    faults = {2 * at + seed: kind for at, kind in zip(steps, ("nan", "overflow", "masked"), strict=True)}
+    results = []
+    for judge_late in (False, True):
+        run = train(runs, 22, options={"judge_late": judge_late}, faults=faults, accumulate=2)
+        results.append((run, interventions(runs.run_dir), runs.series("loss")[steps[2]]))
+    (waited, expected, loss), (run, done, loss_late) = results
+
+    assert done == expected and {step for step, _, _ in done} == set(steps[:2]) and set(steps) <= set(late)
+    assert differing(waited.state, run.state) == [] and (run.lr, loss_late) == (waited.lr, loss)
+
+
+@can_hold
+def test_a_cut_of_the_rate_reaches_a_late_update_and_not_the_schedule(runs, late):
+    rules = "rules: [{name: r, when: step == 1, action: lr, lr: {factor: 0.1, steps: 20}}]"
+    waited = train(runs, 10, rules, options={"judge_late": False})
+    run = train(runs, 10, rules)
+
+    assert 9 in late and differing(waited.state, run.state) == [] and run.lr == waited.lr
+
+
+@can_hold
+@pytest.mark.parametrize("save_at", [None, 13])
+def test_the_last_step_is_rolled_back_before_a_save_and_before_the_end(runs, late, save_at):
+    run = train(runs, 13, faults={12: "weight jump"}, save_at=save_at)
+
+    assert 12 in late and (12, "weight-jump", "rollback") in interventions(runs.run_dir)
+    assert run.state["first.weight"].abs().max() < 4
+    saved = CheckpointRecord.read(runs.run_dir).listed()
+    assert [each.verdict for each in saved] == ["good"] * bool(save_at)
+
+
+@can_hold
+def test_a_stop_on_the_last_step_is_raised(runs, late):
+    with pytest.raises(fp8guard.TrainingStopped, match="at step 5"):
+        train(runs, 6, "rules: [{name: r, when: step == 5, action: stop}]")
+    assert 5 in late and runs.status() == "stopped"
+
+
+@can_hold
+def test_two_ranks_hold_back_together_and_save_with_a_step_open(runs):
+    loop = importlib.import_module(f"tests.support.trainers.{runs.trainer}")
+
+    def final(judge_late):
+        options = without_replay(runs, judge_late=judge_late)
+        job = runs.job(12, guard=options, faults={9: "nan"}, fused=True, save_at=10)
+
+        def main(rank):
+            as_under_torchrun(rank)
+            how = {"devices": 2, "strategy": DDPStrategy(cluster_environment=TorchElasticEnvironment())}
+            with judging_late() as late:
+                return loop.train(job, **how if runs.trainer == "lightning" else {}).state, late
+
+        (first, late), (second, _) = run_ranks(2, main)
+        assert differing(first, second) == [] and ({4, 9} <= set(late)) == judge_late
+        saved = min(CheckpointRecord.read(runs.run_dir).listed(), key=lambda each: each.origin)
+        return first, (interventions(runs.run_dir), saved.origin, saved.position["updates"])
+
+    (waited, expected), (state, found) = final(False), final(True)
+    assert differing(waited, state) == [] and found == expected == ([(4, "nonfinite", "skip")], 10, 9)
+
+
+@pytest.mark.parametrize("trainer", ["torchtitan"])
+@pytest.mark.parametrize("mode, steps", [("observe", [2, 3, 4, 5]), ("enforce", [])])
+def test_torchtitan_is_judged_late_only_when_observing(runs, mode, steps):
+    job = runs.job(6, guard={"replay": False, "mode": mode}, save_at=3)
+
+    def main(_):
+        with judging_late() as late:
+            return torchtitan.train_here(job).state, late
+
+    ((state, late),) = run_ranks(1, main)
+    assert late == steps and len(runs.series("loss")) == 6
+    assert sorted(each.origin for each in CheckpointRecord.read(runs.run_dir).listed()) == [3, 6]
+    assert differing(runs.train(6, guard=False).state, state) == []
+
+
+@pytest.mark.parametrize(
+    "trainer, why", [("accelerate", "replay"), ("lightning", "replay"), ("huggingface", "waits for the GPU")]
+)
+def test_the_first_message_says_why_it_waits(runs, late, why):
+    runs.train(4, guard={"mode": "observe"})
+    assert late == [] and why in journal(runs.run_dir)[0]["message"]
+
+
+def test_an_update_that_raises_leaves_the_optimizer_as_it_was(tmp_path, late):
+    accelerate.fresh_state()
+    accelerator, model = Accelerator(cpu=True), torch.nn.Linear(4, 4)
+    own = torch.optim.AdamW(model.parameters(), fused=True)
+    model, optimizer = accelerator.prepare(model, own)
+    guard = fp8guard.trainers.accelerate.attach(accelerator, run_dir=tmp_path, expect_fp8=False)
+    with pytest.raises(KeyError), guard:
+        for step in range(4):
+            accelerator.backward(model(torch.ones(4)).square().sum())
+            if step == 3:
+                del own.param_groups[0]["eps"]
+            optimizer.step()
+    assert late == [2, 3] and not hasattr(own, "found_inf")
