@@ -63,6 +63,25 @@ def test_clipping_is_bit_identical_on_either_side_of_the_limit(attach, share_of_
     assert differing(plain.learned(), toy.learned()) == []
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_norm_of_mixed_gradients_is_torchs_to_the_bit(attach, sparse):
+    toy = Toy()
+    toy.model.table = torch.nn.Embedding(9, 300, sparse=sparse).bfloat16()
+    guard = attach(toy)
+    loss = toy.backward()
+    toy.model.table(torch.arange(4)).square().mean().backward()
+    grads = (each.grad for each in toy.model.parameters())
+    norm = torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in grads])
+    assert guard.decide(loss).signals["grad_norm"] == float(norm)
+
+
+def test_a_users_hook_on_a_weight_outlasts_its_turn(attach):
+    toy, calls = Toy(), []
+    toy.model.first.weight.register_hook(calls.append)
+    toy.guarded(attach(toy), 12)
+    assert len(calls) == 12
+
+
 @pytest.mark.gpu
 def test_no_harm_and_exact_rollback_on_cuda(attach):
     plain = Toy()
@@ -85,6 +104,7 @@ def test_close_removes_every_hook_and_patch(attach):
         }
         hooks = [len(m._forward_hooks) + len(m._forward_pre_hooks) for m in toy.model.modules()]
         methods = {name: value for name, value in patched.items() if isinstance(value, classmethod)}
+        hooks += [weight._backward_hooks for weight in toy.model.parameters()]  # an empty one costs time too
         return methods, hooks, len(toy.optimizer._optimizer_step_post_hooks)
 
     toy = Toy()

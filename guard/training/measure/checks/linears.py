@@ -1,6 +1,7 @@
 """Which modules multiply their input by a matrix, and which way round they store it."""
 
 import importlib
+import math
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from fp8guard.hooks.custom.detection import is_linear_shaped, looks_like_fp8
 from fp8guard.hooks.products import is_plain
 from fp8guard.hooks.wrapping import has_library_forward, own_forward
 from fp8guard.training.measure.checks.matrices import Matrix, unquantized
+
+MATCHES = 0.2  # an output's error under which it is the product
 
 
 def is_te(kind: type) -> bool:
@@ -80,6 +83,8 @@ class Linears:
 
     def __init__(self) -> None:
         self._flips: dict[Matrix, bool | None] = {}  # None for what turned out to be no product
+        self.doubted: set[Matrix] = set()
+        """Hand-written FP8 layers whose first output did not match. The next is searched for a bad scale."""
         self.unexplained: set[Matrix] = set()
         """Hand-written FP8 layers whose output is not their product, for no reason that has been found."""
 
@@ -106,10 +111,31 @@ class Linears:
         ways = (False, True) if settled is None else (settled,)
         return [flip for flip in ways if shape == (sides[::-1] if flip else sides)]
 
-    def settle(self, matrix: Matrix, flip: bool, *, matches: bool, last: bool) -> None:
-        """`last` says that no other way round is left to try."""
-        if matches or last:
-            self._flips.setdefault(matrix, flip if matches else None)
+    def note_output(
+        self,
+        matrix: Matrix,
+        flip: bool,
+        flips: list[bool],
+        error: float,
+        *,
+        does_more: bool,
+        miscast: bool | None,
+    ) -> None:
+        """`flips` are the ways round that fit. `miscast` is None unless a bad scale was searched for."""
+        if does_more and error >= MATCHES and len(flips) == 1:
+            self.revise(matrix, None)
+        elif math.isfinite(error) and not self.is_a_product(matrix, flip):
+            # Fixed scales that do not suit a hand-written cast spoil even its first output.
+            own_cast = len(flips) == 1 and looks_like_fp8(matrix.module) and not is_te(type(matrix.module))
+            if own_cast and error >= MATCHES and miscast is None:
+                self.doubted.add(matrix)  # the search for such a scale is too dear to make for every layer
+                return
+            self.doubted.discard(matrix)
+            matches = error < MATCHES or miscast
+            if matches or flip == flips[-1]:
+                self._flips.setdefault(matrix, flip if matches else None)
+            if miscast is not None and not matches:
+                self.unexplained.add(matrix)
 
     def revise(self, matrix: Matrix, flip: bool | None) -> None:
         """On better evidence than its first output. None says that it is no product."""

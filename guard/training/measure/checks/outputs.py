@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from fp8guard.hooks.custom.detection import looks_like_fp8
 from fp8guard.hooks.edges import call_graph
 from fp8guard.hooks.products import Product, miscast_fits, product, some_rows
 from fp8guard.hooks.protocol import Array, TensorId
 from fp8guard.training.measure.checks.linears import (
+    MATCHES,
     Linears,
     is_stated_linear,
     is_te,
@@ -29,7 +29,6 @@ from fp8guard.training.measure.checks.readings import Readings
 
 SIGNAL = "layer_output_error"
 PRODUCT_SIGNALS = (SIGNAL, "layer_input_gradient_error", "layer_weight_gradient_error")
-_MATCHES = 0.2
 _CLIPS = 1.1  # an overflow ratio
 _CRUSHES, _CRUSHES_GRADIENTS = 8, 12  # bits of range
 _FEWEST_TO_FIT = 24
@@ -38,7 +37,7 @@ _FEWEST_TO_FIT = 24
 def _is_miscast(output: Array, cosines: Array) -> bool:
     """Whether operands that saturate or round to zero explain the output, and the true ones do not."""
     left = np.sqrt(1 - np.clip(cosines, 0, 1) ** 2)
-    explained = left[0] > _MATCHES and np.fmin.reduce(left) < min(left[0] / 2, 1.5 * _MATCHES)
+    explained = left[0] > MATCHES and np.fmin.reduce(left) < min(left[0] / 2, 1.5 * MATCHES)
     return output.shape[1] >= _FEWEST_TO_FIT and bool(explained or not output.any())
 
 
@@ -46,7 +45,6 @@ class OutputCheck(ProductCheck):
     def __init__(self, tensors: Sequence[TensorId], hooks: StepHooks, readings: Readings) -> None:
         super().__init__(Linears(), hooks, readings)
         self._tensors = tensors
-        self._doubted: set[Matrix] = set()  # hand-written FP8 layers whose first output did not match
 
     def _see(self, matrix: Matrix, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         x, splits, output = main_tensors(args, kwargs, output)
@@ -62,7 +60,7 @@ class OutputCheck(ProductCheck):
                 self._waiting.discard(matrix)
                 given = matrix, flip, list(products), len(found.output), does_more
                 fits = None
-                if matrix in self._doubted and (weight := plain_values(matrix.parameter)) is not None:
+                if matrix in self.linears.doubted and (weight := plain_values(matrix.parameter)) is not None:
                     fits = miscast_fits(some_rows(x), weight.T if flip else weight, found)
                 error = functools.partial(self._error, *given)
                 self._readings.add(matrix.tensor, error, fits=fits, **found._asdict())
@@ -92,20 +90,8 @@ class OutputCheck(ProductCheck):
         sizes = np.maximum(np.square(exact).sum(1), terms.sum(1)) + 0.01 * np.square(bias).sum(1)
         errors = np.sqrt(np.square(output - exact - bias).sum(1) / sizes)[sizes != 0]  # padding is all zeros
         error = statistics.median(errors.tolist()) if errors.size and errors.min() >= 0 else math.nan
-        fits = found["fits"]
-        if does_more and error >= _MATCHES and len(flips) == 1:
-            self.linears.revise(matrix, None)
-        elif math.isfinite(error) and not self.linears.is_a_product(matrix, flip):
-            # Fixed scales that do not suit a hand-written cast spoil even its first output.
-            own_cast = len(flips) == 1 and looks_like_fp8(matrix.module) and not is_te(type(matrix.module))
-            if own_cast and error >= _MATCHES and fits is None:
-                self._doubted.add(matrix)  # the search for such a scale is too dear to make for every layer
-            else:
-                self._doubted.discard(matrix)
-                matches = error < _MATCHES or (fits is not None and _is_miscast(output - bias, fits))
-                self.linears.settle(matrix, flip, matches=matches, last=flip == flips[-1])
-                if fits is not None and not matches:
-                    self.linears.unexplained.add(matrix)
+        miscast = None if found["fits"] is None else _is_miscast(output - bias, found["fits"])
+        self.linears.note_output(matrix, flip, flips, error, does_more=does_more, miscast=miscast)
         return {SIGNAL: error} if self.linears.is_a_product(matrix, flip) else {}
 
     def excuse(self, signals: dict[str, Array]) -> None:
