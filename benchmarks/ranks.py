@@ -168,7 +168,8 @@ def simulate(size, steps, run_dir):
         mock.patch.object(dist, "all_reduce", others.all_reduce),
         # As on a GPU, the array is copied to the guard's buffer and back.
         mock.patch.object(channel, "_device", lambda *_: torch.device("cpu")),
-        mock.patch.object(Consensus, "reduce", clocked("vote", Consensus.reduce)),
+        mock.patch.object(Consensus, "send", clocked("send", Consensus.send)),
+        mock.patch.object(Consensus, "receive", clocked("receive", Consensus.receive)),
         mock.patch.object(Recorder, "record", clocked("record", Recorder.record)),
         fp8guard.attach(run.model, run.optimizer, run_dir=run_dir, clip_grad_norm=1.0) as guard,
     ):
@@ -176,6 +177,7 @@ def simulate(size, steps, run_dir):
     for _ in range(WARM_UP + 10):
         clocked("list", gather_a_list)()
     dist.destroy_process_group()
+    times["vote"] = np.add(times.pop("send"), times.pop("receive")).tolist()
     return {name: each[WARM_UP:] for name, each in times.items()}, others.bytes
 
 
