@@ -90,11 +90,11 @@ class Checkpoints:
             self._plain_load_state(path)
         return read_state(path)
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, *, together: bool) -> None:
         self._runs.end_steps()
         self._runs.discover()
         for guard in filter(None, (run.guard for run in self._listed)):
-            guard.catch_up(together=False)
+            guard.catch_up(together=together)
 
     def _save_state(
         self, original: Callable[..., Any], output_dir: Any = None, *args: Any, **kwargs: Any
@@ -110,7 +110,7 @@ class Checkpoints:
             if len(runs) > 1:
                 accelerator.save({"places": places, "states": states[1:]}, os.path.join(folder, _OTHERS_FILE))
 
-        self._catch_up()
+        self._catch_up(together=False)
         runs = self._listed
         with accelerator.register_save_state_pre_hook(save):
             guard = self.only_guard
@@ -136,7 +136,7 @@ class Checkpoints:
         self, original: Callable[..., None], input_dir: Any = None, *args: Any, **kwargs: Any
     ) -> None:
         folders: list[str] = []
-        self._catch_up()
+        self._catch_up(together=True)  # a rollback after the load would undo it
         choice = self._choose(input_dir)
         if choice.path is None and choice.messages:  # the run starts afresh
             if (guard := self._runs.open(self._listed[0])) is not None:

@@ -1,6 +1,7 @@
 """The models that one loss trains in an Accelerate loop, and the guard that is open while they train."""
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import torch
 
 from fp8guard.errors import GuardError
 from fp8guard.hooks.compilation import Tracing, untraced
+from fp8guard.rules.catalog import DROPPING
 from fp8guard.trainers import _accelerate_shared as shared
 from fp8guard.trainers import settings
 from fp8guard.trainers.averages import Averages, with_averages
@@ -21,6 +23,7 @@ from fp8guard.training.waiting import REPLAY
 
 # Its training counts as over once other models have taken as many steps as it has, within these limits.
 _LEAST_IDLE, _MOST_IDLE = 16, 1000
+_OUT_OF_STEP = "its optimizers do not all step together"
 
 
 @dataclass(eq=False)
@@ -117,7 +120,7 @@ class Run:
         """For now. The FP8 scales stay in the model, where passes may go on changing them."""
         self._hooks.undo()
         if (guard := self.guard) is not None:
-            guard.settle()
+            guard.catch_up(together=sys.exc_info()[1] is None)  # the next guard knows nothing of its step
             self.state = {key: value for key, value in guard.state_dict().items() if key != "fp8"}
             self.guard = None
             guard.close()
@@ -162,9 +165,20 @@ class Run:
                 loss.used = True
             offer_rest(self.guard, [loss.value for loss in self.losses])
             self.losses, self.stepped, self._steps, self._idle = [], set(), self._steps + 1, 0
+            if not self.in_step:  # the step ends with the first update, and a bad gradient would stay
+                self.guard.wait_from_now_on(_OUT_OF_STEP)
             self._allowed = self.guard.judge(replay=self.replay)
         self.stepped.add(optimizer)
         return self._allowed
+
+    def end_step(self) -> None:
+        """Before all its optimizers have stepped. The loop will not clear the gradients of the others."""
+        assert self.guard is not None
+        decision = self.guard.pending
+        self.guard.settle()
+        if decision is not None and not DROPPING.isdisjoint(decision.actions):  # which waits for a late step
+            for parameter in shared.parameters(self.optimizers):
+                parameter.grad = None
 
     def after_update(self) -> None:
         if self.guard is not None and (not self.in_step or self.stepped.issuperset(self.optimizers)):

@@ -113,8 +113,9 @@ class Runs:
         self._family.members.pop(self, None)
         for patches in list(self._step_patches):
             patches.undo()
-        for run in self.active:
-            run.end()
+        with contextlib.ExitStack() as ending:  # each may raise the `stop` of its last step
+            for run in reversed(self.active):
+                ending.callback(run.end)
 
     def rest(self) -> None:
         """Close the guards until their models train again, but not one that the script holds."""
@@ -252,7 +253,7 @@ class Runs:
         """Some optimizers have not stepped with the others, and the loop has moved on."""
         for run in self.active:
             if run.guard is not None and run.guard.pending is not None:
-                run.guard.settle()
+                run.end_step()
                 part = run.sharing_models(run.stepped)
                 run.in_step = run.stepped.issuperset(part)
                 self.split(run, part)

@@ -42,16 +42,16 @@ class LightningCheckpoints:
             **kwargs,
         )
 
-    def follow(self, guard: TrainerGuard) -> None:
-        """Once the guard has loaded its own state."""
+    def follow(self, guard: TrainerGuard, catch_up: Callable[[], None]) -> None:
+        """Once the guard has loaded its own state. `catch_up` judges a step that is still open."""
         trainer, checkpoints = self._trainer, guard.checkpoints
 
         def save(
             original: Callable[..., None], filepath: Any, weights_only: Any = None, *a: Any, **k: Any
         ) -> None:
+            catch_up()
             if weights_only:  # no run can resume from it
                 return original(filepath, weights_only, *a, **k)
-            guard.catch_up()
             with checkpoints.saving(filepath, trainer.global_step):
                 return original(filepath, weights_only, *a, **k)
 

@@ -114,13 +114,25 @@ class GuardCallback(*_bases()):  # type: ignore[misc]
         waits = _MANUAL if not pl_module.automatic_optimization else REPLAY if self._replay else None
         self._guard = attach_guard(pl_module, list(trainer.optimizers), options, waits=waits)
         self._guard.patches.wrap(trainer.fit_loop, "on_run_end", self._on_run_end)
+        # Callbacks go on to measure the weights, to average them, or to end the run over what they find.
+        self._guard.patches.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._caught_up)
+        self._guard.patches.wrap(trainer.fit_loop, "on_advance_end", self._caught_up)
         self._fit = _Fit(self._guard, trainer, options["scaler"], replay=self._replay)
         if self._state:
             self._guard.load_state_dict(self._state)
         elif trainer.ckpt_path:
             self._guard.warn(f"{trainer.ckpt_path} holds no state of the guard, which starts afresh")
         if self._checkpoints is not None:
-            self._checkpoints.follow(self._guard)
+            self._checkpoints.follow(self._guard, self._catch_up)
+
+    def _catch_up(self) -> None:
+        if self._fit is not None:
+            self.guard.catch_up(midway=self._fit.midway)
+
+    def _caught_up(self, original: Callable[[], Any]) -> Any:
+        if self._fit is not None and not self._fit.midway and self.guard.pending is None:
+            self.guard.after_last_step()
+        return original()
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         if trainer.fit_loop._skip_backward:  # training is over, and SWA is measuring its batch norms
@@ -210,6 +222,11 @@ class _Fit:
         guard.patches.wrap(trainer.precision_plugin, "_after_closure", self._after_clipping)
         if not self._automatic and scaler is None:  # measuring would unscale the gradients too early
             guard.patches.wrap(trainer.precision_plugin, "clip_gradients", self._clip_by_hand)
+
+    @property
+    def midway(self) -> bool:
+        """Whether the passes of a step have begun. The same on every rank."""
+        return self._window.begun
 
     @property
     def to_judge(self) -> bool:

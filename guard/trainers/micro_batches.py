@@ -63,6 +63,10 @@ class MicroBatches:
         if rerun is not None:
             self._passes.append((generators.capture(), rerun, self._labelled))
 
+    @property
+    def begun(self) -> bool:
+        return bool(self._tokens)
+
     def add(self, loss: torch.Tensor) -> None:
         self.losses.append(loss.detach().to(torch.float32, copy=True).mean())
         self._weights.append(self._labelled)

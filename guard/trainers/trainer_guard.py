@@ -63,6 +63,7 @@ class TrainerGuard(Guard):
         """The trainer's own figure, or `measure`'s. Without one, nothing has clipped the gradients."""
         self._validation: list[float] = []
         self._allowed, self._update = True, contextlib.ExitStack()
+        self._others_are_gone = False
         _OPEN.add(self)
         # Handlers run newest first, and this one needs the record and the process group still open.
         atexit.unregister(_close_at_exit)
@@ -139,15 +140,31 @@ class TrainerGuard(Guard):
             else:
                 self.finish(decision)
 
-    def catch_up(self, *, together: bool = True) -> None:
-        """Before a save or a load: judge a late step now. `together` says that all ranks make this call."""
+    def catch_up(self, *, together: bool = True, midway: bool = False) -> None:
+        """Before the weights are read or replaced: judge a late step now.
+
+        `together` says that all ranks make this call, and `midway` that the next step's passes have begun. A
+        `stop` is left to the next step or to the end, where the trainer can first save a sound state.
+        """
         self.settle()
-        if not self.closed:
-            with self._closed_on_error():
-                self._settle(self._parts, together=together)
+        if self.closed:
+            return
+        late = self._parts.late
+        with self._closed_on_error():
+            if not together:
+                late.settle_alone()
+            elif midway:
+                late.settle_without_changes()
+            else:
+                late.settle({"stop"})
+
+    def wait_from_now_on(self, why: str) -> None:
+        """Judge no more steps late. All ranks make this call before the same step."""
+        waiting = self._parts.waiting
+        waiting.always = waiting.always or why
 
     def after_last_step(self) -> None:
-        """Collective. No step follows that could do what this one asks for."""
+        """Collective. No step follows, for now or for good, that could do what this one asks for."""
         self.settle()
         with self._closed_on_error():
             self._settle_last(self._parts, together=True)
@@ -188,8 +205,10 @@ class TrainerGuard(Guard):
     def _close(self, error: BaseException | None, *, may_save: bool = True) -> None:
         _OPEN.discard(self)
         self._update.close()
-        self.patches.undo()
-        super()._close(error, may_save=may_save)
+        try:
+            self.patches.undo()  # this may close other guards, and one of them may raise a `stop`
+        finally:
+            super()._close(error, may_save=may_save and not self._others_are_gone)
 
 
 _OPEN: weakref.WeakSet[TrainerGuard] = weakref.WeakSet()
@@ -197,5 +216,7 @@ _OPEN: weakref.WeakSet[TrainerGuard] = weakref.WeakSet()
 
 def _close_at_exit() -> None:
     """The loop is the user's, and ended without closing. Other ranks may be gone by now."""
-    for guard in list(_OPEN):
-        guard._close(uncaught_error(), may_save=not guard.closed and guard._parts.ranks.size == 1)
+    with contextlib.ExitStack() as closing:
+        for guard in list(_OPEN):  # all hear of it first, since closing one may close another
+            guard._others_are_gone = guard.closed or guard._parts.ranks.size > 1
+            closing.callback(guard._close, uncaught_error())

@@ -1,11 +1,13 @@
 """A trainer that does not wait for the GPU by itself is not made to, unless its steps may be rerun."""
 
 import importlib
+import math
 import random
 
 import pytest
 import torch
 from accelerate import Accelerator
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
@@ -17,7 +19,9 @@ from tests.support.processes import as_under_torchrun, run_ranks
 from tests.support.simulated_device import WAIT, SimulatedDevice
 from tests.support.toys import differing, interventions, journal
 from tests.support.trainers import accelerate, torchtitan
+from tests.support.trainers.task import Task, batch
 
+in_lightning = pytest.mark.parametrize("trainer", ["lightning"])
 can_hold = pytest.mark.parametrize("trainer", ["accelerate", "lightning"])
 
 
@@ -155,3 +159,106 @@ def test_an_update_that_raises_leaves_the_optimizer_as_it_was(tmp_path, late):
                 del own.param_groups[0]["eps"]
             optimizer.step()
     assert late == [2, 3] and not hasattr(own, "found_inf")
+
+
+@in_lightning
+@pytest.mark.parametrize("reader", ["on_validation_start", "on_train_epoch_end", "weights only"])
+def test_lightnings_callbacks_never_meet_weights_that_await_a_rollback(runs, tmp_path, late, reader):
+    seen, path = [], tmp_path / "weights.ckpt"
+
+    def look(_trainer, module):
+        seen.append(module.task.first.weight.abs().max().item())
+
+    if reader == "weights only":
+        callback = ModelCheckpoint(path.parent, path.stem, every_n_train_steps=13, save_weights_only=True)
+    else:
+        callback = LambdaCallback(**{reader: look})
+    how = {"callbacks": [callback], "enable_checkpointing": reader == "weights only"}
+    every = 13 if reader == "on_validation_start" else None
+    train(runs, 13, faults={12: "weight jump"}, evaluate_every=every, how=how)
+
+    seen = seen or [torch.load(path)["state_dict"]["task.first.weight"].abs().max()]
+    assert 12 in late and max(seen) < 4
+
+
+@in_lightning
+def test_a_stop_that_a_periodic_save_finds_still_has_the_last_state_saved(runs, late):
+    with pytest.raises(fp8guard.TrainingStopped):
+        train(runs, 9, "rules: [{name: r, when: step == 5, action: stop}]", save_at=6)
+    newest = max(each.origin for each in CheckpointRecord.read(runs.run_dir).listed())
+    assert 5 in late and newest == len(runs.series("loss"))
+
+
+@in_lightning
+def test_a_save_between_two_micro_batches_leaves_a_rollback_to_the_end_of_their_step(runs, late):
+    def save(trainer, _module, _output, _batch, index):
+        if index == 26:
+            trainer.save_checkpoint(runs.folder / "timed.ckpt")
+
+    how = {"callbacks": [LambdaCallback(on_train_batch_end=save)]}
+    train(runs, 15, faults={24: "weight jump"}, accumulate=2, how=how)
+    assert 12 in late and [at for at, _, did in interventions(runs.run_dir) if did == "rollback"] == [13]
+
+
+def two_part_model():
+    accelerate.fresh_state()
+    accelerator = Accelerator(cpu=True)
+    model = accelerator.prepare(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)))
+    return accelerator, model, [torch.optim.AdamW(part.parameters(), fused=True) for part in model]
+
+
+@pytest.mark.parametrize("second_steps_at", [(0, 2, 4, 6, 7), (0, 1, 2, 3, 4, 5, 7)])
+def test_an_optimizer_that_does_not_step_every_time_gets_no_bad_update(tmp_path, late, second_steps_at):
+    accelerator, model, optimizers = two_part_model()
+    first, second = accelerator.prepare(*optimizers)
+    with fp8guard.trainers.accelerate.attach(accelerator, run_dir=tmp_path, expect_fp8=False):
+        for step in range(8):
+            accelerator.backward(model(torch.ones(4)).square().sum() * (math.nan if step == 6 else 1))
+            for optimizer in (first, second) if step in second_steps_at else (first,):
+                optimizer.step()
+                optimizer.zero_grad()
+    assert [each for each in interventions(tmp_path) if each[2] != "alert"] == [(6, "nonfinite", "skip")]
+
+
+def test_the_last_step_is_rolled_back_before_a_later_optimizer_takes_over(tmp_path, late):
+    accelerate.fresh_state()
+    accelerator, task = Accelerator(cpu=True), Task({12: "weight jump"})
+    model, first = accelerator.prepare(task, torch.optim.AdamW(task.parameters(), fused=True))
+    with fp8guard.trainers.accelerate.attach(accelerator, run_dir=tmp_path, snapshot_every=4):
+        for step in range(13):
+            first.zero_grad()
+            accelerator.backward(model(**batch(step))["loss"])
+            first.step()
+        second = accelerator.prepare(torch.optim.AdamW(task.parameters(), fused=True))
+        second.zero_grad()
+        accelerator.backward(model(**batch(13))["loss"])
+        second.step()
+    assert 12 in late and all(each.abs().max() < 4 for each in task.parameters())
+
+
+def test_a_stop_that_one_model_raises_at_the_close_leaves_no_guard_open(tmp_path, late):
+    accelerate.fresh_state()
+    accelerator, rules = Accelerator(cpu=True), tmp_path / "rules.yaml"
+    rules.write_text("rules: [{name: r, when: step == 4, action: stop}]")
+
+    def prepared():
+        model = torch.nn.Linear(4, 4)
+        return accelerator.prepare(model, torch.optim.AdamW(model.parameters(), fused=True))
+
+    def take(steps, model, optimizer):
+        for _ in range(steps):
+            accelerator.backward(model(torch.ones(4)).square().sum())
+            optimizer.step()
+            optimizer.zero_grad()
+
+    pairs = [prepared()]
+    options = {"run_dir": tmp_path / "run", "rules": rules, "expect_fp8": False}
+    guards = [fp8guard.trainers.accelerate.attach(accelerator, **options)]
+    take(1, *pairs[0])
+    for steps in (5, 1):
+        pairs.append(prepared())
+        take(steps, *pairs[-1])
+        guards.append(pairs[-1][1]._fp8guard_run.guard)
+    with pytest.raises(fp8guard.TrainingStopped):
+        guards[0].close()
+    assert 4 in late and all(each.closed for each in guards)
