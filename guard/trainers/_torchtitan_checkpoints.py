@@ -101,7 +101,6 @@ class TitanCheckpoints:
         if not (self._forced or self._postponed or manager._should_save(step, last_step)):
             self._note_if_written()
             return save(step, last_step)
-        self._guard.catch_up()
         self._wait()
         path = manager._create_checkpoint_id(step)
         free = self._writable(path)
@@ -164,6 +163,5 @@ class TitanCheckpoints:
     def _train(self, train: Callable[[], None]) -> None:
         train()
         if not self._guard.closed:
-            self._guard.after_last_step()
             self._guard.checkpoints.save_now(only_if_it_saves=True)  # it does not, if the data has run out
             self._wait()

@@ -15,7 +15,9 @@ from fp8guard.trainers.side_effects import fresh, undone
 from fp8guard.trainers.trainer_guard import TrainerGuard, UpdateDropped, attach_guard
 from fp8guard.training.callbacks import LossClosure
 from fp8guard.training.options import OptionError
-from fp8guard.training.waiting import REPLAY
+
+# On a GPU the assertion ends all use of the device, so that step could never be read or recorded.
+_ASSERTS = "torchtitan ends the job at a NaN, before a later step could judge it"
 
 
 def attach(trainer: Any, *, replay: bool = True, **options: Any) -> TrainerGuard:
@@ -44,12 +46,7 @@ def attach(trainer: Any, *, replay: bool = True, **options: Any) -> TrainerGuard
     options["scheduler"] = optim.lr_schedulers
     if optim.ema is not None:
         options = with_averages(options, ema=InPlace(optim.ema))
-    guard = attach_guard(
-        list(optim.optimizers.model_parts),
-        optim.optimizers,
-        options,
-        waits=REPLAY if replay and engine is not None else None,
-    )
+    guard = attach_guard(list(optim.optimizers.model_parts), optim.optimizers, options, waits=_ASSERTS)
     steps = _Steps(guard, optim)
     if engine is not None:
         steps.follow(engine, replay=replay)
@@ -65,10 +62,7 @@ def _run_name(engine: Any) -> str | None:
 
 
 class _Steps:
-    """`Optim` clips, asserts that all is finite, and updates. The verdict has to come before the assert.
-
-    So a guard that enforces must wait, which it does for any container of optimizers.
-    """
+    """`Optim` clips, asserts that all is finite, and updates. The verdict has to come before the assert."""
 
     def __init__(self, guard: TrainerGuard, optim: Any) -> None:
         self._guard, self._optim = guard, optim

@@ -124,18 +124,15 @@ def test_two_ranks_hold_back_together_and_save_with_a_step_open(runs):
 
 
 @pytest.mark.parametrize("trainer", ["torchtitan"])
-@pytest.mark.parametrize("mode, steps", [("observe", [2, 3, 4, 5]), ("enforce", [])])
-def test_torchtitan_is_judged_late_only_when_observing(runs, mode, steps):
-    job = runs.job(6, guard={"replay": False, "mode": mode}, save_at=3)
+def test_the_nan_at_which_an_observed_torchtitan_ends_is_in_the_record(runs):
+    job = runs.job(6, guard={"replay": False, "mode": "observe"}, faults={4: "nan"})
 
     def main(_):
-        with judging_late() as late:
-            return torchtitan.train_here(job).state, late
+        with judging_late(), pytest.raises(RuntimeError, match="not finite"):
+            torchtitan.train_here(job)
 
-    ((state, late),) = run_ranks(1, main)
-    assert late == steps and len(runs.series("loss")) == 6
-    assert sorted(each.origin for each in CheckpointRecord.read(runs.run_dir).listed()) == [3, 6]
-    assert differing(runs.train(6, guard=False).state, state) == []
+    run_ranks(1, main)
+    assert any(each.get("rule") == "nonfinite" for each in journal(runs.run_dir))
 
 
 @pytest.mark.parametrize(
