@@ -19,7 +19,7 @@ def measure(count: int, folder: Path) -> tuple[float, ...]:
     options = {"rules": rules, "expect_fp8": False, "snapshot_every": 0, "keep_checkpoints": count}
     own, trainers = options | {"run_dir": folder / "own"}, options | {"run_dir": folder / "trainers"}
     for given in (own | {"checkpoint_every": 1}, trainers):
-        with attach_guard(model, optimizer, given, waits=None) as guard:
+        with attach_guard(model, optimizer, given) as guard:
             guard.checkpoints.follow("trainer")
             for step in range(1, count + 1):
                 (loss := model(torch.randn(4, 8)).square().mean()).backward()
@@ -30,7 +30,7 @@ def measure(count: int, folder: Path) -> tuple[float, ...]:
     resumes, choices, listings = [], [], []
     for _ in range(5):
         started = time.process_time()
-        with attach_guard(model, optimizer, own, waits=None) as guard:
+        with attach_guard(model, optimizer, own) as guard:
             assert guard.resume() == count
             resumes.append(time.process_time() - started)
         started = time.process_time()

@@ -80,6 +80,8 @@ class Runs:
         self._checkpoints = Checkpoints(accelerator, self, self._patches)
         for name in ("prepare", "accumulate", "backward", "log", "free_memory", "end_training"):
             self._patches.wrap(accelerator, name, getattr(self, f"_{name}"))
+        for name in ("wait_for_everyone", "get_state_dict"):
+            self._patches.wrap(accelerator, name, self._before_export)
         shared.follow_clipping(self._patches, accelerator, self._clipping)
         accelerator._fp8guard = self
         self._patches.on_undo(lambda: vars(accelerator).pop("_fp8guard"))
@@ -326,12 +328,23 @@ class Runs:
         return None
 
     def _count_step(self, stepping: Run) -> None:
-        # Closing may save, which takes all ranks, and each frees a dropped accelerator at its own time.
-        alone = self._accelerator.num_processes > 1 and "checkpoint_every" in self._options
-        for each in [self] if alone else list(self._family.members):
+        for each in list(self._family.members):
             for run in each.active:
+                # To save or to judge takes all ranks, and each frees a dropped accelerator at its own time.
+                collective = "checkpoint_every" in self._options or (
+                    run.guard and run.guard.has_unjudged_step
+                )
+                if each is not self and collective and self._accelerator.num_processes > 1:
+                    continue
                 if run is not stepping and run.count_idle_step(stepping):
                     each._rest(run)
+
+    def _before_export(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Scripts make one of these calls before they save the model without the accelerator's state."""
+        for guard in filter(None, (run.guard for run in self.active)):
+            if guard.has_unjudged_step:
+                guard.catch_up(together=False)
+        return original(*args, **kwargs)
 
     def _log(self, original: Callable[..., None], values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         figures = next((run.guard.figures() for run in self.active if run.guard is not None), {})

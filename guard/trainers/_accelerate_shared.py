@@ -11,6 +11,7 @@ from fp8guard.trainers.patches import Patches, silenced
 from fp8guard.trainers.trainer_guard import TrainerGuard, attach_guard
 
 Clipped = tuple[TrainerGuard, Sequence[Any], Mapping[str, Any]]  # with its optimizers and its options
+_SAVES_ALONE = "one of Accelerate's processes may save alone, and a rollback has to come first"
 _UPDATING_ELSEWHERE = {
     "DEEPSPEED": "DeepSpeed",
     "MEGATRON_LM": "Accelerate's Megatron-LM plugin",
@@ -45,7 +46,9 @@ def start(
 ) -> TrainerGuard:
     require_supported(accelerator)
     plain = [_plain(optimizer) for optimizer in optimizers]
-    return attach_guard(model, plain, {**options, "scaler": accelerator.scaler}, waits=waits)
+    options = {**options, "scaler": accelerator.scaler}
+    to_act = _SAVES_ALONE if accelerator.num_processes > 1 else None
+    return attach_guard(model, plain, options, waits=waits, waits_to_act=to_act)
 
 
 def follow_clipping(

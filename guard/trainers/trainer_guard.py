@@ -39,9 +39,14 @@ def read_state(checkpoint: str | Path) -> dict[str, Any] | None:
 
 
 def attach_guard(
-    model: Any, optimizer: Any, options: Mapping[str, Any], *, waits: str | None
+    model: Any,
+    optimizer: Any,
+    options: Mapping[str, Any],
+    *,
+    waits: str | None = None,
+    waits_to_act: str | None = None,
 ) -> "TrainerGuard":
-    """`waits` is why no step of this trainer can be judged late, if that is so."""
+    """The last two are reasons not to judge this trainer's steps late: at all, or when enforcing."""
     parsed = Options.parse(options)
     scaled = isinstance(parsed.scaler, torch.amp.GradScaler) and parsed.scaler.is_enabled()
     if scaled and len(listed(optimizer)) > 1:
@@ -49,7 +54,7 @@ def attach_guard(
             "The guard cannot follow FP16 loss scaling over several optimizers, since the trainer "
             "updates the scale between their steps. Use BF16, or one optimizer."
         )
-    return build(TrainerGuard, model, optimizer, parsed, waits=waits)
+    return build(TrainerGuard, model, optimizer, parsed, waits=waits, waits_to_act=waits_to_act)
 
 
 class TrainerGuard(Guard):
@@ -157,6 +162,10 @@ class TrainerGuard(Guard):
                 late.settle_without_changes()
             else:
                 late.settle({"stop"})
+
+    @property
+    def has_unjudged_step(self) -> bool:
+        return bool(self._progress.unjudged)
 
     def wait_from_now_on(self, why: str) -> None:
         """Judge no more steps late. All ranks make this call before the same step."""

@@ -19,8 +19,16 @@ from fp8guard.training.state.memory import describe
 G = TypeVar("G", bound=Guard)
 
 
-def build(kind: type[G], model: Any, optimizer: Any, options: Options, *, waits: str | None = None) -> G:
-    """`waits` is why the loop has to wait for every step, if that is known already.
+def build(
+    kind: type[G],
+    model: Any,
+    optimizer: Any,
+    options: Options,
+    *,
+    waits: str | None = None,
+    waits_to_act: str | None = None,
+) -> G:
+    """`waits` is why the loop has to wait for every step, and `waits_to_act` why it has to when enforcing.
 
     A failure half-way, such as a locked run directory, leaves no hook or patch behind.
     """
@@ -29,6 +37,7 @@ def build(kind: type[G], model: Any, optimizer: Any, options: Options, *, waits:
     with contextlib.ExitStack() as on_failure:
         parts = Parts(model, optimizer, options, on_failure.enter_context(contextlib.ExitStack()))
         parts.waiting.always = waits or parts.waiting.always
+        parts.waiting.if_enforcing = waits_to_act
         _introduce(parts)
         guard = kind(parts)
         on_failure.pop_all()

@@ -26,6 +26,11 @@ class Progress:
         self.unjudged = 0
         """1 while a step has ended for the loop and is yet to be judged. It is then the step under way."""
 
+    @property
+    def present(self) -> Position:
+        """That of the weights as they are, on the assumption that an unjudged update has landed."""
+        return self.after(updated=True) if self.unjudged else self.position
+
     def after(self, *, updated: bool, tokens: float = 0.0, rate: float = 0.0) -> Position:
         """Where the step under way leads."""
         now = self.position

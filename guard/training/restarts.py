@@ -20,7 +20,7 @@ from fp8guard.training.decide.loss_level import LossLevel
 from fp8guard.training.events import EventLog
 from fp8guard.training.flags import Flag
 from fp8guard.training.mode import Mode
-from fp8guard.training.progress import Position, Progress
+from fp8guard.training.progress import Progress
 from fp8guard.training.rerun.step_reruns import Outcome
 from fp8guard.training.state.data_loader import DataCursor, merged
 from fp8guard.training.state.snapshots import Snapshots
@@ -54,7 +54,11 @@ class Restarts(Callback):
         self._snapshots, self._trust, self._level, self._cursor = snapshots, trust, level, cursor
         self._trainer, self._progress, self._mode, self._events = trainer, progress, mode, events
         ledger.is_raised = level.is_raised
-        trainer.live = LiveRun(self._present, snapshots.inspect_live, self.resumed)
+        trainer.live = LiveRun(
+            lambda: dataclasses.replace(progress.present, loss=level.loss()),
+            snapshots.inspect_live,
+            self.resumed,
+        )
         self._start: tuple[Choice, Checkpoint | None] | None = None  # until training begins from it
         self._trained = False
         self._blamed: list[tuple[int, int]] = []  # steps of data, by earlier jobs
@@ -123,12 +127,6 @@ class Restarts(Callback):
         record.from_step = record.from_step if choice.from_step is None else choice.from_step
         if record.checkpoints:
             self._ledger.flush()
-
-    def _present(self) -> Position:
-        """A rank that saves alone cannot have the ranks judge the last step first."""
-        progress = self._progress
-        now = progress.after(updated=True) if progress.unjudged else progress.position
-        return dataclasses.replace(now, loss=self._level.loss())
 
     def needs_wait(self) -> bool:
         """Whether the next step may be dropped or tried, whatever the rules say."""

@@ -46,6 +46,8 @@ class Waiting(Callback):
     events: EventLog
     always: str | None
     """Why this loop has to wait, whatever the job is like."""
+    if_enforcing: str | None = None
+    """The same for a loop that has to wait only for a guard that acts."""
     device: torch.device | None = None
     reason: str | None = None
     """Why it waits on every step at present."""
@@ -81,7 +83,7 @@ class Waiting(Callback):
             return "its loss scaler needs to know of an overflow"
         if self.ranks.device not in (None, self.device):
             return "its process group does not communicate on the GPU"
-        return self.holding.objection() if self.mode.enforcing else None
+        return (self.if_enforcing or self.holding.objection()) if self.mode.enforcing else None
 
     def _reason(self, step: int) -> tuple[str | None, bool]:
         """The reason to wait on every step, and whether this one has to."""

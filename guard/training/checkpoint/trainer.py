@@ -132,7 +132,7 @@ class TrainerCheckpoints:
         """Between steps, before anything at `path` is written. Collective, if the ranks save `together`."""
         if "://" in os.fspath(path) or not self.writer:
             return
-        now = self._progress.position if self.live is None else self.live.position()
+        now = self._progress.present if self.live is None else self.live.position()
         corruption = self.live and self.live.corruption()
         own = None
         if self._ranks.is_rank0:

@@ -100,13 +100,16 @@ def test_a_stop_on_the_last_step_is_raised(runs, late):
     assert 5 in late and runs.status() == "stopped"
 
 
-@can_hold
-def test_two_ranks_hold_back_together_and_save_with_a_step_open(runs):
-    loop = importlib.import_module(f"tests.support.trainers.{runs.trainer}")
+@pytest.mark.parametrize(
+    "trainer, mode, is_late",
+    [("lightning", "enforce", True), ("accelerate", "enforce", False), ("accelerate", "observe", True)],
+)
+def test_two_ranks_agree_and_save_with_a_step_open(runs, mode, is_late):
+    loop, enforces = importlib.import_module(f"tests.support.trainers.{runs.trainer}"), mode == "enforce"
 
     def final(judge_late):
-        options = without_replay(runs, judge_late=judge_late)
-        job = runs.job(12, guard=options, faults={9: "nan"}, fused=True, save_at=10)
+        options = without_replay(runs, judge_late=judge_late, mode=mode)
+        job = runs.job(12, guard=options, faults={9: "nan"} if enforces else {}, fused=True, save_at=10)
 
         def main(rank):
             as_under_torchrun(rank)
@@ -115,12 +118,13 @@ def test_two_ranks_hold_back_together_and_save_with_a_step_open(runs):
                 return loop.train(job, **how if runs.trainer == "lightning" else {}).state, late
 
         (first, late), (second, _) = run_ranks(2, main)
-        assert differing(first, second) == [] and ({4, 9} <= set(late)) == judge_late
+        assert differing(first, second) == [] and ({4, 9} <= set(late)) == (judge_late and is_late)
         saved = min(CheckpointRecord.read(runs.run_dir).listed(), key=lambda each: each.origin)
         return first, (interventions(runs.run_dir), saved.origin, saved.position["updates"])
 
     (waited, expected), (state, found) = final(False), final(True)
-    assert differing(waited, state) == [] and found == expected == ([(4, "nonfinite", "skip")], 10, 9)
+    assert differing(waited, state) == []
+    assert found == expected == ([(4, "nonfinite", "skip")] * enforces, 10, 10 - enforces)
 
 
 @pytest.mark.parametrize("trainer", ["torchtitan"])
@@ -231,6 +235,20 @@ def test_the_last_step_is_rolled_back_before_a_later_optimizer_takes_over(tmp_pa
         accelerator.backward(model(**batch(13))["loss"])
         second.step()
     assert 12 in late and all(each.abs().max() < 4 for each in task.parameters())
+
+
+@pytest.mark.parametrize("export", ["wait_for_everyone", "get_state_dict"])
+def test_the_last_step_is_rolled_back_before_a_script_exports_its_model(tmp_path, late, export):
+    accelerate.fresh_state()
+    accelerator, task = Accelerator(cpu=True), Task({12: "weight jump"})
+    model, optimizer = accelerator.prepare(task, torch.optim.AdamW(task.parameters(), fused=True))
+    with fp8guard.trainers.accelerate.attach(accelerator, run_dir=tmp_path, snapshot_every=4):
+        for step in range(13):
+            accelerator.backward(model(**batch(step))["loss"])
+            optimizer.step()
+            optimizer.zero_grad()
+        getattr(accelerator, export)(*[model] * (export == "get_state_dict"))
+        assert 12 in late and task.first.weight.abs().max() < 4
 
 
 def test_a_stop_that_one_model_raises_at_the_close_leaves_no_guard_open(tmp_path, late):

@@ -21,9 +21,7 @@ class Loop:
         self.model, self.run_dir = torch.nn.Linear(4, 4), folder / "run"
         (rules := folder / f"rules-{os.getpid()}.yaml").write_text(f"rules:\n  - {rule}\n")
         options = {"rules": rules, "run_dir": self.run_dir, "expect_fp8": False, **options}
-        self.guard = attach_guard(
-            self.model, torch.optim.SGD(self.model.parameters(), 0.0), options, waits=None
-        )
+        self.guard = attach_guard(self.model, torch.optim.SGD(self.model.parameters(), 0.0), options)
 
     def train(self, *losses):
         for loss in losses:
