@@ -160,7 +160,7 @@ class Engine:
         self._windows.feed(last if last.run is run else Frame(last.step, run), held_windows, dropped)
         if tensor_frame is not None:
             signals = tensor_frame.tensors
-            offers = {name: Offer(signals[name]) for name in self._fed & signals.keys()}
+            offers = {name: Offer.of(signals[name]) for name in self._fed & signals.keys()}
             for window, evaluator in self._tensor_windows.items():
                 if (offer := offers.get(window.plan.signal)) is not None:
                     window.feed(offer, held.get(evaluator, NOTHING), dropped)

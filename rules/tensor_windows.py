@@ -1,7 +1,6 @@
 """A window over a tensor signal: one ring for each tensor, since sampled signals arrive sparsely."""
 
-import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +12,6 @@ from fp8guard.rules.window_plans import WindowPlan
 
 EVERY = slice(None)
 Where = Indices | slice  # some tensors, or EVERY
-_MOST_WAITING = 8  # steps
 _BLOCK = 128  # tensors that are put in order at a time, which takes several times their memory
 
 
@@ -73,22 +71,20 @@ class _Moments:
         self.squares[tensors] = self.peak[tensors] = np.nansum((rings - origin) ** 2, axis=0)
 
 
-class Offer:
-    """A step's values of one signal, for all windows over it."""
+class Offer(NamedTuple):
+    """A step's finite values of one signal, for all windows over it."""
 
-    def __init__(self, values: Floats) -> None:
-        self._values = values.copy()
+    where: Where
+    values: Floats
 
-    @functools.cached_property
-    def finite(self) -> tuple[Where, Floats]:
-        (finite,) = np.isfinite(self._values).nonzero()
-        where = EVERY if len(finite) == len(self._values) else finite
-        return where, self._values[where].astype(np.float32, copy=False)
+    @classmethod
+    def of(cls, values: Floats) -> "Offer":
+        (finite,) = np.isfinite(values).nonzero()
+        where = EVERY if len(finite) == len(values) else finite
+        return cls(where, values[where].astype(np.float32, copy=False))
 
 
 class TensorWindow:
-    """Most are seldom read. Their values wait, since a few steps' cost little more to enter than one's."""
-
     def __init__(self, plan: WindowPlan, size: int) -> None:
         self.plan = plan
         self._rings = np.full((plan.length, size), np.nan, np.float32)
@@ -97,7 +93,6 @@ class TensorWindow:
         self._taken = np.zeros(size, np.intp)  # values, including those that have left the ring
         self._debt = np.zeros(size, np.intp)  # as in RunWindow
         self._indebted = False
-        self._waiting: list[Offer] = []
         self._moments = _Moments(size) if any(name in ("mean", "std") for name, _ in plan.measures) else None
         self._latest: tuple[Where, dict[str, Floats]] | None = None  # a z-score reads both moments
         # A sort is repeated only for the tensors that have had a value since.
@@ -105,7 +100,6 @@ class TensorWindow:
         self._sorted_at = np.full(size, -1, np.intp)
 
     def read(self, measure: Measure, least: int, where: Where) -> Floats:
-        self._catch_up()
         function = measure[0]
         if function == "previous":  # the oldest value, which is NaN until the ring is full
             return self._rings.reshape(-1)[self._slot[where]]
@@ -148,19 +142,8 @@ class TensorWindow:
 
     def feed(self, offer: Offer, held: Indices, dropped: bool) -> None:
         if not self.plan.takes_all and (dropped or held.size or self._indebted):
-            self._catch_up()
-            self._append(*self._hold_out(*offer.finite, held, dropped))
-            return
-        self._waiting.append(offer)
-        if len(self._waiting) == _MOST_WAITING:
-            self._catch_up()
-
-    def _catch_up(self) -> None:
-        while self._waiting:
-            self._append(*self._waiting.pop(0).finite)
-
-    def _append(self, where: Where, new: Floats) -> None:
-        size, flat = len(self._tensors), self._rings.reshape(-1)
+            offer = self._hold_out(offer, held, dropped)
+        (where, new), size, flat = offer, len(self._tensors), self._rings.reshape(-1)
         slots = self._slot[where]
         if self._moments:
             self._moments.replace(where, flat[slots], new)
@@ -172,9 +155,9 @@ class TensorWindow:
             self._slot[where] = slots
         self._taken[where] += 1
 
-    def _hold_out(self, where: Where, new: Floats, held: Indices, dropped: bool) -> tuple[Where, Floats]:
+    def _hold_out(self, offer: Offer, held: Indices, dropped: bool) -> Offer:
         debt, admitted = self._debt, np.zeros(len(self._debt), bool)
-        admitted[where] = True
+        admitted[offer.where] = True
         out = np.full(len(debt), dropped)
         out[held] |= self._taken[held] >= self.plan.least
         out &= admitted & (debt >= 0)
@@ -182,14 +165,13 @@ class TensorWindow:
         debt += out - np.sign(debt) * admitted
         debt[debt >= self.plan.patience] = -self.plan.length
         self._indebted = bool(debt.any())
-        return admitted.nonzero()[0], new[admitted[where]]
+        return Offer(admitted.nonzero()[0], offer.values[admitted[offer.where]])
 
     def clear(self, where: Where) -> None:
         tensors = self._tensors[where]
         self._assign(tensors, np.full((len(tensors), self.plan.length), np.nan), 0)
 
     def _assign(self, tensors: Indices, rows: Floats, debt: Any) -> None:
-        self._catch_up()
         self._rings[:, tensors] = rows.T
         self._slot[tensors] = tensors
         self._taken[tensors], self._sorted_at[tensors] = (~np.isnan(rows)).sum(axis=1), -1
@@ -201,7 +183,6 @@ class TensorWindow:
 
     def state(self, pack: Packer) -> dict[str, Any]:
         """Only the values that it holds, tensor by tensor and oldest first."""
-        self._catch_up()
         (filled,) = self._taken.nonzero()
         blocks = (self._in_order(each) for each in np.array_split(filled, len(filled) // _BLOCK + 1))
         values = np.concatenate([rows[~np.isnan(rows)] for rows in blocks])
