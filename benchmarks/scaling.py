@@ -8,7 +8,7 @@ import contextlib
 import io
 import statistics
 import tempfile
-import time
+import timeit
 import tracemalloc
 
 import torch
@@ -34,9 +34,8 @@ def attached(model, optimizer, **options):
 
 
 def timed(function, *args):
-    started = time.perf_counter()
-    function(*args)
-    return time.perf_counter() - started
+    """Without garbage collection. The passes make a full one due, and chance decides where that falls."""
+    return timeit.timeit(lambda: function(*args), number=1)
 
 
 def read_each_amax(layers):
