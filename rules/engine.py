@@ -53,7 +53,6 @@ class Engine:
         self._scoped = {scope: [e for e in self._evaluators if e.rule.scope == scope] for scope in _SCOPES}
         # Which tensor rules can hold, by the signals that a step has and by the kind of rule.
         self._possible: dict[tuple[frozenset[str], bool | None], dict[Evaluator, bool]] = {}
-        self._counting: list[Evaluator] = []  # every tensor rule whose streak runs, and some that have ended
         self._open_tensor_windows({}, NOTHING, NOTHING)
         self._diagnoses = {rule.name for rule in rules if rule.scope == "cause"}
         self._awaited = {name for name in self.rules.signals if not is_built_in(name)} - self._seen
@@ -95,19 +94,12 @@ class Engine:
         if (key := (frozenset(frame.tensors), mixed)) not in self._possible:
             rules = (e for e in self._scoped["tensor"] if mixed in (None, e.rule.is_mixed))
             self._possible[key] = {e: e.can_hold(key[0]) for e in rules}
-        counting, judged = self._counting, False
         with np.errstate(all="ignore"):
             for evaluator, possible in self._possible[key].items():
                 held = evaluator.holding(frame, evaluator.selection) if possible else NOTHING
-                if held.size or evaluator in counting:
+                if held.size or evaluator.trigger.running:
                     verdicts += self._judge(evaluator, frame, held)
-                    judged = True
-        if judged:
-            self._find_counting()
         return verdicts
-
-    def _find_counting(self) -> None:
-        self._counting = [e for e in self._scoped["tensor"] if e.trigger.running]
 
     def match_run(self, frame: Frame) -> list[Verdict]:
         """Those of the rules that read run signals alone."""
@@ -239,7 +231,7 @@ class Engine:
         return sorted(found)
 
     def _running(self) -> list[Evaluator]:
-        return [e for e in self._counting if e.trigger.running and not e.rule.observes]
+        return [e for e in self._scoped["tensor"] if e.trigger.running and not e.rule.observes]
 
     def rolled_back(self) -> None:
         """Clear the `for` streaks. Budgets, cooldowns, escalation and windows stay."""
@@ -322,7 +314,6 @@ class Engine:
         for evaluator in self._evaluators:
             if evaluator.rule.name in state["rules"]:
                 evaluator.load_trigger(state["rules"][evaluator.rule.name], saved, tensors)
-        self._find_counting()
         self.budgets.load(state["budgets"])
 
     def _positions(self, state: Mapping[str, Any]) -> tuple[Indices, Indices]:

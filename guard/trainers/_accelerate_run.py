@@ -174,11 +174,10 @@ class Run:
     def end_step(self) -> None:
         """Before all its optimizers have stepped. The loop will not clear the gradients of the others."""
         assert self.guard is not None
-        decision = self.guard.pending
-        self.guard.settle()
+        guard, decision = self.guard, self.guard.pending
+        guard.settle()
         if decision is not None and not DROPPING.isdisjoint(decision.actions):  # which waits for a late step
-            for parameter in shared.parameters(self.optimizers):
-                parameter.grad = None
+            guard.zero_gradients()
 
     def after_update(self) -> None:
         if self.guard is not None and (not self.in_step or self.stepped.issuperset(self.optimizers)):

@@ -169,8 +169,11 @@ class TrainerGuard(Guard):
 
     def wait_from_now_on(self, why: str) -> None:
         """Judge no more steps late. All ranks make this call before the same step."""
-        waiting = self._parts.waiting
-        waiting.always = waiting.always or why
+        self._parts.waiting.from_now_on(why)
+
+    def zero_gradients(self) -> None:
+        """As after a step that is dropped, which keeps the tensors that a CUDA graph writes to."""
+        self._parts.optimization.zero_gradients()
 
     def after_last_step(self) -> None:
         """Collective. No step follows, for now or for good, that could do what this one asks for."""

@@ -125,8 +125,7 @@ class Guard:
         self, loss: Any = None, grad_norm: Any = None, *, replay: LossClosure | None = None
     ) -> Decision:
         """The first half of `step`: unscale, judge and clip. Update if `.updated`, then call `finish`."""
-        waiting = self._parts.waiting
-        waiting.always = waiting.always or OWN_UPDATE
+        self._parts.waiting.from_now_on(OWN_UPDATE)
         current = self._begin(loss, grad_norm, replay)
         assert isinstance(current, OpenStep)
         self._open = current

@@ -64,6 +64,10 @@ class Waiting(Callback):
         self.events.publish(waits=self.reason)
         return self._describe()
 
+    def from_now_on(self, why: str) -> None:
+        """Wait on every step. An earlier reason stands."""
+        self.always = self.always or why
+
     def _describe(self) -> str:
         if self.reason is None:
             return "judging each step while the next one runs"
@@ -108,7 +112,7 @@ class Waiting(Callback):
         """
         alone, self._reads = self.ranks.size == 1, self._reads + 1 if read else 0
         if alone and flags[Flag.HAS_REPLAY]:
-            self.always = self.always or REPLAY
+            self.from_now_on(REPLAY)
         reason, waits = self._reason(step)
         if reason != self.reason:
             news, self.reason = None in (reason, self.reason), reason
@@ -131,7 +135,7 @@ class Waiting(Callback):
     def on_step_end(self, step: Step) -> None:
         votes, self._steps = step.votes, self._steps - 1
         if votes.any(Flag.HAS_REPLAY):
-            self.always = self.always or REPLAY
+            self.from_now_on(REPLAY)
         if self.always is None and (votes.any(Flag.HAS_MESSAGES) or votes.any(Flag.JOB_CHANGED)):
             self._inspect_job()  # a command may have changed the mode
         acted = any(each.applied and each.action not in PASSIVE for each in (*step.plan, *step.commanded))
